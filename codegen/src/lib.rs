@@ -1,0 +1,1 @@
+//! Internal to superopt: thread programs, CUDA text and the emulator.

@@ -1,0 +1,83 @@
+//! Element types, and the three kinds of value that they widen to.
+
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+/// The type of a tensor's elements in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DType {
+    F32,
+    F16,
+    Bf16,
+    I64,
+    I32,
+    I8,
+    U8,
+    Bool,
+}
+
+/// What a term computes with: truth values, wrapping 64-bit integers, or reals.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Kind {
+    Bool,
+    Int,
+    Real,
+}
+
+impl DType {
+    pub const ALL: [DType; 8] =
+        [Self::F32, Self::F16, Self::Bf16, Self::I64, Self::I32, Self::I8, Self::U8, Self::Bool];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+            Self::Bf16 => "bf16",
+            Self::I64 => "i64",
+            Self::I32 => "i32",
+            Self::I8 => "i8",
+            Self::U8 => "u8",
+            Self::Bool => "bool",
+        }
+    }
+
+    pub fn bytes(self) -> u64 {
+        match self {
+            Self::I64 => 8,
+            Self::F32 | Self::I32 => 4,
+            Self::F16 | Self::Bf16 => 2,
+            Self::I8 | Self::U8 | Self::Bool => 1,
+        }
+    }
+
+    pub fn kind(self) -> Kind {
+        match self {
+            Self::F32 | Self::F16 | Self::Bf16 => Kind::Real,
+            Self::I64 | Self::I32 | Self::I8 | Self::U8 => Kind::Int,
+            Self::Bool => Kind::Bool,
+        }
+    }
+
+    /// Whether this is one of the 16-bit float types, which tensor cores take.
+    pub fn is_half(self) -> bool {
+        matches!(self, Self::F16 | Self::Bf16)
+    }
+
+    /// The least and greatest value of an integer type.
+    pub fn int_range(self) -> Option<(i64, i64)> {
+        match self {
+            Self::I64 => Some((i64::MIN, i64::MAX)),
+            Self::I32 => Some((i32::MIN.into(), i32::MAX.into())),
+            Self::I8 => Some((-128, 127)),
+            Self::U8 => Some((0, 255)),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}

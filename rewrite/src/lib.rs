@@ -1,0 +1,1 @@
+//! Internal to superopt: saturation and extraction.

@@ -1,0 +1,1 @@
+//! Internal to superopt: NVRTC, launches and timing.

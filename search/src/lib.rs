@@ -1,0 +1,1 @@
+//! Internal to superopt: families, pruning, the cost model and tuning.

@@ -1,0 +1,1 @@
+//! Internal to superopt: proofs and refutations.
