@@ -1,1 +1,3 @@
 //! Internal to superopt: thread programs, CUDA text and the emulator.
+
+pub mod assemble;
