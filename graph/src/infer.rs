@@ -1,0 +1,523 @@
+//! The shape and type of each operator's result, by PyTorch's rules.
+
+use crate::dtype::{DType, Kind};
+use crate::error::{Result, fail};
+use crate::graph::{Graph, Operand};
+use crate::limits;
+use crate::op::{Binary, Equation, Op, Reduction, Unary, Window};
+
+type Inferred = Result<(Vec<u64>, DType)>;
+
+/// The product of some extents with 0 counted as 1, or `u64::MAX` if that is less.
+fn volume<'a>(extents: impl IntoIterator<Item = &'a u64>) -> u64 {
+    extents.into_iter().fold(1, |product, &extent| product.saturating_mul(extent.max(1)))
+}
+
+pub(crate) fn check_shape(shape: &[u64]) -> Result<()> {
+    if shape.len() > limits::RANK {
+        fail!(Limit, "a tensor may have at most {} axes, and this needs {}", limits::RANK, shape.len());
+    }
+    if volume(shape) > limits::ELEMENTS {
+        fail!(Limit, "shape {shape:?} is too large: the limit is 2^{} elements", limits::ELEMENTS.ilog2());
+    }
+    Ok(())
+}
+
+/// Checks the size of a reduction over `terms` for each element of `shape`.
+fn check_steps(shape: &[u64], terms: &[u64]) -> Result<()> {
+    if volume(terms) > limits::ELEMENTS || volume(shape.iter().chain(terms)) > limits::STEPS {
+        let (each, all) = (limits::ELEMENTS.ilog2(), limits::STEPS.ilog2());
+        fail!(Limit, "{terms:?} terms for each of {shape:?} elements: the limits are 2^{each} each and 2^{all} in all");
+    }
+    Ok(())
+}
+
+/// The shape that all of `shapes` broadcast to.
+pub(crate) fn broadcast(shapes: &[&[u64]]) -> Result<Vec<u64>> {
+    let mut result = vec![1; shapes.iter().map(|shape| shape.len()).max().unwrap_or(0)];
+    for shape in shapes {
+        for (common, &extent) in result.iter_mut().rev().zip(shape.iter().rev()) {
+            if *common == 1 {
+                *common = extent;
+            } else if extent != 1 && extent != *common {
+                fail!(Shape, "shapes {shapes:?} do not broadcast: {common} meets {extent}");
+            }
+        }
+    }
+    Ok(result)
+}
+
+fn promote(a: DType, b: DType) -> Result<DType> {
+    Ok(match a.kind().cmp(&b.kind()) {
+        std::cmp::Ordering::Less => b,
+        std::cmp::Ordering::Greater => a,
+        _ if a == b => a,
+        _ if a.bytes() != b.bytes() => std::cmp::max_by_key(a, b, |dtype| dtype.bytes()),
+        _ if a.kind() == Kind::Real => DType::F32,
+        _ => fail!(Type, "{a} and {b} promote to i16, which is not supported; cast one of them to i32"),
+    })
+}
+
+/// `torch.result_type`: tensors of rank 0, and after them numbers, count only if they are of a higher kind.
+fn common_type(graph: &Graph, operands: &[Operand]) -> Result<DType> {
+    let mut by_priority = [DType::Bool; 3];
+    for &operand in operands {
+        let priority = usize::from(graph.shape(operand).is_empty()) + usize::from(operand.value().is_none());
+        by_priority[priority] = promote(by_priority[priority], graph.dtype(operand))?;
+    }
+    Ok(by_priority.into_iter().fold(DType::Bool, |best, next| if next.kind() > best.kind() { next } else { best }))
+}
+
+fn floating(dtype: DType) -> DType {
+    if dtype.kind() == Kind::Real { dtype } else { DType::F32 }
+}
+
+/// The type of a sum or product of many values.
+fn accumulated(dtype: DType) -> DType {
+    if dtype.kind() == Kind::Real { dtype } else { DType::I64 }
+}
+
+impl Graph {
+    /// The type that the operands of a binary operator are converted to.
+    pub(crate) fn operand_type(&self, binary: Binary, operands: &[Operand]) -> Result<DType> {
+        common_type(self, operands).map(|dtype| if binary == Binary::Div { floating(dtype) } else { dtype })
+    }
+}
+
+impl Equation {
+    /// Each letter with its extent, in order of first appearance. An extent of 1 broadcasts.
+    pub(crate) fn extents(&self, shapes: &[&[u64]]) -> Result<Vec<(char, u64)>> {
+        let mut extents: Vec<(char, u64)> = Vec::new();
+        for (position, (letters, shape)) in self.operands.iter().zip(shapes).enumerate() {
+            if letters.len() != shape.len() || !letters.iter().all(char::is_ascii_alphabetic) {
+                fail!(Shape, "operand {} has shape {shape:?} and needs one letter for each axis", position + 1);
+            }
+            for (&letter, &extent) in letters.iter().zip(*shape) {
+                let diagonal = letters.iter().zip(*shape).all(|(l, e)| *l != letter || *e == extent);
+                match extents.iter_mut().find(|(known, _)| *known == letter) {
+                    _ if !diagonal => fail!(Shape, "{letter:?} repeats over axes of different extents in {shape:?}"),
+                    None => extents.push((letter, extent)),
+                    Some((_, known @ 1)) => *known = extent,
+                    Some((_, known)) if extent == 1 || extent == *known => {}
+                    Some((_, known)) => fail!(Shape, "{letter:?} stands for both {known} and {extent} in {shapes:?}"),
+                }
+            }
+        }
+        Ok(extents)
+    }
+
+    /// The letters of the product of the first `count` operands that later ones or the result need.
+    pub(crate) fn kept_after(&self, count: usize) -> Vec<char> {
+        if count == self.operands.len() {
+            return self.result.clone();
+        }
+        let (done, later) = self.operands.split_at(count);
+        let mut kept = Vec::new();
+        for letter in done.iter().flatten() {
+            if !kept.contains(letter) && later.iter().chain([&self.result]).any(|letters| letters.contains(letter)) {
+                kept.push(*letter);
+            }
+        }
+        kept
+    }
+}
+
+/// The operands of one node.
+struct Call<'a> {
+    name: &'static str,
+    shapes: Vec<&'a [u64]>,
+    dtypes: Vec<DType>,
+}
+
+fn check_arity(op: &Op, given: usize) -> Result<()> {
+    let (least, most) = match op {
+        Op::Iota { .. } | Op::Literal(_) => (0, 0),
+        Op::Binary(_) | Op::Matmul | Op::Gather { .. } | Op::TakeAlong { .. } => (2, 2),
+        Op::Where | Op::Scatter { .. } | Op::ScatterAdd { .. } | Op::Attention { .. } => (3, 3),
+        Op::Linear | Op::Conv2d { .. } => (2, 3),
+        Op::RmsNorm { .. } => (1, 2),
+        Op::LayerNorm { .. } => (1, 3),
+        Op::Einsum(_) => (1, limits::EINSUM_OPERANDS),
+        Op::Concat { .. } => (1, limits::TENSORS),
+        _ => (1, 1),
+    };
+    if !(least..=most).contains(&given) {
+        let wanted = if least == most { least.to_string() } else { format!("{least} to {most}") };
+        fail!(Syntax, "{} takes {wanted} input{}, and has {given}", op.name(), if most == 1 { "" } else { "s" });
+    }
+    Ok(())
+}
+
+pub(crate) fn infer(graph: &Graph, op: &Op, operands: &[Operand]) -> Inferred {
+    check_arity(op, operands.len())?;
+    let call = Call {
+        name: op.name(),
+        shapes: operands.iter().map(|&operand| graph.shape(operand)).collect(),
+        dtypes: operands.iter().map(|&operand| graph.dtype(operand)).collect(),
+    };
+    let shape = call.shapes.first().map_or(Vec::new(), |shape| shape.to_vec());
+    match op {
+        Op::Unary(unary) => Ok((shape, call.unary(*unary)?)),
+        Op::Cast(dtype) => Ok((shape, *dtype)),
+        Op::Binary(binary) => {
+            Ok((broadcast(&call.shapes)?, call.binary(*binary, graph.operand_type(*binary, operands)?)?))
+        }
+        Op::Where if !matches!(call.dtypes[0], DType::Bool | DType::U8) => {
+            fail!(Type, "the condition must be bool, and is {}", call.dtypes[0])
+        }
+        Op::Where => Ok((broadcast(&call.shapes)?, common_type(graph, &operands[1..])?)),
+        Op::Reduce { reduction, axes, keepdims } => call.reduce(*reduction, axes, *keepdims),
+        Op::Cumsum { axis } => call.line(*axis).map(|_| (shape, accumulated(call.dtypes[0]))),
+        Op::Matmul => call.matmul(),
+        Op::Linear => call.linear(),
+        Op::Einsum(equation) => call.einsum(equation),
+        Op::Reshape(target) => {
+            check_shape(target)?;
+            let (has, needs) = (shape.iter().product::<u64>(), target.iter().product::<u64>());
+            if has != needs {
+                fail!(Shape, "cannot reshape {shape:?} ({has} elements) to {target:?} ({needs})");
+            }
+            Ok((target.clone(), call.dtypes[0]))
+        }
+        Op::Broadcast(target) if broadcast(&[&shape, target]).as_ref() != Ok(target) => {
+            fail!(Shape, "cannot broadcast {shape:?} to {target:?}")
+        }
+        Op::Broadcast(target) => Ok((target.clone(), call.dtypes[0])),
+        Op::Transpose(perm) if perm.len() != shape.len() || !(0..shape.len()).all(|axis| perm.contains(&axis)) => {
+            fail!(Shape, "\"perm\" must list each axis of {shape:?} once")
+        }
+        Op::Transpose(perm) => Ok((perm.iter().map(|&axis| shape[axis]).collect(), call.dtypes[0])),
+        &Op::Slice { axis, start, stop, step } => {
+            if step == 0 || step > limits::ELEMENTS || start > stop || stop > call.extent(axis)? {
+                fail!(Shape, "cannot slice {start}:{stop}:{step} from axis {axis} of {shape:?}");
+            }
+            Ok((with_extent(&shape, axis, (stop - start).div_ceil(step)), call.dtypes[0]))
+        }
+        Op::Concat { axis } => call.concat(*axis),
+        Op::Pad { pads, .. } => call.pad(pads),
+        Op::Iota { size, dtype } => Ok((vec![*size], *dtype)),
+        Op::Literal(array) if volume(&array.shape) > limits::LITERAL_ELEMENTS => {
+            fail!(Limit, "a literal may have at most {} elements; make this one an input", limits::LITERAL_ELEMENTS)
+        }
+        Op::Literal(array) if array.shape.iter().product::<u64>() * array.dtype.bytes() != array.bytes.len() as u64 => {
+            fail!(Shape, "the literal's data does not fill its shape {:?}", array.shape)
+        }
+        Op::Literal(array) => Ok((array.shape.clone(), array.dtype)),
+        Op::Gather { axis } => {
+            call.indexed(*axis)?;
+            Ok(([&shape[..*axis], call.shapes[1], &shape[axis + 1..]].concat(), call.dtypes[0]))
+        }
+        Op::TakeAlong { axis } => call.take_along(*axis),
+        Op::Scatter { axis } | Op::ScatterAdd { axis } => call.scatter(*axis),
+        Op::Softmax { axis } | Op::LogSoftmax { axis } => call.line(*axis).and_then(|_| Ok((shape, call.float(0)?))),
+        Op::RmsNorm { .. } | Op::LayerNorm { .. } => call.norm(),
+        Op::Attention { .. } => call.attention(),
+        Op::Conv2d { window, dilation, groups } => call.conv(window, *dilation, *groups),
+        Op::MaxPool2d { kernel, window } => Ok((call.pool(*kernel, window)?, call.not_bool(call.dtypes[0])?)),
+        Op::AvgPool2d { kernel, window } => Ok((call.pool(*kernel, window)?, call.float(0)?)),
+    }
+}
+
+pub(crate) fn with_extent(shape: &[u64], axis: usize, extent: u64) -> Vec<u64> {
+    [&shape[..axis], &[extent], &shape[axis + 1..]].concat()
+}
+
+/// The shape that is left after reducing `axes`.
+pub(crate) fn reduced(shape: &[u64], axes: &[usize], keepdims: bool) -> Vec<u64> {
+    let extent = |axis| if axes.contains(&axis) { keepdims.then_some(1) } else { Some(shape[axis]) };
+    (0..shape.len()).filter_map(extent).collect()
+}
+
+impl Call<'_> {
+    fn float(&self, operand: usize) -> Result<DType> {
+        match self.dtypes[operand] {
+            dtype if dtype.kind() == Kind::Real => Ok(dtype),
+            dtype => fail!(Type, "{} needs a float type, and has {dtype}; cast it first", self.name),
+        }
+    }
+
+    fn not_bool(&self, dtype: DType) -> Result<DType> {
+        if dtype == DType::Bool {
+            fail!(Type, "{} is not defined on bool; cast it first", self.name);
+        }
+        Ok(dtype)
+    }
+
+    fn not_float(&self, dtype: DType) -> Result<DType> {
+        if dtype.kind() == Kind::Real {
+            fail!(Type, "{} is not defined on {dtype}; cast it first", self.name);
+        }
+        Ok(dtype)
+    }
+
+    fn extent(&self, axis: usize) -> Result<u64> {
+        match self.shapes[0].get(axis) {
+            Some(extent) => Ok(*extent),
+            None => fail!(Shape, "shape {:?} has no axis {axis}", self.shapes[0]),
+        }
+    }
+
+    /// As `extent`, but a tensor of rank 0 counts as a line of one element.
+    fn line(&self, axis: usize) -> Result<u64> {
+        if axis == 0 && self.shapes[0].is_empty() { Ok(1) } else { self.extent(axis) }
+    }
+
+    fn unary(&self, unary: Unary) -> Result<DType> {
+        use Unary::*;
+        match unary {
+            Neg | Abs | Floor | Round | Relu => self.not_bool(self.dtypes[0]),
+            Not => self.not_float(self.dtypes[0]),
+            Silu | Softplus | Gelu | GeluTanh => self.float(0),
+            Exp | Log | Sqrt | Rsqrt | Tanh | Sigmoid | Erf | Sin | Cos => Ok(floating(self.dtypes[0])),
+        }
+    }
+
+    fn binary(&self, binary: Binary, common: DType) -> Result<DType> {
+        use Binary::*;
+        match binary {
+            Eq | Ne | Lt | Le | Gt | Ge => Ok(DType::Bool),
+            Add | Mul | Div | Maximum | Minimum => Ok(common),
+            Sub | Pow | FloorDiv | Mod => self.not_bool(common),
+            And | Or => self.not_float(common),
+            Shl | Shr => self.not_float(self.not_bool(common)?),
+        }
+    }
+
+    fn reduce(&self, reduction: Reduction, axes: &[usize], keepdims: bool) -> Inferred {
+        use Reduction::*;
+        if reduction.is_arg() && axes.len() != 1 {
+            fail!(Shape, "{} takes exactly one axis", self.name);
+        }
+        for (position, axis) in axes.iter().enumerate() {
+            if self.line(*axis)? == 0 && matches!(reduction, Max | Min | ArgMax | ArgMin) {
+                fail!(Shape, "{} is not defined over axis {axis} of {:?}, which is empty", self.name, self.shapes[0]);
+            }
+            if axes[..position].contains(axis) {
+                fail!(Shape, "axis {axis} is listed twice");
+            }
+        }
+        let dtype = match reduction {
+            _ if axes.is_empty() => self.dtypes[0],
+            Sum | Prod => accumulated(self.dtypes[0]),
+            Mean => self.float(0)?,
+            Max | Min => self.dtypes[0],
+            LogSumExp => floating(self.dtypes[0]),
+            ArgMax | ArgMin => DType::I64,
+        };
+        Ok((reduced(self.shapes[0], axes, keepdims), dtype))
+    }
+
+    /// The type of a product of the first `factors` operands. Any other operand is a bias.
+    fn product_type(&self, factors: usize) -> Result<DType> {
+        let dtype = self.not_bool(self.dtypes[0])?;
+        let result = if dtype.kind() == Kind::Int { DType::I32 } else { dtype };
+        let fits = |(at, other): &(usize, &DType)| **other == dtype || (*at >= factors && **other == result);
+        if let Some((_, other)) = self.dtypes.iter().enumerate().find(|operand| !fits(operand)) {
+            fail!(Type, "the operands of {} must have one type, and have {dtype} and {other}; cast one", self.name);
+        }
+        Ok(result)
+    }
+
+    fn matmul(&self) -> Inferred {
+        let (a, b) = (self.shapes[0], self.shapes[1]);
+        let Some((&depth, front)) = a.split_last().filter(|_| !b.is_empty()) else {
+            fail!(Shape, "matmul needs at least one axis in each of {a:?} and {b:?}");
+        };
+        let (left_batch, rows) = front.split_at(front.len().saturating_sub(1));
+        let (right_batch, matrix) = b.split_at(b.len().saturating_sub(2));
+        if depth != matrix[0] {
+            fail!(Shape, "cannot multiply {a:?} by {b:?}: the inner extents {depth} and {} differ", matrix[0]);
+        }
+        let shape = [&broadcast(&[left_batch, right_batch])?, rows, &matrix[1..]].concat();
+        check_steps(&shape, &[depth])?;
+        Ok((shape, self.product_type(2)?))
+    }
+
+    fn linear(&self) -> Inferred {
+        let (x, w) = (self.shapes[0], self.shapes[1]);
+        if x.is_empty() || w.len() > 2 || x.last() != w.last() {
+            fail!(Shape, "linear needs x[.., in] and w[out, in], and has {x:?} and {w:?}");
+        }
+        let shape = [&x[..x.len() - 1], &w[..w.len() - 1]].concat();
+        if let Some(bias) = self.shapes.get(2).filter(|bias| broadcast(&[&shape, bias]).as_ref() != Ok(&shape)) {
+            fail!(Shape, "a bias of {bias:?} does not fit the result {shape:?}");
+        }
+        check_steps(&shape, &x[x.len() - 1..])?;
+        Ok((shape, self.product_type(2)?))
+    }
+
+    fn einsum(&self, equation: &Equation) -> Inferred {
+        let count = self.shapes.len();
+        if equation.operands.len() != count {
+            fail!(Shape, "the equation has {} operands, and the node has {count}", equation.operands.len());
+        }
+        let extents = equation.extents(&self.shapes)?;
+        for (position, letter) in equation.result.iter().enumerate() {
+            if equation.result[..position].contains(letter) || extents.iter().all(|(known, _)| known != letter) {
+                fail!(Shape, "the result's letter {letter:?} is repeated or is in no operand");
+            }
+        }
+        let extent = |letter: &char| extents.iter().find(|(known, _)| known == letter).map_or(1, |(_, extent)| *extent);
+        for step in 2.min(count)..=count {
+            let kept = equation.kept_after(step);
+            let mut summed = [equation.kept_after(step - 1), equation.operands[step - 1].clone()].concat();
+            summed.extend(if step == 2 { &equation.operands[0][..] } else { &[] });
+            summed.sort_unstable();
+            summed.dedup();
+            summed.retain(|letter| !kept.contains(letter));
+            let shape: Vec<u64> = kept.iter().map(extent).collect();
+            check_shape(&shape)?;
+            check_steps(&shape, &summed.iter().map(extent).collect::<Vec<_>>())?;
+        }
+        Ok((equation.result.iter().map(extent).collect(), self.product_type(count)?))
+    }
+
+    fn concat(&self, axis: usize) -> Inferred {
+        self.extent(axis)?;
+        let first = self.shapes[0];
+        let fits = |shape: &[u64]| shape.len() == first.len() && with_extent(shape, axis, first[axis]) == first;
+        if let Some(other) = self.shapes.iter().find(|shape| !fits(shape)) {
+            fail!(Shape, "cannot join {first:?} and {other:?} along axis {axis}: the other axes must agree");
+        }
+        let dtype = self.dtypes.iter().try_fold(DType::Bool, |common, &dtype| promote(common, dtype))?;
+        Ok((with_extent(first, axis, self.shapes.iter().map(|shape| shape[axis]).sum()), dtype))
+    }
+
+    fn pad(&self, pads: &[[i64; 2]]) -> Inferred {
+        let shape = self.shapes[0];
+        if pads.len() != shape.len() {
+            fail!(Shape, "\"pads\" needs a [before, after] for each axis of {shape:?}, and has {}", pads.len());
+        }
+        let padded = shape.iter().zip(pads).map(|(&extent, &[before, after])| {
+            if (extent as i64).saturating_add(before.min(0)).saturating_add(after.min(0)) < 0 {
+                fail!(Shape, "cannot crop [{before}, {after}] from an extent of {extent}");
+            }
+            Ok(extent.saturating_add_signed(before).saturating_add_signed(after))
+        });
+        Ok((padded.collect::<Result<_>>()?, self.dtypes[0]))
+    }
+
+    /// Checks that the second operand can index `axis` of the first.
+    fn indexed(&self, axis: usize) -> Result<u64> {
+        if self.dtypes[1].kind() != Kind::Int {
+            fail!(Type, "the index of {} must have an integer type, and has {}", self.name, self.dtypes[1]);
+        }
+        self.extent(axis)
+    }
+
+    fn take_along(&self, axis: usize) -> Inferred {
+        self.indexed(axis)?;
+        let (x, index) = (self.shapes[0], self.shapes[1]);
+        if x.len() != index.len() || (0..x.len()).any(|other| other != axis && index[other] > x[other]) {
+            fail!(Shape, "the index {index:?} must have the rank of {x:?}, and be no larger except on axis {axis}");
+        }
+        Ok((index.to_vec(), self.dtypes[0]))
+    }
+
+    fn scatter(&self, axis: usize) -> Inferred {
+        self.indexed(axis)?;
+        let (x, index, rows) = (self.shapes[0], self.shapes[1], self.shapes[2]);
+        if index.len() > 1 {
+            fail!(Shape, "the index of {} must have one axis, and has shape {index:?}", self.name);
+        }
+        let wanted = with_extent(x, axis, index.iter().product());
+        if rows != wanted {
+            fail!(Shape, "for {x:?} and an index of {index:?} the rows must have shape {wanted:?}, and have {rows:?}");
+        }
+        if self.dtypes[0] != self.dtypes[2] {
+            fail!(Type, "cannot write rows of {} into a tensor of {}; cast them", self.dtypes[2], self.dtypes[0]);
+        }
+        check_steps(x, index)?;
+        Ok((x.to_vec(), self.dtypes[0]))
+    }
+
+    fn norm(&self) -> Inferred {
+        let x = self.shapes[0];
+        let Some(&width) = x.last() else { fail!(Shape, "{} needs at least one axis", self.name) };
+        for operand in 1..self.shapes.len() {
+            self.float(operand)?;
+            if self.shapes[operand] != [width] {
+                fail!(Shape, "for {x:?} the gain and bias must have shape [{width}], not {:?}", self.shapes[operand]);
+            }
+        }
+        Ok((x.to_vec(), self.float(0)?))
+    }
+
+    fn attention(&self) -> Inferred {
+        let (q, k, v) = (self.shapes[0], self.shapes[1], self.shapes[2]);
+        let ([qb @ .., heads, rows, depth], [kb @ .., key_heads, keys, kd], [vb @ .., value_heads, values, width]) =
+            (q, k, v)
+        else {
+            fail!(
+                Shape,
+                "attention needs q[.., H, S, D], k[.., Hk, T, D], v[.., Hk, T, E], and has {q:?}, {k:?}, {v:?}"
+            );
+        };
+        if depth != kd || keys != values || key_heads != value_heads {
+            fail!(
+                Shape,
+                "attention needs q[.., H, S, D], k[.., Hk, T, D], v[.., Hk, T, E], and has {q:?}, {k:?}, {v:?}"
+            );
+        }
+        if !heads.is_multiple_of(*key_heads) {
+            fail!(Shape, "the {key_heads} key heads do not divide the {heads} query heads");
+        }
+        let front = [&broadcast(&[qb, kb, vb])?[..], &[*heads, *rows]].concat();
+        let scores = [&front[..], &[*keys]].concat();
+        check_steps(&scores, &[*depth.max(width)])?;
+        check_shape(&scores)?;
+        self.float(0)?;
+        Ok(([&front[..], &[*width]].concat(), self.product_type(3)?))
+    }
+
+    /// The input's shape with the last two axes counting a window's positions.
+    fn slide(&self, kernel: [u64; 2], window: &Window, dilation: [u64; 2]) -> Result<Vec<u64>> {
+        let mut shape = self.shapes[0].to_vec();
+        if !(3..=4).contains(&shape.len()) {
+            fail!(Shape, "{} needs an input of [N, C, H, W] or [C, H, W], and has {shape:?}", self.name);
+        }
+        let sizes = [kernel, window.stride, dilation].concat();
+        if sizes.contains(&0) || sizes.iter().chain(&window.padding).any(|&size| size > limits::WINDOW) {
+            fail!(Shape, "kernel, stride and dilation must be 1 to {0}, and padding 0 to {0}", limits::WINDOW);
+        }
+        let first = shape.len() - 2;
+        for (side, extent) in shape[first..].iter_mut().enumerate() {
+            let (padded, span) = (*extent + 2 * window.padding[side], (kernel[side] - 1) * dilation[side] + 1);
+            if padded < span {
+                fail!(Shape, "a window that spans {span} does not fit an extent of {padded}, padding included");
+            }
+            *extent = (padded - span) / window.stride[side] + 1;
+        }
+        Ok(shape)
+    }
+
+    fn conv(&self, window: &Window, dilation: [u64; 2], groups: u64) -> Inferred {
+        let w = self.shapes[1];
+        let &[filters, depth, height, width] = w else {
+            fail!(Shape, "conv2d needs weights of [out, in / groups, height, width], and has {w:?}");
+        };
+        let mut shape = self.slide([height, width], window, dilation)?;
+        let axis = shape.len() - 3;
+        let channels = std::mem::replace(&mut shape[axis], filters);
+        if groups == 0 || !filters.is_multiple_of(groups) || Some(channels) != depth.checked_mul(groups) {
+            fail!(Shape, "weights of {w:?} in {groups} group(s) do not fit an input of {channels} channels");
+        }
+        if let Some(bias) = self.shapes.get(2).filter(|bias| **bias != [filters]) {
+            fail!(Shape, "the bias must have shape [{filters}], and has {bias:?}");
+        }
+        check_steps(&shape, &w[1..])?;
+        Ok((shape, self.product_type(2)?))
+    }
+
+    fn pool(&self, kernel: [u64; 2], window: &Window) -> Result<Vec<u64>> {
+        let shape = self.slide(kernel, window, [1, 1])?;
+        if (0..2).any(|side| window.padding[side] > kernel[side] / 2) {
+            fail!(Shape, "the padding {:?} must be at most half of the kernel {kernel:?}", window.padding);
+        }
+        if self.shapes[0][shape.len() - 2..].contains(&0) {
+            fail!(Shape, "cannot pool {:?}, whose height or width is 0", self.shapes[0]);
+        }
+        check_steps(&shape, &kernel)?;
+        Ok(shape)
+    }
+}

@@ -1,0 +1,17 @@
+//! The largest graphs accepted. Sizes stay far enough below 2^63 that index arithmetic cannot overflow.
+
+pub const FILE_BYTES: usize = 64 << 20;
+/// Depth of lists and objects in a file.
+pub const NESTING: usize = 32;
+/// Inputs and nodes together, and outputs.
+pub const TENSORS: usize = 200_000;
+pub const RANK: usize = 8;
+/// Of one tensor, counting an empty axis as one element.
+pub const ELEMENTS: u64 = 1 << 40;
+/// Steps of one operator: the elements of its result times the terms in each.
+pub const STEPS: u64 = 1 << 56;
+/// A literal becomes code; a larger table belongs in an input.
+pub const LITERAL_ELEMENTS: u64 = 1 << 16;
+pub const EINSUM_OPERANDS: usize = 16;
+/// A window's kernel, stride, padding and dilation along one axis.
+pub const WINDOW: u64 = 1 << 20;

@@ -1,0 +1,200 @@
+//! The operators of a graph. Attributes are resolved: no negative axes, no defaults, no `-1` in a shape.
+
+use crate::array::Array;
+use crate::dtype::DType;
+use crate::scalar::Scalar;
+
+/// Declares an enum together with each variant's name in a graph file.
+macro_rules! named {
+    ($(#[$doc:meta])* $name:ident { $($variant:ident = $text:literal),* $(,)? }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $name { $($variant),* }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $text),* }
+            }
+
+            pub fn from_name(name: &str) -> Option<Self> {
+                Self::ALL.iter().copied().find(|variant| variant.name() == name)
+            }
+        }
+    };
+}
+
+named! {
+    /// A function of one element. `GeluTanh` is `gelu` with `"approximate": "tanh"`.
+    Unary {
+        Neg = "neg", Abs = "abs", Exp = "exp", Log = "log", Sqrt = "sqrt", Rsqrt = "rsqrt", Tanh = "tanh",
+        Sigmoid = "sigmoid", Erf = "erf", Sin = "sin", Cos = "cos", Floor = "floor", Round = "round", Relu = "relu",
+        Silu = "silu", Softplus = "softplus", Not = "not", Gelu = "gelu", GeluTanh = "gelu",
+    }
+}
+
+named! {
+    /// A function of two elements, after broadcasting and type promotion.
+    Binary {
+        Add = "add", Sub = "sub", Mul = "mul", Div = "div", Pow = "pow", FloorDiv = "floor_div", Mod = "mod",
+        Maximum = "maximum", Minimum = "minimum", Eq = "eq", Ne = "ne", Lt = "lt", Le = "le", Gt = "gt", Ge = "ge",
+        And = "and", Or = "or", Shl = "shl", Shr = "shr",
+    }
+}
+
+named! {
+    /// A function of all the elements along some axes; `ArgMax` and `ArgMin` take exactly one.
+    Reduction {
+        Sum = "sum", Mean = "mean", Max = "max", Min = "min", Prod = "prod", LogSumExp = "logsumexp",
+        ArgMax = "argmax", ArgMin = "argmin",
+    }
+}
+
+/// An einsum equation with one letter for each axis and an explicit result.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Equation {
+    pub operands: Vec<Vec<char>>,
+    pub result: Vec<char>,
+}
+
+/// How a window moves over the last two axes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Window {
+    pub stride: [u64; 2],
+    pub padding: [u64; 2],
+}
+
+/// What a node computes; `docs/graph-format.md` defines each. As in PyTorch, a tensor of rank 0 may be
+/// reduced, scanned or normalised along axis 0.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Op {
+    Unary(Unary),
+    Cast(DType),
+    Binary(Binary),
+    Where,
+    Reduce {
+        reduction: Reduction,
+        axes: Vec<usize>,
+        keepdims: bool,
+    },
+    Cumsum {
+        axis: usize,
+    },
+    Matmul,
+    Linear,
+    Einsum(Equation),
+    Reshape(Vec<u64>),
+    Broadcast(Vec<u64>),
+    Transpose(Vec<usize>),
+    Slice {
+        axis: usize,
+        start: u64,
+        stop: u64,
+        step: u64,
+    },
+    Concat {
+        axis: usize,
+    },
+    /// A negative amount crops.
+    Pad {
+        pads: Vec<[i64; 2]>,
+        value: Scalar,
+    },
+    Iota {
+        size: u64,
+        dtype: DType,
+    },
+    Literal(Array),
+    Gather {
+        axis: usize,
+    },
+    TakeAlong {
+        axis: usize,
+    },
+    Scatter {
+        axis: usize,
+    },
+    ScatterAdd {
+        axis: usize,
+    },
+    Softmax {
+        axis: usize,
+    },
+    LogSoftmax {
+        axis: usize,
+    },
+    RmsNorm {
+        eps: f64,
+    },
+    LayerNorm {
+        eps: f64,
+    },
+    Attention {
+        scale: f64,
+        causal: bool,
+    },
+    Conv2d {
+        window: Window,
+        dilation: [u64; 2],
+        groups: u64,
+    },
+    MaxPool2d {
+        kernel: [u64; 2],
+        window: Window,
+    },
+    AvgPool2d {
+        kernel: [u64; 2],
+        window: Window,
+    },
+}
+
+impl Binary {
+    pub fn is_comparison(self) -> bool {
+        matches!(self, Self::Eq | Self::Ne | Self::Lt | Self::Le | Self::Gt | Self::Ge)
+    }
+}
+
+impl Reduction {
+    /// Whether the result is a position.
+    pub fn is_arg(self) -> bool {
+        matches!(self, Self::ArgMax | Self::ArgMin)
+    }
+}
+
+impl Op {
+    /// The `op` of a graph file.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Unary(unary) => unary.name(),
+            Self::Cast(_) => "cast",
+            Self::Binary(binary) => binary.name(),
+            Self::Where => "where",
+            Self::Reduce { reduction, .. } => reduction.name(),
+            Self::Cumsum { .. } => "cumsum",
+            Self::Matmul => "matmul",
+            Self::Linear => "linear",
+            Self::Einsum(_) => "einsum",
+            Self::Reshape(_) => "reshape",
+            Self::Broadcast(_) => "broadcast",
+            Self::Transpose(_) => "transpose",
+            Self::Slice { .. } => "slice",
+            Self::Concat { .. } => "concat",
+            Self::Pad { .. } => "pad",
+            Self::Iota { .. } => "iota",
+            Self::Literal(_) => "literal",
+            Self::Gather { .. } => "gather",
+            Self::TakeAlong { .. } => "take_along",
+            Self::Scatter { .. } => "scatter",
+            Self::ScatterAdd { .. } => "scatter_add",
+            Self::Softmax { .. } => "softmax",
+            Self::LogSoftmax { .. } => "log_softmax",
+            Self::RmsNorm { .. } => "rms_norm",
+            Self::LayerNorm { .. } => "layer_norm",
+            Self::Attention { .. } => "attention",
+            Self::Conv2d { .. } => "conv2d",
+            Self::MaxPool2d { .. } => "max_pool2d",
+            Self::AvgPool2d { .. } => "avg_pool2d",
+        }
+    }
+}
