@@ -1,3 +1,4 @@
 //! Internal to superopt: thread programs, CUDA text and the emulator.
 
 pub mod assemble;
+pub mod naive;
