@@ -2,3 +2,5 @@
 
 pub mod assemble;
 pub mod naive;
+
+pub mod cuda;

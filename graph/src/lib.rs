@@ -33,3 +33,4 @@ pub use lower::lower;
 pub use normalise::normalise;
 pub use parse::{load, parse};
 pub use sample::sample;
+pub mod thread_check;

@@ -1,0 +1,233 @@
+float infinity() { return __uint_as_float(0x7f800000u); }
+
+float max(float a, float b) {
+  float r;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b));
+  return r;
+}
+
+float min(float a, float b) {
+  float r;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b));
+  return r;
+}
+
+float approx_exp2(float a) {
+  float r;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(a));
+  return r;
+}
+
+float approx_recip(float a) {
+  float r;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(a));
+  return r;
+}
+
+float approx_rsqrt(float a) {
+  float r;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(a));
+  return r;
+}
+
+float real_floor_div(double a, double b) {
+  if (b == 0) return a / b;
+  const double rest = fmod(a, b);
+  return round((a - rest) / b) - (rest * copysign(1.0, b) < 0);
+}
+
+float real_mod(float a, float b) {
+  const float rest = fmodf(a, b);
+  return rest * copysignf(1.0f, b) < 0 ? rest + b : rest;
+}
+
+int div(unsigned a, unsigned b) { return a / b; }
+
+int rem(unsigned a, unsigned b) { return a % b; }
+
+u64 abs(u64 a) { return (i64)a < 0 ? -a : a; }
+
+u64 floor_div(i64 a, i64 b) {
+  if (b == 0) return 0;
+  if (b == -1) return -(u64)a;
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+u64 mod(i64 a, i64 b) {
+  if (b == 0 || b == -1) return 0;
+  return a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0);
+}
+
+u64 pow(i64 a, i64 b) {
+  if (b < 0 && a != 1 && a != -1) return 0;
+  u64 power = 1;
+  for (u64 square = a, bits = b; bits != 0; square *= square, bits /= 2)
+    if (bits % 2) power *= square;
+  return power;
+}
+
+u64 shl(i64 a, i64 count) { return (u64)count < 64 ? (u64)a << count : 0; }
+
+u64 shr(i64 a, i64 count) { return a >> ((u64)count < 64 ? count : 63); }
+
+u64 truncate(float a) { return a != a ? 0 : __float2ll_rz(a); }
+
+float round_f16(float a) {
+  float r;
+  asm("{ .reg .b16 h; cvt.rn.f16.f32 h, %1; cvt.f32.f16 %0, h; }" : "=f"(r) : "f"(a));
+  return r;
+}
+
+float round_bf16(float a) {
+  unsigned r;
+  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(r) : "f"(a));
+  return __uint_as_float(r);
+}
+
+float f16_as_float(unsigned word, int part) {
+  float low, high;
+  asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; cvt.f32.f16 %0, l; }" : "=f"(low) : "r"(word));
+  asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; cvt.f32.f16 %0, h; }" : "=f"(high) : "r"(word));
+  return part ? high : low;
+}
+
+float bf16_as_float(unsigned word, int part) { return __uint_as_float(part ? word & 0xffff0000u : word << 16); }
+
+// The byte, biased by 128, becomes the low bits of 2^23.
+float i8_as_float(unsigned word, int part) {
+  return __fsub_rn(__uint_as_float(__byte_perm(word ^ 0x80808080u, 0x4b000000u, 0x7650 + part)), 8388736.0f);
+}
+
+// The byte becomes the low bits of 2^23.
+float u8_as_float(unsigned word, int part) {
+  return __fsub_rn(__uint_as_float(__byte_perm(word, 0x4b000000u, 0x7650 + part)), 8388608.0f);
+}
+
+u64 i8_at(unsigned word, int part) { return (signed char)(word >> 8 * part); }
+
+u64 u8_at(unsigned word, int part) { return word >> 8 * part & 255; }
+
+bool bool_at(unsigned word, int part) { return (word >> 8 * part & 255) != 0; }
+
+unsigned pack_f16(float low, float high = 0) {
+  unsigned r;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low));
+  return r;
+}
+
+unsigned pack_bf16(float low, float high = 0) {
+  unsigned r;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low));
+  return r;
+}
+
+unsigned pack_bytes(u64 a, u64 b = 0, u64 c = 0, u64 d = 0) {
+  return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410);
+}
+
+template <class T, int N>
+void fill(T (&array)[N], T value) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) array[i] = value;
+}
+
+// Where the block of this rank in the cluster has a shared address.
+int peer(int address, int rank) {
+  int r;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(r) : "r"(address), "r"(rank));
+  return r;
+}
+
+void prefetch(const char* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// The descriptor of a matrix with the 128-byte swizzle, `chunks` 16-byte units into shared memory.
+u64 matrix(int smem, int chunks, int leading, int stride) {
+  const unsigned low = (smem & 0x3ffff) / 16 + (leading / 16 << 16) + chunks;
+  u64 r;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(r) : "r"(low), "r"(stride / 16 | 1 << 30));
+  return r;
+}
+
+void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int Running>
+void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Running) : "memory"); }
+
+template <int N>
+void pin(float (&array)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(array[i])::"memory");
+}
+
+template <int N>
+void pin(unsigned (&array)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(array[i])::"memory");
+}
+
+template <int Count>
+void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count)); }
+
+template <int Count>
+void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count)); }
+
+template <int Id, int Threads>
+void barrier() { asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory"); }
+
+void cluster_arrive() { asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory"); }
+
+void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+
+void cluster_wait() { asm volatile("barrier.cluster.wait.acquire.aligned;" ::: "memory"); }
+
+void mbarrier_init(int barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+void mbarrier_init_fenced(int barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+void mbarrier_arrive(int barrier) { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+
+void mbarrier_arrive_expect(int barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// The braces make the label local to each inlined copy.
+void mbarrier_wait(int barrier, int parity) {
+  asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }"
+               ::"r"(barrier), "r"(parity) : "memory");
+}
+
+// The braces make the label local to each inlined copy.
+void mbarrier_poll(int barrier, int parity) {
+  asm volatile("{ .reg .pred done; again: mbarrier.test_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }"
+               ::"r"(barrier), "r"(parity) : "memory");
+}
+
+u64 evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+template <int Reading>
+void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Reading) : "memory"); }
+
+void async_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+void copy_async(int to, const char* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+}
+
+void copy_async_arrive(int barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+void wait_for_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
