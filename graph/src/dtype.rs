@@ -64,6 +64,16 @@ impl DType {
         matches!(self, Self::F16 | Self::Bf16)
     }
 
+    /// Whether every value of `other` is one of this type.
+    pub fn holds(self, other: DType) -> bool {
+        match (self, other) {
+            _ if self == other => true,
+            (_, Self::Bool) | (Self::F32, Self::F16 | Self::Bf16) | (Self::I64, Self::I32) => true,
+            (_, Self::I8 | Self::U8) => self.bytes() > 1,
+            _ => false,
+        }
+    }
+
     /// The least and greatest value of an integer type.
     pub fn int_range(self) -> Option<(i64, i64)> {
         match self {

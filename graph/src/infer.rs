@@ -84,44 +84,6 @@ impl Graph {
     }
 }
 
-impl Equation {
-    /// Each letter with its extent, in order of first appearance. An extent of 1 broadcasts.
-    pub(crate) fn extents(&self, shapes: &[&[u64]]) -> Result<Vec<(char, u64)>> {
-        let mut extents: Vec<(char, u64)> = Vec::new();
-        for (position, (letters, shape)) in self.operands.iter().zip(shapes).enumerate() {
-            if letters.len() != shape.len() || !letters.iter().all(char::is_ascii_alphabetic) {
-                fail!(Shape, "operand {} has shape {shape:?} and needs one letter for each axis", position + 1);
-            }
-            for (&letter, &extent) in letters.iter().zip(*shape) {
-                let diagonal = letters.iter().zip(*shape).all(|(l, e)| *l != letter || *e == extent);
-                match extents.iter_mut().find(|(known, _)| *known == letter) {
-                    _ if !diagonal => fail!(Shape, "{letter:?} repeats over axes of different extents in {shape:?}"),
-                    None => extents.push((letter, extent)),
-                    Some((_, known @ 1)) => *known = extent,
-                    Some((_, known)) if extent == 1 || extent == *known => {}
-                    Some((_, known)) => fail!(Shape, "{letter:?} stands for both {known} and {extent} in {shapes:?}"),
-                }
-            }
-        }
-        Ok(extents)
-    }
-
-    /// The letters of the product of the first `count` operands that later ones or the result need.
-    pub(crate) fn kept_after(&self, count: usize) -> Vec<char> {
-        if count == self.operands.len() {
-            return self.result.clone();
-        }
-        let (done, later) = self.operands.split_at(count);
-        let mut kept = Vec::new();
-        for letter in done.iter().flatten() {
-            if !kept.contains(letter) && later.iter().chain([&self.result]).any(|letters| letters.contains(letter)) {
-                kept.push(*letter);
-            }
-        }
-        kept
-    }
-}
-
 /// The operands of one node.
 struct Call<'a> {
     name: &'static str,
@@ -129,27 +91,28 @@ struct Call<'a> {
     dtypes: Vec<DType>,
 }
 
-fn check_arity(op: &Op, given: usize) -> Result<()> {
-    let (least, most) = match op {
-        Op::Iota { .. } | Op::Literal(_) => (0, 0),
-        Op::Binary(_) | Op::Matmul | Op::Gather { .. } | Op::TakeAlong { .. } => (2, 2),
-        Op::Where | Op::Scatter { .. } | Op::ScatterAdd { .. } | Op::Attention { .. } => (3, 3),
-        Op::Linear | Op::Conv2d { .. } => (2, 3),
-        Op::RmsNorm { .. } => (1, 2),
-        Op::LayerNorm { .. } => (1, 3),
-        Op::Einsum(_) => (1, limits::EINSUM_OPERANDS),
-        Op::Concat { .. } => (1, limits::TENSORS),
+pub(crate) fn check_arity(name: &str, given: usize) -> Result<()> {
+    let (least, most) = match name {
+        "iota" | "literal" => (0, 0),
+        "matmul" | "gather" | "take_along" => (2, 2),
+        "where" | "scatter" | "scatter_add" | "attention" => (3, 3),
+        "linear" | "conv2d" => (2, 3),
+        "rms_norm" => (1, 2),
+        "layer_norm" => (1, 3),
+        "einsum" => (1, limits::EINSUM_OPERANDS),
+        "concat" => (1, limits::TENSORS),
+        _ if Binary::from_name(name).is_some() => (2, 2),
         _ => (1, 1),
     };
     if !(least..=most).contains(&given) {
         let wanted = if least == most { least.to_string() } else { format!("{least} to {most}") };
-        fail!(Syntax, "{} takes {wanted} input{}, and has {given}", op.name(), if most == 1 { "" } else { "s" });
+        fail!(Syntax, "{name} takes {wanted} input{}, and has {given}", if most == 1 { "" } else { "s" });
     }
     Ok(())
 }
 
 pub(crate) fn infer(graph: &Graph, op: &Op, operands: &[Operand]) -> Inferred {
-    check_arity(op, operands.len())?;
+    check_arity(op.name(), operands.len())?;
     let call = Call {
         name: op.name(),
         shapes: operands.iter().map(|&operand| graph.shape(operand)).collect(),
@@ -347,29 +310,16 @@ impl Call<'_> {
     }
 
     fn einsum(&self, equation: &Equation) -> Inferred {
-        let count = self.shapes.len();
-        if equation.operands.len() != count {
-            fail!(Shape, "the equation has {} operands, and the node has {count}", equation.operands.len());
-        }
-        let extents = equation.extents(&self.shapes)?;
-        for (position, letter) in equation.result.iter().enumerate() {
-            if equation.result[..position].contains(letter) || extents.iter().all(|(known, _)| known != letter) {
-                fail!(Shape, "the result's letter {letter:?} is repeated or is in no operand");
+        let mut result = (Vec::new(), self.product_type(self.shapes.len())?);
+        for step in equation.steps(&self.shapes)? {
+            check_shape(&step.shape)?;
+            check_steps(&step.shape, &step.over)?;
+            result.0 = step.shape;
+            if step.next.is_none() {
+                result.1 = if step.summed.is_empty() { self.dtypes[0] } else { accumulated(self.dtypes[0]) };
             }
         }
-        let extent = |letter: &char| extents.iter().find(|(known, _)| known == letter).map_or(1, |(_, extent)| *extent);
-        for step in 2.min(count)..=count {
-            let kept = equation.kept_after(step);
-            let mut summed = [equation.kept_after(step - 1), equation.operands[step - 1].clone()].concat();
-            summed.extend(if step == 2 { &equation.operands[0][..] } else { &[] });
-            summed.sort_unstable();
-            summed.dedup();
-            summed.retain(|letter| !kept.contains(letter));
-            let shape: Vec<u64> = kept.iter().map(extent).collect();
-            check_shape(&shape)?;
-            check_steps(&shape, &summed.iter().map(extent).collect::<Vec<_>>())?;
-        }
-        Ok((equation.result.iter().map(extent).collect(), self.product_type(count)?))
+        Ok(result)
     }
 
     fn concat(&self, axis: usize) -> Inferred {
@@ -436,7 +386,7 @@ impl Call<'_> {
         let Some(&width) = x.last() else { fail!(Shape, "{} needs at least one axis", self.name) };
         for operand in 1..self.shapes.len() {
             self.float(operand)?;
-            if self.shapes[operand] != [width] {
+            if self.shapes[operand] != [width] && !self.shapes[operand].is_empty() {
                 fail!(Shape, "for {x:?} the gain and bias must have shape [{width}], not {:?}", self.shapes[operand]);
             }
         }
@@ -482,7 +432,11 @@ impl Call<'_> {
         }
         let first = shape.len() - 2;
         for (side, extent) in shape[first..].iter_mut().enumerate() {
-            let (padded, span) = (*extent + 2 * window.padding[side], (kernel[side] - 1) * dilation[side] + 1);
+            *extent += 2 * window.padding[side];
+        }
+        check_shape(&shape)?;
+        for (side, extent) in shape[first..].iter_mut().enumerate() {
+            let (padded, span) = (*extent, (kernel[side] - 1) * dilation[side] + 1);
             if padded < span {
                 fail!(Shape, "a window that spans {span} does not fit an extent of {padded}, padding included");
             }

@@ -3,6 +3,7 @@
 pub mod array;
 pub mod compare;
 pub mod dtype;
+mod einsum;
 pub mod error;
 pub mod evaluate;
 pub mod formula;
@@ -16,7 +17,9 @@ pub mod lower;
 pub mod normalise;
 pub mod op;
 pub mod parse;
+pub mod print;
 pub mod program;
+mod prune;
 pub mod sample;
 pub mod scalar;
 pub mod target;
@@ -24,6 +27,7 @@ pub mod tensor_file;
 pub mod term;
 pub mod testing;
 pub mod thread;
+mod validate;
 
 pub use error::{Error, ErrorKind};
 pub use evaluate::evaluate;

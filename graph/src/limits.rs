@@ -1,6 +1,8 @@
 //! The largest graphs accepted. Sizes stay far enough below 2^63 that index arithmetic cannot overflow.
 
 pub const FILE_BYTES: usize = 64 << 20;
+/// Numbers, strings, lists and objects in a file.
+pub const FILE_VALUES: usize = 4_000_000;
 /// Depth of lists and objects in a file.
 pub const NESTING: usize = 32;
 /// Inputs and nodes together, and outputs.

@@ -1,9 +1,142 @@
 //! From a graph to index algebra.
+//!
+//! Each operator becomes a few definitions. Planning relies on their form:
+//! - A body is pointwise, or one `Reduce` over a pointwise term. A definition's axes are named by
+//!   their positions, and its binder by its rank.
+//! - Composite operators are written with the same steps as the primitives, so they leave no trace.
+//! - A float product is `Sum(Fit(a) * Fit(b))`.
+//! - Every read is in range for all values of its axes, and none is of an empty tensor.
+//! - An integer tensor's values fit its type. A float tensor is rounded only where a `Cast` says so.
 
-use crate::graph::{Graph, Numerics};
-use crate::program::Program;
+mod builder;
+mod layout;
+mod pointwise;
+mod product;
+mod reduce;
+mod rounding;
+
+use crate::dtype::DType;
+use crate::graph::{Graph, Node, Numerics, Operand};
+use crate::op::Op;
+use crate::program::{Program, Tensor};
+use crate::scalar::Monoid;
+use crate::term::{TensorId, Term};
+use builder::Builder;
+use rounding::Demand;
 
 /// The graph as a program, not yet normalised. Inputs and outputs keep the graph's order.
-pub fn lower(_graph: &Graph, _numerics: Numerics) -> Program {
-    todo!()
+pub fn lower(graph: &Graph, numerics: Numerics) -> Program {
+    let demands = rounding::demands(graph, numerics);
+    let mut builder = Builder::default();
+    let mut tensors = vec![TensorId(0); graph.values().len()];
+    for (input, value) in graph.inputs().iter().zip(graph.input_values()) {
+        let (name, shape) = (value.name.clone(), value.shape.clone());
+        let tensor = builder.declare(Tensor { name, shape, dtype: value.dtype, constant: input.constant });
+        builder.program.inputs.push(tensor);
+        tensors[input.value.0 as usize] = tensor;
+    }
+    for node in graph.nodes() {
+        let (value, demand) = (graph.value(node.value), demands[node.value.0 as usize]);
+        builder.begin(&value.name, demand == Demand::Rounded);
+        let operand = |operand: &Operand| match *operand {
+            Operand::Value(value) => tensors[value.0 as usize],
+            Operand::Number(number) => builder.number(number),
+        };
+        let operands: Vec<TensorId> = node.operands.iter().map(operand).collect();
+        let result = match node.op {
+            Op::Cast(_) if demand == Demand::Factor && builder.is_real(operands[0]) && rounding::is_real(value) => {
+                operands[0]
+            }
+            _ => builder.node(graph, node, &operands),
+        };
+        tensors[node.value.0 as usize] = builder.finish(result, value.dtype, rounding::needs_cast(graph, node, demand));
+    }
+    let mut taken = vec![false; tensors.len()];
+    graph.inputs().iter().for_each(|input| taken[input.value.0 as usize] = true);
+    for (output, value) in graph.outputs().iter().zip(graph.output_values()) {
+        let mut tensor = tensors[output.0 as usize];
+        if std::mem::replace(&mut taken[output.0 as usize], true) {
+            builder.begin(&value.name, false);
+            tensor = builder.finish(tensor, value.dtype, false);
+        }
+        builder.program.outputs.push(tensor);
+    }
+    builder.program.pruned()
+}
+
+impl Builder {
+    fn node(&mut self, graph: &Graph, node: &Node, operands: &[TensorId]) -> TensorId {
+        let value = graph.value(node.value);
+        let (shape, dtype) = (&value.shape[..], value.dtype);
+        let x = operands.first().copied().unwrap_or(TensorId(0));
+        let promoted = |builder: &mut Self, from: usize, dtype: DType| -> Vec<TensorId> {
+            let pairs = node.operands.iter().zip(operands).skip(from);
+            pairs.map(|(operand, &tensor)| builder.promote(tensor, dtype, operand.value().is_none())).collect()
+        };
+        match &node.op {
+            Op::Unary(unary) => {
+                let x = promoted(self, 0, dtype)[0];
+                self.unary(*unary, x)
+            }
+            Op::Cast(dtype) => self.cast(x, *dtype),
+            Op::Binary(binary) => {
+                let common = graph.operand_type(*binary, &node.operands).unwrap_or(dtype);
+                let pair = match binary.is_comparison() {
+                    true => operands.iter().map(|&tensor| self.cast(tensor, common)).collect(),
+                    false => promoted(self, 0, common),
+                };
+                self.binary(*binary, pair[0], pair[1])
+            }
+            Op::Where => {
+                let (condition, branches) = (self.cast(x, DType::Bool), promoted(self, 1, dtype));
+                self.select(condition, branches[0], branches[1])
+            }
+            Op::Reduce { axes, .. } if axes.is_empty() => x,
+            Op::Reduce { reduction, axes, keepdims } => self.reduction(*reduction, x, axes, *keepdims),
+            Op::Cumsum { axis } => {
+                let x = self.arithmetic(x);
+                self.cumsum(x, *axis)
+            }
+            Op::Matmul => self.matmul(x, operands[1], shape),
+            Op::Linear => self.linear(operands, shape),
+            Op::Einsum(equation) => self.einsum(equation, operands),
+            Op::Reshape(_) => self.reshape(x, shape),
+            Op::Broadcast(_) => self.view(x, shape, <[_]>::to_vec),
+            Op::Transpose(perm) => self.transpose(x, perm, shape),
+            &Op::Slice { axis, start, step, .. } => self.slice(x, axis, start, step, shape),
+            Op::Concat { axis } => {
+                let pieces = promoted(self, 0, dtype);
+                self.concat(&pieces, *axis, shape)
+            }
+            Op::Pad { pads, value } => self.pad(x, pads, value.cast(dtype)),
+            Op::Iota { .. } => self.iota(shape, dtype),
+            Op::Literal(array) => self.literal(array),
+            Op::Gather { axis } => self.gather(x, operands[1], *axis, shape),
+            Op::TakeAlong { axis } => self.take_along(x, operands[1], *axis),
+            Op::Scatter { axis } => self.scatter(x, operands[1], operands[2], *axis),
+            Op::ScatterAdd { axis } => self.scatter_add(x, operands[1], operands[2], *axis),
+            Op::Softmax { axis } => self.softmax(x, *axis),
+            Op::LogSoftmax { axis } => self.log_softmax(x, *axis),
+            Op::RmsNorm { eps } => self.rms_norm(x, &operands[1..], *eps),
+            Op::LayerNorm { eps } => self.layer_norm(x, &operands[1..], *eps),
+            Op::Attention { scale, causal } => self.attention([x, operands[1], operands[2]], *scale, *causal, shape),
+            Op::Conv2d { window, dilation, groups } => self.conv(operands, window, *dilation, *groups, shape),
+            Op::MaxPool2d { kernel, window } => self.pool(Monoid::Max, x, *kernel, window, shape),
+            Op::AvgPool2d { kernel, window } => {
+                let sum = self.pool(Monoid::Sum, x, *kernel, window, shape);
+                self.share(sum, kernel[0] * kernel[1])
+            }
+        }
+    }
+
+    /// Makes `result` the node's own tensor, with its name and type.
+    fn finish(&mut self, mut result: TensorId, dtype: DType, cast: bool) -> TensorId {
+        let is_pointwise = |body| !matches!(self.program.terms[body], Term::Reduce(..));
+        if !self.just_defined(result).is_some_and(|body| !cast || is_pointwise(body)) {
+            let shape = self.shape(result);
+            result = self.view(result, &shape, <[_]>::to_vec);
+        }
+        self.conclude(result, dtype, cast);
+        result
+    }
 }

@@ -1,0 +1,169 @@
+//! Operators that move elements: by index arithmetic, or by indices that are data.
+
+use super::builder::{Builder, with_index};
+use crate::array::Array;
+use crate::dtype::{DType, Kind};
+use crate::index::{Atom, Index};
+use crate::op::Binary;
+use crate::scalar::{Func, Monoid, Scalar};
+use crate::term::{TensorId, TermId};
+
+impl Builder {
+    pub fn reshape(&mut self, x: TensorId, shape: &[u64]) -> TensorId {
+        let source = self.shape(x);
+        self.view(x, shape, |at| Index::flatten(at, shape).unflatten(&source))
+    }
+
+    pub fn transpose(&mut self, x: TensorId, perm: &[usize], shape: &[u64]) -> TensorId {
+        self.view(x, shape, |at| {
+            let mut source = at.to_vec();
+            perm.iter().zip(at).for_each(|(&axis, index)| source[axis] = index.clone());
+            source
+        })
+    }
+
+    pub fn slice(&mut self, x: TensorId, axis: usize, start: u64, step: u64, shape: &[u64]) -> TensorId {
+        self.view(x, shape, |at| with_index(at, axis, at[axis].clone() * step as i64 + start as i64))
+    }
+
+    /// The last of the `(start, value)` pairs that starts at or before `position`, by bisection.
+    fn piece_at(&mut self, position: &Index, pieces: &[(i64, TermId)]) -> TermId {
+        if let [(_, only)] = pieces {
+            return *only;
+        }
+        let (early, late) = pieces.split_at(pieces.len() / 2);
+        let is_late = self.test(position.clone() - late[0].0);
+        let (early, late) = (self.piece_at(position, early), self.piece_at(position, late));
+        self.choose(is_late, late, early)
+    }
+
+    pub fn concat(&mut self, tensors: &[TensorId], axis: usize, shape: &[u64]) -> TensorId {
+        self.define("concat", shape, self.kind(tensors[0]), |b, at| {
+            let (mut start, mut pieces) = (0, Vec::new());
+            for &tensor in tensors {
+                let length = b.shape(tensor)[axis] as i64;
+                if length > 0 {
+                    pieces.push((
+                        start,
+                        b.read(tensor, &with_index(at, axis, (at[axis].clone() - start).modulo(length))),
+                    ));
+                }
+                start += length;
+            }
+            b.piece_at(&at[axis], &pieces)
+        })
+    }
+
+    pub fn pad(&mut self, x: TensorId, pads: &[[i64; 2]], value: Scalar) -> TensorId {
+        let source = self.shape(x);
+        let padded = |(extent, [before, after]): (&u64, &[i64; 2])| (*extent as i64 + before + after) as u64;
+        let shape: Vec<u64> = source.iter().zip(pads).map(padded).collect();
+        self.define("pad", &shape, self.kind(x), |b, at| {
+            let (mut inside, mut place) = (b.constant(Scalar::Bool(!source.contains(&0))), Vec::new());
+            for ((index, &extent), [before, _]) in at.iter().zip(&source).zip(pads) {
+                let (index, extent) = (index.clone() - *before, extent.max(1) as i64);
+                place.push(index.modulo(extent));
+                for margin in [index.clone(), -index + (extent - 1)] {
+                    let holds = b.test(margin);
+                    inside = b.map(Func::And, &[inside, holds]);
+                }
+            }
+            let (element, value) = (b.read(x, &place), b.constant(value));
+            b.choose(inside, element, value)
+        })
+    }
+
+    pub fn iota(&mut self, shape: &[u64], dtype: DType) -> TensorId {
+        let positions = self.define("iota", shape, Kind::Int, |b, at| b.index(at[0].clone()));
+        self.cast(positions, dtype)
+    }
+
+    pub fn literal(&mut self, array: &Array) -> TensorId {
+        self.define("literal", &array.shape, array.dtype.kind(), |b, at| {
+            let mut runs: Vec<(i64, TermId)> = (0..).zip(array.values().map(|value| b.constant(value))).collect();
+            runs.dedup_by_key(|(_, value)| *value);
+            b.piece_at(&Index::flatten(at, &array.shape), &runs)
+        })
+    }
+
+    /// The element of `x` at the indices that `place` makes of `position`, or `otherwise` unless `0 <= position < extent`.
+    fn read_if_inside(
+        &mut self,
+        x: TensorId,
+        (position, extent): (TermId, u64),
+        place: impl FnOnce(Index) -> Vec<Index>,
+        otherwise: TermId,
+    ) -> TermId {
+        if extent == 0 {
+            return otherwise;
+        }
+        let (first, last) = (self.zero(Kind::Int), self.constant(Scalar::Int(extent as i64 - 1)));
+        let raised = self.map(Func::Max, &[position, first]);
+        let clamped = self.map(Func::Min, &[raised, last]);
+        let inside = self.map(Func::Eq, &[clamped, position]);
+        let known = self.program.terms.as_constant(clamped);
+        let element = self.read(x, &place(known.map_or(Atom::Data(clamped, extent).into(), |at| at.to_i64().into())));
+        self.choose(inside, element, otherwise)
+    }
+
+    /// As `read_if_inside`, with a negative position counting from the end and 0 outside.
+    fn look_up(
+        &mut self,
+        x: TensorId,
+        axis: usize,
+        position: TermId,
+        place: impl FnOnce(Index) -> Vec<Index>,
+    ) -> TermId {
+        let extent = self.shape(x)[axis];
+        let (first, length) = (self.zero(Kind::Int), self.constant(Scalar::Int(extent as i64)));
+        let (is_negative, from_end) =
+            (self.map(Func::Lt, &[position, first]), self.map(Func::Add, &[position, length]));
+        let (position, zero) = (self.choose(is_negative, from_end, position), self.zero(self.kind(x)));
+        self.read_if_inside(x, (position, extent), place, zero)
+    }
+
+    pub fn gather(&mut self, x: TensorId, index: TensorId, axis: usize, shape: &[u64]) -> TensorId {
+        let after = axis + self.shape(index).len();
+        self.define("gather", shape, self.kind(x), |b, at| {
+            let position = b.read(index, &at[axis..after]);
+            b.look_up(x, axis, position, |row| [&at[..axis], &[row], &at[after..]].concat())
+        })
+    }
+
+    pub fn take_along(&mut self, x: TensorId, index: TensorId, axis: usize) -> TensorId {
+        self.define("take", &self.shape(index), self.kind(x), |b, at| {
+            let position = b.read(index, at);
+            b.look_up(x, axis, position, |row| with_index(at, axis, row))
+        })
+    }
+
+    /// Whether `index` sends row `from` to row `to`.
+    fn sends(&mut self, index: TensorId, from: &[Index], to: &Index) -> TermId {
+        let (target, to) = (self.read(index, from), self.index(to.clone()));
+        self.map(Func::Eq, &[target, to])
+    }
+
+    pub fn scatter(&mut self, x: TensorId, index: TensorId, rows: TensorId, axis: usize) -> TensorId {
+        let (shape, count) = (self.shape(x), self.shape(rows)[axis]);
+        let last = self.fold("last", &shape[axis..=axis], (Monoid::Max, Kind::Int), &[count], |b, to, from| {
+            let (sent, row, none) =
+                (b.sends(index, from, &to[0]), b.index(from[0].clone()), b.constant(Scalar::Int(-1)));
+            b.choose(sent, row, none)
+        });
+        self.define("scatter", &shape, self.kind(x), |b, at| {
+            let (source, old) = (b.read(last, &at[axis..=axis]), b.read(x, at));
+            b.read_if_inside(rows, (source, count), |row| with_index(at, axis, row), old)
+        })
+    }
+
+    pub fn scatter_add(&mut self, x: TensorId, index: TensorId, rows: TensorId, axis: usize) -> TensorId {
+        let (x, rows) = (self.arithmetic(x), self.arithmetic(rows));
+        let (count, kind) = (self.shape(rows)[axis], self.kind(x));
+        let sums = self.fold("sum", &self.shape(x), (Monoid::Sum, kind), &[count], |b, at, from| {
+            let (sent, zero) = (b.sends(index, from, &at[axis]), b.zero(kind));
+            let value = b.read(rows, &with_index(at, axis, from[0].clone()));
+            b.choose(sent, value, zero)
+        });
+        self.binary(Binary::Add, x, sums)
+    }
+}

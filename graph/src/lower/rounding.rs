@@ -1,0 +1,79 @@
+//! Decides which results are rounded to their declared types.
+
+use crate::dtype::{DType, Kind};
+use crate::graph::{Graph, Node, Numerics, Value};
+use crate::op::{Binary, Op, Reduction, Unary};
+
+/// What the readers of a value need of it, from least to most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Demand {
+    /// Only products of its type read it, and they round it as they see fit.
+    Factor,
+    /// It may be wider than declared.
+    Wide,
+    /// It must be what op-by-op evaluation gives: a last bit decides a comparison or an integer.
+    Rounded,
+}
+
+pub(super) fn is_real(value: &Value) -> bool {
+    value.dtype.kind() == Kind::Real
+}
+
+/// The demand on each value of the graph.
+pub(super) fn demands(graph: &Graph, numerics: Numerics) -> Vec<Demand> {
+    let least = if numerics == Numerics::Strict { Demand::Rounded } else { Demand::Factor };
+    let mut demands = vec![least; graph.values().len()];
+    for output in graph.outputs() {
+        demands[output.0 as usize] = least.max(Demand::Wide);
+    }
+    for node in graph.nodes().iter().rev() {
+        let (result, own) = (graph.value(node.value), demands[node.value.0 as usize]);
+        for (position, operand) in node.operands.iter().enumerate() {
+            let Some(operand) = operand.value() else { continue };
+            let demand = match &node.op {
+                _ if !is_real(result) || is_stepwise(&node.op) => Demand::Rounded,
+                Op::Matmul | Op::Linear | Op::Conv2d { .. } if position < 2 => Demand::Factor,
+                Op::Attention { .. } => Demand::Factor,
+                Op::Einsum(_) if node.operands.len() > 1 => Demand::Factor,
+                op if is_layout(op) && graph.value(operand).dtype == result.dtype => own,
+                Op::Unary(_) | Op::Binary(_) | Op::Where => own.max(Demand::Wide),
+                op if keeps_values(op) => own.max(Demand::Wide),
+                _ => Demand::Wide,
+            };
+            demands[operand.0 as usize] = demands[operand.0 as usize].max(demand);
+        }
+    }
+    demands
+}
+
+fn is_stepwise(op: &Op) -> bool {
+    matches!(op, Op::Unary(Unary::Floor | Unary::Round) | Op::Binary(Binary::FloorDiv | Binary::Mod))
+}
+
+fn is_layout(op: &Op) -> bool {
+    use Op::*;
+    matches!(op, Reshape(_) | Broadcast(_) | Transpose(_) | Slice { .. } | Concat { .. } | Pad { .. })
+}
+
+/// Whether the result is of the node's type if the operands are of theirs.
+fn keeps_values(op: &Op) -> bool {
+    match op {
+        Op::Unary(unary) => matches!(unary, Unary::Relu | Unary::Floor | Unary::Round),
+        Op::Reduce { reduction, axes, .. } => matches!(reduction, Reduction::Max | Reduction::Min) || axes.is_empty(),
+        Op::Gather { .. } | Op::TakeAlong { .. } | Op::Scatter { .. } | Op::MaxPool2d { .. } => true,
+        Op::Cast(_) | Op::Iota { .. } | Op::Literal(_) => true,
+        _ => is_layout(op),
+    }
+}
+
+/// Whether the node's result must be wrapped in a cast to its type.
+pub(super) fn needs_cast(graph: &Graph, node: &Node, demand: Demand) -> bool {
+    use Binary::*;
+    match (graph.value(node.value).dtype, &node.op) {
+        (DType::Bool, op) => matches!(op, Op::Reduce { .. } | Op::ScatterAdd { .. }),
+        (DType::I64, _) => false,
+        (_, op) if keeps_values(op) => false,
+        (dtype, _) if dtype.kind() == Kind::Real => demand == Demand::Rounded,
+        (_, op) => !matches!(op, Op::Where | Op::Binary(Mod | Maximum | Minimum | And | Or | Shr)),
+    }
+}

@@ -1,0 +1,139 @@
+//! Writes a graph as a file, with one line for each input and node.
+
+use crate::array::Array;
+use crate::graph::{Graph, Input, Node, Operand, Sample};
+use crate::op::{Op, Unary, Window};
+use crate::scalar::Scalar;
+use std::fmt::Debug;
+
+type Members = Vec<(&'static str, String)>;
+
+fn text(text: &str) -> String {
+    serde_json::Value::from(text).to_string()
+}
+
+/// Whole numbers, truth values and lists of them, which Rust prints as JSON does.
+fn plain(value: impl Debug) -> String {
+    format!("{value:?}")
+}
+
+fn number(value: Scalar) -> String {
+    if value.to_f64().is_finite() { value.to_string() } else { text(&value.to_string().to_lowercase()) }
+}
+
+fn real(value: f64) -> String {
+    number(Scalar::real(value))
+}
+
+fn list(items: impl IntoIterator<Item = String>) -> String {
+    format!("[{}]", items.into_iter().collect::<Vec<_>>().join(", "))
+}
+
+fn lines(items: impl IntoIterator<Item = String>) -> String {
+    let items: Vec<String> = items.into_iter().collect();
+    if items.is_empty() { "[]".into() } else { format!("[\n    {}\n  ]", items.join(",\n    ")) }
+}
+
+fn joined(members: &Members, separator: &str) -> String {
+    members.iter().map(|(key, value)| format!("\"{key}\": {value}")).collect::<Vec<_>>().join(separator)
+}
+
+fn object(members: &Members) -> String {
+    format!("{{{}}}", joined(members, ", "))
+}
+
+fn nested(array: &Array, shape: &[u64], row: u64) -> String {
+    match shape {
+        [] => number(array.get(row as usize)),
+        [extent, inner @ ..] => list((0..*extent).map(|position| nested(array, inner, row * extent + position))),
+    }
+}
+
+fn attributes(op: &Op) -> Members {
+    let moves = |window: &Window| vec![("stride", plain(window.stride)), ("padding", plain(window.padding))];
+    match op {
+        Op::Unary(Unary::GeluTanh) => vec![("approximate", text("tanh"))],
+        Op::Unary(_) | Op::Binary(_) | Op::Where | Op::Matmul | Op::Linear => vec![],
+        Op::Cast(dtype) => vec![("dtype", text(dtype.name()))],
+        Op::Reduce { reduction, axes, keepdims } => {
+            let over = if reduction.is_arg() { ("axis", plain(axes[0])) } else { ("axes", plain(axes)) };
+            [over].into_iter().chain(keepdims.then(|| ("keepdims", plain(true)))).collect()
+        }
+        Op::Cumsum { axis }
+        | Op::Concat { axis }
+        | Op::Gather { axis }
+        | Op::TakeAlong { axis }
+        | Op::Scatter { axis }
+        | Op::ScatterAdd { axis }
+        | Op::Softmax { axis }
+        | Op::LogSoftmax { axis } => vec![("axis", plain(axis))],
+        Op::Einsum(equation) => {
+            let operands: Vec<String> = equation.operands.iter().map(String::from_iter).collect();
+            vec![("equation", text(&format!("{}->{}", operands.join(","), String::from_iter(&equation.result))))]
+        }
+        Op::Reshape(shape) | Op::Broadcast(shape) => vec![("shape", plain(shape))],
+        Op::Transpose(perm) => vec![("perm", plain(perm))],
+        Op::Slice { axis, start, stop, step } => {
+            vec![("axis", plain(axis)), ("start", plain(start)), ("stop", plain(stop)), ("step", plain(step))]
+        }
+        Op::Pad { pads, value } => vec![("pads", plain(pads)), ("value", number(*value))],
+        Op::Iota { size, dtype } => vec![("size", plain(size)), ("dtype", text(dtype.name()))],
+        Op::Literal(array) => vec![("dtype", text(array.dtype.name())), ("value", nested(array, &array.shape, 0))],
+        Op::RmsNorm { eps } | Op::LayerNorm { eps } => vec![("eps", real(*eps))],
+        Op::Attention { scale, causal } => vec![("scale", real(*scale)), ("causal", plain(causal))],
+        Op::Conv2d { window, dilation, groups } => {
+            [moves(window), vec![("dilation", plain(dilation)), ("groups", plain(groups))]].concat()
+        }
+        Op::MaxPool2d { kernel, window } | Op::AvgPool2d { kernel, window } => {
+            [vec![("kernel", plain(kernel))], moves(window)].concat()
+        }
+    }
+}
+
+impl Graph {
+    /// The graph as a version 1 file.
+    pub fn to_json(&self) -> String {
+        let mut members = vec![("version", plain(1)), ("name", text(&self.name))];
+        if !self.description.is_empty() {
+            members.push(("description", text(&self.description)));
+        }
+        members.push(("inputs", lines(self.inputs().iter().map(|input| self.input_json(input)))));
+        members.push(("nodes", lines(self.nodes().iter().map(|node| self.node_json(node)))));
+        members.push(("outputs", list(self.output_values().map(|output| text(&output.name)))));
+        format!("{{\n  {}\n}}\n", joined(&members, ",\n  "))
+    }
+
+    fn input_json(&self, input: &Input) -> String {
+        let value = self.value(input.value);
+        let mut members =
+            vec![("name", text(&value.name)), ("shape", plain(&value.shape)), ("dtype", text(value.dtype.name()))];
+        if input.constant {
+            members.push(("constant", plain(true)));
+        }
+        if input.sample != Sample::standard(value.dtype) {
+            let sample = match input.sample {
+                Sample::Normal { mean, std } => vec![("mean", real(mean)), ("std", real(std))],
+                Sample::Integers { low, high } => vec![("low", plain(low)), ("high", plain(high))],
+            };
+            members.push(("sample", object(&sample)));
+        }
+        object(&members)
+    }
+
+    fn node_json(&self, node: &Node) -> String {
+        let operand = |operand: &Operand| match *operand {
+            Operand::Value(value) => text(&self.value(value).name),
+            // In quotes it would be the tensor called "inf" or "nan".
+            Operand::Number(value) if self.find(&value.to_string().to_lowercase()).is_some() => {
+                value.to_string().replace("inf", "Infinity")
+            }
+            Operand::Number(value) => number(value),
+        };
+        let mut members = vec![("name", text(&self.value(node.value).name)), ("op", text(node.op.name()))];
+        if !node.operands.is_empty() {
+            members.push(("inputs", list(node.operands.iter().map(operand))));
+        }
+        members.extend(attributes(&node.op));
+        object(&members)
+    }
+}
