@@ -4,3 +4,4 @@ pub mod assemble;
 pub mod naive;
 
 pub mod cuda;
+pub mod emulator;

@@ -53,14 +53,19 @@ struct Checker<'a> {
 impl Kernel {
     /// Checks the invariants that the printer and the emulator rely on.
     pub fn check(&self, arch: Arch) -> Result<(), Invalid> {
-        let mut assigned = vec![false; self.vars.len()];
-        mark_assigned(&self.body, &mut assigned);
-        let roles = vec![Vec::new(); self.vars.len()];
+        let (roles, assigned) = (vec![Vec::new(); self.vars.len()], self.assigned());
         let mut checker = Checker { kernel: self, arch, roles, declared: Vec::new(), assigned, current: None };
         limits::check(self, arch).and_then(|()| checker.body(&self.body)).map_err(|cause| Invalid {
             cause,
             statement: checker.current.map(|stmt| format!("{stmt:?}").chars().take(400).collect()),
         })
+    }
+
+    /// For each variable, whether an `Assign` changes it.
+    pub fn assigned(&self) -> Vec<bool> {
+        let mut assigned = vec![false; self.vars.len()];
+        mark_assigned(&self.body, &mut assigned);
+        assigned
     }
 
     /// A variable's description.

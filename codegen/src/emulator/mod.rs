@@ -1,0 +1,40 @@
+//! Runs a plan on the CPU with the GPU's semantics, and reports what would go wrong on a GPU.
+//!
+//! `resolve` flattens a kernel once. Clusters then run one after another, and their warps take turns, each until
+//! it must wait. Races are found by happens-before (`clock`), so they do not depend on that order. An
+//! asynchronous operation moves its data at once but counts as running until someone has waited for it: any
+//! access that could tell the difference is a fault.
+
+mod access;
+mod arithmetic;
+mod buffers;
+mod clock;
+mod copies;
+mod fault;
+mod machine;
+mod matrix;
+mod mbarrier;
+mod memory;
+mod report;
+mod resolve;
+mod sync;
+mod warp;
+
+pub use fault::{Fault, FaultKind, Place};
+
+use buffers::Buffers;
+use superopt_graph::array::Array;
+use superopt_graph::launch::Plan;
+
+/// The plan's outputs for these inputs, or the first fault.
+pub fn run(plan: &Plan, inputs: &[Array]) -> Result<Vec<Array>, Fault> {
+    let mut buffers = Buffers::new(plan, inputs)?;
+    for (number, launch) in plan.launches.iter().enumerate() {
+        let invalid = |cause: String| Fault::new(FaultKind::Invalid, format!("launch {number}: {cause}"));
+        launch.kernel.check(plan.arch).map_err(|error| invalid(error.to_string()))?;
+        let code = resolve::resolve(&launch.kernel).map_err(invalid)?;
+        let bound = buffers.bind(launch).map_err(invalid)?;
+        machine::run_grid(&code, plan.arch, number, bound)?;
+    }
+    buffers.into_outputs()
+}
