@@ -1,0 +1,59 @@
+//! What a search gives back.
+
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use superopt_graph::launch::Plan;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Outcome {
+    pub plan: Plan,
+    /// One for each launch.
+    pub kernels: Vec<KernelSummary>,
+    pub time_us: Option<f64>,
+    pub predicted_us: f64,
+    /// What moving the inputs and outputs once, or doing the products, takes at the card's rates.
+    pub floor_us: f64,
+    pub search: Statistics,
+    pub proof: Proof,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct KernelSummary {
+    /// The names of the tensors that it computes.
+    pub fuses: Vec<String>,
+    /// Its family in words.
+    pub family: String,
+    pub sizes: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StopReason {
+    /// No candidate that was left promised to be faster.
+    #[default]
+    Converged,
+    /// Nothing was timed, and the cost model chose.
+    Untimed,
+    Budget,
+    Interrupted,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Statistics {
+    pub seconds: f64,
+    pub stop_reason: StopReason,
+    pub variants: usize,
+    pub families: usize,
+    /// Discarded families, by reason.
+    pub pruned: BTreeMap<String, usize>,
+    pub timed: usize,
+    /// Candidates that gave wrong results or failed, which are bugs of the generator.
+    pub faults: Vec<String>,
+}
+
+/// The status is "proved" only if nothing is left unproved.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Proof {
+    pub proved: Vec<String>,
+    pub not_proved: Vec<String>,
+}

@@ -1,0 +1,86 @@
+//! What a search is given: its settings, and a way to time plans.
+
+use serde::{Deserialize, Serialize};
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+use superopt_graph::Numerics;
+use superopt_graph::launch::Plan;
+use superopt_graph::target::Target;
+
+use crate::StopReason;
+
+#[derive(Clone)]
+pub struct Settings {
+    pub target: Target,
+    pub numerics: Numerics,
+    pub seed: u64,
+    /// The search ends with the best plan so far at the deadline, or once `interrupted` is set.
+    pub deadline: Option<Instant>,
+    pub interrupted: Arc<AtomicBool>,
+    pub observer: Arc<dyn Fn(&Event) + Send + Sync>,
+}
+
+/// What became of a candidate on the GPU.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Trial {
+    /// Its outputs were right.
+    Timed { us: f64 },
+    Wrong(String),
+    /// It did not compile, faulted or hung.
+    Failed(String),
+}
+
+/// Checks and times whole plans, giving a trial for each.
+pub trait Timer {
+    /// Quickly, to rank many.
+    fn screen(&mut self, plans: &[Plan]) -> Vec<Trial>;
+    /// Carefully, to choose among a few and report the time.
+    fn race(&mut self, plans: &[Plan]) -> Vec<Trial>;
+}
+
+/// Something that the search did.
+#[derive(Clone, Debug, Serialize)]
+pub enum Event {
+    /// A new phase, in a few words.
+    Phase(String),
+    Tried { candidate: String, predicted_us: f64, trial: Trial },
+    /// The fastest time so far.
+    Best { us: f64 },
+}
+
+impl Settings {
+    pub fn new(target: Target) -> Self {
+        Settings {
+            target,
+            numerics: Numerics::Stable,
+            seed: 0,
+            deadline: None,
+            interrupted: Arc::default(),
+            observer: Arc::new(|_| {}),
+        }
+    }
+
+    /// Why the search must end now, if it must.
+    pub fn must_stop(&self) -> Option<StopReason> {
+        if self.interrupted.load(Ordering::Relaxed) {
+            return Some(StopReason::Interrupted);
+        }
+        self.deadline.filter(|&deadline| Instant::now() >= deadline).map(|_| StopReason::Budget)
+    }
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Phase(phase) => f.write_str(phase),
+            Self::Tried { candidate, predicted_us, trial } => match trial {
+                Trial::Timed { us } => write!(f, "{us:.2} us ({predicted_us:.2} predicted) {candidate}"),
+                Trial::Wrong(cause) => write!(f, "wrong ({cause}) {candidate}"),
+                Trial::Failed(cause) => write!(f, "failed ({cause}) {candidate}"),
+            },
+            Self::Best { us } => write!(f, "best so far: {us:.2} us"),
+        }
+    }
+}
