@@ -3,8 +3,9 @@
 //! A `Graph` is valid by construction: each node is typed and shaped when it is added, and can only
 //! read what was added before it.
 
+use crate::array::Array;
 use crate::dtype::{DType, Kind};
-use crate::error::{Result, fail};
+use crate::error::{Error, ErrorKind, Result, fail};
 use crate::infer::{check_shape, infer};
 use crate::limits;
 use crate::op::Op;
@@ -88,6 +89,20 @@ impl Value {
 
     pub fn bytes(&self) -> u64 {
         self.elements() * self.dtype.bytes()
+    }
+
+    /// Checks that `array` can be this tensor's elements.
+    pub fn accepts(&self, array: &Array) -> Result<()> {
+        let Value { name, shape, dtype } = self;
+        let (kind, cause) = if (*dtype, shape) != (array.dtype, &array.shape) {
+            let kind = if *dtype == array.dtype { ErrorKind::Shape } else { ErrorKind::Type };
+            (kind, format!("the graph needs {dtype}{shape:?}, and was given {}{:?}", array.dtype, array.shape))
+        } else if self.bytes() != array.bytes.len() as u64 {
+            (ErrorKind::Shape, format!("{dtype}{shape:?} takes {} bytes, not {}", self.bytes(), array.bytes.len()))
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(kind, cause).about("tensor", name))
     }
 }
 

@@ -1,16 +1,87 @@
 //! Tensors in safetensors files, keyed by name.
 
 use crate::array::Array;
-use crate::error::Result;
+use crate::dtype::DType;
+use crate::error::{Error, ErrorKind, Result, fail, nearest, quoted};
 use crate::graph::Value;
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use std::collections::BTreeMap;
+use std::io::Write;
 use std::path::Path;
 
+/// The key that the format keeps for itself.
+const RESERVED_NAME: &str = "__metadata__";
+
+fn stored_type(dtype: DType) -> Dtype {
+    match dtype {
+        DType::F32 => Dtype::F32,
+        DType::F16 => Dtype::F16,
+        DType::Bf16 => Dtype::BF16,
+        DType::I64 => Dtype::I64,
+        DType::I32 => Dtype::I32,
+        DType::I8 => Dtype::I8,
+        DType::U8 => Dtype::U8,
+        DType::Bool => Dtype::BOOL,
+    }
+}
+
 /// The arrays for `wanted`, such as `graph.input_values()`, in that order.
-pub fn read<'a>(_path: &Path, _wanted: impl IntoIterator<Item = &'a Value>) -> Result<Vec<Array>> {
-    todo!()
+pub fn read<'a>(path: &Path, wanted: impl IntoIterator<Item = &'a Value>) -> Result<Vec<Array>> {
+    let place = path.display();
+    let bytes =
+        std::fs::read(path).map_err(|cause| Error::new(ErrorKind::Io, format!("cannot read {place}: {cause}")))?;
+    let file = SafeTensors::deserialize(&bytes)
+        .map_err(|cause| Error::new(ErrorKind::Syntax, format!("{place} is not a safetensors file: {cause}")))?;
+    let array = |value: &Value| {
+        let name = quoted(&value.name);
+        let Ok(view) = file.tensor(&value.name) else {
+            let mut names = file.names();
+            names.sort_unstable();
+            fail!(Name, "{place} has no tensor called {name}{}", nearest(&value.name, names));
+        };
+        let Some(dtype) = DType::ALL.into_iter().find(|&dtype| stored_type(dtype) == view.dtype()) else {
+            fail!(Type, "the graph needs {name} as {}, and {place} has it as {}", value.dtype, view.dtype());
+        };
+        let shape = view.shape().iter().map(|&extent| extent as u64).collect();
+        let mut array = Array { shape, dtype, bytes: view.data().to_vec() };
+        if dtype == DType::Bool {
+            array.bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+        }
+        value.accepts(&array).map(|()| array)
+    };
+    wanted.into_iter().map(array).collect()
+}
+
+/// The bytes of a file. A name that repeats is stored once.
+pub fn encode<'a>(values: impl IntoIterator<Item = &'a Value>, arrays: &[Array]) -> Result<Vec<u8>> {
+    let unfit = |cause| Error::new(ErrorKind::Limit, format!("cannot store the tensors as safetensors: {cause}"));
+    let mut views = BTreeMap::new();
+    for (value, array) in values.into_iter().zip(arrays) {
+        if value.name == RESERVED_NAME {
+            fail!(Name, "a safetensors file cannot hold a tensor called {RESERVED_NAME:?}; rename it");
+        }
+        let shape = array.shape.iter().map(|&extent| extent as usize).collect();
+        views.insert(&value.name, TensorView::new(stored_type(array.dtype), shape, &array.bytes).map_err(unfit)?);
+    }
+    safetensors::serialize(views, None).map_err(unfit)
 }
 
 /// Writes the file whole or not at all. A name that repeats is written once.
-pub fn write<'a>(_path: &Path, _values: impl IntoIterator<Item = &'a Value>, _arrays: &[Array]) -> Result<()> {
-    todo!()
+pub fn write<'a>(path: &Path, values: impl IntoIterator<Item = &'a Value>, arrays: &[Array]) -> Result<()> {
+    replace(path, &encode(values, arrays)?)
+        .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot write {}: {cause}", path.display())))
+}
+
+fn replace(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    // A pipe, a device or a link must stay what it is.
+    if path.metadata().is_ok_and(|found| !found.is_file()) {
+        return std::fs::write(path, bytes);
+    }
+    let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+    let folder = path.parent().unwrap_or(&path);
+    folder.metadata()?;
+    let mut draft = tempfile::Builder::new().make_in(folder, |name| std::fs::File::create_new(name))?;
+    draft.write_all(bytes)?;
+    draft.persist(&path).map(drop).map_err(|failure| failure.error)
 }

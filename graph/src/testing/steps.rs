@@ -1,0 +1,320 @@
+//! The steps of a random graph: the pieces of real models, and every operator somewhere.
+//!
+//! A step takes and gives a float tensor of rank 2 or more, of about unit size. Functions that jump
+//! see only inputs, so that no rounding can change their results.
+
+use super::generator::Generator as G;
+use crate::array::Array;
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::graph::ValueId;
+use crate::infer::with_extent;
+use crate::op::Binary::*;
+use crate::op::{Equation, Op, Reduction, Unary, Window};
+use crate::scalar::Scalar;
+
+type Step = fn(&mut G, ValueId) -> Result<ValueId>;
+
+/// With how often each is drawn.
+pub(super) const STEPS: &[(usize, Step)] = &[
+    (10, product),
+    (3, gated_product),
+    (2, quantised_product),
+    (2, einsum),
+    (6, norm),
+    (3, softmax),
+    (4, spelled_attention),
+    (3, attention),
+    (5, activation),
+    (2, positive_function),
+    (6, combine),
+    (4, reduce),
+    (5, rearrange),
+    (3, resize),
+    (3, index),
+    (2, jump),
+    (2, integer_arithmetic),
+    (2, window),
+];
+
+fn product(g: &mut G, x: ValueId) -> Result<ValueId> {
+    let (depth, width) = (g.last(x).1, g.extent());
+    if g.rng.bool() {
+        let w = g.weights(&[depth, width], depth)?;
+        return g.node(Op::Matmul, &[x, w]);
+    }
+    let mut operands = vec![x, g.weights(&[width, depth], depth)?];
+    if g.rng.u8(..3) == 0 {
+        operands.push(g.normal(&[width], 0.0, 0.5)?);
+    }
+    g.node(Op::Linear, &operands)
+}
+
+fn gated_product(g: &mut G, x: ValueId) -> Result<ValueId> {
+    let (depth, width) = (g.last(x).1, g.extent());
+    let mut project = || g.weights(&[width, depth], depth).and_then(|w| g.node(Op::Linear, &[x, w]));
+    let (gate, up) = (project()?, project()?);
+    let gate = activation(g, gate)?;
+    g.binary(Mul, gate, up)
+}
+
+fn quantised_product(g: &mut G, x: ValueId) -> Result<ValueId> {
+    let (depth, width) = (g.last(x).1, g.extent());
+    let (codes, scales) = (g.integers(&[width, depth], DType::I8, -127, 128)?, g.normal(&[width, 1], 0.003, 0.0005)?);
+    let codes = g.node(Op::Cast(g.dtype), &[codes])?;
+    let w = g.binary(Mul, codes, scales)?;
+    g.node(Op::Linear, &[x, w])
+}
+
+fn einsum(g: &mut G, x: ValueId) -> Result<ValueId> {
+    let ((last, depth), width) = (g.last(x), g.extent());
+    let own: Vec<char> = ('a'..).take(last + 1).collect();
+    let w = g.weights(&[g.shape(x)[0], width, depth], depth)?;
+    let result = [&own[..last], &['z']].concat();
+    g.node(Op::Einsum(Equation { operands: vec![own.clone(), vec!['a', 'z', own[last]]], result }), &[x, w])
+}
+
+fn reduced(g: &mut G, reduction: Reduction, x: ValueId, axis: usize) -> Result<ValueId> {
+    g.node(Op::Reduce { reduction, axes: vec![axis], keepdims: true }, &[x])
+}
+
+fn norm(g: &mut G, x: ValueId) -> Result<ValueId> {
+    let (last, width) = g.last(x);
+    let (form, mut operands) = (g.rng.u8(..5), vec![x]);
+    if form == 0 {
+        let wide = g.node(Op::Cast(DType::F32), &[x])?;
+        let square = g.binary(Pow, wide, 2)?;
+        let mean = reduced(g, Reduction::Mean, square, last)?;
+        let padded = g.binary(Add, mean, 1e-2)?;
+        let scale = g.node(Op::Unary(Unary::Rsqrt), &[padded])?;
+        let scaled = g.binary(Mul, wide, scale)?;
+        return g.node(Op::Cast(g.dtype), &[scaled]);
+    }
+    for mean in [1.0, 0.0].into_iter().take(g.rng.usize(..=if form < 3 { 1 } else { 2 })) {
+        operands.push(g.normal(&[width], mean, 0.1)?);
+    }
+    // A short row can have a variance near 0.
+    let eps = if width < 8 { 0.1 } else { 1e-5 };
+    g.node(if form < 3 { Op::RmsNorm { eps } } else { Op::LayerNorm { eps } }, &operands)
+}
+
+fn softmax_along(g: &mut G, x: ValueId, axis: usize) -> Result<ValueId> {
+    if g.rng.u8(..3) > 0 {
+        return g.node(Op::Softmax { axis }, &[x]);
+    }
+    let max = reduced(g, Reduction::Max, x, axis)?;
+    let shifted = g.binary(Sub, x, max)?;
+    let exp = g.node(Op::Unary(Unary::Exp), &[shifted])?;
+    let sum = reduced(g, Reduction::Sum, exp, axis)?;
+    g.binary(Div, exp, sum)
+}
+
+fn softmax(g: &mut G, x: ValueId) -> Result<ValueId> {
+    let axis = g.axis(x).0;
+    if g.rng.u8(..3) == 0 { g.node(Op::LogSoftmax { axis }, &[x]) } else { softmax_along(g, x, axis) }
+}
+
+/// Hides some columns of each row, by their positions or by a length in an input. The first stays.
+fn mask(g: &mut G, x: ValueId) -> Result<ValueId> {
+    let (last, columns) = g.last(x);
+    let column = g.node(Op::Iota { size: columns, dtype: DType::I32 }, &[])?;
+    let limit = if g.rng.bool() {
+        g.integers(&[1], DType::I32, 0, columns as i64)?
+    } else {
+        let size = g.shape(x)[last - 1];
+        let row = g.node(Op::Iota { size, dtype: DType::I32 }, &[])?;
+        let (row, lead) = (g.node(Op::Reshape(vec![size, 1]), &[row])?, g.rng.i64(0..4));
+        g.binary(Add, row, lead)?
+    };
+    let visible = g.binary(Le, column, limit)?;
+    g.select(visible, x, f64::NEG_INFINITY)
+}
+
+fn spelled_attention(g: &mut G, q: ValueId) -> Result<ValueId> {
+    let ((last, depth), keys, width) = (g.last(q), g.extent(), g.extent());
+    let batch = &g.shape(q)[..last - 1];
+    let k = g.normal(&[batch, &[keys, depth]].concat(), 0.0, 1.0)?;
+    let v = g.normal(&[batch, &[keys, width]].concat(), 0.0, 1.0)?;
+    let turned = g.node(Op::Transpose((0..last - 1).chain([last, last - 1]).collect()), &[k])?;
+    let mut scores = g.node(Op::Matmul, &[q, turned])?;
+    scores = g.binary(Div, scores, (depth as f64).sqrt())?;
+    if g.rng.u8(..4) == 0 {
+        scores = g.node(Op::Unary(Unary::Tanh), &[scores])?;
+    }
+    if g.rng.bool() {
+        scores = mask(g, scores)?;
+    }
+    let weights = softmax_along(g, scores, last)?;
+    g.node(Op::Matmul, &[weights, v])
+}
+
+fn attention(g: &mut G, x: ValueId) -> Result<ValueId> {
+    let (last, depth) = g.last(x);
+    let (rows, heads) = (g.shape(x)[last - 1], g.shape(x)[..last - 1].iter().product());
+    let q = g.node(Op::Reshape(vec![heads, rows, depth]), &[x])?;
+    let (key_heads, keys, other) = (g.pick(&[1, heads]), g.extent(), g.extent());
+    let width = g.pick(&[depth, other]);
+    let (k, v) = (g.normal(&[key_heads, keys, depth], 0.0, 1.0)?, g.normal(&[key_heads, keys, width], 0.0, 1.0)?);
+    let causal = keys >= rows && g.rng.bool();
+    g.node(Op::Attention { scale: (depth as f64).powf(-0.5), causal }, &[q, k, v])
+}
+
+fn activation(g: &mut G, x: ValueId) -> Result<ValueId> {
+    use Unary::*;
+    let unary =
+        g.pick(&[Neg, Abs, Exp, Tanh, Sigmoid, Erf, Sin, Cos, Relu, Relu, Silu, Silu, Softplus, Gelu, GeluTanh]);
+    g.node(Op::Unary(unary), &[x])
+}
+
+fn positive_function(g: &mut G, x: ValueId) -> Result<ValueId> {
+    let square = g.binary(Mul, x, x)?;
+    let positive = g.binary(Add, square, 0.5)?;
+    match g.rng.usize(..5) {
+        3 => g.binary(Pow, positive, 0.75),
+        4 => g.binary(Div, x, positive),
+        which => g.node(Op::Unary([Unary::Log, Unary::Sqrt, Unary::Rsqrt][which]), &[positive]),
+    }
+}
+
+/// With an earlier link, as a residual is, or with an input that may broadcast.
+fn combine(g: &mut G, x: ValueId) -> Result<ValueId> {
+    let (binary, earlier) = (g.pick(&[Add, Add, Add, Sub, Mul, Mul, Maximum, Minimum]), g.pick(&g.links.clone()));
+    if earlier != x && g.shape(earlier) == g.shape(x) {
+        return g.binary(binary, earlier, x);
+    }
+    let shape: Vec<u64> = g.shape(x).into_iter().map(|extent| g.pick(&[1, extent, extent])).collect();
+    let first = g.rng.usize(..=shape.len());
+    let other = g.normal(&shape[first..], 0.5, 0.5)?;
+    g.binary(binary, x, other)
+}
+
+fn reduce(g: &mut G, mut x: ValueId) -> Result<ValueId> {
+    use Reduction::*;
+    let (source, axis, reduction) = (x, g.axis(x).0, g.pick(&[Sum, Sum, Mean, Max, Min, Prod, LogSumExp]));
+    if g.rng.u8(..7) == 0 {
+        return g.node(Op::Cumsum { axis }, &[x]);
+    }
+    if reduction == Prod {
+        x = g.binary(Mul, x, 0.125)?;
+        x = g.binary(Add, x, 1)?;
+    }
+    let axes = if axis > 0 && g.rng.u8(..4) == 0 { vec![0, axis] } else { vec![axis] };
+    let keepdims = g.rng.u8(..3) > 0;
+    let result = g.node(Op::Reduce { reduction, axes, keepdims }, &[x])?;
+    if keepdims && g.rng.bool() { g.binary(Sub, source, result) } else { Ok(result) }
+}
+
+fn rearrange(g: &mut G, x: ValueId) -> Result<ValueId> {
+    let (mut shape, (axis, extent)) = (g.shape(x), g.axis(x));
+    let op = match g.rng.u8(..6) {
+        0 | 1 => {
+            let mut perm: Vec<usize> = (0..shape.len()).collect();
+            g.rng.shuffle(&mut perm);
+            Op::Transpose(perm)
+        }
+        2 => {
+            let factor = g.pick(&(1..=extent).filter(|factor| extent % factor == 0).collect::<Vec<_>>());
+            Op::Reshape([&shape[..axis], &[factor, extent / factor], &shape[axis + 1..]].concat())
+        }
+        3 => Op::Reshape(vec![shape[..axis].iter().product(), shape[axis..].iter().product()]),
+        4 => {
+            g.rng.shuffle(&mut shape);
+            Op::Reshape(shape)
+        }
+        _ => Op::Broadcast([&[g.rng.u64(2..4)], &shape[..]].concat()),
+    };
+    g.node(op, &[x])
+}
+
+fn resize(g: &mut G, x: ValueId) -> Result<ValueId> {
+    let (shape, (axis, extent)) = (g.shape(x), g.axis(x));
+    let slice = |g: &mut G, start, stop, step| g.node(Op::Slice { axis, start, stop, step }, &[x]);
+    match g.rng.u8(..4) {
+        0 => {
+            let (start, step) = (g.rng.u64(..=extent / 2), g.rng.u64(1..4));
+            slice(g, start, extent, step)
+        }
+        1 => {
+            let (low, high) = (slice(g, 0, extent / 2, 1)?, slice(g, extent / 2, extent, 1)?);
+            let negated = g.node(Op::Unary(Unary::Neg), &[high])?;
+            g.node(Op::Concat { axis }, &[negated, low])
+        }
+        2 => {
+            let more = with_extent(&shape, axis, g.extent());
+            let other = g.normal(&more, 0.0, 1.0)?;
+            g.node(Op::Concat { axis }, &[x, other])
+        }
+        _ => {
+            let pads = shape.iter().map(|_| [g.rng.i64(-1..3), g.rng.i64(-1..3)]).collect();
+            g.node(Op::Pad { pads, value: Scalar::real(0.5) }, &[x])
+        }
+    }
+}
+
+/// The indices repeat, and a few are negative or out of range.
+fn index(g: &mut G, x: ValueId) -> Result<ValueId> {
+    let (shape, (axis, extent), count) = (g.shape(x), g.axis(x), g.extent());
+    let (rows, form) = (with_extent(&shape, axis, count), g.rng.u8(..4));
+    let dtype = g.pick(&[DType::I32, DType::I64]);
+    let index = g.integers(if form == 0 { &rows } else { &rows[axis..=axis] }, dtype, -2, extent as i64 + 1)?;
+    if form < 2 {
+        return g.node(if form == 0 { Op::TakeAlong { axis } } else { Op::Gather { axis } }, &[x, index]);
+    }
+    let rows = g.normal(&rows, 0.0, 1.0)?;
+    g.node(if form == 2 { Op::Scatter { axis } } else { Op::ScatterAdd { axis } }, &[x, index, rows])
+}
+
+fn jump(g: &mut G, x: ValueId) -> Result<ValueId> {
+    let (fresh, axis) = (g.normal(&g.shape(x), 0.0, 2.0)?, g.axis(x).0);
+    let stepped = match g.rng.usize(..9) {
+        which @ (0 | 1) => g.node(Op::Unary([Unary::Floor, Unary::Round][which]), &[fresh])?,
+        which @ (2 | 3) => g.binary([FloorDiv, Mod][which - 2], fresh, 1.5)?,
+        which @ (4 | 5) => {
+            let position = reduced(g, [Reduction::ArgMax, Reduction::ArgMin][which - 4], fresh, axis)?;
+            g.node(Op::TakeAlong { axis }, &[x, position])?
+        }
+        _ => {
+            let comparison = g.pick(&[Lt, Le, Gt, Ge]);
+            let holds = g.binary(comparison, fresh, 0.5)?;
+            return g.select(holds, x, fresh);
+        }
+    };
+    g.binary(Add, x, stepped)
+}
+
+fn integer_arithmetic(g: &mut G, x: ValueId) -> Result<ValueId> {
+    let (width, dtype) = (g.last(x).1, g.pick(&[DType::I64, DType::I32, DType::I8, DType::U8]));
+    let mut codes = g.integers(&g.shape(x), dtype, if dtype == DType::U8 { 0 } else { -100 }, 100)?;
+    let table = Array::from_values(vec![width], dtype, (0..width).map(|_| Scalar::Int(g.rng.i64(1..6))));
+    let table = g.node(Op::Literal(table), &[])?;
+    for _ in 0..2 {
+        let binary = g.pick(&[Add, Sub, Mul, FloorDiv, Mod, Maximum, And, Or, Shl, Shr]);
+        codes = g.binary(binary, codes, table)?;
+    }
+    let (low, comparison) = (g.binary(Mod, codes, 3)?, g.pick(&[Eq, Ne]));
+    let holds = g.binary(comparison, low, 1)?;
+    let fails = g.node(Op::Unary(Unary::Not), &[holds])?;
+    if g.rng.u8(..3) == 0 {
+        g.graph.add_output(codes)?;
+    }
+    g.select(fails, x, 0.25)
+}
+
+fn window(g: &mut G, x: ValueId) -> Result<ValueId> {
+    let (shape, last) = (g.shape(x), g.last(x).0);
+    let channels = shape[..last - 1].iter().product();
+    let image = g.node(Op::Reshape(vec![1, channels, shape[last - 1], shape[last]]), &[x])?;
+    let mut pair = |low, high| [g.rng.u64(low..=high), g.rng.u64(low..=high)];
+    let (kernel, dilation, window) = (pair(2, 3), pair(1, 2), Window { stride: pair(1, 2), padding: pair(0, 1) });
+    match g.rng.u8(..4) {
+        0 => g.node(Op::MaxPool2d { kernel, window }, &[image]),
+        1 => g.node(Op::AvgPool2d { kernel, window }, &[image]),
+        _ => {
+            let groups = g.pick(&[1, channels]);
+            let (filters, depth) = (groups * g.rng.u64(1..4), channels / groups);
+            let w = g.weights(&[filters, depth, kernel[0], kernel[1]], depth * kernel[0] * kernel[1])?;
+            let bias = g.normal(&[filters], 0.0, 0.5)?;
+            g.node(Op::Conv2d { window, dilation, groups }, &[image, w, bias])
+        }
+    }
+}
