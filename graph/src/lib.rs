@@ -38,3 +38,4 @@ pub use normalise::normalise;
 pub use parse::{load, parse};
 pub use sample::sample;
 pub mod thread_check;
+pub mod thread_walk;

@@ -1,0 +1,6 @@
+mod emulator;
+mod expressions;
+mod faults;
+mod naive;
+mod printer;
+mod samples;

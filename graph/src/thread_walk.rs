@@ -1,0 +1,86 @@
+//! Walks over the statements and expressions of a thread program.
+
+use crate::thread::{Address, Expr, Kernel, Space, Stmt, WgmmaLeft};
+
+/// The statements of a body in the order that they are printed, nested ones included.
+pub fn statements(body: &[Stmt]) -> impl Iterator<Item = &Stmt> {
+    let mut pending: Vec<&Stmt> = body.iter().rev().collect();
+    std::iter::from_fn(move || {
+        let stmt = pending.pop()?;
+        match stmt {
+            Stmt::For { body, .. } => pending.extend(body.iter().rev()),
+            Stmt::If { then, otherwise, .. } => pending.extend(then.iter().chain(otherwise).rev()),
+            _ => {}
+        }
+        Some(stmt)
+    })
+}
+
+fn visit(body: &mut [Stmt], change: &mut impl FnMut(&mut Stmt)) {
+    for stmt in body {
+        change(stmt);
+        match stmt {
+            Stmt::For { body, .. } => visit(body, change),
+            Stmt::If { then, otherwise, .. } => [then, otherwise].into_iter().for_each(|body| visit(body, change)),
+            _ => {}
+        }
+    }
+}
+
+impl Kernel {
+    /// Visits every statement in the order of `statements`.
+    pub fn change_statements(&mut self, mut change: impl FnMut(&mut Stmt)) {
+        visit(&mut self.body, &mut change);
+    }
+}
+
+impl Address {
+    fn operands_mut(&mut self) -> Vec<&mut Expr> {
+        let rank = if let Space::Peer(rank) = &mut self.space { Some(rank) } else { None };
+        std::iter::once(&mut self.offset).chain(rank).collect()
+    }
+}
+
+impl Stmt {
+    /// The statement's own expressions, apart from the indices of the registers that it names.
+    pub fn operands_mut(&mut self) -> Vec<&mut Expr> {
+        match self {
+            Self::Let(_, value) | Self::Assign(_, value) | Self::Set(_, value) => vec![value],
+            Self::ShuffleXor { value, .. } | Self::If { condition: value, .. } => vec![value],
+            Self::Declare(_, value) => value.iter_mut().collect(),
+            Self::For { from, to, .. } => vec![from, to],
+            Self::Load { from: address, .. } | Self::Store { to: address, .. } | Self::Prefetch(address) => {
+                address.operands_mut()
+            }
+            Self::LoadMatrix { row, .. } | Self::StoreMatrix { row, .. } => vec![row],
+            Self::Mma { left, right, .. } => left.iter_mut().chain(right).collect(),
+            Self::Wgmma { left: WgmmaLeft::Shared(left), right, accumulate, .. } => {
+                vec![&mut left.address, &mut right.address, accumulate]
+            }
+            Self::Wgmma { right, accumulate, .. } => vec![&mut right.address, accumulate],
+            Self::MbarrierInit { barrier, .. } | Self::MbarrierArrive { barrier, .. } => vec![barrier],
+            Self::CopyAsyncArrive { barrier } => vec![barrier],
+            Self::MbarrierWait { barrier, parity } => vec![barrier, parity],
+            Self::TmaLoad { coordinates, to, barrier, .. } => coordinates.iter_mut().chain([to, barrier]).collect(),
+            Self::TmaPrefetch { coordinates, .. } => coordinates.iter_mut().collect(),
+            Self::TmaStore { coordinates, from, .. } => coordinates.iter_mut().chain([from]).collect(),
+            Self::CopyAsync { to, from, valid } => vec![to, &mut from.offset, valid],
+            _ => Vec::new(),
+        }
+    }
+}
+
+impl Expr {
+    /// Visits every subexpression, operands first, apart from the indices of registers.
+    pub fn change(&mut self, change: &mut impl FnMut(&mut Expr)) {
+        match self {
+            Self::Apply(_, operands) | Self::Pack(_, operands) => operands.iter_mut().for_each(|a| a.change(change)),
+            Self::Xor(a, b) | Self::Unpack { word: a, part: b, .. } => {
+                [a, b].into_iter().for_each(|a| a.change(change))
+            }
+            Self::Approx(_, a) | Self::Resize(_, a) | Self::Quotient(a, _) | Self::Remainder(a, _) => a.change(change),
+            _ => {}
+        }
+        change(self);
+    }
+}
