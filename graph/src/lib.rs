@@ -2,6 +2,7 @@
 
 pub mod array;
 pub mod compare;
+pub mod derivation;
 pub mod dtype;
 mod einsum;
 pub mod error;
@@ -20,6 +21,7 @@ pub mod parse;
 pub mod print;
 pub mod program;
 mod prune;
+pub mod rule;
 pub mod sample;
 pub mod scalar;
 pub mod target;

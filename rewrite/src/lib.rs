@@ -1,1 +1,119 @@
 //! Internal to superopt: saturation and extraction.
+//!
+//! Each definition is rewritten in an e-graph of its own, which holds a bounded neighbourhood of it. The e-graph yields
+//! only a chain of steps; the variant is then built by following the chain.
+
+mod build;
+mod cost;
+mod neighbourhood;
+mod saturate;
+
+pub use build::apply;
+
+use cost::Goal;
+use neighbourhood::{Neighbourhood, Shape};
+use rustc_hash::FxHashMap;
+use superopt_graph::Numerics;
+use superopt_graph::derivation::{Chain, Context, Derivation, Step};
+use superopt_graph::program::{Definition, Program};
+use superopt_graph::rule::{Rule, parse_rules};
+use superopt_graph::term::{TensorId, Term, TermId, Terms};
+
+/// A program equal to the one that it was derived from, with the same inputs and outputs.
+///
+/// Its table of tensors extends the original's, so it may list tensors that it no longer defines,
+/// and a new tensor's number says nothing about its place among the definitions.
+#[derive(Clone, Debug)]
+pub struct Variant {
+    pub label: String,
+    pub program: Program,
+    pub derivation: Derivation,
+}
+
+/// Each definition takes the first of a variant's goals that improves it.
+const VARIANTS: [(&str, &[Goal]); 3] = [
+    ("delayed", &[Goal::Delay]),
+    ("reordered", &[Goal::Reorder]),
+    ("reordered and delayed", &[Goal::Reorder, Goal::Delay]),
+];
+
+pub fn builtin_rules() -> Vec<Rule> {
+    parse_rules(include_str!("../rules.txt"), &[]).expect("the built-in rules parse")
+}
+
+/// The normalised program as written, then up to three distinct rewritings of it.
+pub fn variants(program: &Program, rules: &[Rule], numerics: Numerics) -> Vec<Variant> {
+    let rules: Vec<Rule> = rules.iter().filter(|rule| rule.tier.is_allowed(numerics)).cloned().collect();
+    let mut rewriter = Rewriter::new(program, &rules);
+    let as_written =
+        Variant { label: "as written".into(), program: program.clone(), derivation: Derivation::default() };
+    let mut variants = vec![as_written];
+    for (label, goals) in VARIANTS {
+        let derivation = rewriter.derive(goals);
+        if variants.iter().all(|variant| variant.derivation != derivation) {
+            let program = build::build(&mut rewriter.context, &derivation, &rules).expect("each chain was followed");
+            variants.push(Variant { label: label.into(), program, derivation });
+        }
+    }
+    variants
+}
+
+struct Rewriter<'a> {
+    context: Context<'a>,
+    rules: &'a [Rule],
+    /// For each tensor, how many definitions read it; the caller counts as one.
+    readers: Vec<u32>,
+    solved: FxHashMap<(Goal, Shape), Option<Vec<Step>>>,
+}
+
+impl<'a> Rewriter<'a> {
+    fn new(program: &'a Program, rules: &'a [Rule]) -> Self {
+        let mut readers = vec![0; program.tensors.len()];
+        let read = program.definitions.iter().flat_map(|definition| tensors_read(&program.terms, definition.body));
+        read.chain(program.outputs.iter().copied()).for_each(|tensor| readers[tensor.0 as usize] += 1);
+        Rewriter { context: Context::new(program), rules, readers, solved: FxHashMap::default() }
+    }
+
+    /// Goes from last to first, so that a definition which a rewriting has absorbed is skipped.
+    fn derive(&mut self, goals: &[Goal]) -> Derivation {
+        let program = self.context.program;
+        let (mut live, mut chains) = (vec![false; program.tensors.len()], Vec::new());
+        program.outputs.iter().for_each(|output| live[output.0 as usize] = true);
+        for definition in program.definitions.iter().rev() {
+            if !live[definition.tensor.0 as usize] {
+                continue;
+            }
+            let mut body = definition.body;
+            if let Some((steps, result)) = goals.iter().find_map(|&goal| self.improve(definition, goal)) {
+                chains.push(Chain { tensor: definition.tensor, steps });
+                body = result;
+            }
+            tensors_read(&self.context.terms, body).into_iter().for_each(|tensor| live[tensor.0 as usize] = true);
+        }
+        chains.reverse();
+        Derivation { chains }
+    }
+
+    fn improve(&mut self, definition: &Definition, goal: Goal) -> Option<(Vec<Step>, TermId)> {
+        let Rewriter { context, rules, readers, solved } = self;
+        let around = Neighbourhood::new(context, definition.body, goal, rules, readers)?;
+        let key = (goal, around.shape(context));
+        let steps = solved.entry(key).or_insert_with(|| saturate::improve(context, &around, goal, rules)).clone()?;
+        let result = context.follow(definition.body, &steps, rules).ok()?.pop()?;
+        build::can_cut(context, definition, result, around.largest(context)).then_some((steps, result))
+    }
+}
+
+/// Each once.
+fn tensors_read(terms: &Terms, term: TermId) -> Vec<TensorId> {
+    let tensor = |part| if let Term::Read(tensor, ..) = terms[part] { Some(tensor) } else { None };
+    let mut tensors: Vec<TensorId> = terms.reachable([term]).into_iter().filter_map(tensor).collect();
+    tensors.sort_unstable();
+    tensors.dedup();
+    tensors
+}
+
+/// How many values a term has.
+fn volume(terms: &Terms, term: TermId) -> u64 {
+    terms.free(term).iter().fold(1, |volume, axis| volume.saturating_mul(axis.extent))
+}

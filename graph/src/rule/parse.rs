@@ -1,0 +1,275 @@
+//! Reads rule files. `docs/rules.md` gives the syntax.
+
+use super::{Condition, Pattern, Rule, Tier};
+use crate::error::{Result, fail, nearest, quoted};
+use crate::scalar::{Func, Monoid, Scalar};
+
+const VERSION: &str = "1";
+/// This also bounds how deep a pattern is.
+const MOST_TOKENS: usize = 400;
+const MOST_AXES: usize = 3;
+
+const REDUCTIONS: [(&str, Monoid); 4] =
+    [("sum", Monoid::Sum), ("prod", Monoid::Prod), ("max", Monoid::Max), ("min", Monoid::Min)];
+const FUNCTIONS: [(&str, Func); 15] = [
+    ("abs", Func::Abs),
+    ("recip", Func::Recip),
+    ("exp", Func::Exp),
+    ("log", Func::Log),
+    ("log1p", Func::Log1p),
+    ("sqrt", Func::Sqrt),
+    ("rsqrt", Func::Rsqrt),
+    ("tanh", Func::Tanh),
+    ("erf", Func::Erf),
+    ("sin", Func::Sin),
+    ("cos", Func::Cos),
+    ("div", Func::Div),
+    ("pow", Func::Pow),
+    ("maximum", Func::Max),
+    ("minimum", Func::Min),
+];
+const CONDITIONS: [&str; 5] = ["free", "positive", "nonnegative", "fits", "no_peak"];
+
+/// The rules of a file, none of which may share a name with another or with one of `known`.
+pub fn parse_rules(text: &str, known: &[Rule]) -> Result<Vec<Rule>> {
+    let mut entries = entries(text).into_iter();
+    let (line, first) = entries.next().unwrap_or((1, String::new()));
+    check_version(&first).map_err(|error| error.at(line))?;
+    let mut rules: Vec<Rule> = Vec::new();
+    for (line, entry) in entries {
+        let rule = parse_rule(&entry, known.iter().chain(&rules)).map_err(|error| error.at(line))?;
+        rules.push(rule);
+    }
+    Ok(rules)
+}
+
+/// Each entry with its first line. An indented line continues a rule.
+fn entries(text: &str) -> Vec<(u32, String)> {
+    let mut entries: Vec<(u32, String)> = Vec::new();
+    for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+        let words: Vec<&str> = line.split('#').next().unwrap_or_default().split_whitespace().collect();
+        let starts_rule = Tier::ALL.iter().any(|tier| words.first() == Some(&tier.name()));
+        match entries.last_mut() {
+            _ if words.is_empty() => {}
+            Some((_, entry)) if line.starts_with(char::is_whitespace) && !starts_rule => {
+                entry.extend([" ", &words.join(" ")]);
+            }
+            _ => entries.push((number, words.join(" "))),
+        }
+    }
+    entries
+}
+
+fn check_version(entry: &str) -> Result<()> {
+    match entry.strip_prefix("version ") {
+        Some(VERSION) => Ok(()),
+        Some(other) => fail!(Unsupported, "this is rule file version {}, and only {VERSION} is known", quoted(other)),
+        None => fail!(Syntax, "a rule file starts with the line `version {VERSION}`"),
+    }
+}
+
+fn parse_rule<'a>(text: &str, mut earlier: impl Iterator<Item = &'a Rule>) -> Result<Rule> {
+    let head = text.split_once(':').and_then(|(head, body)| Some((head.trim().split_once(' ')?, body)));
+    let Some(((tag, name), body)) = head else {
+        fail!(Syntax, "expected `TAG NAME: LEFT => RIGHT`, found {}", quoted(text))
+    };
+    let Some(tier) = Tier::ALL.into_iter().find(|tier| tier.name() == tag) else {
+        fail!(Name, "unknown tag {}{}", quoted(tag), nearest(tag, Tier::ALL.map(Tier::name)))
+    };
+    if !name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)) {
+        fail!(Name, "the name {} may have only letters, digits, `-` and `_`", quoted(name));
+    }
+    if earlier.any(|rule| rule.name == name) {
+        fail!(Name, "there is already a rule named {}", quoted(name));
+    }
+    let read = || {
+        let mut parser = Parser { tokens: tokens(body)?, ..Parser::default() };
+        let (from, to, conditions) = parser.equation()?;
+        let [values, types, axes] = parser.names;
+        Ok(Rule { name: name.into(), tier, from, to, conditions, values, types, axes, text: text.into() })
+    };
+    read().map_err(|error: crate::Error| error.about("rule", name))
+}
+
+/// The tokens, last first.
+fn tokens(mut text: &str) -> Result<Vec<&str>> {
+    let mut tokens = Vec::new();
+    while let Some(first) = text.trim_start().chars().next() {
+        text = text.trim_start();
+        let is_number = first.is_ascii_digit();
+        let continues = |&(at, c): &(usize, char)| {
+            let is_exponent_sign = "+-".contains(c) && text[..at].ends_with(['e', 'E']);
+            c.is_ascii_alphanumeric() || c == '_' || (is_number && (c == '.' || is_exponent_sign))
+        };
+        let length = match text.char_indices().take_while(continues).count() {
+            0 if text.starts_with("=>") => 2,
+            0 if "+-*/(),".contains(first) => 1,
+            0 => fail!(Syntax, "unexpected character {first:?}"),
+            length => length,
+        };
+        tokens.push(&text[..length]);
+        text = &text[length..];
+        if tokens.len() > MOST_TOKENS {
+            fail!(Limit, "a rule may have at most {MOST_TOKENS} words and signs");
+        }
+    }
+    tokens.reverse();
+    Ok(tokens)
+}
+
+#[derive(Clone, Copy)]
+enum Role {
+    Value,
+    Type,
+    Axis,
+}
+
+#[derive(Default)]
+struct Parser<'a> {
+    tokens: Vec<&'a str>,
+    /// By role.
+    names: [Vec<String>; 3],
+    /// Whether the left side, which alone introduces names, has been read.
+    is_closed: bool,
+}
+
+impl Parser<'_> {
+    fn equation(&mut self) -> Result<(Pattern, Pattern, Vec<Condition>)> {
+        let from = self.sum()?;
+        if from.operands().is_empty() {
+            fail!(Syntax, "the left side must be more than a name or a number");
+        }
+        if self.names[Role::Axis as usize].len() > MOST_AXES {
+            fail!(Limit, "a rule may have at most {MOST_AXES} axes");
+        }
+        self.is_closed = true;
+        self.expect("=>")?;
+        let (to, mut conditions) = (self.sum()?, Vec::new());
+        while self.accept(if conditions.is_empty() { "if" } else { "," }) {
+            conditions.push(self.condition()?);
+        }
+        if !self.tokens.is_empty() {
+            fail!(Syntax, "expected the end of the rule, found {}", self.found());
+        }
+        Ok((from, to, conditions))
+    }
+
+    fn found(&self) -> String {
+        self.tokens.last().map_or("the end of the rule".into(), |token| quoted(token))
+    }
+
+    fn accept(&mut self, token: &str) -> bool {
+        self.tokens.pop_if(|next| *next == token).is_some()
+    }
+
+    fn expect(&mut self, token: &str) -> Result<()> {
+        if self.accept(token) { Ok(()) } else { fail!(Syntax, "expected `{token}`, found {}", self.found()) }
+    }
+
+    fn name(&mut self, role: Role) -> Result<usize> {
+        let what = ["a value", "a type", "an axis"][role as usize];
+        let is_name = |token: &mut &str| token.starts_with(|c: char| c.is_ascii_alphabetic()) && *token != "if";
+        let Some(name) = self.tokens.pop_if(is_name) else { fail!(Syntax, "expected {what}, found {}", self.found()) };
+        if let Some(known) = self.names[role as usize].iter().position(|known| known == name) {
+            return Ok(known);
+        }
+        if self.names.iter().flatten().any(|known| known == name) {
+            fail!(Name, "{} is not {what} elsewhere in the rule", quoted(name));
+        }
+        if self.is_closed {
+            fail!(Name, "{} does not occur on the left side", quoted(name));
+        }
+        self.names[role as usize].push(name.into());
+        Ok(self.names[role as usize].len() - 1)
+    }
+
+    /// `NAME,` and then an expression.
+    fn named_operand(&mut self, role: Role) -> Result<(usize, Pattern)> {
+        let name = self.name(role)?;
+        self.expect(",")?;
+        Ok((name, self.sum()?))
+    }
+
+    fn condition(&mut self) -> Result<Condition> {
+        let (found, word) = (self.found(), self.tokens.pop().unwrap_or_default());
+        if !CONDITIONS.contains(&word) {
+            fail!(Name, "expected a condition, found {found}{}", nearest(word, CONDITIONS));
+        }
+        self.expect("(")?;
+        let condition = match word {
+            "free" => {
+                let value = self.name(Role::Value)?;
+                self.expect(",")?;
+                Condition::Free { value, axis: self.name(Role::Axis)? }
+            }
+            "positive" => Condition::Positive(self.name(Role::Value)?),
+            "nonnegative" => Condition::NonNegative(self.name(Role::Value)?),
+            "no_peak" => Condition::NoPeak(self.name(Role::Value)?),
+            _ => self.named_operand(Role::Type).map(|(dtype, value)| Condition::Fits(dtype, value))?,
+        };
+        self.expect(")")?;
+        Ok(condition)
+    }
+
+    fn sum(&mut self) -> Result<Pattern> {
+        let mut left = self.product()?;
+        while let Some(sign) = self.tokens.pop_if(|next| ["+", "-"].contains(next)) {
+            left = Pattern::Map(if sign == "+" { Func::Add } else { Func::Sub }, vec![left, self.product()?]);
+        }
+        Ok(left)
+    }
+
+    fn product(&mut self) -> Result<Pattern> {
+        let mut left = self.factor()?;
+        while let Some(sign) = self.tokens.pop_if(|next| ["*", "/"].contains(next)) {
+            let right = if sign == "*" { self.factor()? } else { Pattern::Map(Func::Recip, vec![self.factor()?]) };
+            left = Pattern::Map(Func::Mul, vec![left, right]);
+        }
+        Ok(left)
+    }
+
+    fn factor(&mut self) -> Result<Pattern> {
+        if self.accept("-") {
+            return Ok(match self.factor()? {
+                Pattern::Const(value) => Pattern::Const(Scalar::real(-value.to_f64())),
+                other => Pattern::Map(Func::Neg, vec![other]),
+            });
+        }
+        if let Some(number) = self.tokens.pop_if(|next| next.starts_with(|c: char| c.is_ascii_digit())) {
+            return match number.parse::<f64>() {
+                Ok(value) if value.is_finite() => Ok(Pattern::Const(Scalar::real(value))),
+                _ => fail!(Syntax, "{} is not a finite number", quoted(number)),
+            };
+        }
+        let inside = match self.tokens[..] {
+            [.., "("] => self.expect("(").and_then(|()| self.sum())?,
+            [.., "(", function] => {
+                self.tokens.truncate(self.tokens.len() - 2);
+                self.call(function)?
+            }
+            _ => return Ok(Pattern::Value(self.name(Role::Value)?)),
+        };
+        self.expect(")")?;
+        Ok(inside)
+    }
+
+    /// What stands between a function's brackets.
+    fn call(&mut self, function: &str) -> Result<Pattern> {
+        if function == "fit" {
+            return self.named_operand(Role::Type).map(|(dtype, operand)| Pattern::Fit(dtype, Box::new(operand)));
+        }
+        if let Some(&(_, monoid)) = REDUCTIONS.iter().find(|(name, _)| *name == function) {
+            return self.named_operand(Role::Axis).map(|(axis, body)| Pattern::Reduce(monoid, axis, Box::new(body)));
+        }
+        let Some(&(_, func)) = FUNCTIONS.iter().find(|(name, _)| *name == function) else {
+            let valid = FUNCTIONS.iter().map(|f| f.0).chain(REDUCTIONS.iter().map(|r| r.0)).chain(["fit"]);
+            fail!(Name, "unknown function {}{}", quoted(function), nearest(function, valid))
+        };
+        let mut operands = vec![self.sum()?];
+        while operands.len() < func.arity() {
+            self.expect(",")?;
+            operands.push(self.sum()?);
+        }
+        Ok(Pattern::Map(func, operands))
+    }
+}
