@@ -15,7 +15,7 @@ mod product;
 mod reduce;
 mod rounding;
 
-use crate::dtype::DType;
+use crate::dtype::{DType, Kind};
 use crate::graph::{Graph, Node, Numerics, Operand};
 use crate::op::Op;
 use crate::program::{Program, Tensor};
@@ -83,6 +83,10 @@ impl Builder {
                 let common = graph.operand_type(*binary, &node.operands).unwrap_or(dtype);
                 let pair = match binary.is_comparison() {
                     true => operands.iter().map(|&tensor| self.cast(tensor, common)).collect(),
+                    // Where a result jumps, it matters that a number is an f32.
+                    false if common.kind() == Kind::Real && rounding::is_stepwise(&node.op) => {
+                        promoted(self, 0, common).into_iter().map(|x| self.constant_as_f32(x)).collect()
+                    }
                     false => promoted(self, 0, common),
                 };
                 self.binary(*binary, pair[0], pair[1])

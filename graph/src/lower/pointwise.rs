@@ -30,6 +30,12 @@ impl Builder {
         }
     }
 
+    /// `x`, rounded if it is a constant.
+    pub fn constant_as_f32(&mut self, x: TensorId) -> TensorId {
+        let Some(value) = self.uniform(x) else { return x };
+        self.zip("number", Kind::Real, [x], |b, _| b.constant(value.cast(DType::F32)))
+    }
+
     /// `x`, with truth values as integers.
     pub fn arithmetic(&mut self, x: TensorId) -> TensorId {
         if self.kind(x) == Kind::Bool { self.cast(x, DType::I32) } else { x }

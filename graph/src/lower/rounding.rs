@@ -46,7 +46,7 @@ pub(super) fn demands(graph: &Graph, numerics: Numerics) -> Vec<Demand> {
     demands
 }
 
-fn is_stepwise(op: &Op) -> bool {
+pub(super) fn is_stepwise(op: &Op) -> bool {
     matches!(op, Op::Unary(Unary::Floor | Unary::Round) | Op::Binary(Binary::FloorDiv | Binary::Mod))
 }
 
