@@ -15,6 +15,20 @@ impl Errors {
     pub fn both(error: f64) -> Self {
         Errors { whole: error, worst_row: error }
     }
+
+    /// What is allowed where op-by-op evaluation has these errors.
+    pub fn allowance(self, dtype: DType) -> Errors {
+        let allow = |baseline: f64| slack(dtype) + if baseline < HOPELESS { 2.0 * baseline } else { 0.0 };
+        Errors { whole: allow(self.whole), worst_row: allow(self.worst_row) }
+    }
+
+    /// A description of the first error that is more than allowed.
+    pub fn beyond(self, allowed: Errors) -> Option<String> {
+        [("error", self.whole, allowed.whole), ("worst-row error", self.worst_row, allowed.worst_row)]
+            .into_iter()
+            .find(|(_, error, limit)| error > limit || error.is_nan())
+            .map(|(kind, error, limit)| format!("{kind} {error:.2e}, allowed {limit:.2e}"))
+    }
 }
 
 /// Op-by-op evaluation that is this far off earns no allowance.
@@ -64,16 +78,10 @@ pub fn slack(dtype: DType) -> f64 {
 
 /// Twice the errors of op-by-op evaluation, plus a few roundings of the output.
 pub fn allowed_errors(op_by_op: &Array, exact: &Array) -> Errors {
-    let allow = |baseline: f64| slack(op_by_op.dtype) + if baseline < HOPELESS { 2.0 * baseline } else { 0.0 };
-    let baseline = errors(op_by_op, exact);
-    Errors { whole: allow(baseline.whole), worst_row: allow(baseline.worst_row) }
+    errors(op_by_op, exact).allowance(op_by_op.dtype)
 }
 
 /// A description of the error, if it is more than allowed.
 pub fn excess(got: &Array, exact: &Array, allowed: Errors) -> Option<String> {
-    let found = errors(got, exact);
-    [("error", found.whole, allowed.whole), ("worst-row error", found.worst_row, allowed.worst_row)]
-        .into_iter()
-        .find(|(_, error, limit)| error > limit)
-        .map(|(kind, error, limit)| format!("{kind} {error:.2e}, allowed {limit:.2e}"))
+    errors(got, exact).beyond(allowed)
 }

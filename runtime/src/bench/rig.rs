@@ -1,0 +1,286 @@
+//! What the timing process holds on the GPU: sets of inputs and outputs, the right answer, and the finalists.
+
+use super::protocol::Setup;
+use super::tools::{Distribution, Exact, Tools};
+use super::Trial;
+use crate::compile::Compiled;
+use crate::driver::{Context, Entered, Memory, Replay, Stream};
+use crate::error::{Error, Result};
+use crate::launch::{Loaded, POISON, Pointers};
+use std::time::Duration;
+use superopt_graph::compare::Errors;
+use superopt_graph::program::Tensor;
+
+/// As PyTorch's allocator aligns tensors.
+const ALIGNMENT: u64 = 512;
+/// The sets together exceed the L2 this many times over, so that each call finds it cold.
+const L2_TURNOVER: u64 = 4;
+const MOST_SETS: u64 = 256;
+/// A replay makes at least this many calls, unless each is long enough to hide the gap between replays.
+const FEWEST_CALLS: u64 = 8;
+const LONG_SCREEN_CALL_US: f64 = 60.0;
+const LONG_RACE_CALL_US: f64 = 1e3;
+/// A candidate is not replayed if one call takes this many times the best time, and this much more.
+const HOPELESS: (f64, f64) = (3.0, 100.0);
+/// A busy host can delay a launch by this much.
+const JITTER_US: f64 = 5e3;
+/// One call of this length is timed well enough for screening.
+const SLOW_CALL_US: f64 = 10e3;
+/// Kernels hang if they take this much longer than twice op-by-op evaluation.
+const PATIENCE: Duration = Duration::from_secs(1);
+const ROUNDS: usize = 7;
+/// Sustained work reaches the card's power limit, so a turn follows a rest of this many times its length, up to a cap.
+const REST: (f64, Duration) = (8.0, Duration::from_millis(30));
+
+/// Copies of a list of tensors in one allocation.
+struct Sets {
+    memory: Memory,
+    offsets: Vec<u64>,
+    stride: u64,
+}
+
+impl Sets {
+    fn new(tensors: &[Tensor], count: u64) -> Result<Sets> {
+        let (mut offsets, mut stride) = (Vec::new(), 0u64);
+        for tensor in tensors {
+            offsets.push(stride);
+            stride = stride.saturating_add(tensor.bytes().next_multiple_of(ALIGNMENT));
+        }
+        Ok(Sets { memory: Memory::new(stride.saturating_mul(count))?, offsets, stride })
+    }
+
+    fn addresses(&self, set: u64) -> Vec<u64> {
+        self.offsets.iter().map(|offset| self.memory.address + set * self.stride + offset).collect()
+    }
+}
+
+/// Back-to-back calls of one plan over all the sets.
+struct Runner {
+    replay: Replay,
+    calls: u64,
+}
+
+pub(super) struct Rig {
+    finalists: Vec<Runner>,
+    stream: Stream,
+    tools: Tools,
+    ordinal: u32,
+    seed: u64,
+    signature: (Vec<Tensor>, Vec<Tensor>),
+    distributions: Vec<Distribution>,
+    sets: u64,
+    inputs: Sets,
+    outputs: Sets,
+    /// The last is in use. Smaller ones stay while a finalist's replay may point into them.
+    workspaces: Vec<Memory>,
+    exact: Vec<Exact>,
+    allowed: Vec<Errors>,
+    /// How long op-by-op evaluation takes, which no candidate should exceed by much.
+    plain_call: Option<Duration>,
+    best_us: f64,
+    /// Last, so that the context is current while the rest is dropped.
+    _entered: Entered,
+}
+
+impl Rig {
+    pub fn new(setup: Setup) -> Result<Rig> {
+        let Setup { ordinal, l2_bytes, seed, tools, distributions, exact, op_by_op } = setup;
+        let context = Context::primary(ordinal)?;
+        let entered = context.enter()?;
+        let (inputs, outputs) = (op_by_op.inputs.clone(), op_by_op.outputs.clone());
+        let bytes = inputs.iter().chain(&outputs).fold(1u64, |sum, tensor| sum.saturating_add(tensor.bytes()));
+        let sets = (L2_TURNOVER * l2_bytes).div_ceil(bytes).clamp(2, MOST_SETS);
+        let mut rig = Rig {
+            finalists: Vec::new(),
+            stream: Stream::new()?,
+            tools: Tools::new(context, &tools)?,
+            ordinal,
+            seed,
+            distributions,
+            sets,
+            inputs: Sets::new(&inputs, sets)?,
+            outputs: Sets::new(&outputs, sets)?,
+            signature: (inputs, outputs),
+            workspaces: Vec::new(),
+            exact: Vec::new(),
+            allowed: Vec::new(),
+            plain_call: None,
+            best_us: f64::INFINITY,
+            _entered: entered,
+        };
+        rig.sample()?;
+        rig.find_answer(exact, op_by_op)?;
+        Ok(rig)
+    }
+
+    fn sample(&self) -> Result<()> {
+        let mut seeds = fastrand::Rng::with_seed(self.seed);
+        for ((tensor, address), &law) in self.signature.0.iter().zip(self.inputs.addresses(0)).zip(&self.distributions) {
+            let copies = [address, self.sets, self.inputs.stride];
+            // SAFETY: `inputs` was laid out for these tensors.
+            unsafe { self.tools.sample(&self.stream, tensor, copies, law, seeds.u64(..)) }?;
+        }
+        Ok(())
+    }
+
+    fn find_answer(&mut self, exact: Compiled, op_by_op: Compiled) -> Result<()> {
+        let memory = |tensor: &Tensor| Memory::new(tensor.bytes()).map(Exact::new);
+        self.exact = exact.outputs.iter().map(memory).collect::<Result<_>>()?;
+        let outputs: Vec<u64> = self.exact.iter().map(|exact| exact.memory.address).collect();
+        let workspace = self.reserve(exact.workspace_bytes.max(op_by_op.workspace_bytes))?;
+        let pointers = Pointers { inputs: &self.inputs.addresses(0), outputs: &outputs, workspace };
+        // SAFETY: the outputs and the workspace were just made for this plan, which has the graph's inputs.
+        unsafe { Loaded::new(exact, self.ordinal)?.launch(pointers, self.stream.0.cast()) }?;
+
+        let plain = self.load(op_by_op)?;
+        self.plain_call = Some(Duration::from_secs_f64(1e-6 * self.call_once(&plain, 0)?));
+        let baselines = self.errors()?.into_iter().zip(&self.signature.1);
+        self.allowed = baselines.map(|(errors, tensor)| errors.allowance(tensor.dtype)).collect();
+        self.workspaces.clear();
+        Ok(())
+    }
+
+    fn reserve(&mut self, bytes: u64) -> Result<u64> {
+        if let Some(workspace) = self.workspaces.last().filter(|workspace| workspace.bytes >= bytes) {
+            return Ok(workspace.address);
+        }
+        if self.finalists.is_empty() {
+            self.workspaces.clear();
+        }
+        Ok(self.workspaces.push_mut(Memory::new(bytes)?).address)
+    }
+
+    fn load(&mut self, plan: Compiled) -> Result<Loaded> {
+        let same = |a: &[Tensor], b: &[Tensor]| {
+            a.iter().map(|tensor| (&tensor.shape, tensor.dtype)).eq(b.iter().map(|tensor| (&tensor.shape, tensor.dtype)))
+        };
+        if !same(&plan.inputs, &self.signature.0) || !same(&plan.outputs, &self.signature.1) {
+            return Err(Error::Argument("the plan's inputs and outputs are not the graph's".into()));
+        }
+        self.reserve(plan.workspace_bytes)?;
+        Loaded::new(plan, self.ordinal)
+    }
+
+    fn call(&self, plan: &Loaded, set: u64) -> Result<()> {
+        let workspace = self.workspaces.last().map_or(0, |workspace| workspace.address);
+        let pointers = Pointers { inputs: &self.inputs.addresses(set), outputs: &self.outputs.addresses(set), workspace };
+        // SAFETY: `load` held the plan against the sets, and made room for its workspace.
+        unsafe { plan.launch(pointers, self.stream.0.cast()) }
+    }
+
+    /// Waits for this many queued calls, unless they hang.
+    fn wait(&self, calls: u32) -> Result<()> {
+        self.stream.wait(self.plain_call.map_or(Duration::MAX, |plain| PATIENCE + 2 * plain * calls))
+    }
+
+    fn poison_outputs(&self, sets: u64) -> Result<()> {
+        self.stream.fill(&self.outputs.memory, sets * self.outputs.stride, POISON)
+    }
+
+    /// One call on an idle GPU, over a poisoned workspace. Its time includes the launch.
+    fn call_once(&self, plan: &Loaded, set: u64) -> Result<f64> {
+        if let Some(workspace) = self.workspaces.last() {
+            self.stream.fill(workspace, plan.plan.workspace_bytes, POISON)?;
+        }
+        let start = self.stream.mark()?;
+        self.call(plan, set)?;
+        let end = self.stream.mark()?;
+        self.wait(1)?;
+        end.us_since(&start)
+    }
+
+    fn errors(&mut self) -> Result<Vec<Errors>> {
+        let outputs = self.signature.1.iter().zip(self.outputs.addresses(0)).zip(&mut self.exact);
+        // SAFETY: both were allocated for this output.
+        outputs.map(|((tensor, got), exact)| unsafe { self.tools.errors(&self.stream, tensor, got, exact) }).collect()
+    }
+
+    /// One call over poison, judged by its outputs.
+    fn check(&mut self, plan: &Loaded) -> Result<Trial> {
+        self.poison_outputs(1)?;
+        let us = self.call_once(plan, 0)?;
+        for ((errors, &allowed), tensor) in self.errors()?.into_iter().zip(&self.allowed).zip(&self.signature.1) {
+            if let Some(excess) = errors.beyond(allowed) {
+                // It may have written over the inputs too.
+                self.sample()?;
+                return Ok(Trial::Wrong(format!("output {:?} has {excess}", tensor.name)));
+            }
+        }
+        Ok(Trial::Timed { us })
+    }
+
+    fn runner(&self, plan: &Loaded, long_calls: bool) -> Result<Runner> {
+        let calls = if long_calls { self.sets } else { FEWEST_CALLS.next_multiple_of(self.sets) };
+        let replay = self.stream.capture(|| (0..calls).try_for_each(|call| self.call(plan, call % self.sets)))?;
+        Ok(Runner { replay, calls })
+    }
+
+    /// The time of a call in the fastest of some replays. One more goes first, to keep the GPU busy meanwhile.
+    fn time(&self, runner: &Runner, replays: u32) -> Result<f64> {
+        // SAFETY: the sets live as long as the rig, and the workspace as long as the runner.
+        let replay = |_| unsafe { runner.replay.launch(&self.stream) }.and_then(|()| self.stream.mark());
+        let marks = (0..=replays).map(replay).collect::<Result<Vec<_>>>()?;
+        self.wait((replays + 1) * runner.calls as u32)?;
+        let times = marks.windows(2).map(|pair| pair[1].us_since(&pair[0])).collect::<Result<Vec<_>>>()?;
+        Ok(times.into_iter().fold(f64::INFINITY, f64::min) / runner.calls as f64)
+    }
+
+    pub fn screen(&mut self, plan: Compiled) -> Result<Trial> {
+        let plan = self.load(plan)?;
+        let mut us = match self.check(&plan)? {
+            Trial::Timed { us } => us,
+            wrong => return Ok(wrong),
+        };
+        let limit = HOPELESS.0 * self.best_us + HOPELESS.1;
+        if us > limit && us < limit + JITTER_US {
+            us = us.min(self.call_once(&plan, 1)?);
+        }
+        if us <= limit.min(SLOW_CALL_US) {
+            us = self.time(&self.runner(&plan, us > LONG_SCREEN_CALL_US && self.sets == 2)?, 2)?;
+        }
+        self.best_us = self.best_us.min(us);
+        Ok(Trial::Timed { us })
+    }
+
+    /// Makes the plan a finalist, if it is right and its replays write the same bits as single calls do.
+    pub fn enter(&mut self, plan: Compiled) -> Result<Trial> {
+        let plan = self.load(plan)?;
+        let runner = match self.check(&plan)? {
+            Trial::Timed { us } => self.runner(&plan, us > LONG_RACE_CALL_US)?,
+            wrong => return Ok(wrong),
+        };
+        self.poison_outputs(self.sets)?;
+        (0..self.sets).try_for_each(|set| self.call_once(&plan, set).map(drop))?;
+        let singly = self.tools.digest(&self.stream, &self.outputs.memory)?;
+        self.poison_outputs(self.sets)?;
+        let us = self.time(&runner, 1)?;
+        if self.tools.digest(&self.stream, &self.outputs.memory)? != singly {
+            return Ok(Trial::Wrong("back-to-back calls and single calls give different bits".into()));
+        }
+        self.finalists.push(runner);
+        Ok(Trial::Timed { us })
+    }
+
+    /// Each finalist's median over rested turns in shuffled order. There are no finalists afterwards.
+    pub fn race(&mut self) -> Result<Vec<f64>> {
+        let finalists = std::mem::take(&mut self.finalists);
+        let mut times = vec![Vec::new(); finalists.len()];
+        let mut order: Vec<usize> = (0..finalists.len()).collect();
+        let (mut rng, mut rest) = (fastrand::Rng::with_seed(self.seed), REST.1);
+        for _ in 0..ROUNDS {
+            rng.shuffle(&mut order);
+            for &turn in &order {
+                std::thread::sleep(rest);
+                let us = self.time(&finalists[turn], 1)?;
+                rest = Duration::from_secs_f64(REST.0 * 2e-6 * us * finalists[turn].calls as f64).min(REST.1);
+                times[turn].push(us);
+            }
+        }
+        Ok(times.iter_mut().map(|times| *times.select_nth_unstable_by(ROUNDS / 2, f64::total_cmp).1).collect())
+    }
+
+    /// Whether the GPU can go on after an error: a fault stays with the process, and so does a kernel that hangs.
+    pub fn survives(&self, error: &Error) -> bool {
+        !matches!(error, Error::Hang(_)) && self.wait(1).is_ok()
+    }
+}

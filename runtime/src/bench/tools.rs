@@ -1,0 +1,141 @@
+//! Sampling, comparing and hashing on the GPU, where the tensors are: the host side of `tools.cu`.
+
+use crate::compile::{Cubin, Grid};
+use crate::driver::{Context, Memory, Stream};
+use crate::error::Result;
+use crate::launch::Function;
+use serde::{Deserialize, Serialize};
+use superopt_graph::compare::Errors;
+use superopt_graph::dtype::{DType, Kind};
+use superopt_graph::graph::Sample;
+use superopt_graph::program::Tensor;
+
+pub(super) const SOURCE: &str = include_str!("tools.cu");
+
+const GRID: Grid = Grid { blocks: 512, threads: 1024, cluster: 1, shared_bytes: 0, dependent: false };
+/// Rows below this count are too few for a warp each to fill the GPU.
+const FEW_ROWS: u64 = 2048;
+/// A tensor that is one row is cut into pieces of this length.
+const PIECE: u64 = 1024;
+/// The least squared size of a typical row.
+const TINY: f64 = 1e-60;
+
+/// The fields of `Sample` in `tools.cu` that say what to draw.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Distribution([u64; 4]);
+
+impl From<Sample> for Distribution {
+    fn from(sample: Sample) -> Self {
+        Distribution(match sample {
+            Sample::Normal { mean, std } => [mean.to_bits(), std.to_bits(), 0, 0],
+            Sample::Integers { low, high } => [0, 0, low as u64, high.abs_diff(low)],
+        })
+    }
+}
+
+/// An output as it should be. Floats are in f32.
+pub(super) struct Exact {
+    pub memory: Memory,
+    /// The mean over rows of their squared norm, which the first comparison finds.
+    typical_size: Option<f64>,
+}
+
+impl Exact {
+    pub fn new(memory: Memory) -> Self {
+        Exact { memory, typical_size: None }
+    }
+}
+
+pub(super) struct Tools {
+    sample: Function,
+    compare: Function,
+    digest: Function,
+    totals: Memory,
+}
+
+impl Tools {
+    pub fn new(context: Context, cubin: &Cubin) -> Result<Tools> {
+        let load = |name| Function::load(context, cubin, name, GRID);
+        Ok(Tools { sample: load("sample")?, compare: load("compare")?, digest: load("digest")?, totals: Memory::new(32)? })
+    }
+
+    /// Fills `copies` tensors, `stride` bytes apart, each with other values.
+    ///
+    /// # Safety
+    /// They must lie in allocated memory.
+    pub unsafe fn sample(
+        &self,
+        stream: &Stream,
+        tensor: &Tensor,
+        [address, copies, stride]: [u64; 3],
+        Distribution([mean, deviation, low, range]): Distribution,
+        seed: u64,
+    ) -> Result<()> {
+        let fields = [address, code(tensor.dtype), tensor.elements(), copies, stride, seed, mean, deviation, low, range];
+        // SAFETY: the fields are those of `Sample`, and the caller vouches for the memory.
+        unsafe { launch(self.sample, fields, stream) }
+    }
+
+    /// What `superopt_graph::compare::errors` gives.
+    ///
+    /// # Safety
+    /// `got` and `exact` must both hold a tensor of this shape, and `got` one of this type.
+    pub unsafe fn errors(&self, stream: &Stream, tensor: &Tensor, got: u64, exact: &mut Exact) -> Result<Errors> {
+        let elements = tensor.elements();
+        if elements == 0 {
+            return Ok(Errors { whole: 0.0, worst_row: 0.0 });
+        }
+        let rows = elements / tensor.shape.last().unwrap_or(&1);
+        let row_length = if rows == 1 { PIECE } else { elements / rows };
+        let by_block = rows < FEW_ROWS && row_length > PIECE;
+        let lanes = if by_block { GRID.threads.into() } else { (row_length / 4).clamp(1, 32).next_power_of_two() };
+        let totals = |typical: f64| {
+            let (dtype, exact, totals) = (code(tensor.dtype), exact.memory.address, self.totals.address);
+            let fields = [got, exact, dtype, elements, row_length, lanes, typical.to_bits(), totals];
+            // SAFETY: the fields are those of `Compare`, and the caller vouches for the memory.
+            unsafe { self.totals(self.compare, fields, stream) }.map(|words| words.map(f64::from_bits))
+        };
+        let typical = match exact.typical_size {
+            Some(known) => known,
+            None => (totals(1.0)?[0] / rows as f64).max(TINY),
+        };
+        let [_, miss, worst, _] = totals(typical)?;
+        exact.typical_size = Some(typical);
+        let real = tensor.dtype.kind() == Kind::Real;
+        let whole = if real { (miss / rows as f64 / typical).sqrt() } else { miss / elements as f64 };
+        Ok(Errors { whole, worst_row: if real && rows > 1 { worst.sqrt() } else { whole } })
+    }
+
+    /// A hash of the whole allocation.
+    pub fn digest(&self, stream: &Stream, memory: &Memory) -> Result<u64> {
+        // SAFETY: the fields are those of `Digest`, and the words lie in the allocation.
+        Ok(unsafe { self.totals(self.digest, [memory.address, memory.bytes / 8, self.totals.address], stream) }?[3])
+    }
+
+    unsafe fn totals<const N: usize>(&self, kernel: Function, fields: [u64; N], stream: &Stream) -> Result<[u64; 4]> {
+        stream.fill(&self.totals, self.totals.bytes, 0)?;
+        // SAFETY: the caller vouches for the fields.
+        unsafe { launch(kernel, fields, stream) }?;
+        let bytes = stream.download(&self.totals)?;
+        Ok(std::array::from_fn(|word| u64::from_le_bytes(bytes.as_chunks().0[word])))
+    }
+}
+
+unsafe fn launch<const N: usize>(kernel: Function, mut fields: [u64; N], stream: &Stream) -> Result<()> {
+    // SAFETY: each kernel takes one struct of 8-byte fields, for which the caller vouches.
+    unsafe { kernel.launch(GRID, &mut [fields.as_mut_ptr().cast()], stream.0) }
+}
+
+/// The value of `Type` in `tools.cu`.
+fn code(dtype: DType) -> u64 {
+    match dtype {
+        DType::F32 => 0,
+        DType::F16 => 1,
+        DType::Bf16 => 2,
+        DType::I64 => 3,
+        DType::I32 => 4,
+        DType::I8 => 5,
+        DType::U8 => 6,
+        DType::Bool => 7,
+    }
+}

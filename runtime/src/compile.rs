@@ -1,0 +1,96 @@
+//! Compiles the kernels of plans, in parallel and each once.
+
+use crate::error::Result;
+use crate::nvrtc::Nvrtc;
+use rayon::prelude::*;
+use rustc_hash::{FxHashMap, FxHashSet};
+use serde::{Deserialize, Serialize};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use superopt_codegen::cuda::kernel_source;
+use superopt_graph::launch::{Buffer, Plan};
+use superopt_graph::program::Tensor;
+use superopt_graph::target::Arch;
+use superopt_graph::thread::{Kernel, TensorMap};
+
+pub(crate) type Cubin = Arc<[u8]>;
+
+/// A kernel's machine code, and how it is launched.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Binary {
+    pub cubin: Cubin,
+    pub maps: Vec<TensorMap>,
+    pub grid: Grid,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Grid {
+    pub blocks: u32,
+    pub threads: u32,
+    pub cluster: u32,
+    pub shared_bytes: u32,
+    pub dependent: bool,
+}
+
+/// A plan with machine code in place of its thread programs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Compiled {
+    pub(crate) inputs: Vec<Tensor>,
+    pub(crate) outputs: Vec<Tensor>,
+    pub(crate) workspace_bytes: u64,
+    pub(crate) binaries: Vec<Binary>,
+    /// A position in `binaries`, and the arguments.
+    pub(crate) launches: Vec<(usize, Vec<Buffer>)>,
+}
+
+pub struct Compiler {
+    nvrtc: &'static Nvrtc,
+    chip: String,
+    by_source: Mutex<FxHashMap<String, Arc<OnceLock<Result<Cubin>>>>>,
+}
+
+impl Compiler {
+    /// A compiler for a chip such as `sm_90a`.
+    pub fn new(chip: &str) -> Result<Self> {
+        Ok(Compiler { nvrtc: Nvrtc::get()?, chip: chip.into(), by_source: Mutex::default() })
+    }
+
+    pub fn compile(&self, plan: &Plan) -> Result<Compiled> {
+        self.prepare([plan]);
+        self.collect(plan)
+    }
+
+    /// Compiles the plans' kernels on all cores, earlier plans first, for `collect` to find.
+    pub(crate) fn prepare<'a>(&self, plans: impl IntoIterator<Item = &'a Plan>) {
+        let mut seen = FxHashSet::default();
+        let kernels = plans.into_iter().flat_map(|plan| plan.launches.iter().map(|launch| (&launch.kernel, plan.arch)));
+        let distinct: Vec<_> = kernels.filter(|&kernel| seen.insert(kernel)).collect();
+        distinct.into_iter().par_bridge().for_each(|(kernel, arch)| drop(self.binary(kernel, arch)));
+    }
+
+    /// Compiles on this thread whatever no other has begun, and waits for the rest.
+    pub(crate) fn collect(&self, plan: &Plan) -> Result<Compiled> {
+        let (mut positions, mut binaries, mut launches) = (FxHashMap::default(), Vec::new(), Vec::new());
+        for launch in &plan.launches {
+            let position = *positions.entry(&launch.kernel).or_insert(binaries.len());
+            if position == binaries.len() {
+                binaries.push(self.binary(&launch.kernel, plan.arch)?);
+            }
+            launches.push((position, launch.buffers.clone()));
+        }
+        let (inputs, outputs) = (plan.inputs.clone(), plan.outputs.clone());
+        Ok(Compiled { inputs, outputs, workspace_bytes: plan.workspace_bytes, binaries, launches })
+    }
+
+    fn binary(&self, kernel: &Kernel, arch: Arch) -> Result<Binary> {
+        let &Kernel { blocks, threads, cluster, shared_bytes, dependent, .. } = kernel;
+        let grid = Grid { blocks, threads, cluster, shared_bytes, dependent };
+        Ok(Binary { cubin: self.cubin(&kernel_source(kernel, arch))?, maps: kernel.maps.clone(), grid })
+    }
+
+    pub(crate) fn cubin(&self, source: &str) -> Result<Cubin> {
+        let mut by_source = self.by_source.lock().unwrap_or_else(PoisonError::into_inner);
+        let slot = by_source.entry(source.into()).or_default().clone();
+        drop(by_source);
+        slot.get_or_init(|| self.nvrtc.compile(source, &self.chip).map(Cubin::from)).clone()
+    }
+}

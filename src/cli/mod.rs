@@ -1,0 +1,105 @@
+//! The `superopt` command. It is public only for the binary and the Python package to call.
+
+mod doctor;
+mod run;
+mod search;
+
+pub use superopt_runtime::bench::offer_command;
+pub use superopt_runtime::offer_nvrtc_folder;
+
+use crate::{Error, ErrorKind, Graph, Result, folder};
+use clap::{Parser, Subcommand};
+use search::SearchArguments;
+use std::ffi::OsString;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use superopt_codegen::cuda::symbol_prefix;
+use superopt_runtime::bench;
+
+/// The exit statuses.
+const DONE: u8 = 0;
+const FAILED: u8 = 1;
+const BAD_INPUT: u8 = 2;
+
+/// Turns a graph of tensor operators into tuned CUDA kernels.
+#[derive(Parser)]
+#[command(name = "superopt", version, arg_required_else_help = true)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// The graph file to optimize
+    #[arg(required = true)]
+    graph: Option<PathBuf>,
+    /// The folder to write [default: out/NAME]
+    #[arg(short, long, value_name = "DIR")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    search: SearchArguments,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Runs a graph on tensors in safetensors files
+    Run(run::Arguments),
+    /// Says which GPU, driver, NVRTC and Z3 it finds, and how to get what is missing
+    Doctor,
+}
+
+/// Runs the command, whose name is the first of `words`, and gives its exit status.
+pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
+    let words: Vec<OsString> = words.into_iter().collect();
+    if words.get(1).is_some_and(|word| word == bench::WORKER_ARGUMENT) {
+        bench::serve();
+    }
+    let arguments = match Arguments::try_parse_from(words) {
+        Ok(arguments) => arguments,
+        Err(usage) => {
+            usage.print().ok();
+            return if usage.use_stderr() { BAD_INPUT } else { DONE };
+        }
+    };
+    let status = match arguments.command {
+        Some(Command::Run(arguments)) => run::main(&arguments),
+        Some(Command::Doctor) => doctor::main(),
+        None => main_job(&arguments.graph.unwrap_or_default(), arguments.output, &arguments.search),
+    };
+    status.unwrap_or_else(|error| {
+        note(format_args!("error: {error}"));
+        match error.kind() {
+            ErrorKind::Invalid | ErrorKind::Unsupported | ErrorKind::Io => BAD_INPUT,
+            ErrorKind::Unavailable | ErrorKind::OutOfMemory | ErrorKind::Failed => FAILED,
+        }
+    })
+}
+
+fn main_job(path: &Path, output: Option<PathBuf>, search: &SearchArguments) -> Result<u8> {
+    let graph = Graph::load(path)?;
+    let output = output.unwrap_or_else(|| Path::new("out").join(symbol_prefix(graph.name())));
+    folder::check(&output)?;
+    let optimized = search.optimize(&graph)?;
+    optimized.write(&output)?;
+    let summary = format!("{optimized}\nwrote {}", output.display());
+    if search.json {
+        note(summary);
+        say(optimized.report_json().trim_end())?;
+    } else {
+        say(summary)?;
+    }
+    Ok(DONE)
+}
+
+/// Prints a result. A reader that has stopped listening is no error.
+fn say(text: impl std::fmt::Display) -> Result<()> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(Error::io("write", Path::new("standard output"), cause))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Prints progress or a complaint.
+fn note(text: impl std::fmt::Display) {
+    writeln!(std::io::stderr(), "{text}").ok();
+}

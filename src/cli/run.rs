@@ -1,0 +1,61 @@
+//! `superopt run`: a graph on tensors from a file.
+
+use super::search::SearchArguments;
+use super::{DONE, note, say};
+use crate::graph::tensors;
+use crate::{Error, Graph, Optimized, Result};
+use std::path::PathBuf;
+use superopt_graph::tensor_file;
+use superopt_runtime::{Device, Nvrtc};
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// The graph file to run
+    graph: PathBuf,
+    /// A safetensors file with the inputs, keyed by name
+    #[arg(long, value_name = "FILE")]
+    inputs: PathBuf,
+    /// The safetensors file to write
+    #[arg(long, value_name = "FILE")]
+    outputs: PathBuf,
+    /// What computes the outputs
+    #[arg(long, default_value = "gpu")]
+    on: Engine,
+    #[command(flatten)]
+    search: SearchArguments,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Engine {
+    /// The optimized kernels, on the GPU
+    Gpu,
+    /// The optimized kernels, on the CPU
+    Emulator,
+    /// The graph as written, on the CPU
+    Reference,
+}
+
+pub(super) fn main(arguments: &Arguments) -> Result<u8> {
+    let graph = Graph::load(&arguments.graph)?;
+    let inputs = tensors(tensor_file::read(&arguments.inputs, graph.inner.input_values()).map_err(Error::from_graph)?);
+    let optimize = || -> Result<Optimized> {
+        let optimized = arguments.search.optimize(&graph)?;
+        note(&optimized);
+        if arguments.search.json {
+            say(optimized.report_json().trim_end())?;
+        }
+        Ok(optimized)
+    };
+    let outputs = match arguments.on {
+        Engine::Reference => graph.evaluate(&inputs)?,
+        Engine::Emulator => optimize()?.emulate(&inputs)?,
+        Engine::Gpu => {
+            let missing = |cause| Error::new(crate::ErrorKind::Unavailable, format!("{cause}; `--on emulator` needs none"));
+            Device::open(0).and_then(|_| Nvrtc::get()).map_err(missing)?;
+            optimize()?.load(0)?.run(&inputs)?
+        }
+    };
+    let arrays: Vec<_> = outputs.into_iter().map(|tensor| tensor.0).collect();
+    tensor_file::write(&arguments.outputs, graph.inner.output_values(), &arrays).map_err(Error::from_graph)?;
+    Ok(DONE)
+}

@@ -1,0 +1,61 @@
+//! Optimized kernels on a GPU.
+
+use crate::error::{Error, Result};
+use crate::graph::{Graph, tensors};
+use crate::optimized::Optimized;
+use crate::tensor::Tensor;
+use std::ffi::c_void;
+use std::fmt;
+use superopt_runtime::{Compiler, Device, Loaded, Pointers};
+
+/// Kernels that are ready to launch on one GPU, in its primary context. Any number of threads may share them.
+pub struct Executable {
+    graph: Graph,
+    loaded: Loaded,
+    workspace_bytes: u64,
+}
+
+impl Executable {
+    pub(crate) fn new(optimized: &Optimized, ordinal: u32) -> superopt_runtime::Result<Executable> {
+        let (device, plan) = (Device::open(ordinal)?, &optimized.found.outcome.plan);
+        device.target(plan.arch)?;
+        let compiled = match &optimized.found.compiled {
+            Some((chip, compiled)) if *chip == device.chip() => compiled.clone(),
+            _ => Compiler::new(&device.chip())?.compile(plan)?,
+        };
+        let loaded = Loaded::new(compiled, ordinal)?;
+        Ok(Executable { graph: optimized.graph().clone(), loaded, workspace_bytes: plan.workspace_bytes })
+    }
+
+    /// Copies the inputs to the GPU, runs the kernels, and copies the outputs back.
+    pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        self.loaded.run(&self.graph.arrays(inputs)?).map(tensors).map_err(Error::from_runtime)
+    }
+
+    /// The size of the workspace that [`launch`](Self::launch) needs.
+    pub fn workspace_bytes(&self) -> u64 {
+        self.workspace_bytes
+    }
+
+    /// Queues the kernels on a stream, given the device addresses of the graph's inputs and outputs.
+    ///
+    /// It never allocates device memory or synchronises, so it can be captured in a CUDA graph.
+    ///
+    /// # Safety
+    /// - Each tensor is dense and row-major, and its memory stays allocated until the kernels end. It is an error,
+    ///   and harmless, if one is not 16-byte aligned.
+    /// - Outputs overlap nothing, and no unfinished work in the stream writes a `constant` input.
+    /// - The workspace is 256-byte aligned, was zeroed before its first use, and serves one stream at a time.
+    /// - `stream` is null, or a `cudaStream_t` or `CUstream` of this GPU's primary context.
+    #[allow(unsafe_code)]
+    pub unsafe fn launch(&self, inputs: &[u64], outputs: &[u64], workspace: u64, stream: *mut c_void) -> Result<()> {
+        // SAFETY: the caller makes the same promises.
+        unsafe { self.loaded.launch(Pointers { inputs, outputs, workspace }, stream) }.map_err(Error::from_runtime)
+    }
+}
+
+impl fmt::Debug for Executable {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Executable").field("graph", &self.graph.name()).finish_non_exhaustive()
+    }
+}

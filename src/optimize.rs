@@ -1,0 +1,99 @@
+//! The main job: finds the GPU, asks the cache, and runs the search with a bench as its timer.
+
+use crate::cache::Entry;
+use crate::error::{Error, ErrorKind, Result};
+use crate::graph::Graph;
+use crate::optimized::{Found, Optimized};
+use crate::options::{Event, Options};
+use std::sync::Arc;
+use std::time::Instant;
+use superopt_graph::launch::Plan;
+use superopt_graph::target::{Arch, Target};
+use superopt_runtime::{self as runtime, Bench, Device, Nvrtc, Reference};
+use superopt_search::{Settings, StopReason, Timer, Trial};
+
+/// Searches for the fastest kernels that compute the graph.
+///
+/// With no GPU or no NVRTC it still succeeds, with kernels that the cost model chose: see [`Optimized::untimed`].
+pub fn optimize(graph: &Graph, options: &Options) -> Result<Optimized> {
+    let start = Instant::now();
+    superopt_verify::z3_version().map_err(|old| Error::new(ErrorKind::Unavailable, old))?;
+    let (target, device) = hardware(options);
+    let observer = options.observer.clone();
+    let settings = Settings {
+        numerics: options.numerics.inner(),
+        seed: options.seed,
+        deadline: options.budget.and_then(|budget| start.checked_add(budget)),
+        interrupted: options.interrupted.clone(),
+        observer: Arc::new(move |event| observer(&Event(event))),
+        ..Settings::new(target)
+    };
+
+    let card = device.as_ref().map(|device| (&device.name, device.driver, Nvrtc::get().ok().map(|nvrtc| nvrtc.version)));
+    let key = (graph.to_json(), &settings.target, card, settings.numerics, options.seed, options.budget);
+    let entry = options.cache.then(|| Entry::of(&key)).flatten();
+    if let Some(found) = entry.as_ref().and_then(Entry::read) {
+        return Ok(Optimized::new(graph, found, true));
+    }
+    let found = search(graph, &settings, &device)?;
+    let search = &found.outcome.search;
+    let repeatable = search.stop_reason != StopReason::Interrupted && found.outcome.time_us.is_some() == device.is_ok();
+    if let Some(entry) = entry.filter(|_| repeatable) {
+        entry.write(&found);
+    }
+    Ok(Optimized::new(graph, found, false))
+}
+
+/// What to make kernels for, and the GPU to time them on or the reason for timing none.
+fn hardware(options: &Options) -> (Target, std::result::Result<Device, String>) {
+    let device = Device::open(options.device);
+    let present = device.as_ref().map_or(Arch::Sm90a, Device::arch);
+    let arch = options.target.map_or(present, |target| target.arch());
+    let able = device.and_then(|device| Ok((device.target(arch)?, device)));
+    let target = able.as_ref().map_or_else(|_| Target::typical(arch), |(target, _)| target.clone());
+    if !options.tune {
+        return (target, Err("tuning is switched off".into()));
+    }
+    (target, able.and_then(|(_, device)| Nvrtc::get().map(|_| device)).map_err(|error| error.to_string()))
+}
+
+fn search(graph: &Graph, settings: &Settings, device: &std::result::Result<Device, String>) -> Result<Found> {
+    let search = |timer| superopt_search::optimize(&graph.inner, settings, timer).map_err(Error::from_graph);
+    let numerics = settings.numerics;
+    let device = match device {
+        Ok(device) => device,
+        Err(reason) => return Ok(Found { outcome: search(None)?, numerics, gpu: Err(reason.clone()), compiled: None }),
+    };
+    let reference = Reference::of(&graph.inner, settings.target.arch);
+    let bench = Bench::start(device, &graph.inner, reference, settings.seed).map_err(Error::from_runtime)?;
+    let mut timer = BenchTimer(bench);
+    let outcome = search(Some(&mut timer))?;
+    let compiled = timer.0.compile(&outcome.plan);
+    let compiled = timer.0.finish().and(compiled).map_err(Error::from_runtime)?;
+    let gpu = match outcome.time_us {
+        Some(_) => Ok(device.name.clone()),
+        None if outcome.search.faults.is_empty() => Err("the search ended before any timing".into()),
+        None => Err("no candidate passed its check on the GPU".into()),
+    };
+    Ok(Found { outcome, numerics, gpu, compiled: Some((device.chip(), compiled)) })
+}
+
+struct BenchTimer(Bench);
+
+impl Timer for BenchTimer {
+    fn screen(&mut self, plans: &[Plan]) -> Vec<Trial> {
+        self.0.screen(plans).into_iter().map(trial).collect()
+    }
+
+    fn race(&mut self, plans: &[Plan]) -> Vec<Trial> {
+        self.0.race(plans).into_iter().map(trial).collect()
+    }
+}
+
+fn trial(trial: runtime::Trial) -> Trial {
+    match trial {
+        runtime::Trial::Timed { us } => Trial::Timed { us },
+        runtime::Trial::Wrong(cause) => Trial::Wrong(cause),
+        runtime::Trial::Failed(cause) => Trial::Failed(cause),
+    }
+}

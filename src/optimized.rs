@@ -1,0 +1,146 @@
+//! The result of a search.
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::executable::Executable;
+use crate::graph::{Graph, tensors};
+use crate::options::Target;
+use crate::tensor::Tensor;
+use crate::{folder, report, sealed};
+use serde::{Deserialize, Serialize};
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+use superopt_codegen::{cuda, emulator};
+use superopt_runtime::Compiled;
+use superopt_search::Outcome;
+
+const GRAPH_FILE: &str = "input.graph.json";
+const PLAN_FILE: &str = "plan.bin";
+
+/// What the cache and an output folder keep of a search.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Found {
+    pub outcome: Outcome,
+    pub numerics: superopt_graph::Numerics,
+    /// The GPU that timed it, or why none did.
+    pub gpu: std::result::Result<String, String>,
+    /// Machine code, and the chip that it is for.
+    pub compiled: Option<(String, Compiled)>,
+}
+
+/// Kernels that compute a graph. It displays as a short summary, and is cheap to clone.
+#[derive(Clone)]
+pub struct Optimized {
+    graph: Graph,
+    pub(crate) found: Arc<Found>,
+    pub(crate) cached: bool,
+}
+
+/// One launch of an optimized program.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Kernel {
+    /// The names of the graph's tensors that it computes.
+    pub fuses: Vec<String>,
+    /// How it works, in words.
+    pub family: String,
+}
+
+impl Optimized {
+    pub(crate) fn new(graph: &Graph, found: Found, cached: bool) -> Self {
+        Optimized { graph: graph.clone(), found: Arc::new(found), cached }
+    }
+
+    /// The graph that it computes.
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
+    /// The architecture that its kernels are for.
+    pub fn target(&self) -> Target {
+        Target::of(self.found.outcome.plan.arch)
+    }
+
+    /// Its launches, in order.
+    pub fn kernels(&self) -> Vec<Kernel> {
+        let kernels = report::kernels(&self.found.outcome);
+        kernels.map(|(_, summary)| Kernel { fuses: summary.fuses, family: summary.family }).collect()
+    }
+
+    /// The measured time of one call among back-to-back calls, in microseconds.
+    pub fn time_us(&self) -> Option<f64> {
+        self.found.outcome.time_us
+    }
+
+    /// Why the kernels were not timed, if they were not.
+    pub fn untimed(&self) -> Option<&str> {
+        self.found.gpu.as_ref().err().map(String::as_str)
+    }
+
+    /// What moving the inputs and outputs once, or doing the products, takes at the card's rates, in microseconds.
+    pub fn floor_us(&self) -> f64 {
+        self.found.outcome.floor_us
+    }
+
+    /// The text of `kernel.cu`: the kernels and their launcher.
+    pub fn cuda_source(&self) -> String {
+        cuda::source(&self.found.outcome.plan, self.graph.name())
+    }
+
+    /// The text of `report.json`.
+    pub fn report_json(&self) -> String {
+        report::json(self, &self.files())
+    }
+
+    /// Writes the output folder, whole or not at all, and never over a file that superopt did not write.
+    pub fn write(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let files = self.files();
+        folder::write(folder.as_ref(), &files, &report::json(self, &files))
+    }
+
+    /// The files of the output folder, apart from the report.
+    fn files(&self) -> Vec<(&'static str, Vec<u8>)> {
+        let graph = self.graph.to_json();
+        vec![
+            ("kernel.cu", self.cuda_source().into()),
+            ("kernel.h", cuda::header(&self.found.outcome.plan, self.graph.name()).into()),
+            (PLAN_FILE, sealed::seal(&(&graph, &*self.found)).unwrap_or_default()),
+            (GRAPH_FILE, graph.into()),
+        ]
+    }
+
+    /// Reads an output folder back. One that another version of superopt wrote is optimized afresh from its graph.
+    pub fn read(folder: impl AsRef<Path>) -> Result<Optimized> {
+        let folder = folder.as_ref();
+        let options = report::options(folder)?;
+        let graph = Graph::load(folder.join(GRAPH_FILE))?;
+        let sealed = std::fs::read(folder.join(PLAN_FILE)).unwrap_or_default();
+        match sealed::unseal::<(String, Found)>(&sealed).filter(|(text, _)| *text == graph.to_json()) {
+            Some((_, found)) => Ok(Optimized::new(&graph, found, false)),
+            None => crate::optimize(&graph, &options),
+        }
+    }
+
+    /// Runs the kernels on the CPU, with a GPU's semantics. This is slow, and meant for small tensors.
+    pub fn emulate(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let outputs = emulator::run(&self.found.outcome.plan, &self.graph.arrays(inputs)?);
+        outputs.map(tensors).map_err(|fault| Error::new(ErrorKind::Failed, fault))
+    }
+
+    /// Puts the kernels on the GPU with this CUDA device number.
+    pub fn load(&self, device: u32) -> Result<Executable> {
+        Executable::new(self, device).map_err(Error::from_runtime)
+    }
+}
+
+impl fmt::Display for Optimized {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        report::summary(self, f)
+    }
+}
+
+impl fmt::Debug for Optimized {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Optimized").field("graph", &self.graph.name()).finish_non_exhaustive()
+    }
+}
