@@ -113,7 +113,7 @@ pub(crate) fn summary(optimized: &Optimized, f: &mut fmt::Formatter) -> fmt::Res
     for (number, (_, KernelSummary { fuses, family, .. })) in (1..).zip(kernels(outcome).take(SHOWN)) {
         let more = if fuses.len() > SHOWN { format!(" and {} more", fuses.len() - SHOWN) } else { String::new() };
         let names = printable(&fuses[..fuses.len().min(SHOWN)].join(", "));
-        writeln!(f, "  {number}. {names}{more}: {}", printable(family))?;
+        writeln!(f, "  {number}. {names}{more}: {}", printable(&family))?;
     }
     if count > SHOWN {
         writeln!(f, "  and {} more", count - SHOWN)?;

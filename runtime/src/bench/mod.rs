@@ -167,15 +167,3 @@ fn nth(reply: &Result<Vec<Trial>>, position: usize) -> Trial {
         Err(error) => Trial::Failed(error.to_string()),
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_tools_compile_for_both_targets() {
-        for chip in ["sm_80", "sm_90a"] {
-            assert!(Compiler::new(chip).unwrap().cubin(tools::SOURCE).unwrap().starts_with(b"\x7fELF"));
-        }
-    }
-}

@@ -139,3 +139,83 @@ fn code(dtype: DType) -> u64 {
         DType::Bool => 7,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::driver::Entered;
+    use crate::{Compiler, Device};
+    use std::io::Write;
+    use superopt_graph::array::Array;
+    use superopt_graph::compare;
+    use superopt_graph::scalar::Scalar;
+
+    fn on_gpu(test: impl FnOnce(&Tools, &Stream)) {
+        let Ok(device) = Device::open(0) else {
+            return writeln!(std::io::stderr(), "SKIPPED: this test needs a GPU").unwrap();
+        };
+        let context = Context::primary(0).unwrap();
+        let _entered: Entered = context.enter().unwrap();
+        let cubin = Compiler::new(&device.chip()).unwrap().cubin(SOURCE).unwrap();
+        test(&Tools::new(context, &cubin).unwrap(), &Stream::new().unwrap());
+    }
+
+    fn tensor(shape: &[u64], dtype: DType) -> Tensor {
+        Tensor { name: String::new(), shape: shape.to_vec(), dtype, constant: false }
+    }
+
+    #[test]
+    fn the_tools_compile_for_both_targets() {
+        for chip in ["sm_80", "sm_90a"] {
+            assert!(Compiler::new(chip).unwrap().cubin(SOURCE).unwrap().starts_with(b"\x7fELF"));
+        }
+    }
+
+    #[test]
+    fn errors_are_those_that_the_host_finds() {
+        let shapes: [&[u64]; 8] = [&[], &[0, 3], &[5000], &[700, 1], &[33, 13], &[3, 4099], &[2, 9, 300], &[20000, 130]];
+        let specials = [(1.0, 1.0), (f64::NAN, f64::NAN), (f64::NAN, 1.0), (1.0, f64::INFINITY), (9.0, 1.0)];
+        on_gpu(|tools, stream| {
+            let mut rng = fastrand::Rng::with_seed(3);
+            for (number, (shape, dtype)) in shapes.iter().flat_map(|shape| DType::ALL.map(|dtype| (shape, dtype))).enumerate() {
+                let tensor = tensor(shape, dtype);
+                let mut pair = || Some(rng.f64() * 6.0).map(|value| (value + rng.f64() * 0.05, value));
+                let mut pairs: Vec<_> = std::iter::from_fn(&mut pair).take(tensor.elements() as usize).collect();
+                pairs.last_mut().into_iter().for_each(|last| *last = specials[number % specials.len()]);
+                let got = Array::from_values(shape.to_vec(), dtype, pairs.iter().map(|pair| Scalar::real(pair.0)));
+                let wide = if dtype.is_half() { DType::F32 } else { dtype };
+                let exact = Array::from_values(shape.to_vec(), wide, pairs.iter().map(|pair| Scalar::real(pair.1)));
+                let (on_device, mut answer) = (stream.upload(&got.bytes).unwrap(), Exact::new(stream.upload(&exact.bytes).unwrap()));
+                // SAFETY: both were just uploaded.
+                let found = unsafe { tools.errors(stream, &tensor, on_device.address, &mut answer) }.unwrap();
+                let wanted = compare::errors(&got, &exact);
+                let close = |a: f64, b: f64| a == b || (a - b).abs() < 1e-9 * a.min(b);
+                let agree = close(found.whole, wanted.whole) && close(found.worst_row, wanted.worst_row);
+                assert!(agree, "{dtype}{shape:?}: {found:?} and {wanted:?}");
+            }
+        });
+    }
+
+    #[test]
+    fn samples_follow_their_distribution_and_differ_between_copies() {
+        let (normal, integers) = (Sample::Normal { mean: 3.0, std: 0.5 }, Sample::Integers { low: -5, high: 3 });
+        on_gpu(|tools, stream| {
+            for dtype in [DType::F32, DType::F16, DType::Bf16, DType::I64, DType::I32, DType::I8] {
+                let (law, mean, variance) = if dtype.kind() == Kind::Real { (normal, 3.0, 0.25) } else { (integers, -1.5, 5.25) };
+                let tensor = tensor(&[300_000], dtype);
+                let memory = Memory::new(2 * tensor.bytes()).unwrap();
+                // SAFETY: there is room for two copies.
+                unsafe { tools.sample(stream, &tensor, [memory.address, 2, tensor.bytes()], law.into(), 1) }.unwrap();
+                let array = Array { shape: vec![600_000], dtype, bytes: stream.download(&memory).unwrap() };
+                let moment = |power| array.values().map(|value| (value.to_f64() - mean).powi(power)).sum::<f64>() / 6e5;
+                assert!(moment(1).abs() < 0.02 && (moment(2) / variance - 1.0).abs() < 0.02, "{dtype}");
+                assert!(array.bytes[..64] != array.bytes[tensor.bytes() as usize..][..64]);
+
+                let before = tools.digest(stream, &memory).unwrap();
+                assert_eq!(tools.digest(stream, &memory).unwrap(), before);
+                stream.fill(&memory, 1, !array.bytes[0]).unwrap();
+                assert_ne!(tools.digest(stream, &memory).unwrap(), before);
+            }
+        });
+    }
+}

@@ -1,0 +1,123 @@
+//! What only a GPU can show. Without one, each test says that it is skipped.
+
+use crate::samples::build::{E, expr};
+use crate::samples::{Left, Product, changed, cluster_sums, mma_product, reversal, wgmma_product, with_kernel, with_operand};
+use std::io::Write;
+use superopt::{Graph, Options};
+use superopt_codegen::{emulator, naive::naive};
+use superopt_graph::array::Array;
+use superopt_graph::launch::Plan;
+use superopt_graph::scalar::Scalar;
+use superopt_graph::target::Arch;
+use superopt_graph::testing::Case;
+use superopt_graph::thread::Stmt;
+use superopt_graph::{Numerics, lower, normalise};
+use superopt_runtime::{Bench, Compiler, Device, Error, Loaded, Reference, Trial};
+
+fn gpu() -> Option<Device> {
+    Device::open(0).inspect_err(|cause| writeln!(std::io::stderr(), "SKIPPED: {cause}").unwrap()).ok()
+}
+
+fn run(device: &Device, plan: &Plan, inputs: &[Array]) -> Vec<Array> {
+    let compiled = Compiler::new(&device.chip()).unwrap().compile(plan).unwrap();
+    Loaded::new(compiled, 0).unwrap().run(inputs).unwrap()
+}
+
+fn bench(device: &Device, text: &str) -> Bench {
+    let graph = superopt_graph::parse(text.as_bytes(), "test").unwrap();
+    Bench::start(device, &graph, Reference::of(&graph, Arch::Sm80), 0).unwrap()
+}
+
+#[test]
+fn the_card_agrees_with_the_emulator() {
+    let Some(device) = gpu() else { return };
+    let mut plans = vec![reversal(2), with_kernel(reversal(2), |kernel| kernel.shared_bytes = 96 << 10)];
+    for right_transposed in [false, true] {
+        let product = Product { right_transposed, ..Product::RAGGED };
+        plans.push(mma_product(product));
+        plans.extend([Left::Shared, Left::Transposed, Left::Registers].map(|left| wgmma_product(Product { left, ..product }, 4)));
+    }
+    plans.push(cluster_sums(3, 300));
+    plans.push(Plan { arch: Arch::Sm90a, ..with_kernel(reversal(32), |kernel| kernel.cluster = 16) });
+    plans.retain(|plan| device.target(plan.arch).is_ok());
+    let differs = |plan: &Plan| {
+        // Small whole numbers, whose sums are exact in any order.
+        let values = |count| (0..count).map(|position: u64| Scalar::Int((position * position % 97 % 7) as i64 - 3));
+        let inputs = plan.inputs.iter().map(|x| Array::from_values(x.shape.clone(), x.dtype, values(x.elements())));
+        let inputs: Vec<Array> = inputs.collect();
+        let reals = |outputs: Vec<Array>| outputs[0].values().map(Scalar::to_f64).collect::<Vec<_>>();
+        reals(run(&device, plan, &inputs)) != reals(emulator::run(plan, &inputs).unwrap())
+    };
+    assert_eq!((0..plans.len()).filter(|&number| differs(&plans[number])).collect::<Vec<_>>(), [0; 0]);
+}
+
+#[test]
+fn the_plain_kernels_that_tuning_trusts_pass_the_cases() {
+    let Some(device) = gpu() else { return };
+    let check = |case: &Case| {
+        let plan = naive(&lower(&case.graph, Numerics::Strict), device.arch(), true);
+        let plain = naive(&normalise(&lower(&case.graph, Numerics::Stable)), device.arch(), false);
+        let widened = (case.graph.name != "cast_round_trip").then_some(plan);
+        widened.into_iter().chain([plain]).try_for_each(|plan| case.check(&run(&device, &plan, &case.inputs))).err()
+    };
+    assert_eq!(Case::all().iter().filter_map(check).collect::<Vec<_>>(), [""; 0]);
+}
+
+const REVERSAL: &str = r#"{
+    "inputs": [{"name": "x", "shape": [512, 64], "dtype": "f32"}],
+    "nodes": [
+        {"name": "i", "op": "iota", "size": 64},
+        {"name": "back", "op": "sub", "inputs": [63, "i"]},
+        {"name": "y", "op": "gather", "inputs": ["x", "back"], "axis": 1}
+    ],
+    "outputs": ["y"]
+}"#;
+
+fn kinds(trials: &[Trial]) -> String {
+    let kind = |trial: &Trial| match trial {
+        Trial::Timed { us } if (0.5..50.0).contains(us) => 't',
+        Trial::Timed { .. } => '?',
+        Trial::Wrong(_) => 'w',
+        Trial::Failed(_) => 'f',
+    };
+    trials.iter().map(kind).collect()
+}
+
+#[test]
+fn the_bench_outlives_wrong_faulting_and_hanging_candidates() {
+    let Some(device) = gpu() else { return };
+    let right = reversal(512);
+    let incomplete = with_kernel(right.clone(), |kernel| kernel.blocks -= 1);
+    let unlaunchable = with_kernel(right.clone(), |kernel| kernel.shared_bytes = 1 << 20);
+    let faulting = with_operand(right.clone(), "Load", 0, 1, |offset: E| offset + 1);
+    let hanging = changed(right.clone(), "Comment", 0, |stmt| *stmt = Stmt::MbarrierInit { barrier: expr(256), arrivals: 99 });
+    let hanging = changed(hanging, "Barrier", 0, |stmt| *stmt = Stmt::MbarrierWait { barrier: expr(256), parity: expr(0) });
+    let hanging = with_kernel(hanging, |kernel| kernel.shared_bytes += 8);
+
+    let mut bench = bench(&device, REVERSAL);
+    let trials = bench.screen(&[&right, &incomplete, &unlaunchable, &faulting, &right, &hanging, &right].map(Plan::clone));
+    assert_eq!(kinds(&trials), "twfftft", "{trials:?}");
+    let trials = bench.race(&[&right, &faulting, &incomplete, &right].map(Plan::clone));
+    assert_eq!(kinds(&trials), "tfwt", "{trials:?}");
+    bench.finish().unwrap();
+}
+
+#[test]
+fn too_little_memory_is_said_so() {
+    let Some(device) = gpu() else { return };
+    let bench = bench(&device, &REVERSAL.replace("512", "2000000000"));
+    assert!(matches!(bench.finish(), Err(Error::OutOfMemory { .. })));
+}
+
+#[test]
+fn optimized_kernels_run_from_several_threads() {
+    let Some(_) = gpu() else { return };
+    let graph: Graph = REVERSAL.parse().unwrap();
+    let executable = superopt::optimize(&graph, &Options::new().cache(false)).unwrap().load(0).unwrap();
+    std::thread::scope(|scope| {
+        for inputs in (0..4).map(|seed| graph.sample(seed).unwrap()) {
+            let (executable, graph) = (&executable, &graph);
+            scope.spawn(move || assert!(executable.run(&inputs).unwrap() == graph.evaluate(&inputs).unwrap()));
+        }
+    });
+}

@@ -1,0 +1,6 @@
+mod api;
+mod command;
+mod gpu;
+#[path = "../../codegen/tests/it/samples/mod.rs"]
+#[allow(dead_code, unused_imports)]
+mod samples;
