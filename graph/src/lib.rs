@@ -41,3 +41,7 @@ pub use parse::{load, parse};
 pub use sample::sample;
 pub mod thread_check;
 pub mod thread_walk;
+pub mod family;
+pub mod fusion;
+pub mod masks;
+pub mod passes;

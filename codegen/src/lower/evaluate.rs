@@ -1,0 +1,123 @@
+//! Evaluates terms on demand, each once, in the outermost loop that it can be in.
+
+use super::builder::{Role, position, volume};
+use super::scope::{Lowering, View};
+use super::value::{Array, Value, register_type};
+use std::f64::consts::LOG2_E;
+use superopt_graph::dtype::{DType, Kind};
+use superopt_graph::index::{Atom, Axis, Index};
+use superopt_graph::scalar::{Func, Scalar};
+use superopt_graph::term::{Term, TermId};
+use superopt_graph::thread::{Approx, Expr, Stmt, Ty};
+
+/// Axes that stand for the `Data` atoms of an index, and their values.
+pub type DataAxes = Vec<(Axis, Value)>;
+
+impl Lowering<'_, '_> {
+    pub fn evaluate(&mut self, term: TermId, view: View) -> Value {
+        let view = view.filter(|axis| self.free(term).contains(axis));
+        let level = self.level(self.free(term));
+        // The innermost entry wins: a streamed max has its running value inside its own loop.
+        if let Some(known) = self.context.scopes[level..].iter().rev().find_map(|scope| scope.known.get(&(term, view))) {
+            return known.clone();
+        }
+        let leaves_loop = level + 1 < self.context.scopes.len();
+        self.hoisted(level, |this| {
+            let mut value = this.compute(term, view);
+            let reused = leaves_loop || this.context.uses.get(&term).is_some_and(|&uses| uses > 1);
+            if reused && matches!(value, Value::Apply(..) | Value::Approx(..)) && this.fusion().terms.kind(term) != Kind::Bool {
+                value = Value::Array(this.keep(&this.hint(term), this.fusion().terms.kind(term), &value));
+            }
+            this.scope().known.insert((term, view), value.clone());
+            value
+        })
+    }
+
+    fn compute(&mut self, term: TermId, view: View) -> Value {
+        match self.term(term) {
+            Term::Const(value) => Value::Const(*value),
+            Term::Index(index) | Term::Test(index) => {
+                let (index, data) = self.place_with_data(index, view);
+                let kind = self.fusion().terms.kind(term);
+                let value = match kind {
+                    Kind::Bool if self.holds(&index) => return Value::Const(Scalar::Bool(true)),
+                    Kind::Bool if self.holds(&(-index.clone() - 1)) => return Value::Const(Scalar::Bool(false)),
+                    Kind::Bool => Value::Test(vec![index]),
+                    _ => Value::Index(index),
+                };
+                if data.is_empty() { value } else { Value::Array(self.keep_with("index", kind, &value, &data)) }
+            }
+            Term::Read(..) => self.load(term, view),
+            Term::Map(func, args) => {
+                let values: Vec<Value> = args.iter().map(|&arg| self.evaluate(arg, view)).collect();
+                match (func, self.fusion().terms.kind(args[0])) {
+                    (Func::Cast(DType::F32), Kind::Real) | (Func::Cast(DType::I64), Kind::Int) => values[0].clone(),
+                    _ => self.apply(*func, values),
+                }
+            }
+            Term::Reduce(..) => self.reduce(term, view),
+        }
+    }
+
+    pub fn apply(&self, func: Func, mut args: Vec<Value>) -> Value {
+        let approx = match func {
+            _ if !self.shared.approximate => return Value::apply(func, args),
+            Func::Recip => Approx::Recip,
+            Func::Rsqrt => Approx::Rsqrt,
+            Func::Exp => {
+                args = vec![Value::Apply(Func::Mul, vec![args.remove(0), Value::real(LOG2_E)])];
+                Approx::Exp2
+            }
+            _ => return Value::apply(func, args),
+        };
+        Value::Approx(approx, args.remove(0).into())
+    }
+
+    pub fn hint(&self, term: TermId) -> String {
+        match self.term(term) {
+            Term::Read(tensor, ..) => format!("{}_tile", self.fusion().tensor(*tensor).name),
+            Term::Map(Func::Fit(_), args) => self.hint(args[0]),
+            Term::Map(func, _) => format!("t_{func}"),
+            Term::Reduce(monoid, ..) => format!("row_{monoid}"),
+            _ => "t".to_owned(),
+        }
+    }
+
+    /// Declares an array with a register for each value of `axes`.
+    pub fn declare(&mut self, name: &str, ty: Ty, axes: &[Axis], initial: Option<Expr>) -> Array {
+        let var = self.builder.var(name, ty, Some(volume(axes)));
+        self.emit([Stmt::Declare(var, initial)]);
+        Array { var, slot: position(axes) }
+    }
+
+    /// Computes a value into registers.
+    pub fn keep(&mut self, name: &str, kind: Kind, value: &Value) -> Array {
+        self.keep_with(name, kind, value, &Vec::new())
+    }
+
+    fn keep_with(&mut self, name: &str, kind: Kind, value: &Value, data: &DataAxes) -> Array {
+        let axes = self.builder.register_axes(data.iter().flat_map(|(_, data)| data.indices()).chain(value.indices()));
+        let array = self.declare(name, register_type(kind), &axes, None);
+        let mut body = self.bind(data);
+        body.push(Stmt::Set(self.builder.registers(array.var, &array.slot), value.expr(self.builder)));
+        self.emit_unrolled(&axes, body);
+        array
+    }
+
+    /// Places an index, with a new axis for each `Data` atom.
+    pub fn place_with_data(&mut self, index: &Index, view: View) -> (Index, DataAxes) {
+        let mut data = Vec::new();
+        let placed = self.place(index, view).substitute(&mut |atom| {
+            let Atom::Data(term, extent) = atom else { return None };
+            let axis = self.builder.axis("at", *extent, Role::Thread);
+            data.push((axis, self.evaluate(*term, view)));
+            Some(axis.into())
+        });
+        (placed, data)
+    }
+
+    pub fn bind(&self, data: &DataAxes) -> Vec<Stmt> {
+        let narrowed = |value: &Value| Expr::Resize(Ty::I32, value.expr(self.builder).into());
+        data.iter().map(|(axis, value)| Stmt::Let(self.builder.var_of(*axis), narrowed(value))).collect()
+    }
+}

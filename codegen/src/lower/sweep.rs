@@ -1,0 +1,117 @@
+//! Loops along an axis. Masks narrow the loop, and the steps that no mask cuts run a copy of the body without them.
+
+use super::builder::{Builder, Role, apply, int};
+use super::ring::Feed;
+use super::scope::{Lowering, Scope};
+use superopt_graph::index::{Atom, Axis, Index};
+use superopt_graph::scalar::Func;
+use superopt_graph::thread::{Expr, Stmt};
+
+/// The steps from the greatest of `lower` up to, but excluding, the least of `upper`.
+#[derive(Clone, Debug, Default, PartialEq)]
+struct Steps {
+    lower: Vec<Index>,
+    upper: Vec<Index>,
+}
+
+/// A loop's step and bounds.
+#[derive(Clone, Debug)]
+pub struct Range {
+    pub step: Axis,
+    pub from: Expr,
+    pub to: Expr,
+}
+
+impl Range {
+    pub fn around(&self, builder: &Builder, body: Vec<Stmt>) -> Stmt {
+        let (from, to) = (self.from.clone(), self.to.clone());
+        Stmt::For { var: builder.var_of(self.step), from, to, step: 1, unroll: false, body }
+    }
+}
+
+impl Steps {
+    /// Keeps the steps at which `condition` holds in every thread and register (`everywhere`), or in some.
+    /// Returns whether the condition has a form for which that can be told.
+    fn restrict(&mut self, builder: &Builder, step: Axis, condition: &Index, everywhere: bool) -> bool {
+        let Some(slope) = condition.stride(step).filter(|&slope| slope != 0) else { return false };
+        let mut uniform = Index::from(condition.constant());
+        for (atom, coefficient) in condition.parts().iter().filter(|(atom, _)| *atom != Atom::Axis(step)) {
+            let part = Index::from(atom.clone()) * *coefficient;
+            let mut varies = false;
+            part.walk(&mut |atom| varies |= matches!(atom, Atom::Axis(axis) if builder.role(*axis) != Role::Uniform));
+            let (low, high) = part.range();
+            uniform = uniform + if varies { Index::from(if everywhere { low } else { high }) } else { part };
+        }
+        let bound = if slope > 0 { -uniform.floor_div(slope) } else { uniform.floor_div(-slope) + 1 };
+        let (low, high) = bound.range();
+        if low <= i32::MIN.into() || high >= i32::MAX.into() {
+            return false;
+        }
+        if slope > 0 && high > 0 {
+            self.lower.push(bound);
+        } else if slope < 0 && low < step.extent as i64 {
+            self.upper.push(bound);
+        }
+        true
+    }
+}
+
+fn extreme(builder: &Builder, func: Func, first: Expr, others: &[Index]) -> Expr {
+    others.iter().fold(first, |extreme, other| match (extreme, builder.narrow(other)) {
+        (Expr::I32(a), Expr::I32(b)) => Expr::I32(func.on_ints(a.into(), b.into()) as i32),
+        (extreme, other) => apply(func, [extreme, other]),
+    })
+}
+
+impl Lowering<'_, '_> {
+    /// Runs `body` for each tile along `axis` in which all `masks` can hold, and gives the loop's range.
+    /// With `peel`, ragged and masked tiles get loops of their own.
+    pub fn sweep(&mut self, axis: Axis, masks: &[Index], peel: bool, body: &mut dyn FnMut(&mut Self, &Range)) -> Range {
+        let name = format!("{}_step", self.context.axis_name(axis));
+        let step = self.builder.axis(&name, self.layout(axis).steps(), Role::Uniform);
+        self.context.scopes.push(Scope { along: Some((axis, step)), ..Scope::default() });
+        let mut conditions = self.inside(&[axis], None);
+        for mask in masks {
+            let axes = self.fusion().terms.free_in(std::slice::from_ref(mask));
+            let is_open = |a: &Axis| self.context.scopes.iter().any(|s| s.along.is_some_and(|(along, _)| along == *a));
+            if self.looped(&axes).iter().all(is_open) {
+                conditions.push(self.place(mask, None));
+            }
+        }
+        self.context.scopes.pop();
+
+        let (mut visited, mut interior) = (Steps::default(), Steps::default());
+        conditions.retain(|condition| {
+            visited.restrict(self.builder, step, condition, false)
+                && peel
+                && step.extent > 2
+                && interior.restrict(self.builder, step, condition, true)
+        });
+        let from = extreme(self.builder, Func::Max, int(0), &visited.lower);
+        let to = extreme(self.builder, Func::Min, int(step.extent), &visited.upper);
+        let range = Range { step, from: from.clone(), to: to.clone() };
+
+        let mut copies = Vec::new();
+        let mut start = from;
+        if !interior.lower.is_empty() {
+            let end = apply(Func::Min, [extreme(self.builder, Func::Max, start.clone(), &interior.lower), to.clone()]);
+            copies.push((std::mem::replace(&mut start, end.clone()), end, Vec::new()));
+        }
+        if interior.upper.is_empty() {
+            copies.push((start, to, conditions));
+        } else {
+            let end = apply(Func::Max, [extreme(self.builder, Func::Min, to.clone(), &interior.upper), start.clone()]);
+            copies.extend([(start, end.clone(), conditions), (end, to, Vec::new())]);
+        }
+        let mut feeds = Vec::new();
+        for (from, to, assumed) in copies {
+            self.context.scopes.push(Scope { along: Some((axis, step)), assumed, ..Scope::default() });
+            body(self, &range);
+            let scope = self.context.scopes.pop().expect("pushed above");
+            feeds = scope.feeds;
+            self.emit([Range { step, from, to }.around(self.builder, scope.body)]);
+        }
+        self.scope().feeds.push(Feed::Loop(range.clone(), feeds));
+        range
+    }
+}
