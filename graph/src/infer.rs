@@ -95,7 +95,8 @@ pub(crate) fn check_arity(name: &str, given: usize) -> Result<()> {
     let (least, most) = match name {
         "iota" | "literal" => (0, 0),
         "matmul" | "gather" | "take_along" => (2, 2),
-        "where" | "scatter" | "scatter_add" | "attention" => (3, 3),
+        "where" | "scatter" | "scatter_add" => (3, 3),
+        "attention" => (3, 4),
         "linear" | "conv2d" => (2, 3),
         "rms_norm" => (1, 2),
         "layer_norm" => (1, 3),
@@ -416,8 +417,17 @@ impl Call<'_> {
         let scores = [&front[..], &[*keys]].concat();
         check_steps(&scores, &[*depth.max(width)])?;
         check_shape(&scores)?;
+        if let Some(mask) = self.shapes.get(3) {
+            if broadcast(&[&scores, mask]).as_ref() != Ok(&scores) {
+                fail!(Shape, "a mask of {mask:?} does not fit the scores {scores:?}");
+            }
+            if self.dtypes[3].kind() == Kind::Int {
+                fail!(Type, "the mask must be bool or of a float type, and is {}", self.dtypes[3]);
+            }
+        }
+        let factors = Call { name: self.name, shapes: Vec::new(), dtypes: self.dtypes[..3].to_vec() };
         self.float(0)?;
-        Ok(([&front[..], &[*width]].concat(), self.product_type(3)?))
+        Ok(([&front[..], &[*width]].concat(), factors.product_type(3)?))
     }
 
     /// The input's shape with the last two axes counting a window's positions.

@@ -108,10 +108,12 @@ impl Call<'_> {
             source[last - 1] /= heads / key_heads;
             let scores = (0..keys).map(|key| {
                 source[last] = key;
-                if causal && key + rows > at[last] + keys {
+                let mask = self.operands.get(3).map(|mask| mask.at(&[at, &[key]].concat()));
+                if mask == Some(Scalar::Bool(false)) || causal && key + rows > at[last] + keys {
                     return f64::NEG_INFINITY;
                 }
-                self.precision.convert(dot(Kind::Real, q.row(at), k.row(&source)), DType::F32).to_f64() * scale
+                let product = self.precision.convert(dot(Kind::Real, q.row(at), k.row(&source)), DType::F32);
+                product.to_f64() * scale + mask.filter(|mask| mask.kind() == Kind::Real).map_or(0.0, Scalar::to_f64)
             });
             let mut weights: Vec<f64> = scores.collect();
             softmax(&mut weights);

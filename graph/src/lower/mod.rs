@@ -123,7 +123,7 @@ impl Builder {
             Op::LogSoftmax { axis } => self.log_softmax(x, *axis),
             Op::RmsNorm { eps } => self.rms_norm(x, &operands[1..], *eps),
             Op::LayerNorm { eps } => self.layer_norm(x, &operands[1..], *eps),
-            Op::Attention { scale, causal } => self.attention([x, operands[1], operands[2]], *scale, *causal, shape),
+            Op::Attention { scale, causal } => self.attention(operands, *scale, *causal, shape),
             Op::Conv2d { window, dilation, groups } => self.conv(operands, window, *dilation, *groups, shape),
             Op::MaxPool2d { kernel, window } => self.pool(Monoid::Max, x, *kernel, window, shape),
             Op::AvgPool2d { kernel, window } => {

@@ -80,7 +80,8 @@ impl Builder {
         })
     }
 
-    pub fn attention(&mut self, [q, k, v]: [TensorId; 3], scale: f64, causal: bool, shape: &[u64]) -> TensorId {
+    pub fn attention(&mut self, operands: &[TensorId], scale: f64, causal: bool, shape: &[u64]) -> TensorId {
+        let (q, k, v) = (operands[0], operands[1], operands[2]);
         let (key_shape, dtype) = (self.shape(k), self.dtype(q));
         let (&[.., heads, rows, _], &[.., key_heads, keys, depth]) = (shape, &key_shape[..]) else {
             unreachable!("a graph's shapes are checked")
@@ -93,11 +94,16 @@ impl Builder {
             [[&at[..=row_axis], d].concat(), [&key_head(at), &at[row_axis + 1..], d].concat()]
         });
         let mut scores = self.with_number(Binary::Mul, product, scale);
+        let hidden = self.number(Scalar::real(f64::NEG_INFINITY));
+        match operands.get(3) {
+            Some(&bias) if self.is_real(bias) => scores = self.binary(Binary::Add, scores, bias),
+            Some(&visible) => scores = self.select(visible, scores, hidden),
+            None => {}
+        }
         if causal {
             let visible = self.define("mask", &[rows, keys], Kind::Bool, |b, at| {
                 b.test(at[0].clone() + (keys as i64 - rows as i64) - at[1].clone())
             });
-            let hidden = self.number(Scalar::real(f64::NEG_INFINITY));
             scores = self.select(visible, scores, hidden);
         }
         let weights = self.softmax(scores, row_axis + 1);

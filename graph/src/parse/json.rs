@@ -89,7 +89,7 @@ impl<'a> Reader<'a> {
         loop {
             // Editors leave byte-order marks, zero-width spaces and end-of-file marks, none of which shows.
             self.advance(self.span(|c| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}' | '\u{1a}')));
-            if self.rest.starts_with("//") || self.rest.starts_with('#') {
+            if ["//", "#", "```"].iter().any(|opening| self.rest.starts_with(opening)) {
                 self.advance(self.span(|c| c != '\n'));
             } else if let Some(comment) = self.rest.strip_prefix("/*") {
                 let Some(length) = comment.find("*/") else { fail!(Syntax, "this comment is never closed") };

@@ -33,7 +33,8 @@ pub fn load(path: &Path) -> Result<Graph> {
 pub(crate) fn from_json(file: Field, default_name: &str) -> Result<Graph> {
     let file = file.object()?;
     check_header(&file)?;
-    let mut graph = Graph::new(file.or("name", default_name, Field::text)?);
+    let name = file.or("name", "", Field::text)?.trim();
+    let mut graph = Graph::new(if name.is_empty() { default_name } else { name });
     graph.description = file.or("description", "", Field::text)?.into();
 
     let (inputs, nodes) = (file.items("inputs"), file.items("nodes"));

@@ -54,8 +54,8 @@ fn a_wrong_file_gets_the_cause() {
 fn spelling_and_encoding_do_not_change_the_graph() {
     let plain = graph("{name: 'x', shape: [4096], dtype: 'f16'}", "{name: 'y', op: 'layer_norm', inputs: ['x']}");
     let input = "/* one row */ {\"name\": \"x\", \"shape\": [4096.0,], \"dtype\": \"Half\",},";
-    let text =
-        format!("\u{feff}{} // end", file(input, "{name: 'y', op: 'LayerNorm', inputs: 'x'}")).replace('\n', "\r\n");
+    let text = file(input, "{name: 'y', op: 'LayerNorm', inputs: 'x'}").replacen('{', "{name: ' ', ", 1);
+    let text = format!("\u{feff}```json\n{text} // end\n```").replace('\n', "\r\n");
     let wide = |bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect();
     for bytes in [text.as_bytes().to_vec(), wide(u16::to_le_bytes), wide(u16::to_be_bytes)] {
         assert_eq!(parse(&bytes, "test").unwrap(), plain);
