@@ -4,6 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 
 const GENERATOR: [&str; 7] = ["graph", "rewrite", "verify", "codegen", "search", "runtime", "."];
+const RULES: &str = "rewrite/rules.txt";
 
 fn main() {
     println!("cargo::rerun-if-env-changed=Z3_LIBRARY_PATH_OVERRIDE");
@@ -14,9 +15,10 @@ fn main() {
     }
     if env!("CARGO_PKG_NAME") == "superopt" {
         let mut hasher = DefaultHasher::new();
-        for folder in GENERATOR.map(|name| Path::new(name).join("src")).iter().filter(|folder| folder.exists()) {
+        let sources = GENERATOR.map(|name| Path::new(name).join("src"));
+        for folder in sources.into_iter().chain([RULES.into()]).filter(|folder| folder.exists()) {
             println!("cargo::rerun-if-changed={}", folder.display());
-            hash_files(folder, &mut hasher);
+            hash_files(&folder, &mut hasher);
         }
         println!("cargo::rustc-env=SUPEROPT_FINGERPRINT={:016x}", hasher.finish());
     }

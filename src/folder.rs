@@ -58,25 +58,28 @@ fn stage(folder: &Path) -> io::Result<TempDir> {
         return Err(io::Error::other(format!("{} is not a folder", existing.display())));
     }
     let staged = tempfile::Builder::new().prefix(".superopt").tempdir_in(existing);
-    staged.map_err(|cause| io::Error::other(format!("no file can be made in {} ({})", existing.display(), cause.kind())))
+    staged
+        .map_err(|cause| io::Error::other(format!("no file can be made in {} ({})", existing.display(), cause.kind())))
 }
 
 /// The files that superopt wrote here earlier. Fails if writing `wanted` would lose anything else.
-fn own_files<'a>(
-    folder: &Path,
-    wanted: impl IntoIterator<Item = &'a str>,
-) -> io::Result<Vec<PathBuf>> {
-    let contents = |path: &Path| path.symlink_metadata().is_ok_and(|kind| kind.is_file()).then(|| fs::read(path).ok())?;
+fn own_files<'a>(folder: &Path, wanted: impl IntoIterator<Item = &'a str>) -> io::Result<Vec<PathBuf>> {
+    let contents =
+        |path: &Path| path.symlink_metadata().is_ok_and(|kind| kind.is_file()).then(|| fs::read(path).ok())?;
     let mut own = Vec::new();
     if let Ok(Manifest { files, .. }) = Manifest::read(folder) {
         let listed = files.iter().filter(|(name, _)| !name.contains('/')).map(|(name, sum)| (folder.join(name), sum));
-        own.extend(listed.filter(|(path, sum)| contents(path).is_some_and(|old| digest(&old) == **sum)).map(|(path, _)| path));
+        own.extend(
+            listed.filter(|(path, sum)| contents(path).is_some_and(|old| digest(&old) == **sum)).map(|(path, _)| path),
+        );
         own.push(folder.join(report::FILE));
     }
     for name in wanted {
         let path = folder.join(name);
         if path.symlink_metadata().is_ok() && !own.contains(&path) {
-            return Err(io::Error::other(format!("its {name} is not as superopt wrote it; move it, or choose another folder")));
+            return Err(io::Error::other(format!(
+                "its {name} is not as superopt wrote it; move it, or choose another folder"
+            )));
         }
     }
     Ok(own)

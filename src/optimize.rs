@@ -29,7 +29,8 @@ pub fn optimize(graph: &Graph, options: &Options) -> Result<Optimized> {
         ..Settings::new(target)
     };
 
-    let card = device.as_ref().map(|device| (&device.name, device.driver, Nvrtc::get().ok().map(|nvrtc| nvrtc.version)));
+    let card =
+        device.as_ref().map(|device| (&device.name, device.driver, Nvrtc::get().ok().map(|nvrtc| nvrtc.version)));
     let key = (graph.to_json(), &settings.target, card, settings.numerics, options.seed, options.budget);
     let entry = options.cache.then(|| Entry::of(&key)).flatten();
     if let Some(found) = entry.as_ref().and_then(Entry::read) {
@@ -62,12 +63,21 @@ fn search(graph: &Graph, settings: &Settings, device: &std::result::Result<Devic
     let numerics = settings.numerics;
     let device = match device {
         Ok(device) => device,
-        Err(reason) => return Ok(Found { outcome: search(None)?, numerics, gpu: Err(reason.clone()), compiled: None }),
+        Err(reason) => {
+            return Ok(Found {
+                outcome: search(None)?,
+                numerics,
+                gpu: Err(reason.clone()),
+                accuracy: Vec::new(),
+                compiled: None,
+            });
+        }
     };
     let reference = Reference::of(&graph.inner, settings.target.arch);
     let bench = Bench::start(device, &graph.inner, reference, settings.seed).map_err(Error::from_runtime)?;
     let mut timer = BenchTimer(bench);
     let outcome = search(Some(&mut timer))?;
+    let accuracy = outcome.time_us.and_then(|_| timer.0.accuracy(&outcome.plan).ok()).unwrap_or_default();
     let compiled = timer.0.compile(&outcome.plan);
     let compiled = timer.0.finish().and(compiled).map_err(Error::from_runtime)?;
     let gpu = match outcome.time_us {
@@ -75,7 +85,7 @@ fn search(graph: &Graph, settings: &Settings, device: &std::result::Result<Devic
         None if outcome.search.faults.is_empty() => Err("the search ended before any timing".into()),
         None => Err("no candidate passed its check on the GPU".into()),
     };
-    Ok(Found { outcome, numerics, gpu, compiled: Some((device.chip(), compiled)) })
+    Ok(Found { outcome, numerics, gpu, accuracy, compiled: Some((device.chip(), compiled)) })
 }
 
 struct BenchTimer(Bench);

@@ -11,7 +11,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 use superopt_codegen::{cuda, emulator};
-use superopt_runtime::Compiled;
+use superopt_runtime::{Accuracy, Compiled};
 use superopt_search::Outcome;
 
 const GRAPH_FILE: &str = "input.graph.json";
@@ -24,6 +24,8 @@ pub(crate) struct Found {
     pub numerics: superopt_graph::Numerics,
     /// The GPU that timed it, or why none did.
     pub gpu: std::result::Result<String, String>,
+    /// Empty unless a GPU ran it.
+    pub accuracy: Vec<Accuracy>,
     /// Machine code, and the chip that it is for.
     pub compiled: Option<(String, Compiled)>,
 }

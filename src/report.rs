@@ -11,6 +11,7 @@ use std::fmt;
 use std::path::Path;
 use superopt_graph::graph;
 use superopt_graph::thread::Kernel;
+use superopt_runtime::bench::Inputs;
 use superopt_search::{KernelSummary, Outcome, StopReason};
 
 pub(crate) const FILE: &str = "report.json";
@@ -84,6 +85,7 @@ pub(crate) fn json(optimized: &Optimized, files: &[(&str, Vec<u8>)]) -> String {
         "floor_us": outcome.floor_us,
         "kernels": Value::from_iter(kernels(outcome).map(kernel)),
         "workspace_bytes": outcome.plan.workspace_bytes,
+        "accuracy": found.accuracy,
         "search": outcome.search,
         "proof": with(json!(outcome.proof), "status", status(outcome).into()),
         "files": Value::from_iter(files.iter().map(|(name, bytes)| (*name, digest(bytes)))),
@@ -125,19 +127,33 @@ pub(crate) fn summary(optimized: &Optimized, f: &mut fmt::Formatter) -> fmt::Res
             writeln!(f, "        the cost model predicts {predicted_us:.2} us; the floor is {floor_us:.2} us")?;
         }
     }
+    let sampled = optimized.found.accuracy.iter().filter(|accuracy| accuracy.inputs == Inputs::Sampled);
+    if let Some(worst) = sampled.max_by(|a, b| a.error.whole.total_cmp(&b.error.whole)) {
+        writeln!(f, "error:  {:.1e} relative; op by op has {:.1e}", worst.error.whole, worst.op_by_op.whole)?;
+    }
     let ending = match search.stop_reason {
         _ if optimized.cached => " (from the cache)",
         StopReason::Budget => " (the budget ran out)",
         StopReason::Interrupted => " (interrupted)",
         _ => "",
     };
-    let (variants, families) = (counted(search.variants, "variant", "variants"), counted(search.families, "family", "families"));
+    let (variants, families) =
+        (counted(search.variants, "variant", "variants"), counted(search.families, "family", "families"));
     let pruned: usize = search.pruned.values().sum();
-    writeln!(f, "search: {variants}, {families}, {pruned} pruned, {} timed, {:.1} s{ending}", search.timed, search.seconds)?;
+    writeln!(
+        f,
+        "search: {variants}, {families}, {pruned} pruned, {} timed, {:.1} s{ending}",
+        search.timed, search.seconds
+    )?;
     write!(f, "proof:  {}", status(outcome))?;
     if let Some(first) = outcome.proof.not_proved.first() {
         let others = outcome.proof.not_proved.len() - 1;
-        write!(f, "; not proved: {}{}", printable(first), if others > 0 { format!(", and {others} more") } else { String::new() })?;
+        write!(
+            f,
+            "; not proved: {}{}",
+            printable(first),
+            if others > 0 { format!(", and {others} more") } else { String::new() }
+        )?;
     }
     if let Some(first) = search.faults.first() {
         let faults = counted(search.faults.len(), "candidate", "candidates");

@@ -3,9 +3,10 @@
 use crate::array::Array;
 use crate::dtype::{DType, Kind};
 use crate::scalar::Scalar;
+use serde::{Deserialize, Serialize};
 
 /// Relative L2 errors; for integers, the share of elements that differ.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Errors {
     pub whole: f64,
     pub worst_row: f64,

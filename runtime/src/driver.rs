@@ -35,7 +35,9 @@ pub(crate) fn start() -> Result<(i32, i32)> {
             return Err(Error::NoGpu("no NVIDIA driver (libcuda.so.1) is installed".into()));
         }
         let mut number = 0;
-        call!(cuDriverGetVersion(&mut number)).and(call!(cuInit(0))).map_err(|cause| Error::NoGpu(cause.to_string()))?;
+        call!(cuDriverGetVersion(&mut number))
+            .and(call!(cuInit(0)))
+            .map_err(|cause| Error::NoGpu(cause.to_string()))?;
         let ((major, minor), (least_major, least_minor)) = ((number / 1000, number % 1000 / 10), OLDEST_DRIVER);
         if (major, minor) < OLDEST_DRIVER {
             let cause = format!("the driver is for CUDA {major}.{minor}, and {least_major}.{least_minor} is needed");

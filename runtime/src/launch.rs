@@ -28,7 +28,8 @@ impl Function {
     pub fn load(context: Context, cubin: &Cubin, name: &'static str, grid: Grid) -> Result<Function> {
         type Key = (Context, Cubin, &'static str, Grid);
         static LOADED: LazyLock<Mutex<FxHashMap<Key, Function>>> = LazyLock::new(Mutex::default);
-        let (mut loaded, key) = (LOADED.lock().unwrap_or_else(PoisonError::into_inner), (context, cubin.clone(), name, grid));
+        let (mut loaded, key) =
+            (LOADED.lock().unwrap_or_else(PoisonError::into_inner), (context, cubin.clone(), name, grid));
         if let Some(&function) = loaded.get(&key) {
             return Ok(function);
         }

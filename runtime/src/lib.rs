@@ -8,7 +8,7 @@ mod error;
 mod launch;
 mod nvrtc;
 
-pub use bench::{Bench, Reference, Trial};
+pub use bench::{Accuracy, Bench, Reference, Trial};
 pub use compile::{Compiled, Compiler};
 pub use device::Device;
 pub use error::{Error, Result};

@@ -19,12 +19,19 @@ pub(super) fn main() -> Result<u8> {
             row("driver", format!("for CUDA {major}.{minor}"))?;
             row("GPU", format!("{name}, {}, {} GiB", device.chip(), memory_bytes >> 30))
         }
-        Err(missing) => row("GPU", format!("{missing}; tuning needs sm_80 or newer, with NVIDIA's driver 580 or newer")),
+        Err(missing) => {
+            row("GPU", format!("{missing}; tuning needs sm_80 or newer, with NVIDIA's driver 580 or newer"))
+        }
     }?;
-    row("cache", crate::cache::folder().map_or("none; set SUPEROPT_CACHE_DIR".into(), |path| path.display().to_string()))?;
+    row(
+        "cache",
+        crate::cache::folder().map_or("none; set SUPEROPT_CACHE_DIR".into(), |path| path.display().to_string()),
+    )?;
     say(match (&z3, nvrtc.is_ok() && device.is_ok()) {
         (Err(_), _) => "superopt cannot search here.",
-        (Ok(_), false) => "superopt can search, write and emulate kernels here, but cannot time them or run them on a GPU.",
+        (Ok(_), false) => {
+            "superopt can search, write and emulate kernels here, but cannot time them or run them on a GPU."
+        }
         (Ok(_), true) => "superopt can do everything here.",
     })?;
     Ok(if z3.is_ok() { DONE } else { FAILED })

@@ -50,7 +50,8 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
         Engine::Reference => graph.evaluate(&inputs)?,
         Engine::Emulator => optimize()?.emulate(&inputs)?,
         Engine::Gpu => {
-            let missing = |cause| Error::new(crate::ErrorKind::Unavailable, format!("{cause}; `--on emulator` needs none"));
+            let missing =
+                |cause| Error::new(crate::ErrorKind::Unavailable, format!("{cause}; `--on emulator` needs none"));
             Device::open(0).and_then(|_| Nvrtc::get()).map_err(missing)?;
             optimize()?.load(0)?.run(&inputs)?
         }

@@ -41,12 +41,15 @@ pub(super) struct SearchArguments {
 
 fn seconds(text: &str) -> std::result::Result<Duration, &'static str> {
     let number = text.trim_end_matches('s').parse().ok();
-    number.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or("expected a number of seconds, 0 or more")
+    number
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+        .ok_or("expected a number of seconds, 0 or more")
 }
 
 impl SearchArguments {
     pub fn optimize(&self, graph: &Graph) -> Result<Optimized> {
-        let mut options = Options::new().tune(!self.no_tune).seed(self.seed).numerics(self.numerics).cache(!self.no_cache);
+        let mut options =
+            Options::new().tune(!self.no_tune).seed(self.seed).numerics(self.numerics).cache(!self.no_cache);
         options = self.target.into_iter().fold(options, Options::target);
         options = self.budget.into_iter().fold(options, Options::budget);
 
@@ -54,7 +57,9 @@ impl SearchArguments {
         let bar = if self.verbose { ProgressBar::hidden() } else { spinner() };
         let (shown, verbose, start) = (bar.clone(), self.verbose, Instant::now());
         let observer = move |event: &Event| match event.0 {
-            _ if verbose => note(format_args!("{:7.3} s  {}", start.elapsed().as_secs_f64(), printable(&event.to_string()))),
+            _ if verbose => {
+                note(format_args!("{:7.3} s  {}", start.elapsed().as_secs_f64(), printable(&event.to_string())))
+            }
             superopt_search::Event::Best { us } => shown.set_prefix(format!("best {us:.2} us, ")),
             _ => shown.set_message(printable(&event.to_string())),
         };

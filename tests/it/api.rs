@@ -38,7 +38,8 @@ fn an_interrupted_search_still_gives_a_right_program() {
 
 #[test]
 fn a_folder_reads_back_even_if_another_build_wrote_it() {
-    let (folder, written) = (tempfile::tempdir().unwrap(), optimized(Options::new().target(Target::Sm80).numerics(Numerics::Strict)));
+    let (folder, written) =
+        (tempfile::tempdir().unwrap(), optimized(Options::new().target(Target::Sm80).numerics(Numerics::Strict)));
     written.write(folder.path()).unwrap();
     assert_eq!(Optimized::read(folder.path()).unwrap().report_json(), written.report_json());
 

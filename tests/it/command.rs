@@ -76,9 +76,13 @@ fn the_main_job_writes_a_folder_and_says_that_it_is_untimed() {
 
     let report = home.report("g.json -o a/b --target sm_80 --budget 0 --seed 3");
     assert_eq!(report, serde_json::from_slice::<Value>(&fs::read(home.path("a/b/report.json")).unwrap()).unwrap());
-    assert_eq!((&report["target"], &report["tuned"], &report["time_us"]), (&"sm_80".into(), &false.into(), &Value::Null));
+    assert_eq!(
+        (&report["target"], &report["tuned"], &report["time_us"]),
+        (&"sm_80".into(), &false.into(), &Value::Null)
+    );
     assert_eq!(report["outputs"], serde_json::json!([{"name": "total", "shape": [2], "dtype": "f32"}]));
-    let search = ["seconds", "stop_reason", "variants", "families", "pruned", "timed"].map(|key| format!("/search/{key}"));
+    let search =
+        ["seconds", "stop_reason", "variants", "families", "pruned", "timed"].map(|key| format!("/search/{key}"));
     let others = ["/version", "/name", "/dims", "/floor_us", "/kernels/0", "/workspace_bytes", "/proof/status"];
     for key in search.iter().map(String::as_str).chain(others) {
         assert!(report.pointer(key).is_some(), "{key}");

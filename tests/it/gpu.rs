@@ -1,7 +1,9 @@
 //! What only a GPU can show. Without one, each test says that it is skipped.
 
 use crate::samples::build::{E, expr};
-use crate::samples::{Left, Product, changed, cluster_sums, mma_product, reversal, wgmma_product, with_kernel, with_operand};
+use crate::samples::{
+    Left, Product, changed, cluster_sums, mma_product, reversal, wgmma_product, with_kernel, with_operand,
+};
 use std::io::Write;
 use superopt::{Graph, Options};
 use superopt_codegen::{emulator, naive::naive};
@@ -35,7 +37,9 @@ fn the_card_agrees_with_the_emulator() {
     for right_transposed in [false, true] {
         let product = Product { right_transposed, ..Product::RAGGED };
         plans.push(mma_product(product));
-        plans.extend([Left::Shared, Left::Transposed, Left::Registers].map(|left| wgmma_product(Product { left, ..product }, 4)));
+        plans.extend(
+            [Left::Shared, Left::Transposed, Left::Registers].map(|left| wgmma_product(Product { left, ..product }, 4)),
+        );
     }
     plans.push(cluster_sums(3, 300));
     plans.push(Plan { arch: Arch::Sm90a, ..with_kernel(reversal(32), |kernel| kernel.cluster = 16) });
@@ -90,15 +94,45 @@ fn the_bench_outlives_wrong_faulting_and_hanging_candidates() {
     let incomplete = with_kernel(right.clone(), |kernel| kernel.blocks -= 1);
     let unlaunchable = with_kernel(right.clone(), |kernel| kernel.shared_bytes = 1 << 20);
     let faulting = with_operand(right.clone(), "Load", 0, 1, |offset: E| offset + 1);
-    let hanging = changed(right.clone(), "Comment", 0, |stmt| *stmt = Stmt::MbarrierInit { barrier: expr(256), arrivals: 99 });
-    let hanging = changed(hanging, "Barrier", 0, |stmt| *stmt = Stmt::MbarrierWait { barrier: expr(256), parity: expr(0) });
+    let hanging =
+        changed(right.clone(), "Comment", 0, |stmt| *stmt = Stmt::MbarrierInit { barrier: expr(256), arrivals: 99 });
+    let hanging =
+        changed(hanging, "Barrier", 0, |stmt| *stmt = Stmt::MbarrierWait { barrier: expr(256), parity: expr(0) });
     let hanging = with_kernel(hanging, |kernel| kernel.shared_bytes += 8);
 
     let mut bench = bench(&device, REVERSAL);
-    let trials = bench.screen(&[&right, &incomplete, &unlaunchable, &faulting, &right, &hanging, &right].map(Plan::clone));
+    let trials =
+        bench.screen(&[&right, &incomplete, &unlaunchable, &faulting, &right, &hanging, &right].map(Plan::clone));
     assert_eq!(kinds(&trials), "twfftft", "{trials:?}");
     let trials = bench.race(&[&right, &faulting, &incomplete, &right].map(Plan::clone));
     assert_eq!(kinds(&trials), "tfwt", "{trials:?}");
+    bench.finish().unwrap();
+}
+
+#[test]
+fn a_finalist_that_is_right_only_on_gentle_inputs_is_refused() {
+    let Some(device) = gpu() else { return };
+    let graph = |nodes| {
+        format!(
+            r#"{{"inputs": [{{"name": "x", "shape": [64, 256], "dtype": "f32"}}], "nodes": [{nodes}], "outputs": ["y"]}}"#
+        )
+    };
+    let softmax = graph(r#"{"name": "y", "op": "softmax", "inputs": ["x"]}"#);
+    let unshifted = graph(
+        r#"{"name": "e", "op": "exp", "inputs": ["x"]},
+           {"name": "s", "op": "sum", "inputs": ["e"], "axes": [1], "keepdims": true},
+           {"name": "y", "op": "div", "inputs": ["e", "s"]}"#,
+    );
+    let plans = [&softmax, &unshifted].map(|text| {
+        let graph = superopt_graph::parse(text.as_bytes(), "test").unwrap();
+        naive(&normalise(&lower(&graph, Numerics::Stable)), device.arch(), false)
+    });
+    let mut bench = bench(&device, &softmax);
+    assert_eq!(kinds(&bench.screen(&plans)), "tt");
+    let trials = bench.race(&plans);
+    assert!(kinds(&trials) == "tw" && format!("{trials:?}").contains("scaled up"), "{trials:?}");
+    let accuracy = bench.accuracy(&plans[0]).unwrap();
+    assert!(accuracy.len() == 5 && accuracy.iter().all(|one| one.error.whole < 1e-5), "{accuracy:?}");
     bench.finish().unwrap();
 }
 

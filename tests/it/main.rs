@@ -1,6 +1,7 @@
 mod api;
 mod command;
 mod gpu;
+mod kernels;
 #[path = "../../codegen/tests/it/samples/mod.rs"]
 #[allow(dead_code, unused_imports)]
 mod samples;

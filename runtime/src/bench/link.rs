@@ -1,6 +1,6 @@
 //! Starts a timing process and talks to it. Where no `superopt` command is found, a thread does its work.
 
-use super::protocol::{Failure, GREETING, Reply, Request, receive, send};
+use super::protocol::{Failure, Findings, GREETING, Reply, Request, receive, send};
 use super::worker::{WORKER_ARGUMENT, answer};
 use crate::error::{Error, Result};
 use std::ffi::OsString;
@@ -53,8 +53,13 @@ impl Link {
         let ((input, requests), (replies, output)) = (io::pipe()?, io::pipe()?);
         let [program, arguments @ ..] = words else { return Err(io::ErrorKind::NotFound.into()) };
         // In a group of its own, Ctrl-C does not reach it.
-        let child =
-            Command::new(program).args(arguments).arg(WORKER_ARGUMENT).stdin(input).stdout(output).process_group(0).spawn()?;
+        let child = Command::new(program)
+            .args(arguments)
+            .arg(WORKER_ARGUMENT)
+            .stdin(input)
+            .stdout(output)
+            .process_group(0)
+            .spawn()?;
         Link::greet(requests, replies, Some(child))
     }
 
@@ -69,7 +74,7 @@ impl Link {
         std::thread::spawn(move || {
             let mut greeting = [0; GREETING.len()];
             let greeted = from.read_exact(&mut greeting).is_ok() && greeting == GREETING.as_bytes();
-            if greeted && sender.send(Ok(Vec::new())).is_ok() {
+            if greeted && sender.send(Ok(Findings::default())).is_ok() {
                 while receive(&mut from).is_ok_and(|reply| sender.send(reply).is_ok()) {}
             }
         });
@@ -96,7 +101,7 @@ impl Link {
             Err(Failure { error: Error::Worker(what.into()), fatal: true })
         };
         let replies = (0..std::mem::take(&mut self.unanswered)).map(|_| self.replies.recv_timeout(REPLY_PATIENCE));
-        replies.map(|reply| reply.unwrap_or_else(lost)).try_fold(Vec::new(), |_, reply| reply)
+        replies.map(|reply| reply.unwrap_or_else(lost)).try_fold(Findings::default(), |_, reply| reply)
     }
 
     /// Frees the bench's memory, and keeps the link a while for the next one.

@@ -2,12 +2,14 @@
 //!
 //! Kernels are compiled here and run in a child process, so that one that faults or hangs costs only itself.
 
+mod inputs;
 mod link;
 mod protocol;
 mod rig;
 mod tools;
 mod worker;
 
+pub use inputs::{Accuracy, Inputs};
 pub use link::offer_command;
 pub use worker::{WORKER_ARGUMENT, serve};
 
@@ -15,7 +17,7 @@ use crate::compile::{Compiled, Compiler};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use link::Link;
-use protocol::{Request, Setup};
+use protocol::{Findings, Request, Setup};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -31,7 +33,9 @@ const MOST_RESTARTS: usize = 5;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Trial {
     /// Its outputs were right.
-    Timed { us: f64 },
+    Timed {
+        us: f64,
+    },
     Wrong(String),
     /// It did not compile, faulted or hung.
     Failed(String),
@@ -92,7 +96,7 @@ impl Bench {
         })
     }
 
-    /// Checks each plan, also for identical bits, and times the right ones against each other.
+    /// Checks each plan, also on harsher inputs and for identical bits, and times the right ones against each other.
     pub fn race(&mut self, plans: &[Plan]) -> Vec<Trial> {
         self.compiler.prepare(plans);
         let mut trials = vec![Trial::Timed { us: 0.0 }; plans.len()];
@@ -110,6 +114,12 @@ impl Bench {
             }
         }
         trials
+    }
+
+    /// The plan's errors beside those of op-by-op evaluation, for each kind of inputs and each output.
+    pub fn accuracy(&mut self, plan: &Plan) -> Result<Vec<Accuracy>> {
+        let compiled = self.compiler.collect(plan)?;
+        self.ask(&Request::Measure(compiled)).map(|findings| findings.accuracy)
     }
 
     /// The plan's machine code, which is at hand if it was a candidate.
@@ -139,7 +149,7 @@ impl Bench {
         }
     }
 
-    fn ask(&mut self, request: &Request) -> Result<Vec<Trial>> {
+    fn ask(&mut self, request: &Request) -> Result<Findings> {
         self.await_start();
         let mut link = self.link.take().map_or_else(|| self.restart(), Ok)?;
         let reply = link.ask(request);
@@ -161,9 +171,11 @@ fn set_up(link: &mut Link, setup: &Setup) -> Result<()> {
     link.ask(&Request::Setup(Box::new(setup.clone()))).map(drop).map_err(|failure| failure.error)
 }
 
-fn nth(reply: &Result<Vec<Trial>>, position: usize) -> Trial {
+fn nth(reply: &Result<Findings>, position: usize) -> Trial {
     match reply {
-        Ok(trials) => trials.get(position).cloned().unwrap_or_else(|| Trial::Failed("it was not timed".into())),
+        Ok(Findings { trials, .. }) => {
+            trials.get(position).cloned().unwrap_or_else(|| Trial::Failed("it was not timed".into()))
+        }
         Err(error) => Trial::Failed(error.to_string()),
     }
 }

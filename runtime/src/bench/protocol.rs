@@ -1,7 +1,7 @@
 //! What a bench and its timing process say to each other: a greeting, then one reply for each request.
 
 use super::Trial;
-use super::tools::Distribution;
+use super::inputs::{Accuracy, Distribution};
 use crate::compile::{Compiled, Cubin};
 use crate::error::Error;
 use serde::de::DeserializeOwned;
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use std::io::{self, Read, Write};
 
 /// The last number changes whenever a message does.
-pub(super) const GREETING: &str = concat!("superopt ", env!("CARGO_PKG_VERSION"), " timing process 1\n");
+pub(super) const GREETING: &str = concat!("superopt ", env!("CARGO_PKG_VERSION"), " timing process 2\n");
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Setup {
@@ -30,6 +30,7 @@ pub(super) enum Request {
     Screen(Compiled),
     Enter(Compiled),
     Race,
+    Measure(Compiled),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -39,7 +40,13 @@ pub(super) struct Failure {
     pub fatal: bool,
 }
 
-pub(super) type Reply = Result<Vec<Trial>, Failure>;
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Findings {
+    pub trials: Vec<Trial>,
+    pub accuracy: Vec<Accuracy>,
+}
+
+pub(super) type Reply = Result<Findings, Failure>;
 
 pub(super) fn send(to: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
     let bytes = postcard::to_stdvec(message).map_err(io::Error::other)?;

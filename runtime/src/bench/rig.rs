@@ -1,8 +1,9 @@
 //! What the timing process holds on the GPU: sets of inputs and outputs, the right answer, and the finalists.
 
-use super::protocol::Setup;
-use super::tools::{Distribution, Exact, Tools};
 use super::Trial;
+use super::inputs::{Accuracy, Distribution, Inputs};
+use super::protocol::Setup;
+use super::tools::{Exact, Tools};
 use crate::compile::Compiled;
 use crate::driver::{Context, Entered, Memory, Replay, Stream};
 use crate::error::{Error, Result};
@@ -60,6 +61,12 @@ struct Runner {
     calls: u64,
 }
 
+/// The right outputs for one kind of inputs, and how far op-by-op evaluation is from them.
+struct Answer {
+    exact: Vec<Exact>,
+    op_by_op: Vec<Errors>,
+}
+
 pub(super) struct Rig {
     finalists: Vec<Runner>,
     stream: Stream,
@@ -73,8 +80,8 @@ pub(super) struct Rig {
     outputs: Sets,
     /// The last is in use. Smaller ones stay while a finalist's replay may point into them.
     workspaces: Vec<Memory>,
-    exact: Vec<Exact>,
-    allowed: Vec<Errors>,
+    /// One for each of `Inputs::ALL`.
+    answers: Vec<Answer>,
     /// How long op-by-op evaluation takes, which no candidate should exceed by much.
     plain_call: Option<Duration>,
     best_us: f64,
@@ -102,57 +109,71 @@ impl Rig {
             outputs: Sets::new(&outputs, sets)?,
             signature: (inputs, outputs),
             workspaces: Vec::new(),
-            exact: Vec::new(),
-            allowed: Vec::new(),
+            answers: Vec::new(),
             plain_call: None,
             best_us: f64::INFINITY,
             _entered: entered,
         };
-        rig.sample()?;
-        rig.find_answer(exact, op_by_op)?;
+        rig.reserve(exact.workspace_bytes.max(op_by_op.workspace_bytes))?;
+        let (exact, op_by_op) = (Loaded::new(exact, ordinal)?, rig.load(op_by_op)?);
+        for inputs in Inputs::ALL {
+            let answer = rig.answer(inputs, &exact, &op_by_op)?;
+            rig.answers.push(answer);
+        }
+        rig.workspaces.clear();
+        rig.sample(Inputs::Sampled, sets)?;
         Ok(rig)
     }
 
-    fn sample(&self) -> Result<()> {
+    /// Draws the first `sets` sets afresh. A set gets the same values each time.
+    fn sample(&self, inputs: Inputs, sets: u64) -> Result<()> {
         let mut seeds = fastrand::Rng::with_seed(self.seed);
-        for ((tensor, address), &law) in self.signature.0.iter().zip(self.inputs.addresses(0)).zip(&self.distributions) {
-            let copies = [address, self.sets, self.inputs.stride];
+        for ((tensor, address), &law) in self.signature.0.iter().zip(self.inputs.addresses(0)).zip(&self.distributions)
+        {
+            let law = if tensor.constant { law } else { inputs.change(law) };
             // SAFETY: `inputs` was laid out for these tensors.
-            unsafe { self.tools.sample(&self.stream, tensor, copies, law, seeds.u64(..)) }?;
+            unsafe {
+                self.tools.sample(&self.stream, tensor, [address, sets, self.inputs.stride], law, seeds.u64(..))
+            }?;
         }
-        Ok(())
+        // A kernel may read constants ahead of earlier work in the stream.
+        self.stream.wait(Duration::MAX)
     }
 
-    fn find_answer(&mut self, exact: Compiled, op_by_op: Compiled) -> Result<()> {
-        let memory = |tensor: &Tensor| Memory::new(tensor.bytes()).map(Exact::new);
-        self.exact = exact.outputs.iter().map(memory).collect::<Result<_>>()?;
-        let outputs: Vec<u64> = self.exact.iter().map(|exact| exact.memory.address).collect();
-        let workspace = self.reserve(exact.workspace_bytes.max(op_by_op.workspace_bytes))?;
-        let pointers = Pointers { inputs: &self.inputs.addresses(0), outputs: &outputs, workspace };
-        // SAFETY: the outputs and the workspace were just made for this plan, which has the graph's inputs.
-        unsafe { Loaded::new(exact, self.ordinal)?.launch(pointers, self.stream.0.cast()) }?;
-
-        let plain = self.load(op_by_op)?;
-        self.plain_call = Some(Duration::from_secs_f64(1e-6 * self.call_once(&plain, 0)?));
-        let baselines = self.errors()?.into_iter().zip(&self.signature.1);
-        self.allowed = baselines.map(|(errors, tensor)| errors.allowance(tensor.dtype)).collect();
-        self.workspaces.clear();
-        Ok(())
+    /// The workspace must have room for both plans.
+    fn answer(&mut self, inputs: Inputs, wide: &Loaded, plain: &Loaded) -> Result<Answer> {
+        self.sample(inputs, 1)?;
+        let memory = |tensor: &Tensor| Memory::new(tensor.bytes()).map(|memory| Exact::new(memory, inputs.is_harsh()));
+        let mut exact = wide.plan.outputs.iter().map(memory).collect::<Result<Vec<_>>>()?;
+        let outputs: Vec<u64> = exact.iter().map(|exact| exact.memory.address).collect();
+        let pointers = Pointers { inputs: &self.inputs.addresses(0), outputs: &outputs, workspace: self.workspace() };
+        // SAFETY: the outputs were just made for this plan, which has the graph's inputs.
+        unsafe { wide.launch(pointers, self.stream.0.cast()) }?;
+        self.stream.wait(Duration::MAX)?;
+        let us = self.call_once(plain, 0)?;
+        self.plain_call.get_or_insert(Duration::from_secs_f64(1e-6 * us));
+        Ok(Answer { op_by_op: self.errors(&mut exact)?, exact })
     }
 
-    fn reserve(&mut self, bytes: u64) -> Result<u64> {
-        if let Some(workspace) = self.workspaces.last().filter(|workspace| workspace.bytes >= bytes) {
-            return Ok(workspace.address);
+    fn workspace(&self) -> u64 {
+        self.workspaces.last().map_or(0, |workspace| workspace.address)
+    }
+
+    fn reserve(&mut self, bytes: u64) -> Result<()> {
+        if self.workspaces.last().is_none_or(|workspace| workspace.bytes < bytes) {
+            if self.finalists.is_empty() {
+                self.workspaces.clear();
+            }
+            self.workspaces.push(Memory::new(bytes)?);
         }
-        if self.finalists.is_empty() {
-            self.workspaces.clear();
-        }
-        Ok(self.workspaces.push_mut(Memory::new(bytes)?).address)
+        Ok(())
     }
 
     fn load(&mut self, plan: Compiled) -> Result<Loaded> {
         let same = |a: &[Tensor], b: &[Tensor]| {
-            a.iter().map(|tensor| (&tensor.shape, tensor.dtype)).eq(b.iter().map(|tensor| (&tensor.shape, tensor.dtype)))
+            a.iter()
+                .map(|tensor| (&tensor.shape, tensor.dtype))
+                .eq(b.iter().map(|tensor| (&tensor.shape, tensor.dtype)))
         };
         if !same(&plan.inputs, &self.signature.0) || !same(&plan.outputs, &self.signature.1) {
             return Err(Error::Argument("the plan's inputs and outputs are not the graph's".into()));
@@ -162,8 +183,9 @@ impl Rig {
     }
 
     fn call(&self, plan: &Loaded, set: u64) -> Result<()> {
-        let workspace = self.workspaces.last().map_or(0, |workspace| workspace.address);
-        let pointers = Pointers { inputs: &self.inputs.addresses(set), outputs: &self.outputs.addresses(set), workspace };
+        let workspace = self.workspace();
+        let pointers =
+            Pointers { inputs: &self.inputs.addresses(set), outputs: &self.outputs.addresses(set), workspace };
         // SAFETY: `load` held the plan against the sets, and made room for its workspace.
         unsafe { plan.launch(pointers, self.stream.0.cast()) }
     }
@@ -189,24 +211,48 @@ impl Rig {
         end.us_since(&start)
     }
 
-    fn errors(&mut self) -> Result<Vec<Errors>> {
-        let outputs = self.signature.1.iter().zip(self.outputs.addresses(0)).zip(&mut self.exact);
+    fn errors(&self, exact: &mut [Exact]) -> Result<Vec<Errors>> {
+        let outputs = self.signature.1.iter().zip(self.outputs.addresses(0)).zip(exact);
         // SAFETY: both were allocated for this output.
         outputs.map(|((tensor, got), exact)| unsafe { self.tools.errors(&self.stream, tensor, got, exact) }).collect()
     }
 
-    /// One call over poison, judged by its outputs.
-    fn check(&mut self, plan: &Loaded) -> Result<Trial> {
+    /// One call over poison on the first set, which must hold these inputs: its time, and each output's errors.
+    fn judge(&mut self, plan: &Loaded, inputs: Inputs) -> Result<(f64, Vec<Accuracy>)> {
         self.poison_outputs(1)?;
         let us = self.call_once(plan, 0)?;
-        for ((errors, &allowed), tensor) in self.errors()?.into_iter().zip(&self.allowed).zip(&self.signature.1) {
-            if let Some(excess) = errors.beyond(allowed) {
-                // It may have written over the inputs too.
-                self.sample()?;
-                return Ok(Trial::Wrong(format!("output {:?} has {excess}", tensor.name)));
-            }
+        let mut exact = std::mem::take(&mut self.answers[inputs as usize].exact);
+        let errors = self.errors(&mut exact);
+        let answer = &mut self.answers[inputs as usize];
+        answer.exact = exact;
+        let accuracy = |((error, &op_by_op), tensor): ((Errors, &Errors), &Tensor)| {
+            let allowed = inputs.allowance(op_by_op, tensor.dtype);
+            Accuracy { inputs, output: tensor.name.clone(), error, op_by_op, allowed }
+        };
+        Ok((us, errors?.into_iter().zip(&answer.op_by_op).zip(&self.signature.1).map(accuracy).collect()))
+    }
+
+    /// One call, judged by its outputs.
+    fn check(&mut self, plan: &Loaded) -> Result<Trial> {
+        let (us, accuracy) = self.judge(plan, Inputs::Sampled)?;
+        let Some(excess) = accuracy.iter().find_map(Accuracy::excess) else { return Ok(Trial::Timed { us }) };
+        // It may have written over the inputs too.
+        self.sample(Inputs::Sampled, self.sets)?;
+        Ok(Trial::Wrong(excess))
+    }
+
+    fn accuracy(&mut self, plan: &Loaded) -> Result<Vec<Accuracy>> {
+        let mut accuracy = Vec::new();
+        for inputs in Inputs::ALL {
+            self.sample(inputs, 1)?;
+            accuracy.extend(self.judge(plan, inputs)?.1);
         }
-        Ok(Trial::Timed { us })
+        self.sample(Inputs::Sampled, 1).map(|()| accuracy)
+    }
+
+    pub fn measure(&mut self, plan: Compiled) -> Result<Vec<Accuracy>> {
+        let plan = self.load(plan)?;
+        self.accuracy(&plan)
     }
 
     fn runner(&self, plan: &Loaded, long_calls: bool) -> Result<Runner> {
@@ -242,13 +288,16 @@ impl Rig {
         Ok(Trial::Timed { us })
     }
 
-    /// Makes the plan a finalist, if it is right and its replays write the same bits as single calls do.
+    /// Makes the plan a finalist, if it is right on all kinds of inputs and its replays write the same bits as single calls do.
     pub fn enter(&mut self, plan: Compiled) -> Result<Trial> {
         let plan = self.load(plan)?;
         let runner = match self.check(&plan)? {
             Trial::Timed { us } => self.runner(&plan, us > LONG_RACE_CALL_US)?,
             wrong => return Ok(wrong),
         };
+        if let Some(excess) = self.accuracy(&plan)?.iter().find_map(Accuracy::excess) {
+            return Ok(Trial::Wrong(excess));
+        }
         self.poison_outputs(self.sets)?;
         (0..self.sets).try_for_each(|set| self.call_once(&plan, set).map(drop))?;
         let singly = self.tools.digest(&self.stream, &self.outputs.memory)?;

@@ -28,12 +28,16 @@ __device__ float widen(unsigned short bits, Type type) {
   return value;
 }
 
+__device__ float round_to(float value, Type type) { return type == F32 ? value : widen(narrow(value, type), type); }
+
 struct Sample {
   char* data;
   Type type;
   u64 elements, copies, stride_bytes, seed;
   double mean, deviation;
   u64 low, range;
+  // Each row of floats starts with this many -inf.
+  u64 row_length, prefix;
 };
 
 extern "C" __global__ void __launch_bounds__(1024) sample(const Sample s) {
@@ -42,7 +46,8 @@ extern "C" __global__ void __launch_bounds__(1024) sample(const Sample s) {
     for (u64 i = first_thread(); i < s.elements; i += all_threads()) {
       const u64 bits = draw(s.seed, copy * s.elements + i);
       const float radius = sqrtf(-2.0f * logf(((unsigned)(bits >> 40) + 1) * 0x1p-24f));
-      const float real = (float)s.mean + (float)s.deviation * radius * cospif(((unsigned)bits >> 8) * 0x1p-23f);
+      float real = (float)s.mean + (float)s.deviation * radius * cospif(((unsigned)bits >> 8) * 0x1p-23f);
+      if (s.prefix && i % s.row_length < s.prefix) real = __uint_as_float(0xff800000);
       const u64 integer = s.low + __umul64hi(bits, s.range);
       if (s.type == F32) ((float*)data)[i] = real;
       else if (s.type <= BF16) ((unsigned short*)data)[i] = narrow(real, s.type);
@@ -65,6 +70,8 @@ struct Compare {
   Type type;
   u64 elements, row_length, lanes;
   double typical_size;
+  // Leaves out elements whose exact value is not finite, or nearly overflows.
+  u64 finite_only;
   Totals* totals;
 };
 
@@ -77,7 +84,8 @@ __device__ void add_element(const Compare& c, u64 i, double& size, double& miss)
   }
   const float exact = ((const float*)c.exact)[i];
   const float got = c.type == F32 ? ((const float*)c.got)[i] : widen(((const unsigned short*)c.got)[i], c.type);
-  const float rounded = c.type == F32 ? exact : widen(narrow(exact, c.type), c.type);
+  if (c.finite_only && !isfinite(round_to(2 * exact, c.type))) return;
+  const float rounded = round_to(exact, c.type);
   if (isfinite(rounded)) size += (double)exact * exact;
   if (isfinite(rounded) && isfinite(got)) miss += ((double)got - exact) * ((double)got - exact);
   else if (got != rounded && !(isnan(got) && isnan(rounded))) miss = __longlong_as_double(0x7ff0000000000000ll);

@@ -1,13 +1,12 @@
 //! Sampling, comparing and hashing on the GPU, where the tensors are: the host side of `tools.cu`.
 
+use super::inputs::Distribution;
 use crate::compile::{Cubin, Grid};
 use crate::driver::{Context, Memory, Stream};
 use crate::error::Result;
 use crate::launch::Function;
-use serde::{Deserialize, Serialize};
 use superopt_graph::compare::Errors;
 use superopt_graph::dtype::{DType, Kind};
-use superopt_graph::graph::Sample;
 use superopt_graph::program::Tensor;
 
 pub(super) const SOURCE: &str = include_str!("tools.cu");
@@ -20,29 +19,18 @@ const PIECE: u64 = 1024;
 /// The least squared size of a typical row.
 const TINY: f64 = 1e-60;
 
-/// The fields of `Sample` in `tools.cu` that say what to draw.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Distribution([u64; 4]);
-
-impl From<Sample> for Distribution {
-    fn from(sample: Sample) -> Self {
-        Distribution(match sample {
-            Sample::Normal { mean, std } => [mean.to_bits(), std.to_bits(), 0, 0],
-            Sample::Integers { low, high } => [0, 0, low as u64, high.abs_diff(low)],
-        })
-    }
-}
-
 /// An output as it should be. Floats are in f32.
 pub(super) struct Exact {
     pub memory: Memory,
     /// The mean over rows of their squared norm, which the first comparison finds.
     typical_size: Option<f64>,
+    /// Elements that are not finite, or nearly overflow, are left out of comparisons.
+    finite_only: bool,
 }
 
 impl Exact {
-    pub fn new(memory: Memory) -> Self {
-        Exact { memory, typical_size: None }
+    pub fn new(memory: Memory, finite_only: bool) -> Self {
+        Exact { memory, typical_size: None, finite_only }
     }
 }
 
@@ -56,7 +44,12 @@ pub(super) struct Tools {
 impl Tools {
     pub fn new(context: Context, cubin: &Cubin) -> Result<Tools> {
         let load = |name| Function::load(context, cubin, name, GRID);
-        Ok(Tools { sample: load("sample")?, compare: load("compare")?, digest: load("digest")?, totals: Memory::new(32)? })
+        Ok(Tools {
+            sample: load("sample")?,
+            compare: load("compare")?,
+            digest: load("digest")?,
+            totals: Memory::new(32)?,
+        })
     }
 
     /// Fills `copies` tensors, `stride` bytes apart, each with other values.
@@ -68,10 +61,13 @@ impl Tools {
         stream: &Stream,
         tensor: &Tensor,
         [address, copies, stride]: [u64; 3],
-        Distribution([mean, deviation, low, range]): Distribution,
+        law: Distribution,
         seed: u64,
     ) -> Result<()> {
-        let fields = [address, code(tensor.dtype), tensor.elements(), copies, stride, seed, mean, deviation, low, range];
+        let (dtype, elements, row) = (code(tensor.dtype), tensor.elements(), *tensor.shape.last().unwrap_or(&1));
+        let (mean, deviation, low) = (law.mean.to_bits(), law.deviation.to_bits(), law.low as u64);
+        let prefix = if law.infinite_prefixes { row / 2 } else { 0 };
+        let fields = [address, dtype, elements, copies, stride, seed, mean, deviation, low, law.range, row, prefix];
         // SAFETY: the fields are those of `Sample`, and the caller vouches for the memory.
         unsafe { launch(self.sample, fields, stream) }
     }
@@ -90,8 +86,9 @@ impl Tools {
         let by_block = rows < FEW_ROWS && row_length > PIECE;
         let lanes = if by_block { GRID.threads.into() } else { (row_length / 4).clamp(1, 32).next_power_of_two() };
         let totals = |typical: f64| {
-            let (dtype, exact, totals) = (code(tensor.dtype), exact.memory.address, self.totals.address);
-            let fields = [got, exact, dtype, elements, row_length, lanes, typical.to_bits(), totals];
+            let (dtype, finite_only, exact) = (code(tensor.dtype), exact.finite_only.into(), exact.memory.address);
+            let fields =
+                [got, exact, dtype, elements, row_length, lanes, typical.to_bits(), finite_only, self.totals.address];
             // SAFETY: the fields are those of `Compare`, and the caller vouches for the memory.
             unsafe { self.totals(self.compare, fields, stream) }.map(|words| words.map(f64::from_bits))
         };
@@ -148,6 +145,7 @@ mod tests {
     use std::io::Write;
     use superopt_graph::array::Array;
     use superopt_graph::compare;
+    use superopt_graph::graph::Sample;
     use superopt_graph::scalar::Scalar;
 
     fn on_gpu(test: impl FnOnce(&Tools, &Stream)) {
@@ -173,11 +171,14 @@ mod tests {
 
     #[test]
     fn errors_are_those_that_the_host_finds() {
-        let shapes: [&[u64]; 8] = [&[], &[0, 3], &[5000], &[700, 1], &[33, 13], &[3, 4099], &[2, 9, 300], &[20000, 130]];
+        let shapes: [&[u64]; 8] =
+            [&[], &[0, 3], &[5000], &[700, 1], &[33, 13], &[3, 4099], &[2, 9, 300], &[20000, 130]];
         let specials = [(1.0, 1.0), (f64::NAN, f64::NAN), (f64::NAN, 1.0), (1.0, f64::INFINITY), (9.0, 1.0)];
         on_gpu(|tools, stream| {
             let mut rng = fastrand::Rng::with_seed(3);
-            for (number, (shape, dtype)) in shapes.iter().flat_map(|shape| DType::ALL.map(|dtype| (shape, dtype))).enumerate() {
+            for (number, (shape, dtype)) in
+                shapes.iter().flat_map(|shape| DType::ALL.map(|dtype| (shape, dtype))).enumerate()
+            {
                 let tensor = tensor(shape, dtype);
                 let mut pair = || Some(rng.f64() * 6.0).map(|value| (value + rng.f64() * 0.05, value));
                 let mut pairs: Vec<_> = std::iter::from_fn(&mut pair).take(tensor.elements() as usize).collect();
@@ -185,7 +186,8 @@ mod tests {
                 let got = Array::from_values(shape.to_vec(), dtype, pairs.iter().map(|pair| Scalar::real(pair.0)));
                 let wide = if dtype.is_half() { DType::F32 } else { dtype };
                 let exact = Array::from_values(shape.to_vec(), wide, pairs.iter().map(|pair| Scalar::real(pair.1)));
-                let (on_device, mut answer) = (stream.upload(&got.bytes).unwrap(), Exact::new(stream.upload(&exact.bytes).unwrap()));
+                let (on_device, mut answer) =
+                    (stream.upload(&got.bytes).unwrap(), Exact::new(stream.upload(&exact.bytes).unwrap(), false));
                 // SAFETY: both were just uploaded.
                 let found = unsafe { tools.errors(stream, &tensor, on_device.address, &mut answer) }.unwrap();
                 let wanted = compare::errors(&got, &exact);
@@ -201,7 +203,8 @@ mod tests {
         let (normal, integers) = (Sample::Normal { mean: 3.0, std: 0.5 }, Sample::Integers { low: -5, high: 3 });
         on_gpu(|tools, stream| {
             for dtype in [DType::F32, DType::F16, DType::Bf16, DType::I64, DType::I32, DType::I8] {
-                let (law, mean, variance) = if dtype.kind() == Kind::Real { (normal, 3.0, 0.25) } else { (integers, -1.5, 5.25) };
+                let (law, mean, variance) =
+                    if dtype.kind() == Kind::Real { (normal, 3.0, 0.25) } else { (integers, -1.5, 5.25) };
                 let tensor = tensor(&[300_000], dtype);
                 let memory = Memory::new(2 * tensor.bytes()).unwrap();
                 // SAFETY: there is room for two copies.

@@ -1,7 +1,7 @@
 //! The timing process: it answers requests until its input ends.
 
 use super::Trial;
-use super::protocol::{Failure, GREETING, Request, receive, send};
+use super::protocol::{Failure, Findings, GREETING, Request, receive, send};
 use super::rig::Rig;
 use crate::driver::Context;
 use crate::error::{Error, Result};
@@ -40,19 +40,19 @@ pub(super) fn answer(requests: impl Iterator<Item = Request>, mut replies: impl 
     Ok(())
 }
 
-fn handle(rig: &mut Option<Rig>, request: Request) -> Result<Vec<Trial>> {
+fn handle(rig: &mut Option<Rig>, request: Request) -> Result<Findings> {
+    let mut findings = Findings::default();
     match (request, &mut *rig) {
         (Request::Reset(ordinal), _) => {
             *rig = None;
-            Context::primary(ordinal).map(|_| Vec::new())
+            Context::primary(ordinal)?;
         }
-        (Request::Setup(setup), _) => {
-            *rig = Some(Rig::new(*setup)?);
-            Ok(Vec::new())
-        }
-        (Request::Screen(plan), Some(rig)) => Ok(vec![rig.screen(plan)?]),
-        (Request::Enter(plan), Some(rig)) => Ok(vec![rig.enter(plan)?]),
-        (Request::Race, Some(rig)) => Ok(rig.race()?.into_iter().map(|us| Trial::Timed { us }).collect()),
-        (_, None) => Err(Error::Worker("was not set up".into())),
+        (Request::Setup(setup), _) => *rig = Some(Rig::new(*setup)?),
+        (Request::Screen(plan), Some(rig)) => findings.trials.push(rig.screen(plan)?),
+        (Request::Enter(plan), Some(rig)) => findings.trials.push(rig.enter(plan)?),
+        (Request::Race, Some(rig)) => findings.trials.extend(rig.race()?.into_iter().map(|us| Trial::Timed { us })),
+        (Request::Measure(plan), Some(rig)) => findings.accuracy = rig.measure(plan)?,
+        (_, None) => return Err(Error::Worker("was not set up".into())),
     }
+    Ok(findings)
 }
