@@ -2,27 +2,73 @@
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::tensor::{Tensor, TensorSpec};
+use std::collections::BTreeMap;
+use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
-use superopt_graph::Precision;
 use superopt_graph::array::Array;
+use superopt_graph::graph::Value;
+use superopt_graph::onnx::{self, Sizes};
+use superopt_graph::{Precision, tensor_file};
 
 /// A valid graph of tensor operators. Load it from a file, or `parse` it from text in the graph format.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Graph {
     pub(crate) inner: Arc<superopt_graph::Graph>,
+    weights: Arc<BTreeMap<String, Tensor>>,
 }
 
 impl Graph {
-    /// Reads a graph file.
+    /// Reads a graph file or an ONNX model.
     pub fn load(path: impl AsRef<Path>) -> Result<Graph> {
-        let path = path.as_ref();
-        superopt_graph::load(path).map(Graph::new).map_err(|error| Error::from_graph(error).in_file(path))
+        Graph::load_with_dims(path, &[])
+    }
+
+    /// As [`load`](Self::load), with numbers for the named sizes that an ONNX model leaves open.
+    pub fn load_with_dims(path: impl AsRef<Path>, dims: &[(&str, u64)]) -> Result<Graph> {
+        let named = dims.iter().map(|&(name, size)| (name.into(), size)).collect();
+        Graph::read(path.as_ref(), &Sizes { named, ..Sizes::default() })
+    }
+
+    pub(crate) fn read(path: &Path, sizes: &Sizes) -> Result<Graph> {
+        let graph = match sizes.named.keys().next() {
+            _ if onnx::is_model(path) => onnx::load(path, sizes).map(|m| Graph::new(m.graph).with_weights(m.weights)),
+            Some(name) => {
+                let cause = format!("the graph has no size called {name:?}");
+                Err(superopt_graph::Error::new(superopt_graph::ErrorKind::Name, cause))
+            }
+            None => superopt_graph::load(path).map(Graph::new),
+        };
+        graph.map_err(|error| Error::from_graph(error).in_file(path))
     }
 
     pub(crate) fn new(graph: superopt_graph::Graph) -> Graph {
-        Graph { inner: Arc::new(graph) }
+        Graph { inner: Arc::new(graph), weights: Arc::default() }
+    }
+
+    fn with_weights(self, weights: impl IntoIterator<Item = (String, Array)>) -> Graph {
+        Graph { weights: Arc::new(weights.into_iter().map(|(name, array)| (name, Tensor(array))).collect()), ..self }
+    }
+
+    /// The value of a constant input, if the graph came with it, as one from an ONNX model does.
+    pub fn weight(&self, input: &str) -> Option<&Tensor> {
+        self.weights.get(input)
+    }
+
+    /// The weights as a safetensors file, if there are any.
+    pub(crate) fn weights_file(&self) -> Result<Option<Vec<u8>>> {
+        let weights = self.inner.input_values().filter_map(|value| Some((value, &self.weight(&value.name)?.0)));
+        let (values, arrays): (Vec<_>, Vec<_>) = weights.unzip();
+        (!values.is_empty()).then(|| tensor_file::encode(values, arrays).map_err(Error::from_graph)).transpose()
+    }
+
+    /// The graph with the values of all its constant inputs, from a safetensors file.
+    pub(crate) fn with_weights_from(self, path: &Path) -> Result<Graph> {
+        let constants = self.inner.inputs().iter().filter(|input| input.constant);
+        let values: Vec<Value> = constants.map(|input| self.inner.value(input.value).clone()).collect();
+        let arrays = tensor_file::read(path, &values).map_err(Error::from_graph)?;
+        Ok(self.with_weights(values.into_iter().map(|value| value.name).zip(arrays)))
     }
 
     /// Its name, which the generated C functions take theirs from.
@@ -69,6 +115,12 @@ impl Graph {
             }
         }
         Ok(inputs.iter().map(|tensor| tensor.0.clone()).collect())
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Graph").field("name", &self.name()).finish_non_exhaustive()
     }
 }
 

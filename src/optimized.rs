@@ -15,6 +15,7 @@ use superopt_runtime::{Accuracy, Compiled};
 use superopt_search::Outcome;
 
 const GRAPH_FILE: &str = "input.graph.json";
+const WEIGHTS_FILE: &str = "weights.safetensors";
 const PLAN_FILE: &str = "plan.bin";
 
 /// What the cache and an output folder keep of a search.
@@ -91,31 +92,36 @@ impl Optimized {
 
     /// The text of `report.json`.
     pub fn report_json(&self) -> String {
-        report::json(self, &self.files())
+        report::json(self, &self.files().unwrap_or_default())
     }
 
     /// Writes the output folder, whole or not at all, and never over a file that superopt did not write.
     pub fn write(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let files = self.files();
+        let files = self.files()?;
         folder::write(folder.as_ref(), &files, &report::json(self, &files))
     }
 
     /// The files of the output folder, apart from the report.
-    fn files(&self) -> Vec<(&'static str, Vec<u8>)> {
+    fn files(&self) -> Result<Vec<(&'static str, Vec<u8>)>> {
         let graph = self.graph.to_json();
-        vec![
+        let mut files = vec![
             ("kernel.cu", self.cuda_source().into()),
             ("kernel.h", cuda::header(&self.found.outcome.plan, self.graph.name()).into()),
             (PLAN_FILE, sealed::seal(&(&graph, &*self.found)).unwrap_or_default()),
             (GRAPH_FILE, graph.into()),
-        ]
+        ];
+        files.extend(self.graph.weights_file()?.map(|bytes| (WEIGHTS_FILE, bytes)));
+        Ok(files)
     }
 
     /// Reads an output folder back. One that another version of superopt wrote is optimized afresh from its graph.
     pub fn read(folder: impl AsRef<Path>) -> Result<Optimized> {
         let folder = folder.as_ref();
         let options = report::options(folder)?;
-        let graph = Graph::load(folder.join(GRAPH_FILE))?;
+        let mut graph = Graph::load(folder.join(GRAPH_FILE))?;
+        if report::Manifest::read(folder)?.files.contains_key(WEIGHTS_FILE) {
+            graph = graph.with_weights_from(&folder.join(WEIGHTS_FILE))?;
+        }
         let sealed = std::fs::read(folder.join(PLAN_FILE)).unwrap_or_default();
         match sealed::unseal::<(String, Found)>(&sealed).filter(|(text, _)| *text == graph.to_json()) {
             Some((_, found)) => Ok(Optimized::new(&graph, found, false)),

@@ -142,6 +142,12 @@ impl From<ValueId> for Operand {
     }
 }
 
+impl From<Scalar> for Operand {
+    fn from(number: Scalar) -> Self {
+        Self::Number(number)
+    }
+}
+
 impl From<f64> for Operand {
     fn from(number: f64) -> Self {
         Self::Number(Scalar::real(number))

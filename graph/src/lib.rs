@@ -1,6 +1,7 @@
 //! Internal to superopt: the shared representations, import and the reference interpreter.
 
 pub mod array;
+mod build;
 pub mod compare;
 pub mod derivation;
 pub mod dtype;
@@ -16,6 +17,7 @@ pub mod launch;
 pub mod limits;
 pub mod lower;
 pub mod normalise;
+pub mod onnx;
 pub mod op;
 pub mod parse;
 pub mod print;

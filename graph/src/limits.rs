@@ -17,3 +17,8 @@ pub const LITERAL_ELEMENTS: u64 = 1 << 16;
 pub const EINSUM_OPERANDS: usize = 16;
 /// A window's kernel, stride, padding and dilation along one axis.
 pub const WINDOW: u64 = 1 << 20;
+/// An ONNX file without its external data, which is also all that protocol buffers allow.
+pub const MODEL_BYTES: u64 = 2 << 30;
+/// The elements, of operands and result together, of a node that import evaluates, and of all such nodes.
+pub const FOLDED_ELEMENTS: u64 = 1 << 16;
+pub const FOLDED_IN_ALL: u64 = 1 << 26;

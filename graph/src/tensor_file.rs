@@ -28,33 +28,63 @@ fn stored_type(dtype: DType) -> Dtype {
 
 /// The arrays for `wanted`, such as `graph.input_values()`, in that order.
 pub fn read<'a>(path: &Path, wanted: impl IntoIterator<Item = &'a Value>) -> Result<Vec<Array>> {
-    let place = path.display();
-    let bytes =
-        std::fs::read(path).map_err(|cause| Error::new(ErrorKind::Io, format!("cannot read {place}: {cause}")))?;
-    let file = SafeTensors::deserialize(&bytes)
-        .map_err(|cause| Error::new(ErrorKind::Syntax, format!("{place} is not a safetensors file: {cause}")))?;
-    let array = |value: &Value| {
-        let name = quoted(&value.name);
-        let Ok(view) = file.tensor(&value.name) else {
-            let mut names = file.names();
-            names.sort_unstable();
-            fail!(Name, "{place} has no tensor called {name}{}", nearest(&value.name, names));
+    TensorFile::open(path)?.arrays(wanted)
+}
+
+/// A file in memory.
+pub struct TensorFile {
+    place: String,
+    bytes: Vec<u8>,
+}
+
+impl TensorFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        let place = path.display().to_string();
+        let unreadable = |cause| Error::new(ErrorKind::Io, format!("cannot read {place}: {cause}"));
+        Ok(TensorFile { bytes: std::fs::read(path).map_err(unreadable)?, place })
+    }
+
+    fn parsed(&self) -> Result<SafeTensors<'_>> {
+        SafeTensors::deserialize(&self.bytes).map_err(|cause| {
+            Error::new(ErrorKind::Syntax, format!("{} is not a safetensors file: {cause}", self.place))
+        })
+    }
+
+    pub fn shapes(&self) -> Result<BTreeMap<String, Vec<u64>>> {
+        Ok(self.parsed()?.iter().map(|(name, view)| (name.into(), shape_of(&view))).collect())
+    }
+
+    pub fn arrays<'a>(&self, wanted: impl IntoIterator<Item = &'a Value>) -> Result<Vec<Array>> {
+        let (file, place) = (self.parsed()?, &self.place);
+        let array = |value: &Value| {
+            let name = quoted(&value.name);
+            let Ok(view) = file.tensor(&value.name) else {
+                let mut names = file.names();
+                names.sort_unstable();
+                fail!(Name, "{place} has no tensor called {name}{}", nearest(&value.name, names));
+            };
+            let Some(dtype) = DType::ALL.into_iter().find(|&dtype| stored_type(dtype) == view.dtype()) else {
+                fail!(Type, "the graph needs {name} as {}, and {place} has it as {}", value.dtype, view.dtype());
+            };
+            let mut array = Array { shape: shape_of(&view), dtype, bytes: view.data().to_vec() };
+            if dtype == DType::Bool {
+                array.bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+            }
+            value.accepts(&array).map(|()| array)
         };
-        let Some(dtype) = DType::ALL.into_iter().find(|&dtype| stored_type(dtype) == view.dtype()) else {
-            fail!(Type, "the graph needs {name} as {}, and {place} has it as {}", value.dtype, view.dtype());
-        };
-        let shape = view.shape().iter().map(|&extent| extent as u64).collect();
-        let mut array = Array { shape, dtype, bytes: view.data().to_vec() };
-        if dtype == DType::Bool {
-            array.bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
-        }
-        value.accepts(&array).map(|()| array)
-    };
-    wanted.into_iter().map(array).collect()
+        wanted.into_iter().map(array).collect()
+    }
+}
+
+fn shape_of(view: &TensorView) -> Vec<u64> {
+    view.shape().iter().map(|&extent| extent as u64).collect()
 }
 
 /// The bytes of a file. A name that repeats is stored once.
-pub fn encode<'a>(values: impl IntoIterator<Item = &'a Value>, arrays: &[Array]) -> Result<Vec<u8>> {
+pub fn encode<'a>(
+    values: impl IntoIterator<Item = &'a Value>,
+    arrays: impl IntoIterator<Item = &'a Array>,
+) -> Result<Vec<u8>> {
     let unfit = |cause| Error::new(ErrorKind::Limit, format!("cannot store the tensors as safetensors: {cause}"));
     let mut views = BTreeMap::new();
     for (value, array) in values.into_iter().zip(arrays) {
@@ -68,7 +98,7 @@ pub fn encode<'a>(values: impl IntoIterator<Item = &'a Value>, arrays: &[Array])
 }
 
 /// Writes the file whole or not at all. A name that repeats is written once.
-pub fn write<'a>(path: &Path, values: impl IntoIterator<Item = &'a Value>, arrays: &[Array]) -> Result<()> {
+pub fn write<'a>(path: &Path, values: impl IntoIterator<Item = &'a Value>, arrays: &'a [Array]) -> Result<()> {
     replace(path, &encode(values, arrays)?)
         .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot write {}: {cause}", path.display())))
 }

@@ -1,5 +1,6 @@
 //! The `superopt` command. It is public only for the binary and the Python package to call.
 
+mod dims;
 mod doctor;
 mod run;
 mod search;
@@ -9,6 +10,7 @@ pub use superopt_runtime::offer_nvrtc_folder;
 
 use crate::{Error, ErrorKind, Graph, Result, folder};
 use clap::{Parser, Subcommand};
+use dims::DimArguments;
 use search::SearchArguments;
 use std::ffi::OsString;
 use std::io::Write;
@@ -28,12 +30,14 @@ const BAD_INPUT: u8 = 2;
 struct Arguments {
     #[command(subcommand)]
     command: Option<Command>,
-    /// The graph file to optimize
+    /// The graph file or ONNX model to optimize
     #[arg(required = true)]
     graph: Option<PathBuf>,
     /// The folder to write [default: out/NAME]
     #[arg(short, long, value_name = "DIR")]
     output: Option<PathBuf>,
+    #[command(flatten)]
+    dims: DimArguments,
     #[command(flatten)]
     search: SearchArguments,
 }
@@ -62,7 +66,8 @@ pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
     let status = match arguments.command {
         Some(Command::Run(arguments)) => run::main(&arguments),
         Some(Command::Doctor) => doctor::main(),
-        None => main_job(&arguments.graph.unwrap_or_default(), arguments.output, &arguments.search),
+        None => (arguments.dims.load(&arguments.graph.unwrap_or_default(), None))
+            .and_then(|graph| main_job(&graph, arguments.output, &arguments.search)),
     };
     status.unwrap_or_else(|error| {
         note(format_args!("error: {error}"));
@@ -73,11 +78,10 @@ pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
     })
 }
 
-fn main_job(path: &Path, output: Option<PathBuf>, search: &SearchArguments) -> Result<u8> {
-    let graph = Graph::load(path)?;
+fn main_job(graph: &Graph, output: Option<PathBuf>, search: &SearchArguments) -> Result<u8> {
     let output = output.unwrap_or_else(|| Path::new("out").join(symbol_prefix(graph.name())));
     folder::check(&output)?;
-    let optimized = search.optimize(&graph)?;
+    let optimized = search.optimize(graph)?;
     optimized.write(&output)?;
     let summary = format!("{optimized}\nwrote {}", output.display());
     if search.json {

@@ -1,16 +1,16 @@
 //! `superopt run`: a graph on tensors from a file.
 
+use super::dims::DimArguments;
 use super::search::SearchArguments;
 use super::{DONE, note, say};
-use crate::graph::tensors;
-use crate::{Error, Graph, Optimized, Result};
+use crate::{Error, Graph, Optimized, Result, Tensor};
 use std::path::PathBuf;
-use superopt_graph::tensor_file;
+use superopt_graph::tensor_file::{self, TensorFile};
 use superopt_runtime::{Device, Nvrtc};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
-    /// The graph file to run
+    /// The graph file or ONNX model to run
     graph: PathBuf,
     /// A safetensors file with the inputs, keyed by name
     #[arg(long, value_name = "FILE")]
@@ -21,6 +21,8 @@ pub(super) struct Arguments {
     /// What computes the outputs
     #[arg(long, default_value = "gpu")]
     on: Engine,
+    #[command(flatten)]
+    dims: DimArguments,
     #[command(flatten)]
     search: SearchArguments,
 }
@@ -36,8 +38,9 @@ enum Engine {
 }
 
 pub(super) fn main(arguments: &Arguments) -> Result<u8> {
-    let graph = Graph::load(&arguments.graph)?;
-    let inputs = tensors(tensor_file::read(&arguments.inputs, graph.inner.input_values()).map_err(Error::from_graph)?);
+    let file = TensorFile::open(&arguments.inputs).map_err(Error::from_graph)?;
+    let graph = arguments.dims.load(&arguments.graph, Some(&file))?;
+    let inputs = inputs(&graph, &file)?;
     let optimize = || -> Result<Optimized> {
         let optimized = arguments.search.optimize(&graph)?;
         note(&optimized);
@@ -59,4 +62,11 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
     let arrays: Vec<_> = outputs.into_iter().map(|tensor| tensor.0).collect();
     tensor_file::write(&arguments.outputs, graph.inner.output_values(), &arrays).map_err(Error::from_graph)?;
     Ok(DONE)
+}
+
+/// The graph's weights, and its other inputs from the file.
+fn inputs(graph: &Graph, file: &TensorFile) -> Result<Vec<Tensor>> {
+    let wanted = graph.inner.input_values().filter(|value| graph.weight(&value.name).is_none());
+    let mut given = file.arrays(wanted).map_err(Error::from_graph)?.into_iter().map(Tensor);
+    Ok(graph.inner.input_values().filter_map(|value| graph.weight(&value.name).cloned().or_else(|| given.next())).collect())
 }

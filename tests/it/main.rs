@@ -2,6 +2,7 @@ mod api;
 mod command;
 mod gpu;
 mod kernels;
+mod onnx;
 #[path = "../../codegen/tests/it/samples/mod.rs"]
 #[allow(dead_code, unused_imports)]
 mod samples;

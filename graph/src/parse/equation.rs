@@ -12,7 +12,7 @@ fn sides(term: &str) -> Result<(&str, Option<&str>)> {
     Ok((before, after))
 }
 
-pub(super) fn read(text: &str, shapes: &[&[u64]]) -> Result<Equation> {
+pub(crate) fn read(text: &str, shapes: &[&[u64]]) -> Result<Equation> {
     let text: String = text.split_whitespace().collect();
     let (left, right) = text.split_once("->").map_or((&text[..], None), |(left, right)| (left, Some(right)));
     let terms = left.split(',').map(sides).collect::<Result<Vec<_>>>()?;

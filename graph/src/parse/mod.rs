@@ -1,6 +1,6 @@
 //! Reads and writes graph files, which `docs/graph-format.md` describes.
 
-mod equation;
+pub(crate) mod equation;
 pub(crate) mod fields;
 pub(crate) mod json;
 mod operator;

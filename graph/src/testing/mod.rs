@@ -1,6 +1,7 @@
 //! Support for the tests of every crate: case files and random graphs.
 
 mod generator;
+pub mod onnx;
 mod steps;
 
 use crate::array::Array;

@@ -1,4 +1,5 @@
 mod lowering;
+mod onnx;
 mod operators;
 mod parsing;
 mod tensors;
