@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +35,15 @@ def documented_operators() -> set[str]:
     return {name for names in re.findall(r"`([^`]+)`", section) for name in names.split()}
 
 
+def nodes(graph: Any) -> Iterator[Any]:
+    for node in graph.node:
+        for attribute in node.attribute:
+            yield from nodes(attribute.g)
+        yield node
+
+
 def operators(graph: Any) -> set[str]:
-    inner = [operators(attribute.g) for node in graph.node for attribute in node.attribute]
-    return {f"{node.domain}.{node.op_type}".lstrip(".") for node in graph.node}.union(*inner)
+    return {f"{node.domain}.{node.op_type}".lstrip(".") for node in nodes(graph)}
 
 
 def as_array(value: Any) -> Any:
@@ -46,9 +53,9 @@ def as_array(value: Any) -> Any:
 def sources(graph: Any, name: str) -> set[str]:
     """The inputs whose values, and not only their shapes, a tensor depends on."""
     needed = {name}
-    for node in reversed(graph.node):
+    for node in reversed(list(nodes(graph))):
         if needed & set(node.output) and node.op_type not in ("Shape", "Size"):
-            needed |= set(node.input)
+            needed |= {*node.input, *(output.name for attribute in node.attribute for output in attribute.g.output)}
     return needed & {value.name for value in graph.input}
 
 

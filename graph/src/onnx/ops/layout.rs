@@ -211,11 +211,16 @@ fn pad(c: &Call) -> Result<ValueId> {
     let mut pads = vec![[0, 0]; shape.len()];
     axes.iter().enumerate().for_each(|(at, &axis)| pads[axis] = [amounts[at], amounts[at + axes.len()]]);
     let (mode, has_value) = (c.choice("mode", &["constant", "edge", "reflect", "wrap"])?, c.optional(2).is_some());
+    let value = if has_value { c.number(2)? } else { Scalar::Int(0) };
+    let by = |x, part: fn(i64, i64) -> i64| {
+        c.pad(x, &pads.iter().map(|pad| pad.map(|amount| part(amount, 0))).collect::<Vec<_>>(), value)
+    };
+    let constant = by(by(x, i64::max)?, i64::min)?;
     if mode == "constant" {
-        return c.pad(x, &pads, if has_value { c.number(2)? } else { Scalar::Int(0) });
+        return Ok(constant);
     }
-    let padded = c.shape(c.pad(x, &pads, Scalar::Int(0))?);
-    x = c.pad(x, &pads.iter().map(|pad| pad.map(|amount| amount.min(0))).collect::<Vec<_>>(), Scalar::Int(0))?;
+    let padded = c.shape(constant);
+    x = by(x, i64::min)?;
     for (axis, [before, _]) in pads.into_iter().enumerate().filter(|(_, [before, after])| *before > 0 || *after > 0) {
         let (source, last) = (c.sub(c.iota(padded[axis])?, before.max(0))?, c.shape(x)[axis] as i64 - 1);
         let source = match mode {

@@ -20,7 +20,13 @@ fn multiply(c: &Call, op: Op, factors: &[ValueId]) -> Result<ValueId> {
 }
 
 fn gemm(c: &Call) -> Result<ValueId> {
-    let factor = |position, flag| c.transpose(c.input(position)?, if c.flag(flag, false)? { &[1, 0] } else { &[0, 1] });
+    let factor = |position, flag| {
+        let (x, shape) = c.ranked(position, position + 1)?;
+        match (c.flag(flag, false)?, shape.len().checked_sub(2)) {
+            (true, Some(rows)) => c.transpose(x, &(0..rows).chain([rows + 1, rows]).collect::<Vec<_>>()),
+            _ => Ok(x),
+        }
+    };
     let scaled = |x, factor: f64| if factor == 1.0 { Ok(x) } else { c.mul(x, factor) };
     let product =
         scaled(multiply(c, Op::Matmul, &[factor(0, "transA")?, factor(1, "transB")?])?, c.float("alpha", 1.0)?)?;
