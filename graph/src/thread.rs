@@ -5,6 +5,7 @@
 //! into the block's dynamic shared memory, whose start is 1024-byte aligned.
 
 use crate::dtype::DType;
+use crate::index::{Axis, Index};
 use crate::scalar::Func;
 use serde::{Deserialize, Serialize};
 
@@ -118,9 +119,33 @@ pub enum WgmmaLeft {
     Registers(Registers),
 }
 
+/// Which element of a tensor an access starts at, in the axes of the terms that the kernel computes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Element {
+    /// The element's offset in its tensor is `offset` at the coordinates `at`, plus `rest`.
+    pub offset: Index,
+    /// For TMA, in the order of the tensor map's axes.
+    pub at: Vec<(Axis, Expr)>,
+    /// What depends on data, or on axes along which the thread uses this one element many times.
+    pub rest: Expr,
+    /// The axis along which the access's further elements lie.
+    pub along: Option<Axis>,
+    pub bytes: u32,
+}
+
+/// What a thread program means. A note is neither printed nor run: the data-flow proof holds the code to it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Note {
+    /// Describes the next statement: a load, a store or a copy.
+    Element(Box<Element>),
+    /// The array accumulates along this axis.
+    Total(VarId, Axis),
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Stmt {
     Comment(String),
+    Note(Note),
     /// Declares a scalar, in scope to the end of the enclosing body. A variable may be declared in several places.
     Let(VarId, Expr),
     /// Declares an array, with every register set to the value if there is one.

@@ -74,6 +74,7 @@ impl<'a> Printer<'a> {
 
     fn stmt(&mut self, stmt: &'a Stmt) {
         let line = match stmt {
+            Stmt::Note(_) => return,
             Stmt::Comment(text) => return text.lines().for_each(|line| self.line(&names::comment(line))),
             Stmt::Let(var, value) => {
                 let value = self.text_of(value);

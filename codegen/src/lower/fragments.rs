@@ -1,6 +1,7 @@
 //! Moves whole 8×8 matrices between shared memory and the registers of tensor-core fragments.
 
 use super::builder::{Role, only_if};
+use super::note::Meaning;
 use super::ring::Window;
 use super::scope::{Lowering, View};
 use super::value::{Array, Value};
@@ -95,14 +96,15 @@ impl Lowering<'_, '_> {
         let row = window.panels.address(builder, &base, &(which.modulo(2) * 8 + row), &byte);
         fill.push(Stmt::StoreMatrix { row, from: builder.registers(out, &0.into()), count: 4 });
 
-        let first_lane = |statement| only_if(builder.all_hold(&[-Index::from(lane)]), vec![statement]);
+        let first_lane = |statements| only_if(builder.all_hold(&[-Index::from(lane)]), statements);
+        let note = Meaning::in_window(&window, &corner).note(builder, dtype.bytes());
         let coordinates = corner.iter().map(|at| builder.narrow(at)).collect();
         let body = [
-            first_lane(Stmt::TmaStoreWait(u32::from(alternates && self.context.stage.staged_stores.len() == 1))),
+            first_lane(vec![Stmt::TmaStoreWait(u32::from(alternates && self.context.stage.staged_stores.len() == 1))]),
             vec![Stmt::SyncWarp],
             builder.unrolled(&[turn], fill),
             vec![Stmt::AsyncFence, Stmt::SyncWarp],
-            first_lane(Stmt::TmaStore { map, coordinates, from: builder.narrow(&base) }),
+            first_lane(vec![note, Stmt::TmaStore { map, coordinates, from: builder.narrow(&base) }]),
         ];
         let stores = only_if(builder.all_hold(&owner), builder.unrolled(&[down, across], body.concat()));
         self.emit(stores);

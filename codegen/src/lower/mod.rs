@@ -10,6 +10,7 @@ mod fragments;
 mod grid;
 mod memory;
 mod merge;
+mod note;
 mod piece;
 mod producer;
 mod reduce;

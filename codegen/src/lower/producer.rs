@@ -1,6 +1,7 @@
 //! The producer warp of a ring: TMA on sm_90a, `cp.async` on sm_80.
 
 use super::builder::{Builder, Role, apply, int, only_if};
+use super::note::Meaning;
 use super::ring::{Feed, RingState, Window};
 use super::sweep::Range;
 use superopt_graph::family::Digit;
@@ -102,7 +103,9 @@ impl Producer<'_> {
             let to = self.builder.narrow(&(base + Index::from(panel) * window.panels.panel_bytes() as i64));
             Stmt::TmaLoad { map, coordinates, to, barrier: self.ring.full(self.builder), evict_first }
         };
-        self.builder.unrolled(&[panel], vec![copy])
+        let note = Meaning::in_window(window, [&first].into_iter().chain(&corner[1..]));
+        let note = (!prefetch).then(|| note.note(self.builder, window.element_bytes));
+        self.builder.unrolled(&[panel], note.into_iter().chain([copy]).collect())
     }
 
     fn copy_chunks(&mut self, window: &Window, corner: &[Index], base: Index) -> Vec<Stmt> {
@@ -127,6 +130,7 @@ impl Producer<'_> {
             valid: self.builder.all_hold(&inside),
         };
         let in_tile = self.builder.all_hold(&[Index::from(chunks as i64 - 1) - chunk]);
-        self.builder.unrolled(&[turn], only_if(in_tile, vec![copy]))
+        let note = Meaning::in_window(window, &position).note(self.builder, window.element_bytes);
+        self.builder.unrolled(&[turn], only_if(in_tile, vec![note, copy]))
     }
 }

@@ -9,7 +9,7 @@ use superopt_graph::masks;
 use superopt_graph::passes::Reduction;
 use superopt_graph::scalar::{Func, Monoid, Scalar};
 use superopt_graph::term::TermId;
-use superopt_graph::thread::Stmt;
+use superopt_graph::thread::{Note, Stmt};
 
 /// A reduction and the registers in which a thread accumulates it.
 #[derive(Clone)]
@@ -86,6 +86,7 @@ impl Lowering<'_, '_> {
                 self.declare(&self.hint(reduction.term), register_type(kind), &axes, Some(identity))
             }
         };
+        self.emit([Stmt::Note(Note::Total(total.var, reduction.axis))]);
         Running { reduction, dot, total, lanes_merged: false }
     }
 

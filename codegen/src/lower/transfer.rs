@@ -3,6 +3,7 @@
 use super::builder::{Role, only_if, position, volume};
 use super::evaluate::DataAxes;
 use super::memory::Place;
+use super::note::Meaning;
 use super::scope::{Lowering, View};
 use super::value::{Array, Value, register_type, transfer_type};
 use superopt_graph::dtype::DType;
@@ -21,6 +22,7 @@ struct Transfer {
     along: Axis,
     chunk: Axis,
     width: u64,
+    meaning: Meaning,
 }
 
 impl Transfer {
@@ -48,7 +50,7 @@ impl Transfer {
 }
 
 impl Lowering<'_, '_> {
-    fn plan_transfer(&mut self, place: Place, dtype: DType, inside: Vec<Index>, data: &DataAxes) -> Transfer {
+    fn plan_transfer(&mut self, place: Place, element: (&Index, View), dtype: DType, inside: Vec<Index>, data: &DataAxes) -> Transfer {
         let (position, fixed) = place.indices();
         let fixed: Vec<&Index> = data.iter().flat_map(|(_, value)| value.indices()).chain(fixed).collect();
         let mut outer = self.builder.register_axes(fixed.iter().copied().chain(&inside).chain([position]));
@@ -66,7 +68,8 @@ impl Lowering<'_, '_> {
             width /= 2;
         }
         let chunk = self.builder.axis("chunk", along.extent / width, Role::Register);
-        Transfer { place, dtype, inside, outer, along, chunk, width }
+        let meaning = self.meaning(element, &place, &outer, along);
+        Transfer { place, dtype, inside, outer, along, chunk, width, meaning }
     }
 
     /// `whole` where all of a vector is inside its tensor, and `single` for each element inside of a vector that is cut.
@@ -83,6 +86,10 @@ impl Lowering<'_, '_> {
         transfer.place.with(transfer.along, &transfer.element(number)).address(self.builder, transfer.dtype.bytes())
     }
 
+    fn note(&self, transfer: &Transfer, number: u64) -> Stmt {
+        transfer.meaning.with(transfer.along, &transfer.element(number)).note(self.builder, transfer.dtype.bytes())
+    }
+
     fn plan_load(&mut self, read: TermId, view: View) -> (Transfer, DataAxes) {
         let Term::Read(tensor, offset, _) = self.term(read) else { unreachable!("only reads are loaded") };
         let (place, inside, data) = match self.staged(read, view) {
@@ -92,7 +99,7 @@ impl Lowering<'_, '_> {
                 (place, self.inside(self.free(read), view), data)
             }
         };
-        (self.plan_transfer(place, self.fusion().tensor(*tensor).dtype, inside, &data), data)
+        (self.plan_transfer(place, (&offset[0], view), self.fusion().tensor(*tensor).dtype, inside, &data), data)
     }
 
     /// Elements outside the tensor read as 0.
@@ -125,13 +132,13 @@ impl Lowering<'_, '_> {
         let bytes = dtype.bytes() as u32;
         let whole = Stmt::Load { into: register(0), from: self.address(&transfer, 0), bytes: bytes * transfer.width as u32 };
         let mut body = self.bind(&data);
-        body.extend(self.guarded(&transfer, vec![whole], || {
+        body.extend(self.guarded(&transfer, vec![self.note(&transfer, 0), whole], || {
             let Some(singles) = singles else { return Vec::new() };
             let mut cut = vec![Stmt::Declare(singles, Some(zero))];
             for number in 0..transfer.width {
                 let into = builder.registers(singles, &(number as i64).into());
                 let load = Stmt::Load { into, from: self.address(&transfer, number), bytes };
-                cut.extend(only_if(builder.all_hold(&transfer.inside_at(number)), vec![load]));
+                cut.extend(only_if(builder.all_hold(&transfer.inside_at(number)), vec![self.note(&transfer, number), load]));
             }
             let loaded = unpacked(Array { var: singles, slot: transfer.along.into() }, 1);
             cut.extend((0..transfer.width).step_by(per_register as usize).map(|number| {
@@ -165,7 +172,7 @@ impl Lowering<'_, '_> {
         let inside = self.inside(&self.fusion().terms.free_in(std::slice::from_ref(&store.offset)), None);
         let owner = self.owner(place.indices().0, matches!(place, Place::Global { .. }));
         let dtype = self.fusion().tensor(store.tensor).dtype;
-        let transfer = self.plan_transfer(place, dtype, inside, &data);
+        let transfer = self.plan_transfer(place, (&store.offset, None), dtype, inside, &data);
         let name = format!("{}_out", self.fusion().tensor(store.tensor).name);
         let out = self.builder.var(&name, transfer_type(dtype), Some(transfer.width / transfer.per_register()));
 
@@ -179,6 +186,7 @@ impl Lowering<'_, '_> {
                 Stmt::Set(builder.registers(out, &(register as i64).into()), packed)
             }));
             let from = builder.registers(out, &0.into());
+            body.push(self.note(&transfer, first));
             body.push(Stmt::Store { to: self.address(&transfer, first), from, bytes: (count * dtype.bytes()) as u32 });
             body
         };

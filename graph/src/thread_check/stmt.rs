@@ -3,7 +3,7 @@
 use super::{Checked, Checker, Role, require};
 use crate::dtype::DType;
 use crate::target::Arch;
-use crate::thread::{Address, Expr, Registers, SharedMatrix, Space, Stmt, Ty, VarId, WgmmaLeft};
+use crate::thread::{Address, Expr, Note, Registers, SharedMatrix, Space, Stmt, Ty, VarId, WgmmaLeft};
 
 /// The greatest count of arrivals or bytes that an mbarrier holds.
 const MBARRIER_COUNT: u32 = (1 << 20) - 1;
@@ -79,6 +79,12 @@ impl<'a> Checker<'a> {
                 let var = self.in_scope(*id, false)?;
                 require(self.role(*id) == Some(Role::Other), || format!("`{}` belongs to a loop", var.name))?;
                 self.expect(value, &[var.ty])
+            }
+            Stmt::Note(Note::Total(array, _)) => self.in_scope(*array, true).map(drop),
+            Stmt::Note(Note::Element(element)) => {
+                require(matches!(element.bytes, 1 | 2 | 4 | 8), || format!("no element has {} bytes", element.bytes))?;
+                let mut indices = element.at.iter().map(|(_, at)| at).chain([&element.rest]);
+                indices.try_for_each(|index| self.expect(index, &[Ty::I32, Ty::I64]))
             }
             Stmt::Set(register, value) => self.expect(value, &[self.element(register.array, &register.index)?]),
             Stmt::Load { into, from, bytes } => self.transfer(into, *bytes).and(self.address(from, false)),

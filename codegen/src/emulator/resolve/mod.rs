@@ -191,7 +191,7 @@ impl<'k> Resolver<'k> {
 
     fn stmt(&mut self, stmt: &'k Stmt) {
         match stmt {
-            Stmt::Comment(_) | Stmt::Pin(_) | Stmt::LaunchDependents => {}
+            Stmt::Comment(_) | Stmt::Note(_) | Stmt::Pin(_) | Stmt::LaunchDependents => {}
             Stmt::Let(var, value) => {
                 let slot = self.scalar();
                 let may_fold = !self.assigned[var.0 as usize];
