@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 use superopt_graph::Numerics;
 use superopt_graph::launch::Plan;
+use superopt_graph::rule::Rule;
 use superopt_graph::target::Target;
 
 use crate::StopReason;
@@ -16,6 +17,8 @@ pub struct Settings {
     pub target: Target,
     pub numerics: Numerics,
     pub seed: u64,
+    /// The built-in rules and the user's, which the caller has proved.
+    pub rules: Vec<Rule>,
     /// The search ends with the best plan so far at the deadline, or once `interrupted` is set.
     pub deadline: Option<Instant>,
     pub interrupted: Arc<AtomicBool>,
@@ -56,6 +59,7 @@ impl Settings {
             target,
             numerics: Numerics::Stable,
             seed: 0,
+            rules: superopt_rewrite::builtin_rules(),
             deadline: None,
             interrupted: Arc::default(),
             observer: Arc::new(|_| {}),

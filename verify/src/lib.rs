@@ -2,10 +2,17 @@
 
 mod error;
 mod feasible;
+mod lemmas;
+mod obligation;
 mod replay;
+mod rules;
+mod script;
 mod solver;
 
 pub use error::{Error, Layer};
 pub use feasible::{Feasibility, feasible};
+pub use lemmas::Lemma;
+pub use obligation::{Answer, Obligation};
 pub use replay::replay;
+pub use rules::{prove_rule, rule_obligations};
 pub use solver::{OldZ3, z3_version};

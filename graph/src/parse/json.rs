@@ -27,7 +27,7 @@ pub(crate) fn read(bytes: &[u8]) -> Result<Json> {
     reader.document().map_err(|error| error.at(reader.line))
 }
 
-fn decode(bytes: &[u8]) -> Result<String> {
+pub(crate) fn decode(bytes: &[u8]) -> Result<String> {
     let invalid = |valid: &[u8], cause: &str| {
         Error::new(ErrorKind::Syntax, cause).at(1 + valid.iter().filter(|&&byte| byte == b'\n').count() as u32)
     };

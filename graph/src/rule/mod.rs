@@ -6,7 +6,7 @@ mod facts;
 mod parse;
 
 pub use facts::{Analysis, Facts};
-pub use parse::parse_rules;
+pub use parse::{load_rules, parse_rules};
 
 use crate::dtype::{DType, Kind};
 use crate::graph::Numerics;

@@ -1,12 +1,16 @@
 //! Reads rule files. `docs/rules.md` gives the syntax.
 
 use super::{Condition, Pattern, Rule, Tier};
-use crate::error::{Result, fail, nearest, quoted};
+use crate::error::{Error, ErrorKind, Result, fail, nearest, quoted};
 use crate::scalar::{Func, Monoid, Scalar};
+use std::io::Read;
+use std::path::Path;
 
 const VERSION: &str = "1";
 /// This also bounds how deep a pattern is.
 const MOST_TOKENS: usize = 400;
+const MOST_BYTES: usize = 1 << 20;
+const MOST_RULES: usize = 1000;
 const MOST_AXES: usize = 3;
 
 const REDUCTIONS: [(&str, Monoid); 4] =
@@ -30,42 +34,50 @@ const FUNCTIONS: [(&str, Func); 15] = [
 ];
 const CONDITIONS: [&str; 5] = ["free", "positive", "nonnegative", "fits", "no_peak"];
 
+/// Reads a rule file of UTF-8 or UTF-16.
+pub fn load_rules(path: &Path, known: &[Rule]) -> Result<Vec<Rule>> {
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path).and_then(|file| file.take(MOST_BYTES as u64 + 1).read_to_end(&mut bytes));
+    read.map_err(|cause| Error::new(ErrorKind::Io, format!("cannot read {}: {cause}", path.display())))?;
+    if bytes.len() > MOST_BYTES {
+        fail!(Limit, "a rule file may have at most {} MiB", MOST_BYTES >> 20);
+    }
+    let rules = parse_rules(&crate::parse::json::decode(&bytes)?, known)?;
+    if rules.is_empty() { fail!(Syntax, "the file has no rules") } else { Ok(rules) }
+}
+
 /// The rules of a file, none of which may share a name with another or with one of `known`.
 pub fn parse_rules(text: &str, known: &[Rule]) -> Result<Vec<Rule>> {
-    let mut entries = entries(text).into_iter();
-    let (line, first) = entries.next().unwrap_or((1, String::new()));
-    check_version(&first).map_err(|error| error.at(line))?;
     let mut rules: Vec<Rule> = Vec::new();
-    for (line, entry) in entries {
-        let rule = parse_rule(&entry, known.iter().chain(&rules)).map_err(|error| error.at(line))?;
-        rules.push(rule);
+    for (line, entry) in entries(text) {
+        match entry.to_lowercase().strip_prefix("version ") {
+            Some(VERSION) => continue,
+            Some(other) => {
+                let cause = format!("this is rule file version {}, and only {VERSION} is known", quoted(other));
+                return Err(Error::new(ErrorKind::Unsupported, cause).at(line));
+            }
+            None if rules.len() == MOST_RULES => fail!(Limit, "a rule file may have at most {MOST_RULES} rules"),
+            None => rules.push(parse_rule(&entry, known.iter().chain(&rules)).map_err(|error| error.at(line))?),
+        }
     }
     Ok(rules)
 }
 
-/// Each entry with its first line. An indented line continues a rule.
+/// Each entry with its first line. A rule goes on until the next line with a colon, which only a rule's name is followed by.
 fn entries(text: &str) -> Vec<(u32, String)> {
     let mut entries: Vec<(u32, String)> = Vec::new();
-    for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
-        let words: Vec<&str> = line.split('#').next().unwrap_or_default().split_whitespace().collect();
-        let starts_rule = Tier::ALL.iter().any(|tier| words.first() == Some(&tier.name()));
+    let text = text.replace('\u{feff}', "").replace("\r\n", "\n");
+    for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
+        let line = line.split('#').next().unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" ");
+        let first = line.split(' ').next().unwrap_or_default().to_lowercase();
+        let starts_entry = line.contains(':') || first == "version" || Tier::ALL.iter().any(|tier| first == tier.name());
         match entries.last_mut() {
-            _ if words.is_empty() => {}
-            Some((_, entry)) if line.starts_with(char::is_whitespace) && !starts_rule => {
-                entry.extend([" ", &words.join(" ")]);
-            }
-            _ => entries.push((number, words.join(" "))),
+            _ if line.is_empty() => {}
+            Some((_, entry)) if entry.contains(':') && !starts_entry => entry.extend([" ", &line]),
+            _ => entries.push((number, line)),
         }
     }
     entries
-}
-
-fn check_version(entry: &str) -> Result<()> {
-    match entry.strip_prefix("version ") {
-        Some(VERSION) => Ok(()),
-        Some(other) => fail!(Unsupported, "this is rule file version {}, and only {VERSION} is known", quoted(other)),
-        None => fail!(Syntax, "a rule file starts with the line `version {VERSION}`"),
-    }
 }
 
 fn parse_rule<'a>(text: &str, mut earlier: impl Iterator<Item = &'a Rule>) -> Result<Rule> {
@@ -73,7 +85,7 @@ fn parse_rule<'a>(text: &str, mut earlier: impl Iterator<Item = &'a Rule>) -> Re
     let Some(((tag, name), body)) = head else {
         fail!(Syntax, "expected `TAG NAME: LEFT => RIGHT`, found {}", quoted(text))
     };
-    let Some(tier) = Tier::ALL.into_iter().find(|tier| tier.name() == tag) else {
+    let Some(tier) = Tier::ALL.into_iter().find(|tier| tier.name().eq_ignore_ascii_case(tag)) else {
         fail!(Name, "unknown tag {}{}", quoted(tag), nearest(tag, Tier::ALL.map(Tier::name)))
     };
     if !name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)) {
@@ -88,7 +100,7 @@ fn parse_rule<'a>(text: &str, mut earlier: impl Iterator<Item = &'a Rule>) -> Re
         let [values, types, axes] = parser.names;
         Ok(Rule { name: name.into(), tier, from, to, conditions, values, types, axes, text: text.into() })
     };
-    read().map_err(|error: crate::Error| error.about("rule", name))
+    read().map_err(|error: Error| error.about("rule", name))
 }
 
 /// The tokens, last first.

@@ -1,0 +1,5 @@
+//! The tests of the proofs.
+
+mod feasible;
+mod lemmas;
+mod rules;
