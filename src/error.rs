@@ -18,6 +18,10 @@ pub enum ErrorKind {
     OutOfMemory,
     /// Kernels did not compile or did not run.
     Failed,
+    /// A rule is false, or a certificate does not hold.
+    Refuted,
+    /// A rule was neither proved nor refuted.
+    Undecided,
 }
 
 /// A failure, with one message that names its cause.

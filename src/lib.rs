@@ -29,6 +29,7 @@ mod optimize;
 mod optimized;
 mod options;
 mod report;
+mod rules;
 mod sealed;
 mod tensor;
 

@@ -17,12 +17,13 @@ use superopt_search::{Settings, StopReason, Timer, Trial};
 /// With no GPU or no NVRTC it still succeeds, with kernels that the cost model chose: see [`Optimized::untimed`].
 pub fn optimize(graph: &Graph, options: &Options) -> Result<Optimized> {
     let start = Instant::now();
-    superopt_verify::z3_version().map_err(|old| Error::new(ErrorKind::Unavailable, old))?;
+    require_z3()?;
     let (target, device) = hardware(options);
     let observer = options.observer.clone();
     let settings = Settings {
         numerics: options.numerics.inner(),
         seed: options.seed,
+        rules: [superopt_rewrite::builtin_rules(), options.rules.clone()].concat(),
         deadline: options.budget.and_then(|budget| start.checked_add(budget)),
         interrupted: options.interrupted.clone(),
         observer: Arc::new(move |event| observer(&Event(event))),
@@ -31,7 +32,8 @@ pub fn optimize(graph: &Graph, options: &Options) -> Result<Optimized> {
 
     let card =
         device.as_ref().map(|device| (&device.name, device.driver, Nvrtc::get().ok().map(|nvrtc| nvrtc.version)));
-    let key = (graph.to_json(), &settings.target, card, settings.numerics, options.seed, options.budget);
+    let rules: Vec<&str> = settings.rules.iter().map(|rule| rule.text.as_str()).collect();
+    let key = (rules, graph.to_json(), &settings.target, card, settings.numerics, options.seed, options.budget);
     let entry = options.cache.then(|| Entry::of(&key)).flatten();
     if let Some(found) = entry.as_ref().and_then(Entry::read) {
         return Ok(Optimized::new(graph, found, true));
@@ -43,6 +45,10 @@ pub fn optimize(graph: &Graph, options: &Options) -> Result<Optimized> {
         entry.write(&found);
     }
     Ok(Optimized::new(graph, found, false))
+}
+
+pub(crate) fn require_z3() -> Result<()> {
+    superopt_verify::z3_version().map(drop).map_err(|old| Error::new(ErrorKind::Unavailable, old))
 }
 
 /// What to make kernels for, and the GPU to time them on or the reason for timing none.

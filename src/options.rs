@@ -2,10 +2,12 @@
 
 use crate::error::{Error, ErrorKind, Result};
 use std::fmt;
+use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
+use superopt_graph::rule::Rule;
 use superopt_graph::target::Arch;
 
 /// The GPU architecture that kernels are made for. It parses from, and displays as, `sm_80` or `sm_90a`.
@@ -43,6 +45,7 @@ pub struct Options {
     pub(crate) tune: bool,
     pub(crate) seed: u64,
     pub(crate) numerics: Numerics,
+    pub(crate) rules: Vec<Rule>,
     pub(crate) cache: bool,
     pub(crate) interrupted: Arc<AtomicBool>,
     pub(crate) observer: Arc<dyn Fn(&Event) + Send + Sync>,
@@ -58,6 +61,7 @@ impl Options {
             tune: true,
             seed: 0,
             numerics: Numerics::Stable,
+            rules: Vec::new(),
             cache: true,
             interrupted: Arc::default(),
             observer: Arc::new(|_| {}),
@@ -92,6 +96,11 @@ impl Options {
     /// Which roundings to keep.
     pub fn numerics(self, numerics: Numerics) -> Self {
         Options { numerics, ..self }
+    }
+
+    /// Rewrites with the rules of this file as well as the built-in ones. Fails unless every one is proved.
+    pub fn rules(self, path: impl AsRef<Path>) -> Result<Self> {
+        Ok(Options { rules: crate::rules::load_proved(path.as_ref())?, ..self })
     }
 
     /// Whether to use and fill the cache on disk.

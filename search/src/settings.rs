@@ -29,7 +29,9 @@ pub struct Settings {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Trial {
     /// Its outputs were right.
-    Timed { us: f64 },
+    Timed {
+        us: f64,
+    },
     Wrong(String),
     /// It did not compile, faulted or hung.
     Failed(String),
@@ -48,9 +50,15 @@ pub trait Timer {
 pub enum Event {
     /// A new phase, in a few words.
     Phase(String),
-    Tried { candidate: String, predicted_us: f64, trial: Trial },
+    Tried {
+        candidate: String,
+        predicted_us: f64,
+        trial: Trial,
+    },
     /// The fastest time so far.
-    Best { us: f64 },
+    Best {
+        us: f64,
+    },
 }
 
 impl Settings {

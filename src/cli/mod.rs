@@ -2,6 +2,7 @@
 
 mod dims;
 mod doctor;
+mod rules;
 mod run;
 mod search;
 
@@ -22,6 +23,7 @@ use superopt_runtime::bench;
 const DONE: u8 = 0;
 const FAILED: u8 = 1;
 const BAD_INPUT: u8 = 2;
+const UNDECIDED: u8 = 3;
 
 /// Turns a graph of tensor operators into tuned CUDA kernels.
 #[derive(Parser)]
@@ -46,6 +48,8 @@ struct Arguments {
 enum Command {
     /// Runs a graph on tensors in safetensors files
     Run(run::Arguments),
+    /// Lists the rewrite rules and proves each
+    Rules(rules::Arguments),
     /// Says which GPU, driver, NVRTC and Z3 it finds, and how to get what is missing
     Doctor,
 }
@@ -65,6 +69,7 @@ pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
     };
     let status = match arguments.command {
         Some(Command::Run(arguments)) => run::main(&arguments),
+        Some(Command::Rules(arguments)) => rules::main(&arguments),
         Some(Command::Doctor) => doctor::main(),
         None => (arguments.dims.load(&arguments.graph.unwrap_or_default(), None))
             .and_then(|graph| main_job(&graph, arguments.output, &arguments.search)),
@@ -73,7 +78,8 @@ pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
         note(format_args!("error: {error}"));
         match error.kind() {
             ErrorKind::Invalid | ErrorKind::Unsupported | ErrorKind::Io => BAD_INPUT,
-            ErrorKind::Unavailable | ErrorKind::OutOfMemory | ErrorKind::Failed => FAILED,
+            ErrorKind::Unavailable | ErrorKind::OutOfMemory | ErrorKind::Failed | ErrorKind::Refuted => FAILED,
+            ErrorKind::Undecided => UNDECIDED,
         }
     })
 }

@@ -26,7 +26,9 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
     for (claim, answer) in lemmas.chain(rules) {
         let (count, line) = match answer {
             Answer::Proved => (&mut proved, format!("proved     {claim}")),
-            Answer::Refuted(values) => (&mut refuted, format!("refuted    {claim}\n           counterexample: {values}")),
+            Answer::Refuted(values) => {
+                (&mut refuted, format!("refuted    {claim}\n           counterexample: {values}"))
+            }
             Answer::Unknown => (&mut undecided, format!("undecided  {claim}")),
         };
         *count += 1;

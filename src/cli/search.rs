@@ -4,6 +4,7 @@ use super::note;
 use crate::report::printable;
 use crate::{Event, Graph, Numerics, Optimized, Options, Result, Target};
 use indicatif::{ProgressBar, ProgressStyle};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -28,6 +29,9 @@ pub(super) struct SearchArguments {
     /// stable, or strict to round every node's result to its type
     #[arg(long, default_value = "stable")]
     numerics: Numerics,
+    /// Adds the rewrite rules of this file, after proving each
+    #[arg(long, value_name = "FILE")]
+    rules: Option<PathBuf>,
     /// Neither reads nor writes the cache
     #[arg(long)]
     no_cache: bool,
@@ -52,6 +56,7 @@ impl SearchArguments {
             Options::new().tune(!self.no_tune).seed(self.seed).numerics(self.numerics).cache(!self.no_cache);
         options = self.target.into_iter().fold(options, Options::target);
         options = self.budget.into_iter().fold(options, Options::budget);
+        options = self.rules.iter().try_fold(options, Options::rules)?;
 
         let interrupted = catch_interrupt();
         let bar = if self.verbose { ProgressBar::hidden() } else { spinner() };

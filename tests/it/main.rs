@@ -3,6 +3,7 @@ mod command;
 mod gpu;
 mod kernels;
 mod onnx;
+mod proofs;
 #[path = "../../codegen/tests/it/samples/mod.rs"]
 #[allow(dead_code, unused_imports)]
 mod samples;

@@ -17,6 +17,10 @@
 ; lemma: the empty state stands for no elements
 (assert (not (stands-for 0.0 0.0 0.0)))
 
+; lemma: no shift is -inf, which would turn the sums into NaN
+(assert (>= max 0.0))
+(assert (not (> (shift max) 0.0)))
+
 ; lemma: rescaling to a larger max keeps the total
 (assert (stands-for max sum total))
 (assert (>= max2 0.0))

@@ -70,7 +70,8 @@ fn entries(text: &str) -> Vec<(u32, String)> {
     for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
         let line = line.split('#').next().unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" ");
         let first = line.split(' ').next().unwrap_or_default().to_lowercase();
-        let starts_entry = line.contains(':') || first == "version" || Tier::ALL.iter().any(|tier| first == tier.name());
+        let starts_entry =
+            line.contains(':') || first == "version" || Tier::ALL.iter().any(|tier| first == tier.name());
         match entries.last_mut() {
             _ if line.is_empty() => {}
             Some((_, entry)) if entry.contains(':') && !starts_entry => entry.extend([" ", &line]),

@@ -15,6 +15,8 @@ struct Point<'a> {
     extent: usize,
     /// For each variable, its values along the axes that it may mention, row-major.
     values: Vec<Vec<f64>>,
+    /// The axes that a variable depended on where nothing bound them.
+    unbound: Vec<bool>,
     largest: f64,
     /// Something overflowed or underflowed, or rounding may have moved an operand across the edge of a domain.
     is_doubtful: bool,
@@ -40,19 +42,25 @@ pub(super) fn find(rule: &Rule) -> Option<String> {
             (0..count).map(|_| allowed[rng.usize(..allowed.len())]).collect()
         };
         let values = (0..rule.values.len()).map(draw).collect();
-        Point { rule, extent, values, largest: 0.0, is_doubtful: false }.fault()
+        Point { rule, extent, values, unbound: vec![false; rule.axes.len()], largest: 0.0, is_doubtful: false }.fault()
     })
 }
 
 impl Point<'_> {
     fn fault(&mut self) -> Option<String> {
-        let outside = vec![0; self.rule.axes.len()];
+        let outside = vec![None; self.rule.axes.len()];
         let (left, right) = (self.evaluate(&self.rule.from, &outside)?, self.evaluate(&self.rule.to, &outside));
         if self.is_doubtful || right.is_some_and(|right| (left - right).abs() <= NOISE * self.largest) {
             return None;
         }
         let mut given: Vec<String> = (0..self.values.len()).map(|value| self.describe(value)).collect();
-        given.extend(self.rule.axes.iter().map(|axis| format!("{axis} < {} (0 where it is not bound)", self.extent)));
+        for (axis, &is_unbound) in self.rule.axes.iter().zip(&self.unbound) {
+            given.push(format!(
+                "{axis} < {}{}",
+                self.extent,
+                if is_unbound { " (0 outside its reduction)" } else { "" }
+            ));
+        }
         let (left, right) = (left + 0.0, right.map_or("undefined".into(), |right| (right + 0.0).to_string()));
         let given = if given.is_empty() { String::new() } else { format!("with {}, ", given.join(", ")) };
         Some(format!("{given}the left side is {left} and the right side is {right}"))
@@ -69,12 +77,16 @@ impl Point<'_> {
     }
 
     /// Nothing where the pattern is undefined.
-    fn evaluate(&mut self, pattern: &Pattern, places: &[usize]) -> Option<f64> {
+    fn evaluate(&mut self, pattern: &Pattern, places: &[Option<usize>]) -> Option<f64> {
         let result = match pattern {
             Pattern::Const(value) => value.to_f64(),
             Pattern::Fit(_, operand) => self.evaluate(operand, places)?,
             Pattern::Value(value) => {
-                self.values[*value][axes_of(self.rule, *value).fold(0, |at, axis| at * self.extent + places[axis])]
+                let offset = axes_of(self.rule, *value).fold(0, |offset, axis| {
+                    self.unbound[axis] |= places[axis].is_none();
+                    offset * self.extent + places[axis].unwrap_or(0)
+                });
+                self.values[*value][offset]
             }
             Pattern::Map(func, operands) => {
                 let args: Vec<f64> = operands.iter().map(|part| self.evaluate(part, places)).collect::<Option<_>>()?;
@@ -83,7 +95,7 @@ impl Point<'_> {
             Pattern::Reduce(monoid, axis, body) => {
                 let (mut inside, mut total) = (places.to_vec(), None);
                 for place in 0..self.extent {
-                    inside[*axis] = place;
+                    inside[*axis] = Some(place);
                     let element = self.evaluate(body, &inside)?;
                     total = Some(total.map_or(element, |total| monoid.func().on_reals(total, element)));
                 }
@@ -99,7 +111,9 @@ impl Point<'_> {
         let (edge, operand) = if func == Func::Div { (b, 1) } else { (a + f64::from(func == Func::Log1p), 0) };
         // Sums and products of the plain numbers are exact, so their zeros are true ones.
         let is_inexact = |part: &&Pattern| match part {
-            Pattern::Map(func, _) => !matches!(func, Func::Add | Func::Sub | Func::Mul | Func::Neg | Func::Abs | Func::Max | Func::Min),
+            Pattern::Map(func, _) => {
+                !matches!(func, Func::Add | Func::Sub | Func::Mul | Func::Neg | Func::Abs | Func::Max | Func::Min)
+            }
             Pattern::Const(value) => (value.to_f64() * 1024.0).fract() != 0.0,
             _ => false,
         };

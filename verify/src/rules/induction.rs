@@ -101,7 +101,8 @@ impl Encoder<'_> {
 
     /// A reduction over the first n elements of its axis.
     fn over_n(&mut self, reduction: &Pattern, places: &[Place]) -> Partial {
-        let extent = |part: &Pattern| if let Pattern::Reduce(_, axis, _) = part { Some(self.extents[*axis]) } else { None };
+        let extent =
+            |part: &Pattern| if let Pattern::Reduce(_, axis, _) = part { Some(self.extents[*axis]) } else { None };
         let nested: Vec<Extent> = reduction.parts().into_iter().skip(1).filter_map(extent).collect();
         let key = format!("{} {nested:?}", self.key(reduction, places));
         let domain = match reduction.parts().into_iter().any(Pattern::is_partial) {

@@ -31,7 +31,8 @@ fn wrong_designs_are_refuted() {
         (Lemma::Ring, "(= (+ slot 1) stages)", "(= slot stages)"),
     ];
     for (lemma, right, wrong) in faults {
-        let broken = lemma.obligations().into_iter().map(|o| Obligation { script: o.script.replace(right, wrong), ..o });
+        let broken =
+            lemma.obligations().into_iter().map(|o| Obligation { script: o.script.replace(right, wrong), ..o });
         assert!(broken.map(|o| o.prove()).any(|answer| matches!(answer, Answer::Refuted(_))), "{wrong}");
     }
 }

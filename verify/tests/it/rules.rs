@@ -121,7 +121,10 @@ fn wrong_files_name_the_line_and_the_cause() {
 /// Whatever parses is also printed and read back, and Z3 and evaluation never contradict each other.
 #[test]
 fn mangled_rules_are_read_or_refused() {
-    let words = ["(", ")", ",", "-", "*", "/", "+", "=>", "if", "a", "b", "i", "0", "1e", "2", "é", "\n", "#", ":", "max", "log", ""];
+    let words = [
+        "(", ")", ",", "-", "*", "/", "+", "=>", "if", "a", "b", "i", "0", "1e", "2", "é", "\n", "#", ":", "max",
+        "log", "",
+    ];
     let (mut rng, rules, mut judged) = (fastrand::Rng::with_seed(4), builtin(), 0);
     for _ in 0..30_000 {
         let text = &rules[rng.usize(..rules.len())].text;
