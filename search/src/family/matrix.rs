@@ -1,0 +1,170 @@
+//! Families that run products on tensor cores. One outer axis is the rows of every dot; the dots' other axes lie
+//! within groups of four lanes, as the instructions want them.
+
+use super::sizes::{Sizes, up_to};
+use super::split::{main_stores, split};
+use super::{Sketch, Structure, feed};
+use rustc_hash::FxHashSet;
+use superopt_graph::family::{Digit, Dot, Engine, Merge, Schedule, Tiling};
+use superopt_graph::formula::Formula;
+use superopt_graph::fusion::{Access, Fusion, Piece, Store};
+use superopt_graph::index::Axis;
+use superopt_graph::target::Target;
+use superopt_graph::term::{Term, TermId};
+
+const WARPS: [u64; 7] = [1, 2, 3, 4, 6, 8, 16];
+/// Repeats are counted in groups of eight elements, and an instruction contracts two of them.
+const COLUMN_REPEATS: [u64; 14] = [1, 2, 3, 4, 5, 6, 8, 9, 10, 12, 16, 20, 24, 32];
+const CONTRACTED_REPEATS: [u64; 10] = [2, 4, 6, 8, 10, 12, 16, 20, 24, 32];
+
+pub fn sketch(fusion: &Fusion, piece: &Piece, structure: Structure, sizes: &mut Sizes, target: &Target) -> Option<Sketch> {
+    let split = match structure.merge {
+        Some(merge) => Some(split(fusion, piece, merge, sizes, target)?),
+        None => None,
+    };
+    let stores = main_stores(fusion, piece, split.as_ref());
+    let axes = fusion.axes(&piece.stores);
+    let candidates = axes.outer.iter().map(|&rows| dots(fusion, &stores, rows));
+    let dots = candidates.filter(|dots| !dots.is_empty() && layouts_agree(fusion, &stores, dots)).nth(structure.lead)?;
+    let rows = dots[0].rows;
+    let mut paired: Vec<Axis> = axes.all().filter(|&axis| is_paired(&dots, axis)).collect();
+    paired.sort_by_key(|axis| std::cmp::Reverse(axis.extent));
+    let (columns, depths): (Vec<Axis>, Vec<Axis>) = paired.iter().partition(|axis| axes.outer.contains(axis));
+    if split.as_ref().is_some_and(|split| split.axis != depths[0]) {
+        return None;
+    }
+
+    let is_wgmma = structure.engine == Engine::Wgmma;
+    let mut warps = |name, allowed: bool, enough| sizes.symbol(name, up_to(&WARPS, if allowed { enough } else { 1 }));
+    let depth_warps = warps("depth_warps", !is_wgmma && split.is_some(), depths[0].extent / 16);
+    let column_warps = warps("column_warps", !is_wgmma, columns.first().map_or(1, |axis| axis.extent / 8));
+    let row_warps = match is_wgmma {
+        true => sizes.symbol("row_warps", up_to(&[4, 8, 12], rows.extent.div_ceil(16))),
+        false => warps("row_warps", true, rows.extent.div_ceil(16)),
+    };
+    if let Some(split) = split.as_ref().filter(|split| split.merge == Merge::Slices) {
+        sizes.require("nothing to merge", 2, split.parts.clone() * depth_warps.clone());
+    }
+    let column_stride = depth_warps.clone() * 32;
+    let row_stride = column_stride.clone() * column_warps.clone();
+    let threads = row_stride.clone() * row_warps.clone();
+
+    let accesses = fusion.accesses(&stores);
+    let in_operands = fusion.terms.reachable(dots.iter().flat_map(|dot| [dot.left, dot.right]));
+    let is_operand = |access: &Access| access.read.is_some_and(|read| in_operands.contains(&read));
+    let mut tilings: Vec<Tiling<Formula>> = axes.all().map(Tiling::single).collect();
+    for tiling in &mut tilings {
+        let axis = tiling.axis;
+        if axis == rows {
+            let repeats: &[u64] = if is_wgmma { &[2] } else if rows.extent <= 8 { &[1] } else { &[2, 4, 8] };
+            tiling.repeats = sizes.symbol("row_repeats", up_to(repeats, rows.extent.div_ceil(8)));
+            (tiling.lanes, tiling.warps) = (Digit::new(4, 8), Digit::new(row_stride.clone(), row_warps.clone()));
+        } else if let Some(number) = columns.iter().position(|&other| other == axis) {
+            let name = numbered("column", number);
+            tiling.repeats = sizes.symbol(&format!("{name}_repeats"), up_to(&COLUMN_REPEATS, cover(axis, is_wgmma)));
+            (tiling.vector, tiling.lanes) = (2.into(), Digit::new(1, 4));
+            tiling.warps = Digit::new(column_stride.clone(), column_warps.clone());
+        } else if let Some(number) = depths.iter().position(|&other| other == axis) {
+            let name = numbered("depth", number);
+            // Along an axis that is only contracted, any order of the elements will do, so loads may be wider.
+            let mut along = accesses.iter().filter(|access| is_operand(access) && access.axes.contains(&axis));
+            let is_free = !is_wgmma
+                && dots.iter().all(|dot| dot.columns != axis)
+                && along.all(|access| access.offset.stride(axis).is_none_or(|stride| stride == 1));
+            tiling.vector = sizes.symbol(&format!("{name}_vector"), if is_free { &[2, 8, 16] } else { &[2] });
+            let repeats: &[u64] = if is_free { &COLUMN_REPEATS } else { &CONTRACTED_REPEATS };
+            tiling.repeats = sizes.symbol(&format!("{name}_repeats"), up_to(repeats, cover(axis, is_wgmma)));
+            tiling.lanes = Digit::new(1, 4);
+            tiling.warps = if number == 0 { Digit::new(32, depth_warps.clone()) } else { Digit::none() };
+            sizes.require_multiple("instruction shape", tiling.registers(), 4);
+        }
+    }
+    for tiling in tilings.iter().filter(|tiling| dots.iter().any(|dot| dot.columns == tiling.axis)) {
+        sizes.require("instruction shape", tiling.vector.clone(), 2);
+    }
+    let mut schedule =
+        Schedule { engine: structure.engine, dots, tilings, split, rings: Vec::new(), align: None, staged_stores: Vec::new() };
+    if structure.rings {
+        let is_streamed = |access: &Access| access.axes.iter().any(|axis| depths.contains(axis));
+        schedule.rings = feed::rings((fusion, piece, &stores), &schedule, sizes, |a| is_operand(a) && is_streamed(a))?;
+    }
+    if is_wgmma {
+        constrain_descriptors(fusion, &accesses, &schedule, sizes)?;
+    }
+    if structure.staged_stores {
+        schedule.staged_stores = Some(feed::staged_stores(fusion, piece, &schedule, sizes)).filter(|all| !all.is_empty())?;
+    }
+    Some(Sketch { schedule, threads, lead: format!("rows along {rows}") })
+}
+
+fn numbered(name: &str, number: usize) -> String {
+    if number == 0 { name.to_owned() } else { format!("{name}{}", number + 1) }
+}
+
+/// The repeats that cover an axis; `wgmma` may need its tiles padded to whole swizzled rows.
+fn cover(axis: Axis, is_wgmma: bool) -> u64 {
+    axis.extent.next_multiple_of(if is_wgmma { 64 } else { 8 }) / 8
+}
+
+fn is_paired(dots: &[Dot], axis: Axis) -> bool {
+    dots.iter().any(|dot| dot.columns == axis || dot.contracted == axis)
+}
+
+/// The 16-bit products in which just one operand depends on `rows`.
+fn dots(fusion: &Fusion, stores: &[Store], rows: Axis) -> Vec<Dot> {
+    let free = |term| fusion.terms.free(term);
+    let dot = |term| {
+        let product = fusion.product(term).filter(|product| product.dtype.is_half())?;
+        let [a, b] = product.operands;
+        let (left, right) = if free(a).contains(&rows) { (a, b) } else { (b, a) };
+        let columns = free(right).iter().copied().filter(|axis| !free(left).contains(axis)).max_by_key(|axis| axis.extent)?;
+        let fits = free(left).contains(&rows)
+            && !free(right).contains(&rows)
+            && [left, right].iter().all(|&operand| free(operand).contains(&product.axis));
+        fits.then_some(Dot { term, dtype: product.dtype, left, right, rows, columns, contracted: product.axis })
+    };
+    fusion.needed(stores).into_iter().filter_map(dot).collect()
+}
+
+/// Whether every value has at most one axis across groups of lanes and one within them.
+fn layouts_agree(fusion: &Fusion, stores: &[Store], dots: &[Dot]) -> bool {
+    let terms = &fusion.terms;
+    let fits = |axes: &[Axis], view: Option<Axis>| {
+        axes.iter().filter(|&&axis| is_paired(dots, axis) && Some(axis) != view).count() <= 1
+    };
+    let mut open: Vec<(TermId, Option<Axis>)> = stores.iter().map(|store| (store.value, None)).collect();
+    let mut seen = FxHashSet::default();
+    while let Some((term, view)) = open.pop() {
+        let view = view.filter(|axis| terms.free(term).contains(axis));
+        if !seen.insert((term, view)) {
+            continue;
+        }
+        let mut axes = terms.free(term).to_vec();
+        match dots.iter().find(|dot| dot.term == term) {
+            Some(_) if view.is_some() => return false,
+            Some(dot) => open.extend([(dot.left, None), (dot.right, Some(dot.columns))]),
+            None => {
+                axes.extend(if let Term::Reduce(_, binder, _) = terms[term] { Some(binder) } else { None });
+                open.extend(terms[term].operands().into_iter().map(|operand| (operand, view)));
+            }
+        }
+        if !fits(&axes, view) {
+            return false;
+        }
+    }
+    stores.iter().all(|store| fits(&terms.free_in(std::slice::from_ref(&store.offset)), None))
+}
+
+/// `wgmma` takes right operands, and plain left ones, from shared memory in rows of 128 bytes.
+fn constrain_descriptors(fusion: &Fusion, accesses: &[Access], schedule: &Schedule<Formula>, sizes: &mut Sizes) -> Option<()> {
+    for dot in &schedule.dots {
+        let staged = |operand: TermId| {
+            let in_ring = schedule.rings.iter().any(|ring| ring.reads.contains(&operand));
+            accesses.iter().find(|a| in_ring && a.read == Some(operand) && fusion.tensor(a.tensor).dtype == dot.dtype)
+        };
+        for access in [Some(staged(dot.right)?), staged(dot.left)].into_iter().flatten() {
+            sizes.require_multiple("swizzle width", schedule.tiling(access.contiguous()?).tile(), 64);
+        }
+    }
+    Some(())
+}

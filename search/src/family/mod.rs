@@ -1,0 +1,144 @@
+//! Expands a fusion into families: each choice of structure gives one, with its sizes left as symbols.
+
+mod feed;
+mod matrix;
+mod prologue;
+mod resources;
+mod scalar;
+mod sizes;
+mod split;
+
+pub use resources::Needs;
+pub use split::main_stores;
+
+use prologue::Prologue;
+use sizes::Sizes;
+use std::sync::Arc;
+use superopt_graph::family::{Engine, Family, Mapping, Merge, Schedule};
+use superopt_graph::formula::Formula;
+use superopt_graph::fusion::{Fusion, Piece};
+use superopt_graph::target::{Arch, Target};
+
+/// A piece that moves less than this share of the first piece's bytes is spread by the fixed rule.
+const MINOR_SHARE: u64 = 16;
+
+/// The choices that make a family.
+#[derive(Clone, Copy, Debug)]
+struct Structure {
+    engine: Engine,
+    /// Which of the candidates is the rows of the dots or, with `Fma`, the axis that gets the slow lanes.
+    lead: usize,
+    merge: Option<Merge>,
+    rings: bool,
+    staged_stores: bool,
+}
+
+/// A piece's schedule, the threads that it takes, and its lead axis in words.
+struct Sketch {
+    schedule: Schedule<Formula>,
+    threads: Formula,
+    lead: String,
+}
+
+/// A family, and what its instances need of a multiprocessor.
+pub struct Expanded {
+    pub family: Family,
+    pub needs: Needs,
+}
+
+/// The first family spreads every piece by the fixed rule, which suits any fusion.
+pub fn expand(fusion: &Arc<Fusion>, target: &Target) -> Vec<Expanded> {
+    let mut families = vec![plain(fusion, target)];
+    for prologue in Prologue::ALL {
+        let Some(fusion) = prologue.apply(fusion) else { continue };
+        let structures = structures(target.arch).filter(|s| prologue == Prologue::None || s.engine != Engine::Fma);
+        families.extend(structures.filter_map(|structure| family(&fusion, prologue, structure, target)));
+    }
+    families
+}
+
+fn structures(arch: Arch) -> impl Iterator<Item = Structure> {
+    let mut all = Vec::new();
+    for engine in [Engine::Fma, Engine::Mma, Engine::Wgmma] {
+        for merge in [None, Some(Merge::Everywhere), Some(Merge::Slices), Some(Merge::NextKernel)] {
+            for (rings, staged_stores) in [(false, false), (true, false), (true, true)] {
+                all.extend((0..3).map(|lead| Structure { engine, lead, merge, rings, staged_stores }));
+            }
+        }
+    }
+    all.into_iter().filter(move |s| {
+        let is_everywhere = s.merge == Some(Merge::Everywhere);
+        (arch == Arch::Sm90a || !(s.engine == Engine::Wgmma || is_everywhere))
+            && (s.engine != Engine::Wgmma || s.rings)
+            && (!s.staged_stores || (s.engine == Engine::Wgmma && s.merge.is_none()))
+            && (!is_everywhere || (s.engine == Engine::Fma && !s.rings))
+    })
+}
+
+fn plain(fusion: &Arc<Fusion>, target: &Target) -> Expanded {
+    let mut sizes = Sizes::default();
+    let mapping = Mapping {
+        threads: sizes.symbol("threads", &[64, 128, 256]),
+        resident: 1.into(),
+        early: sizes.symbol("early", &[1, 2]),
+        persistent: 1.into(),
+        band: 1.into(),
+        schedules: vec![None; fusion.pieces.len()],
+    };
+    finish("fma, spread by the fixed rule".to_owned(), fusion, sizes, mapping, target)
+}
+
+fn family(fusion: &Arc<Fusion>, prologue: Prologue, structure: Structure, target: &Target) -> Option<Expanded> {
+    let sketch = |piece: &Piece, sizes: &mut Sizes| match structure.engine {
+        Engine::Fma => scalar::sketch(fusion, piece, structure, sizes, target),
+        _ => matrix::sketch(fusion, piece, structure, sizes, target),
+    };
+    let bytes = |piece: &Piece| fusion.accesses(&piece.stores).iter().map(|a| fusion.bytes(a)).max().unwrap_or(0);
+    let mut sizes = Sizes::default();
+    let first = sketch(&fusion.pieces[0], &mut sizes)?;
+    let mut schedules = vec![Some(first.schedule)];
+    for piece in &fusion.pieces[1..] {
+        let mut extended = sizes.clone();
+        let is_major = bytes(piece) * MINOR_SHARE >= bytes(&fusion.pieces[0]);
+        let own = is_major.then(|| sketch(piece, &mut extended)).flatten().filter(|own| own.threads == first.threads);
+        if own.is_some() {
+            sizes = extended;
+        }
+        schedules.push(own.map(|own| own.schedule));
+    }
+    let is_matrix = structure.engine != Engine::Fma;
+    let may_persist = is_matrix && structure.rings && structure.merge.is_none() && schedules.len() == 1;
+    let mapping = Mapping {
+        threads: first.threads,
+        resident: sizes.symbol("resident", if is_matrix { &[1, 2, 3, 4] } else { &[1, 2, 3, 4, 6, 8, 12, 16] }),
+        early: sizes.symbol("early", &[1, 2]),
+        persistent: sizes.symbol("persistent", if may_persist { &[1, 2] } else { &[1] }),
+        band: sizes.symbol("band", if is_matrix { &[1, 4, 8, 16, 64] } else { &[1] }),
+        schedules,
+    };
+    Some(finish(structure.label(&first.lead, prologue), fusion, sizes, mapping, target))
+}
+
+fn finish(label: String, fusion: &Arc<Fusion>, mut sizes: Sizes, mapping: Mapping<Formula>, target: &Target) -> Expanded {
+    let needs = resources::constrain(fusion, &mapping, &mut sizes, target);
+    let bound_ns = resources::bound_ns(fusion, &mapping, target);
+    let Sizes { symbols, constraints } = sizes;
+    Expanded { family: Family { label, fusion: fusion.clone(), symbols, constraints, bound_ns, mapping }, needs }
+}
+
+impl Structure {
+    fn label(self, lead: &str, prologue: Prologue) -> String {
+        let engine = match self.engine {
+            Engine::Fma => "fma",
+            Engine::Mma => "mma",
+            Engine::Wgmma => "wgmma",
+        };
+        let merge = self.merge.map(|merge| match merge {
+            Merge::Everywhere => "rows held by a cluster",
+            Merge::Slices => "split on chip",
+            Merge::NextKernel => "split with a second kernel",
+        });
+        let options = [self.rings.then_some("ring"), merge, prologue.label(), self.staged_stores.then_some("TMA stores")];
+        [engine, lead].into_iter().chain(options.into_iter().flatten()).collect::<Vec<_>>().join(", ")
+    }
+}

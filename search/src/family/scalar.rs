@@ -1,0 +1,129 @@
+//! Families without tensor cores. The thread's number has a fast and a slow digit, and axes that never meet share one.
+
+use super::sizes::{Sizes, up_to};
+use super::split::{main_stores, split};
+use super::{Sketch, Structure, feed};
+use superopt_graph::family::{Digit, Engine, Schedule, Tiling};
+use superopt_graph::formula::Formula;
+use superopt_graph::fusion::{Access, Axes, Fusion, Piece};
+use superopt_graph::index::Axis;
+use superopt_graph::target::Target;
+use superopt_graph::term::{Term, TermId};
+
+const LANES: [u64; 11] = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024];
+const REPEATS: [u64; 13] = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32];
+/// An access of less than this share of the largest one's bytes does not shape the tiles.
+const MINOR_SHARE: u64 = 8;
+
+pub fn sketch(fusion: &Fusion, piece: &Piece, structure: Structure, sizes: &mut Sizes, target: &Target) -> Option<Sketch> {
+    let split = match structure.merge {
+        Some(merge) => Some(split(fusion, piece, merge, sizes, target)?),
+        None => None,
+    };
+    let stores = main_stores(fusion, piece, split.as_ref());
+    let axes = fusion.axes(&piece.stores);
+    let mut accesses = fusion.accesses(&stores);
+    accesses.sort_by_key(|access| std::cmp::Reverse(fusion.bytes(access)));
+    let is_major = |access: &Access| fusion.bytes(access) * MINOR_SHARE >= fusion.bytes(&accesses[0]);
+
+    let mut left = by_importance(&fusion.axes(&stores), &accesses);
+    let first = *left.first()?;
+    let is_contiguous = |axis| accesses.iter().any(|access| access.contiguous() == Some(axis));
+    let fast = take_class(&axes, &mut left, first, is_contiguous);
+    let slow = match left.get(structure.lead) {
+        Some(&lead) => take_class(&axes, &mut left, lead, |_| true),
+        None if structure.lead == 0 => Vec::new(),
+        None => return None,
+    };
+    // Registers along a further axis pay if they unroll a loop, or if some read is shared along it.
+    left.retain(|axis| axes.inner.contains(axis) || accesses.iter().any(|a| is_major(a) && !a.axes.contains(axis)));
+    left.truncate(2);
+
+    let longest = |class: &[Axis]| class.iter().map(|axis| axis.extent).max().unwrap_or(1);
+    let fast_lanes = sizes.symbol("fast_lanes", up_to(&LANES, longest(&fast).max(32)));
+    let slow_lanes = sizes.symbol("slow_lanes", up_to(&LANES, longest(&slow)));
+    let threads = fast_lanes.clone() * slow_lanes.clone();
+    sizes.require("whole warps", 32, threads.clone());
+
+    let classes = [
+        ("fast", fast.clone(), Digit::new(1, fast_lanes.clone())),
+        ("slow", slow.clone(), Digit::new(fast_lanes, slow_lanes)),
+        ("third", Vec::from_iter(left.first().copied()), Digit::none()),
+        ("fourth", Vec::from_iter(left.get(1).copied()), Digit::none()),
+    ];
+    let mut tilings: Vec<Tiling<Formula>> = axes.all().map(Tiling::single).collect();
+    for tiling in &mut tilings {
+        let axis = tiling.axis;
+        let Some((name, class, lanes)) = classes.iter().find(|(_, class, _)| class.contains(&axis)) else { continue };
+        let name = match class.iter().position(|other| other.extent == axis.extent) {
+            Some(0) | None => name.to_string(),
+            Some(number) => format!("{name}{}", number + 1),
+        };
+        let along = accesses.iter().filter(|a| a.contiguous() == Some(axis) && (is_major(a) || fast.contains(&axis)));
+        let widest = along.map(|access| 16 / fusion.tensor(access.tensor).dtype.bytes()).max().unwrap_or(1);
+        tiling.vector = sizes.symbol(&format!("{name}_vector"), up_to(&LANES, widest.min(axis.extent)));
+        tiling.repeats = sizes.symbol(&format!("{name}_repeats"), up_to(&REPEATS, axis.extent));
+        tiling.lanes = lanes.clone();
+    }
+    let align = alignment(fusion, piece, &accesses[0]).filter(|(axis, _)| *axis == first && !structure.rings);
+    let mut schedule =
+        Schedule { engine: Engine::Fma, dots: Vec::new(), tilings, split, rings: Vec::new(), align, staged_stores: Vec::new() };
+    if structure.rings {
+        let is_reduced = |access: &Access| access.axes.iter().any(|axis| axes.inner.contains(axis));
+        schedule.rings = feed::rings((fusion, piece, &stores), &schedule, sizes, |a| is_major(a) && is_reduced(a))?;
+    }
+    let lead = match slow.first() {
+        Some(slow) => format!("threads over {slow} x {first}"),
+        None => format!("threads over {first}"),
+    };
+    Some(Sketch { schedule, threads, lead })
+}
+
+/// The axes of the largest access from the most contiguous on, then those of the next, and so on.
+fn by_importance(axes: &Axes, accesses: &[Access]) -> Vec<Axis> {
+    let ordered = accesses.iter().flat_map(|access| {
+        let mut own = access.axes.clone();
+        own.sort_by_key(|&axis| access.offset.stride(axis).map_or(2, |stride| if stride == 0 { i64::MAX } else { stride.abs() }));
+        own
+    });
+    let mut order = Vec::new();
+    for axis in ordered.chain(axes.all()) {
+        if !order.contains(&axis) {
+            order.push(axis);
+        }
+    }
+    order
+}
+
+/// Removes `lead` from `left`, and with it every suitable axis that meets none of those removed.
+fn take_class(axes: &Axes, left: &mut Vec<Axis>, lead: Axis, suits: impl Fn(Axis) -> bool) -> Vec<Axis> {
+    let mut class = vec![lead];
+    for &axis in left.iter() {
+        if axis != lead && suits(axis) && class.iter().all(|&other| !axes.meet(axis, other)) {
+            class.push(axis);
+        }
+    }
+    left.retain(|axis| !class.contains(axis));
+    class
+}
+
+/// The contiguous inner axis of a read whose rows have an odd pitch, if each row may start at a place of its own.
+fn alignment(fusion: &Fusion, piece: &Piece, access: &Access) -> Option<(Axis, TermId)> {
+    let (axis, read) = (access.contiguous()?, access.read?);
+    let axes = fusion.axes(&piece.stores);
+    let start = access.offset.clone() - axis;
+    let rows: Vec<Axis> = access.axes.iter().copied().filter(|&other| other != axis).collect();
+    let keeps_rows = |free: &[Axis]| rows.iter().all(|row| free.contains(row));
+    let reductions_agree = fusion.needed(&piece.stores).into_iter().all(|term| {
+        !matches!(fusion.terms[term], Term::Reduce(_, binder, _) if binder == axis && !keeps_rows(fusion.terms.free(term)))
+            && !(matches!(fusion.terms[term], Term::Reduce(..)) && fusion.terms.free(term).contains(&axis))
+    });
+    let stores = fusion.accesses(&piece.stores).into_iter().filter(|a| a.read.is_none() && a.axes.contains(&axis));
+    let applies = axes.inner.contains(&axis)
+        && start.is_affine()
+        && !start.is_multiple_of(16 / fusion.tensor(access.tensor).dtype.bytes() as i64)
+        && rows.iter().all(|row| axes.outer.contains(row))
+        && reductions_agree
+        && stores.into_iter().all(|store| keeps_rows(&store.axes));
+    applies.then_some((axis, read))
+}

@@ -1,0 +1,71 @@
+//! Chooses the inner axis that blocks and warps share, and what is left of a piece when its merge is deferred.
+
+use super::sizes::{Sizes, up_to};
+use superopt_graph::family::{Merge, Split};
+use superopt_graph::formula::Formula;
+use superopt_graph::fusion::{Fusion, Piece, Store};
+use superopt_graph::index::{Axis, Index};
+use superopt_graph::passes::{deferrable, reductions};
+use superopt_graph::target::Target;
+use superopt_graph::term::Term;
+
+const CLUSTER_PARTS: [u64; 9] = [1, 2, 3, 4, 5, 6, 7, 8, 16];
+const GRID_PARTS: [u64; 14] = [2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512];
+/// A part shorter than this costs more to merge than it saves.
+const SHORTEST_PART: u64 = 32;
+
+/// The split of the longest inner axis, if `merge` can finish it.
+pub fn split(fusion: &Fusion, piece: &Piece, merge: Merge, sizes: &mut Sizes, target: &Target) -> Option<Split<Formula>> {
+    let inner = fusion.axes(&piece.stores).inner;
+    let axis = inner.iter().copied().max_by_key(|axis| axis.extent).filter(|axis| axis.extent >= 2 * SHORTEST_PART)?;
+    let over_axis: Vec<_> = reductions(fusion, &piece.stores, |_, _| true).into_iter().filter(|r| r.axis == axis).collect();
+    let deferred = deferrable(fusion, &piece.stores, axis);
+    let in_cluster = up_to(&CLUSTER_PARTS, target.max_cluster.min(axis.extent / SHORTEST_PART));
+    // Blocks can only share an axis if every reduction over it waits for the merge.
+    let all_wait = deferred.as_ref().is_some_and(|deferred| deferred.len() == over_axis.len());
+    let in_no_loop = over_axis.iter().all(|r| fusion.terms.free(r.term).iter().all(|free| !inner.contains(free)));
+    let parts = match merge {
+        Merge::Everywhere if in_no_loop && !all_wait && in_cluster.len() > 1 => &in_cluster[1..],
+        Merge::Slices if all_wait => in_cluster,
+        Merge::Slices if deferred.is_some() => &[1],
+        Merge::NextKernel if all_wait => up_to(&GRID_PARTS, axis.extent / SHORTEST_PART),
+        _ => return None,
+    };
+    let parts = sizes.symbol("parts", parts);
+    // The first piece chose the values, which must suit this one too.
+    sizes.require("cluster size", parts.clone(), if all_wait || merge == Merge::Everywhere { u64::MAX } else { 1 });
+    Some(Split { axis, parts, merge, defer_warps: merge != Merge::Everywhere })
+}
+
+/// What the main stage stores: the partial results of a deferred split, else the piece's own stores.
+pub fn main_stores<S>(fusion: &Fusion, piece: &Piece, split: Option<&Split<S>>) -> Vec<Store> {
+    let deferred = split.filter(|split| split.defer_warps).and_then(|split| deferrable(fusion, &piece.stores, split.axis));
+    let Some(deferred) = deferred else { return piece.stores.clone() };
+    let axes = fusion.axes(&piece.stores);
+    let store = |value| {
+        let along = axes.ordered(fusion.terms.free(value));
+        let offset = along.iter().fold(Index::from(0), |offset, &axis| offset * axis.extent as i64 + axis);
+        Store { tensor: piece.stores[0].tensor, offset, value }
+    };
+    deferred.iter().map(|reduction| store(reduction.term)).collect()
+}
+
+/// Whether a loop may open inside another along the same axis, where one ring cannot serve both.
+pub fn nests_in_itself(fusion: &Fusion, stores: &[Store]) -> bool {
+    let terms = &fusion.terms;
+    let inner = fusion.axes(stores).inner;
+    let in_a_loop = |term| terms.free(term).iter().any(|axis| inner.contains(axis));
+    let binds = |term, axis: Axis| matches!(terms[term], Term::Reduce(_, binder, _) if binder == axis);
+    inner.iter().any(|&axis| {
+        let stored = stores.iter().filter(|store| store.offset.mentions(axis)).map(|store| store.value);
+        let bodies = fusion.needed(stores).into_iter().filter(|&term| binds(term, axis)).flat_map(|t| terms[t].operands());
+        let within: Vec<_> = terms.reachable(bodies.chain(stored));
+        // A reduction is hoisted out of the loop unless it depends on an axis whose loop opened inside it.
+        let opened_inside = |free: &Axis| {
+            let encloses = |&outer: &_| binds(outer, *free) && terms.free(outer).contains(&axis);
+            within.iter().any(encloses) || stores.iter().any(|s| s.offset.mentions(*free) && s.offset.mentions(axis))
+        };
+        let nests = |term| terms.free(term).iter().filter(|free| inner.contains(free)).any(opened_inside);
+        within.iter().any(|&term| binds(term, axis) && in_a_loop(term) && nests(term))
+    })
+}

@@ -1,0 +1,94 @@
+//! What no kernel can avoid: moving each tensor once, and doing the products.
+
+use crate::fuse::Liveness;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use superopt_graph::fusion::{Fusion, Store};
+use superopt_graph::index::Index;
+use superopt_graph::masks;
+use superopt_graph::passes::reductions;
+use superopt_graph::target::Target;
+use superopt_graph::term::{TensorId, Term, TermId, Terms};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Floor {
+    pub bytes: f64,
+    /// Of products that tensor cores can do, and of the others.
+    pub matrix_flops: f64,
+    pub scalar_flops: f64,
+}
+
+fn volume(terms: &Terms, term: TermId) -> f64 {
+    terms.free(term).iter().map(|axis| axis.extent as f64).product()
+}
+
+/// The share of all points at which every mask holds, from a fixed sample.
+pub fn unmasked_share(masks: &[Index]) -> f64 {
+    const SAMPLES: u64 = 1024;
+    let holds = |sample: &u64| {
+        let mut leaf = |atom: &superopt_graph::index::Atom| match atom {
+            superopt_graph::index::Atom::Axis(axis) => {
+                fastrand::Rng::with_seed(sample << 32 | u64::from(axis.name)).u64(..axis.extent.max(1)) as i64
+            }
+            _ => 0,
+        };
+        masks.iter().all(|mask| mask.evaluate(&mut leaf) >= 0)
+    };
+    if masks.is_empty() { 1.0 } else { (0..SAMPLES).filter(holds).count().max(1) as f64 / SAMPLES as f64 }
+}
+
+impl Floor {
+    /// Masks that the run's definitions apply are not seen, so its products are left out.
+    pub fn of_run(liveness: &Liveness, run: &Range<usize>) -> Floor {
+        let program = liveness.program;
+        let mut touched: BTreeMap<TensorId, f64> = BTreeMap::new();
+        for position in run.clone() {
+            for &(tensor, elements) in &liveness.reads[position] {
+                if liveness.within(run, tensor).is_none() {
+                    let most = touched.entry(tensor).or_default();
+                    *most = most.max(elements.min(program.tensor(tensor).elements() as f64));
+                }
+            }
+        }
+        let stored = liveness.stored(run).map(|position| program.tensor(program.definitions[position].tensor).bytes() as f64);
+        let read = touched.iter().map(|(&tensor, elements)| elements * program.tensor(tensor).dtype.bytes() as f64);
+        Floor { bytes: read.chain(stored).sum(), ..Floor::default() }
+    }
+
+    pub fn of_fusion(fusion: &Fusion) -> Floor {
+        let mut floor = Floor::default();
+        let mut touched: BTreeMap<TensorId, u64> = BTreeMap::new();
+        for piece in &fusion.pieces {
+            let stores: Vec<Store> = [&piece.prologue[..], &piece.stores].concat();
+            for access in fusion.accesses(&stores).iter().filter(|a| piece.prologue.iter().all(|s| s.tensor != a.tensor)) {
+                let most = touched.entry(access.tensor).or_default();
+                *most = fusion.bytes(access).max(*most);
+            }
+            let all = reductions(fusion, &stores, |_, _| true);
+            let pass_of = |axis| all.iter().copied().filter(|r| r.axis == axis).collect::<Vec<_>>();
+            let share = all.iter().map(|r| unmasked_share(&masks::required(&fusion.terms, &pass_of(r.axis)))).fold(1.0, f64::min);
+            for reduction in &all {
+                if let Some(product) = fusion.product(reduction.term) {
+                    let flops = if product.dtype.is_half() { &mut floor.matrix_flops } else { &mut floor.scalar_flops };
+                    *flops += 2.0 * volume(&fusion.terms, reduction.body) * share;
+                }
+            }
+        }
+        Floor { bytes: touched.values().map(|&bytes| bytes as f64).sum(), ..floor }
+    }
+
+    pub fn memory_us(&self, target: &Target) -> f64 {
+        self.bytes / target.memory_bytes_per_us
+    }
+
+    pub fn products_us(&self, target: &Target) -> f64 {
+        let scalar_rate = 256.0 * target.multiprocessors as f64 * target.cycles_per_us;
+        self.matrix_flops / target.matrix_flops_per_us + self.scalar_flops / scalar_rate
+    }
+}
+
+/// The tensors that a term reads, each with how many of its elements one read can reach.
+pub fn reads(terms: &Terms, term: TermId) -> Vec<(TensorId, f64)> {
+    let read = |part| if let Term::Read(tensor, ..) = terms[part] { Some((tensor, volume(terms, part))) } else { None };
+    terms.reachable([term]).into_iter().filter_map(read).collect()
+}

@@ -1,0 +1,109 @@
+//! Chooses a piece's axes: one for each loop that the kernel should have.
+
+use rustc_hash::FxHashMap;
+use superopt_graph::fusion::{Fusion, Store};
+use superopt_graph::index::{Atom, Axis, Index};
+use superopt_graph::term::Term;
+
+/// Names of the axes made here start above those of stored axes and binders.
+const FIRST_NAME: u32 = 256;
+const MOST_OUTER_AXES: usize = 12;
+
+/// The stores with axes replaced. A binder may only be replaced by another axis.
+fn reindexed(fusion: &mut Fusion, stores: &[Store], values: &[(Axis, Index)]) -> Vec<Store> {
+    let value_of = |axis: Axis| values.iter().find(|(own, _)| *own == axis).map(|(_, value)| value.clone());
+    let mut moved = FxHashMap::default();
+    for term in fusion.needed(stores) {
+        let mut rebuilt = fusion.terms[term].rebuilt(|operand| moved[&operand], value_of);
+        if let Term::Reduce(_, binder, _) = &mut rebuilt {
+            *binder = value_of(*binder).and_then(|value| value.as_axis()).unwrap_or(*binder);
+        }
+        moved.insert(term, fusion.terms.add(rebuilt));
+    }
+    let store = |store: &Store| Store {
+        tensor: store.tensor,
+        offset: store.offset.substitute(&mut |atom| if let Atom::Axis(axis) = atom { value_of(*axis) } else { None }),
+        value: moved[&store.value],
+    };
+    stores.iter().map(store).collect()
+}
+
+/// Makes one axis of two that walk the same tensor in the same way and never meet. Reductions then share their
+/// terms and passes, and a row that is reduced and then stored stays on chip.
+pub fn identify(fusion: &mut Fusion, stores: &mut Vec<Store>) {
+    while let Some(identified) = identify_one(fusion, stores) {
+        *stores = identified;
+    }
+}
+
+fn identify_one(fusion: &mut Fusion, stores: &[Store]) -> Option<Vec<Store>> {
+    let (axes, accesses) = (fusion.axes(stores), fusion.accesses(stores));
+    let walks = |axis: Axis| {
+        let along = accesses.iter().filter(move |access| access.offset.mentions(axis));
+        along.map(move |access| (access.tensor, access.offset.stride(axis)))
+    };
+    let reductions = |fusion: &Fusion, stores: &[Store], without: Option<Axis>| {
+        let counts = |&term: &_| {
+            matches!(fusion.terms[term], Term::Reduce(..)) && without.is_none_or(|a| !fusion.terms.free(term).contains(&a))
+        };
+        fusion.needed(stores).into_iter().filter(counts).count()
+    };
+    for &from in axes.inner.iter().rev().chain(&axes.outer) {
+        for &to in axes.inner.iter().filter(|&&to| to != from && to.extent == from.extent && !axes.meet(from, to)) {
+            if walks(from).any(|walk| walks(to).any(|other| walk == other)) {
+                let identified = reindexed(fusion, stores, &[(from, to.into())]);
+                // A stored axis with reductions of its own is better shared out among blocks.
+                if axes.inner.contains(&from) || reductions(fusion, &identified, None) <= reductions(fusion, stores, Some(from)) {
+                    return Some(identified);
+                }
+            }
+        }
+    }
+    None
+}
+
+/// Splits outer axes where they are divided, and merges those that are adjacent wherever they occur.
+pub fn regroup(fusion: &mut Fusion, stores: &mut Vec<Store>) {
+    let mut names = FIRST_NAME..;
+    let mut fresh = |extent: u64| Axis { name: names.next().unwrap_or_default(), extent };
+    while let Some((axis, by)) = divided(fusion, stores) {
+        let digits = Index::from(fresh(axis.extent / by)) * by as i64 + fresh(by);
+        *stores = reindexed(fusion, stores, &[(axis, digits)]);
+    }
+    while let Some((slow, fast)) = adjacent(fusion, stores) {
+        *stores = reindexed(fusion, stores, &[(slow, 0.into()), (fast, fresh(slow.extent * fast.extent).into())]);
+    }
+}
+
+fn indices<'a>(fusion: &'a Fusion, stores: &'a [Store]) -> Vec<&'a Index> {
+    let read = fusion.needed(stores).into_iter().flat_map(|term| fusion.terms[term].indices());
+    read.chain(stores.iter().map(|store| &store.offset)).collect()
+}
+
+fn divided(fusion: &Fusion, stores: &[Store]) -> Option<(Axis, u64)> {
+    let outer = Some(fusion.axes(stores).outer).filter(|outer| outer.len() < MOST_OUTER_AXES)?;
+    let mut found = None;
+    for index in indices(fusion, stores) {
+        index.walk(&mut |atom| {
+            if let Atom::Div(inner, by) | Atom::Mod(inner, by) = atom
+                && let Some(axis) = inner.as_axis()
+                && outer.contains(&axis)
+                && axis.extent.is_multiple_of(*by as u64)
+            {
+                found = Some((axis, *by as u64));
+            }
+        });
+    }
+    found
+}
+
+fn adjacent(fusion: &Fusion, stores: &[Store]) -> Option<(Axis, Axis)> {
+    let (outer, indices) = (fusion.axes(stores).outer, indices(fusion, stores));
+    let follows = |slow: Axis, fast: Axis| {
+        let in_step = |index: &&Index| {
+            index.stride(slow).zip(index.stride(fast)).is_some_and(|(a, b)| Some(a) == b.checked_mul(fast.extent as i64))
+        };
+        slow != fast && indices.iter().all(in_step)
+    };
+    outer.iter().find_map(|&slow| outer.iter().find(|&&fast| follows(slow, fast)).map(|&fast| (slow, fast)))
+}

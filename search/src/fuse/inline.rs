@@ -1,0 +1,83 @@
+//! Copies definitions into a fusion, with those of the same run inlined and every read flattened.
+
+use super::{Fused, Liveness};
+use rustc_hash::FxHashMap;
+use std::ops::Range;
+use superopt_graph::fusion::{Fusion, Store};
+use superopt_graph::index::{Axis, Index};
+use superopt_graph::term::{TensorId, Term, TermId};
+
+/// Stored axes are named by their position, below this; each definition's binder has a name from here on.
+const FIRST_BINDER: u32 = 16;
+
+pub struct Inliner<'a> {
+    liveness: &'a Liveness<'a>,
+    run: Range<usize>,
+    most_terms: usize,
+    fused: Fused,
+    known: FxHashMap<(usize, Vec<Index>), TermId>,
+}
+
+impl<'a> Inliner<'a> {
+    pub fn new(liveness: &'a Liveness<'a>, run: Range<usize>, most_terms: usize) -> Self {
+        let fused = Fused { fusion: Fusion::default(), tensors: Vec::new() };
+        Inliner { liveness, run, most_terms, fused, known: FxHashMap::default() }
+    }
+
+    pub fn finish(self) -> Fused {
+        self.fused
+    }
+
+    /// The store of a definition. Tensors whose shapes start alike get the same axes.
+    pub fn store(&mut self, position: usize) -> Option<Store> {
+        let tensor = self.liveness.program.definitions[position].tensor;
+        let shape = &self.liveness.program.tensor(tensor).shape;
+        let name = |dimension: usize| shape[..dimension].iter().filter(|&&extent| extent > 1).count() as u32;
+        let indices: Vec<Index> = (0..shape.len()).map(|at| Axis { name: name(at), extent: shape[at] }.into()).collect();
+        let offset = Index::flatten(&indices, shape);
+        Some(Store { value: self.element(position, indices)?, tensor: self.local(tensor), offset })
+    }
+
+    fn local(&mut self, tensor: TensorId) -> TensorId {
+        match self.fused.tensors.iter().position(|&known| known == tensor) {
+            Some(at) => TensorId(at as u32),
+            None => {
+                self.fused.tensors.push(tensor);
+                self.fused.fusion.add_tensor(self.liveness.program.tensor(tensor).clone())
+            }
+        }
+    }
+
+    fn element(&mut self, position: usize, indices: Vec<Index>) -> Option<TermId> {
+        let key = (position, indices);
+        if let Some(&known) = self.known.get(&key) {
+            return Some(known);
+        }
+        let program = self.liveness.program;
+        let definition = &program.definitions[position];
+        let name = FIRST_BINDER + (position - self.run.start) as u32;
+        let binder = |axis: Axis| Axis { name, ..axis };
+        let place = |axis: Axis| match definition.axes.iter().position(|&own| own == axis) {
+            Some(dimension) => Some(key.1[dimension].clone()),
+            None => Some(binder(axis).into()),
+        };
+        let mut copies: FxHashMap<TermId, TermId> = FxHashMap::default();
+        for part in program.terms.reachable([definition.body]) {
+            let copy = match program.terms[part].rebuilt(|operand| copies[&operand], place) {
+                Term::Read(tensor, at, kind) => match self.liveness.within(&self.run, tensor) {
+                    Some(earlier) => self.element(earlier, at)?,
+                    None => {
+                        let offset = Index::flatten(&at, &program.tensor(tensor).shape);
+                        let read = Term::Read(self.local(tensor), vec![offset], kind);
+                        self.fused.fusion.terms.add(read)
+                    }
+                },
+                Term::Reduce(monoid, axis, body) => self.fused.fusion.terms.reduce(monoid, binder(axis), body),
+                other => self.fused.fusion.terms.add(other),
+            };
+            copies.insert(part, copy);
+        }
+        self.known.insert(key, copies[&definition.body]);
+        (self.fused.fusion.terms.len().max(self.known.len()) <= self.most_terms).then_some(copies[&definition.body])
+    }
+}

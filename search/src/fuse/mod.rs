@@ -1,0 +1,124 @@
+//! Turns a run of consecutive definitions into the mathematics of one kernel.
+
+mod axes;
+mod inline;
+
+use inline::Inliner;
+use std::ops::Range;
+use superopt_graph::fusion::{Fusion, Piece, Store};
+use superopt_graph::index::Axis;
+use superopt_graph::program::Program;
+use superopt_graph::term::{TensorId, Term, Terms};
+
+/// Bounds on a kernel of several definitions, which keep the search and the generated code small.
+const MOST_TERMS: usize = 1500;
+const MOST_REDUCTIONS: usize = 8;
+const MOST_INNER_AXES: usize = 3;
+const MOST_PIECES: usize = 6;
+
+/// A program, and where each of its tensors is defined and last read.
+pub struct Liveness<'a> {
+    pub program: &'a Program,
+    defined_at: Vec<Option<usize>>,
+    last_read: Vec<usize>,
+    /// For each definition, the tensors that it reads and how many elements of each.
+    pub reads: Vec<Vec<(TensorId, f64)>>,
+}
+
+/// A fusion, and the program's tensor behind each of its own.
+pub struct Fused {
+    pub fusion: Fusion,
+    pub tensors: Vec<TensorId>,
+}
+
+impl<'a> Liveness<'a> {
+    pub fn new(program: &'a Program) -> Self {
+        let (mut defined_at, mut last_read) = (vec![None; program.tensors.len()], vec![0; program.tensors.len()]);
+        let mut reads = Vec::new();
+        for (position, definition) in program.definitions.iter().enumerate() {
+            defined_at[definition.tensor.0 as usize] = Some(position);
+            let read = crate::floor::reads(&program.terms, definition.body);
+            read.iter().for_each(|(tensor, _)| last_read[tensor.0 as usize] = position);
+            reads.push(read);
+        }
+        program.outputs.iter().for_each(|output| last_read[output.0 as usize] = usize::MAX);
+        Liveness { program, defined_at, last_read, reads }
+    }
+
+    /// The position of the tensor's definition, if that is one of `run`.
+    pub fn within(&self, run: &Range<usize>, tensor: TensorId) -> Option<usize> {
+        self.defined_at[tensor.0 as usize].filter(|position| run.contains(position))
+    }
+
+    /// The definitions of `run` whose tensors are needed after it.
+    pub fn stored(&self, run: &Range<usize>) -> impl Iterator<Item = usize> {
+        let end = run.end;
+        run.clone().filter(move |&position| {
+            let tensor = self.program.definitions[position].tensor;
+            self.last_read[tensor.0 as usize] >= end && self.program.tensor(tensor).elements() > 0
+        })
+    }
+
+    /// `None` if the run is too much for one kernel.
+    pub fn fuse(&self, run: &Range<usize>) -> Option<Fused> {
+        let mut inliner = Inliner::new(self, run.clone(), if run.len() > 1 { MOST_TERMS } else { usize::MAX });
+        let stores = self.stored(run).map(|position| inliner.store(position)).collect::<Option<Vec<_>>>()?;
+        let Fused { mut fusion, tensors } = inliner.finish();
+        let mut pieces = partition(&fusion, stores);
+        if pieces.len() > MOST_PIECES {
+            return None;
+        }
+        for stores in &mut pieces {
+            axes::identify(&mut fusion, stores);
+            axes::regroup(&mut fusion, stores);
+            let is_reduction = |&term: &_| matches!(fusion.terms[term], Term::Reduce(..));
+            let reductions = fusion.needed(stores).into_iter().filter(is_reduction).count();
+            if run.len() > 1 && (reductions > MOST_REDUCTIONS || fusion.axes(stores).inner.len() > MOST_INNER_AXES) {
+                return None;
+            }
+        }
+        fusion.pieces = pieces.into_iter().map(|stores| Piece { prologue: Vec::new(), stores }).collect();
+        Some(Fused { fusion: compacted(fusion), tensors })
+    }
+}
+
+/// Groups the stores whose blocks would read the same data.
+fn partition(fusion: &Fusion, mut stores: Vec<Store>) -> Vec<Vec<Store>> {
+    let axes_of = |store: &Store| fusion.terms.free_in(std::slice::from_ref(&store.offset));
+    let reads_of = |store: &Store| fusion.accesses(std::slice::from_ref(store)).into_iter().filter(|a| a.read.is_some());
+    stores.sort_by_key(|store| std::cmp::Reverse(axes_of(store).len()));
+    let mut pieces: Vec<Vec<Store>> = Vec::new();
+    for store in stores {
+        let own: Vec<Axis> = axes_of(&store);
+        let shares_with = |other: &Store| {
+            reads_of(&store).any(|a| {
+                let agree = |b: &superopt_graph::fusion::Access| {
+                    own.iter().all(|&axis| a.axes.contains(&axis) && a.offset.stride(axis) == b.offset.stride(axis))
+                };
+                reads_of(other).any(|b| a.tensor == b.tensor && agree(&b))
+            })
+        };
+        let fits = |piece: &&mut Vec<Store>| {
+            own.iter().all(|axis| axes_of(&piece[0]).contains(axis)) && piece.iter().any(shares_with)
+        };
+        match pieces.iter_mut().find(fits) {
+            Some(piece) => piece.push(store),
+            None => pieces.push(vec![store]),
+        }
+    }
+    let bytes = |piece: &Vec<Store>| fusion.accesses(piece).iter().map(|a| fusion.bytes(a)).max();
+    pieces.sort_by_key(|piece| std::cmp::Reverse(bytes(piece)));
+    pieces
+}
+
+/// Drops the terms that no store needs, so that equal runs give equal fusions.
+fn compacted(mut fusion: Fusion) -> Fusion {
+    let stores: Vec<Store> = fusion.pieces.iter().flat_map(|piece| piece.stores.clone()).collect();
+    let (mut terms, mut moved) = (Terms::default(), rustc_hash::FxHashMap::default());
+    for term in fusion.needed(&stores) {
+        let copy = terms.intern(fusion.terms[term].rebuilt(|operand| moved[&operand], |_| None));
+        moved.insert(term, copy);
+    }
+    fusion.pieces.iter_mut().flat_map(|piece| &mut piece.stores).for_each(|store| store.value = moved[&store.value]);
+    Fusion { terms, ..fusion }
+}
