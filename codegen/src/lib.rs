@@ -1,6 +1,7 @@
 //! Internal to superopt: thread programs, CUDA text and the emulator.
 
 pub mod assemble;
+pub mod generate;
 pub mod lower;
 pub mod naive;
 

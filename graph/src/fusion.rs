@@ -93,18 +93,11 @@ impl Fusion {
     /// The most bytes of its tensor that an access reaches.
     pub fn bytes(&self, access: &Access) -> u64 {
         let tensor = self.tensor(access.tensor);
-        access.axes.iter().fold(tensor.dtype.bytes(), |bytes, axis| bytes.saturating_mul(axis.extent)).min(tensor.bytes())
-    }
-
-    pub fn product(&self, term: TermId) -> Option<Product> {
-        let Term::Reduce(Monoid::Sum, axis, body) = self.terms[term] else { return None };
-        let Term::Map(Func::Mul, factors) = &self.terms[body] else { return None };
-        match (&self.terms[factors[0]], &self.terms[factors[1]]) {
-            (Term::Map(Func::Fit(dtype), a), Term::Map(Func::Fit(other), b)) if dtype == other => {
-                Some(Product { axis, dtype: *dtype, operands: [a[0], b[0]] })
-            }
-            _ => None,
-        }
+        access
+            .axes
+            .iter()
+            .fold(tensor.dtype.bytes(), |bytes, axis| bytes.saturating_mul(axis.extent))
+            .min(tensor.bytes())
     }
 
     pub fn axes(&self, stores: &[Store]) -> Axes {
@@ -138,6 +131,19 @@ impl Fusion {
         let tensor = self.add_tensor(Tensor { shape, ..tensor });
         let read = self.terms.add(Term::Read(tensor, vec![offset.clone()], self.terms.kind(value)));
         (Store { tensor, offset, value }, read)
+    }
+}
+
+impl Product {
+    pub fn of(terms: &Terms, term: TermId) -> Option<Product> {
+        let Term::Reduce(Monoid::Sum, axis, body) = terms[term] else { return None };
+        let Term::Map(Func::Mul, factors) = &terms[body] else { return None };
+        match (&terms[factors[0]], &terms[factors[1]]) {
+            (Term::Map(Func::Fit(dtype), a), Term::Map(Func::Fit(other), b)) if dtype == other => {
+                Some(Product { axis, dtype: *dtype, operands: [a[0], b[0]] })
+            }
+            _ => None,
+        }
     }
 }
 

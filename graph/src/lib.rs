@@ -22,6 +22,7 @@ pub mod op;
 pub mod parse;
 pub mod print;
 pub mod program;
+pub mod recipe;
 mod prune;
 pub mod rule;
 pub mod sample;

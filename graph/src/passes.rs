@@ -40,7 +40,8 @@ pub fn reductions(fusion: &Fusion, stores: &[Store], wanted: impl Fn(TermId, Axi
         let stream = match nested.iter().filter(|r| r.depth == deepest).collect::<Vec<_>>()[..] {
             [max] if (monoid, max.monoid, max.axis) == (Monoid::Sum, Monoid::Max, axis) && wanted(term, axis) => {
                 // A further loop around the sum would have to repeat the max.
-                let same_loops = terms.free(term).iter().all(|a| terms.free(max.term).contains(a) || !inner.contains(a));
+                let same_loops =
+                    terms.free(term).iter().all(|a| terms.free(max.term).contains(a) || !inner.contains(a));
                 let power = shifts(terms, body, max).filter(|_| same_loops && terms.free(max.body).contains(&axis));
                 power.map(|power| Stream { max: max.term, power })
             }

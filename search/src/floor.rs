@@ -3,7 +3,7 @@
 use crate::fuse::Liveness;
 use std::collections::BTreeMap;
 use std::ops::Range;
-use superopt_graph::fusion::{Fusion, Store};
+use superopt_graph::fusion::{Fusion, Product, Store};
 use superopt_graph::index::Index;
 use superopt_graph::masks;
 use superopt_graph::passes::reductions;
@@ -38,7 +38,7 @@ pub fn unmasked_share(masks: &[Index]) -> f64 {
 }
 
 impl Floor {
-    /// Masks that the run's definitions apply are not seen, so its products are left out.
+    /// Masks are not followed from one definition to the next, so the products of a run that has any are left out.
     pub fn of_run(liveness: &Liveness, run: &Range<usize>) -> Floor {
         let program = liveness.program;
         let mut touched: BTreeMap<TensorId, f64> = BTreeMap::new();
@@ -50,9 +50,29 @@ impl Floor {
                 }
             }
         }
-        let stored = liveness.stored(run).map(|position| program.tensor(program.definitions[position].tensor).bytes() as f64);
+        let stored =
+            liveness.stored(run).map(|position| program.tensor(program.definitions[position].tensor).bytes() as f64);
         let read = touched.iter().map(|(&tensor, elements)| elements * program.tensor(tensor).dtype.bytes() as f64);
-        Floor { bytes: read.chain(stored).sum(), ..Floor::default() }
+        let mut floor = Floor { bytes: read.chain(stored).sum(), ..Floor::default() };
+        if !liveness.masked[run.clone()].contains(&true) {
+            for product in &liveness.products[run.clone()] {
+                floor.matrix_flops += product.matrix_flops;
+                floor.scalar_flops += product.scalar_flops;
+            }
+        }
+        floor
+    }
+
+    /// The products within a term.
+    pub fn of_products(terms: &Terms, roots: impl IntoIterator<Item = TermId>) -> Floor {
+        let mut floor = Floor::default();
+        for term in terms.reachable(roots) {
+            if let Some(product) = Product::of(terms, term) {
+                let flops = if product.dtype.is_half() { &mut floor.matrix_flops } else { &mut floor.scalar_flops };
+                *flops += 2.0 * volume(terms, term) * product.axis.extent as f64;
+            }
+        }
+        floor
     }
 
     pub fn of_fusion(fusion: &Fusion) -> Floor {
@@ -60,21 +80,27 @@ impl Floor {
         let mut touched: BTreeMap<TensorId, u64> = BTreeMap::new();
         for piece in &fusion.pieces {
             let stores: Vec<Store> = [&piece.prologue[..], &piece.stores].concat();
-            for access in fusion.accesses(&stores).iter().filter(|a| piece.prologue.iter().all(|s| s.tensor != a.tensor)) {
+            for access in
+                fusion.accesses(&stores).iter().filter(|a| piece.prologue.iter().all(|s| s.tensor != a.tensor))
+            {
                 let most = touched.entry(access.tensor).or_default();
                 *most = fusion.bytes(access).max(*most);
             }
             let all = reductions(fusion, &stores, |_, _| true);
             let pass_of = |axis| all.iter().copied().filter(|r| r.axis == axis).collect::<Vec<_>>();
-            let share = all.iter().map(|r| unmasked_share(&masks::required(&fusion.terms, &pass_of(r.axis)))).fold(1.0, f64::min);
-            for reduction in &all {
-                if let Some(product) = fusion.product(reduction.term) {
-                    let flops = if product.dtype.is_half() { &mut floor.matrix_flops } else { &mut floor.scalar_flops };
-                    *flops += 2.0 * volume(&fusion.terms, reduction.body) * share;
-                }
-            }
+            let share = all
+                .iter()
+                .map(|r| unmasked_share(&masks::required(&fusion.terms, &pass_of(r.axis))))
+                .fold(1.0, f64::min);
+            let products = Floor::of_products(&fusion.terms, stores.iter().map(|store| store.value));
+            floor.matrix_flops += products.matrix_flops * share;
+            floor.scalar_flops += products.scalar_flops * share;
         }
         Floor { bytes: touched.values().map(|&bytes| bytes as f64).sum(), ..floor }
+    }
+
+    pub fn us(&self, target: &Target) -> f64 {
+        self.memory_us(target).max(self.products_us(target))
     }
 
     pub fn memory_us(&self, target: &Target) -> f64 {

@@ -3,10 +3,13 @@
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use superopt_graph::launch::Plan;
+use superopt_graph::recipe::Recipe;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Outcome {
     pub plan: Plan,
+    /// What the plan is generated from.
+    pub recipe: Recipe,
     /// One for each launch.
     pub kernels: Vec<KernelSummary>,
     pub time_us: Option<f64>,

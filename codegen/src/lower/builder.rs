@@ -108,7 +108,8 @@ impl Builder {
 
     /// The digits of the thread's number that an index mentions.
     pub fn digits_in(&self, index: &Index) -> Vec<Digit<u64>> {
-        let mut digits: Vec<_> = self.digits.iter().filter(|(_, axis)| index.mentions(**axis)).map(|(d, _)| *d).collect();
+        let mut digits: Vec<_> =
+            self.digits.iter().filter(|(_, axis)| index.mentions(**axis)).map(|(d, _)| *d).collect();
         digits.sort_by_key(|digit| (digit.stride, digit.size));
         digits
     }

@@ -18,14 +18,18 @@ impl Lowering<'_, '_> {
         let view = view.filter(|axis| self.free(term).contains(axis));
         let level = self.level(self.free(term));
         // The innermost entry wins: a streamed max has its running value inside its own loop.
-        if let Some(known) = self.context.scopes[level..].iter().rev().find_map(|scope| scope.known.get(&(term, view))) {
+        if let Some(known) = self.context.scopes[level..].iter().rev().find_map(|scope| scope.known.get(&(term, view)))
+        {
             return known.clone();
         }
         let leaves_loop = level + 1 < self.context.scopes.len();
         self.hoisted(level, |this| {
             let mut value = this.compute(term, view);
             let reused = leaves_loop || this.context.uses.get(&term).is_some_and(|&uses| uses > 1);
-            if reused && matches!(value, Value::Apply(..) | Value::Approx(..)) && this.fusion().terms.kind(term) != Kind::Bool {
+            if reused
+                && matches!(value, Value::Apply(..) | Value::Approx(..))
+                && this.fusion().terms.kind(term) != Kind::Bool
+            {
                 value = Value::Array(this.keep(&this.hint(term), this.fusion().terms.kind(term), &value));
             }
             this.scope().known.insert((term, view), value.clone());

@@ -39,11 +39,13 @@ impl Lowering<'_, '_> {
         let count = 1 << matrices.trailing_zeros().min(2);
         let turn = self.builder.axis("turn", matrices / count, Role::Register);
         let (row, which) = self.matrix_row(count);
-        let digits = (Index::from(turn) * count as i64 + which).unflatten(&[group.extent / stacked, pair.extent, stacked]);
+        let digits =
+            (Index::from(turn) * count as i64 + which).unflatten(&[group.extent / stacked, pair.extent, stacked]);
         let across_start = self.warp_start(across) + (digits[0].clone() * stacked as i64 + digits[2].clone()) * 8;
         let paired_start = self.warp_start(paired) + digits[1].clone() * 8;
         let transposed = window.axes[0] == across;
-        let (row, column) = if transposed { (paired_start + row, across_start) } else { (across_start + row, paired_start) };
+        let (row, column) =
+            if transposed { (paired_start + row, across_start) } else { (across_start + row, paired_start) };
 
         let var = self.builder.var(&self.hint(read), Ty::Word, Some(matrices));
         let into = self.builder.registers(var, &(Index::from(turn) * count as i64));
@@ -51,7 +53,8 @@ impl Lowering<'_, '_> {
         self.emit([Stmt::Declare(var, None)]);
         self.emit_unrolled(&[turn], vec![Stmt::LoadMatrix { into, row, count: count as u32, transposed }]);
         let group = Index::from(group);
-        let matrix = (group.floor_div(stacked as i64) * pair.extent as i64 + pair) * stacked as i64 + group.modulo(stacked as i64);
+        let matrix = (group.floor_div(stacked as i64) * pair.extent as i64 + pair) * stacked as i64
+            + group.modulo(stacked as i64);
         Some(Value::Packed { array: Array { var, slot: matrix * 2 + place }, dtype, per_word: 2, ty: Ty::F32 })
     }
 

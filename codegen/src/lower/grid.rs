@@ -83,7 +83,8 @@ impl Grid {
     }
 
     fn coordinate_values(&self, builder: &Builder) -> Vec<Stmt> {
-        let digits = Index::from(self.tile).unflatten(&self.coordinates.iter().map(|axis| axis.extent).collect::<Vec<_>>());
+        let digits =
+            Index::from(self.tile).unflatten(&self.coordinates.iter().map(|axis| axis.extent).collect::<Vec<_>>());
         let named = self.coordinates.iter().zip(digits).filter(|(axis, _)| axis.extent > 1);
         named.map(|(&axis, digit)| Stmt::Let(builder.var_of(axis), builder.narrow(&digit))).collect()
     }

@@ -31,10 +31,22 @@ pub struct Panels {
 /// An element's address, with positions counted in elements.
 #[derive(Clone, Debug)]
 pub enum Place {
-    Global { buffer: u32, offset: Index },
-    Shared { base: u64, offset: Index, rank: Option<Index> },
+    Global {
+        buffer: u32,
+        offset: Index,
+    },
+    Shared {
+        base: u64,
+        offset: Index,
+        rank: Option<Index>,
+    },
     /// `base` is in bytes.
-    Tile { base: Index, panels: Panels, row: Index, column: Index },
+    Tile {
+        base: Index,
+        panels: Panels,
+        row: Index,
+        column: Index,
+    },
 }
 
 impl Home {
@@ -118,7 +130,9 @@ impl Place {
     pub fn address(&self, builder: &Builder, element_bytes: u64) -> Address {
         let bytes = |index: &Index| index.clone() * element_bytes as i64;
         match self {
-            Self::Global { buffer, offset } => Address { space: Space::Global(*buffer), offset: builder.offset(&bytes(offset)) },
+            Self::Global { buffer, offset } => {
+                Address { space: Space::Global(*buffer), offset: builder.offset(&bytes(offset)) }
+            }
             Self::Shared { base, offset, rank } => Address {
                 space: rank.as_ref().map_or(Space::Shared, |rank| Space::Peer(builder.narrow(rank))),
                 offset: builder.narrow(&(bytes(offset) + *base as i64)),

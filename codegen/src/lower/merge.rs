@@ -109,7 +109,8 @@ impl Lowering<'_, '_> {
         let into = self.builder.registers(posted, &(Index::from(vector) * width as i64));
         let load = Stmt::Load { into, from: Address { space: Space::Shared, offset }, bytes: (width * bytes) as u32 };
         let contribution = |slot: Index| Value::Array(Array { var: posted, slot }).expr(self.builder);
-        let add = running.total.update(self.builder, running.reduction.monoid.func(), contribution(Index::from(sender) + 1));
+        let add =
+            running.total.update(self.builder, running.reduction.monoid.func(), contribution(Index::from(sender) + 1));
 
         let mut body = vec![Stmt::Declare(posted, None)];
         body.extend(self.builder.unrolled(&[vector], vec![load]));

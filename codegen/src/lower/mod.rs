@@ -27,10 +27,12 @@ pub use fragments::staging_bytes;
 use builder::{Builder, apply, int};
 use grid::Grid;
 use piece::{Settings, lower_piece};
+use std::sync::Arc;
 use superopt_graph::dtype::Kind;
 use superopt_graph::family::{Engine, Mapping, Schedule};
 use superopt_graph::fusion::{Fusion, Piece};
 use superopt_graph::program::Tensor;
+use superopt_graph::recipe::Instance;
 use superopt_graph::scalar::Func;
 use superopt_graph::target::{Arch, Target};
 use superopt_graph::term::{TensorId, Term};
@@ -44,7 +46,7 @@ pub struct Lowered {
     /// The fusion's tensors, and after them those that the lowering added.
     pub tensors: Vec<Tensor>,
     /// Each with the tensor behind each of its buffers.
-    pub kernels: Vec<(Kernel, Vec<TensorId>)>,
+    pub kernels: Vec<(Arc<Kernel>, Vec<TensorId>)>,
 }
 
 /// An instance that needs more than the GPU has.
@@ -56,8 +58,8 @@ pub struct TooLarge {
     pub limit: u64,
 }
 
-pub fn lower(fusion: &Fusion, mapping: &Mapping<u64>, target: &Target) -> Result<Lowered, TooLarge> {
-    let mut fusion = fusion.clone();
+pub fn lower(instance: &Instance, target: &Target) -> Result<Lowered, TooLarge> {
+    let (mut fusion, mapping) = (instance.fusion.clone(), &instance.mapping);
     let approximate = tolerates_approximation(&fusion);
     let (first, merges) = lower_kernel(&mut fusion, mapping, target, approximate)?;
     let mut kernels = vec![first];
@@ -67,7 +69,11 @@ pub fn lower(fusion: &Fusion, mapping: &Mapping<u64>, target: &Target) -> Result
         fusion.pieces = merges;
         kernels.push(lower_kernel(&mut fusion, &mapping, target, approximate)?.0);
     }
-    Ok(Lowered { tensors: fusion.tensors, kernels })
+    let descriptions = [instance.description.as_str(), "Merges the partial results of the kernel before."];
+    let describe = |((kernel, tensors), description): (Launchable, &str)| {
+        (Arc::new(Kernel { description: description.to_owned(), ..kernel }), tensors)
+    };
+    Ok(Lowered { tensors: fusion.tensors, kernels: kernels.into_iter().zip(descriptions).map(describe).collect() })
 }
 
 /// The schedule of a minor piece.
@@ -84,7 +90,7 @@ pub fn default_schedule(fusion: &Fusion, piece: &Piece, threads: u64) -> Schedul
 }
 
 /// Whether every result is a 16-bit float, and no step function can turn an error of a few ulps into a large one.
-fn tolerates_approximation(fusion: &Fusion) -> bool {
+pub fn tolerates_approximation(fusion: &Fusion) -> bool {
     let stores = || fusion.pieces.iter().flat_map(|piece| piece.prologue.iter().chain(&piece.stores));
     let terms = &fusion.terms;
     let is_step = |term| match &terms[term] {

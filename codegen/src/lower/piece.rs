@@ -38,7 +38,8 @@ pub fn lower_piece(
     let stages = grid.block.stages(fusion, piece, schedule, builder.digit(warps));
     let fusion = &*fusion;
 
-    let mut rings: Vec<RingState> = schedule.rings.iter().map(|r| RingState::new(builder, fusion, schedule, r)).collect();
+    let mut rings: Vec<RingState> =
+        schedule.rings.iter().map(|r| RingState::new(builder, fusion, schedule, r)).collect();
     let homes = allocate_homes(builder, fusion, piece, grid, &stages);
     let staging = (!schedule.staged_stores.is_empty()).then(|| builder.allocate_shared(staging_bytes(threads), 1024));
     for ring in &mut rings {
@@ -67,18 +68,23 @@ pub fn lower_piece(
     let early = settings.mapping.early > 1 && !grid.is_persistent();
     let mut consumer: Vec<Stmt> = shared.rings.iter().flat_map(|ring| ring.start_counting(builder)).collect();
     consumer.extend(awaits_peers.then_some(Stmt::ClusterArrive { release: false }));
-    let mut contexts: Vec<Context> = stages.stages.into_iter().map(|stage| Context::new(builder, fusion, stage)).collect();
+    let mut contexts: Vec<Context> =
+        stages.stages.into_iter().map(|stage| Context::new(builder, fusion, stage)).collect();
     if early && settings.arch == Arch::Sm90a {
         consumer.extend(in_each(builder, &mut shared, &mut contexts, |this| this.request_early()));
     }
     consumer.extend((settings.arch == Arch::Sm90a).then_some(Stmt::WaitForPrevious));
-    let mut work = if early { in_each(builder, &mut shared, &mut contexts, |this| this.load_early()) } else { Vec::new() };
+    let mut work =
+        if early { in_each(builder, &mut shared, &mut contexts, |this| this.load_early()) } else { Vec::new() };
     let mut is_first = true;
-    work.extend(in_each(builder, &mut shared, &mut contexts, |this| this.run_stage(std::mem::take(&mut is_first), staging)));
+    work.extend(in_each(builder, &mut shared, &mut contexts, |this| {
+        this.run_stage(std::mem::take(&mut is_first), staging)
+    }));
     consumer.extend(grid.per_tile(builder, work));
     consumer.extend(staging.map(|_| Stmt::TmaStoreWait(0)));
 
-    let feeds: Vec<Feed> = contexts.iter_mut().flat_map(|context| std::mem::take(&mut context.scopes[0].feeds)).collect();
+    let feeds: Vec<Feed> =
+        contexts.iter_mut().flat_map(|context| std::mem::take(&mut context.scopes[0].feeds)).collect();
     let mut producers = Vec::new();
     for (number, ring) in shared.rings.iter().enumerate() {
         let mut producer = Producer { builder, arch: settings.arch, ring, number, coordinates: &grid.coordinates };
@@ -109,7 +115,9 @@ fn allocate_homes(
 ) -> FxHashMap<TensorId, Home> {
     let mut homes = FxHashMap::default();
     let mut allocate = |builder: &mut Builder, stores: &[Store], rank| {
-        homes.extend(stores.iter().map(|store| (store.tensor, Home::allocate(builder, fusion, &grid.block, store, rank))));
+        homes.extend(
+            stores.iter().map(|store| (store.tensor, Home::allocate(builder, fusion, &grid.block, store, rank))),
+        );
     };
     let rings_end = builder.shared_top;
     if reuses_rings(fusion, &stages.warp_partials, grid) {
@@ -188,9 +196,8 @@ impl Lowering<'_, '_> {
         let stores: Vec<(Store, Option<u64>)> = (stage.stores.iter().enumerate())
             .map(|(at, store)| (store.clone(), staging.filter(|_| stage.staged_stores.contains(&at))))
             .collect();
-        let loops_of = |this: &Self, store: &Store| {
-            this.looped(&this.fusion().terms.free_in(std::slice::from_ref(&store.offset)))
-        };
+        let loops_of =
+            |this: &Self, store: &Store| this.looped(&this.fusion().terms.free_in(std::slice::from_ref(&store.offset)));
         if stage.partial.across_warps && !self.shared.rings.is_empty() {
             for (store, _) in &stores {
                 if loops_of(self, store).is_empty() {

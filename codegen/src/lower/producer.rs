@@ -21,7 +21,12 @@ pub struct Producer<'a> {
 
 impl Producer<'_> {
     /// Everything that the warp does. `per_tile` wraps what it does for one tile of the grid.
-    pub fn run(&mut self, feeds: &[Feed], prefetch: bool, per_tile: &dyn Fn(&Builder, Vec<Stmt>) -> Vec<Stmt>) -> Vec<Stmt> {
+    pub fn run(
+        &mut self,
+        feeds: &[Feed],
+        prefetch: bool,
+        per_tile: &dyn Fn(&Builder, Vec<Stmt>) -> Vec<Stmt>,
+    ) -> Vec<Stmt> {
         let mut body = self.ring.start_counting(self.builder).to_vec();
         if self.arch == Arch::Sm90a && !self.ring.constant {
             if prefetch {
@@ -79,7 +84,8 @@ impl Producer<'_> {
         let barrier = ring.full(self.builder);
         let mut body = vec![ring.wait_until_empty(self.builder)];
         if self.arch == Arch::Sm90a {
-            let bytes = ring.tiles.iter().map(|(_, Window { panels, .. }, _)| panels.rows * panels.width * panels.count);
+            let bytes =
+                ring.tiles.iter().map(|(_, Window { panels, .. }, _)| panels.rows * panels.width * panels.count);
             body.push(Stmt::MbarrierArrive { barrier, expect_bytes: bytes.sum::<u64>() as u32 });
             body.extend(copies);
         } else {
@@ -94,9 +100,11 @@ impl Producer<'_> {
         let panel = self.builder.axis("panel", window.panels.count, Role::Register);
         let map = window.map(self.builder, false);
         let first = corner[0].clone() + Index::from(panel) * window.panel_columns() as i64;
-        let coordinates: Vec<Expr> = [&first].into_iter().chain(&corner[1..]).map(|at| self.builder.narrow(at)).collect();
+        let coordinates: Vec<Expr> =
+            [&first].into_iter().chain(&corner[1..]).map(|at| self.builder.narrow(at)).collect();
         // What no other block reads need not stay in L2.
-        let evict_first = self.coordinates.iter().all(|&axis| axis.extent == 1 || corner.iter().any(|at| at.mentions(axis)));
+        let evict_first =
+            self.coordinates.iter().all(|&axis| axis.extent == 1 || corner.iter().any(|at| at.mentions(axis)));
         let copy = if prefetch {
             Stmt::TmaPrefetch { map, coordinates }
         } else {

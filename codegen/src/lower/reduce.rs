@@ -43,7 +43,8 @@ impl Lowering<'_, '_> {
         let mut pass: Vec<Running> = members.iter().map(|&reduction| self.start(reduction, view, is_looped)).collect();
         for at in 0..pass.len() {
             // Tensor cores add across lanes, so all of them must use one shift.
-            pass[at].lanes_merged = pass[at].dot.is_some() || streams_with(&pass, &pass[at]).any(|sum| sum.dot.is_some());
+            pass[at].lanes_merged =
+                pass[at].dot.is_some() || streams_with(&pass, &pass[at]).any(|sum| sum.dot.is_some());
         }
         if is_looped {
             self.loop_over(&pass, view);
@@ -156,7 +157,8 @@ impl Lowering<'_, '_> {
             let zero = Value::Const(Scalar::real(0.0)).expr(self.builder);
             self.declare("tile_sum", register_type(kind), &kept, Some(zero))
         });
-        let update = tile_sum.as_ref().unwrap_or(&running.total).update(self.builder, monoid.func(), body.expr(self.builder));
+        let update =
+            tile_sum.as_ref().unwrap_or(&running.total).update(self.builder, monoid.func(), body.expr(self.builder));
         self.emit_unrolled(&[along, kept.clone()].concat(), vec![update]);
         if let Some(tile_sum) = tile_sum {
             let update = running.total.update(self.builder, Func::Add, Value::Array(tile_sum).expr(self.builder));

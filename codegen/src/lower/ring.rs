@@ -52,7 +52,8 @@ impl Window {
         let mut axes = fusion.terms.free_in(std::slice::from_ref(offset));
         axes.sort_by_key(|&axis| (offset.stride(axis) != Some(1), tile(axis) == 1, offset.stride(axis)));
         let element_bytes = fusion.tensor(tensor).dtype.bytes();
-        let panels = Panels::new(axes.get(1).map_or(1, |&axis| tile(axis)), tile(axes[0]) * element_bytes, element_bytes);
+        let panels =
+            Panels::new(axes.get(1).map_or(1, |&axis| tile(axis)), tile(axes[0]) * element_bytes, element_bytes);
         Window { tensor, offset: offset.clone(), axes, element_bytes, panels }
     }
 
@@ -148,7 +149,10 @@ impl RingState {
         let slot = builder.var_of(self.slot);
         let flip = Stmt::Assign(self.parity, Expr::Xor(Expr::Var(self.parity).into(), int(1).into()));
         let mut body = vec![Stmt::Assign(slot, apply(Func::Add, [Expr::Var(slot), int(1)]))];
-        body.extend(only_if(apply(Func::Eq, [Expr::Var(slot), int(self.stages)]), vec![Stmt::Assign(slot, int(0)), flip]));
+        body.extend(only_if(
+            apply(Func::Eq, [Expr::Var(slot), int(self.stages)]),
+            vec![Stmt::Assign(slot, int(0)), flip],
+        ));
         body
     }
 }

@@ -71,7 +71,9 @@ impl Context {
         let terms = &fusion.terms;
         let mut uses = FxHashMap::default();
         let roots: Vec<TermId> = stage.stores.iter().map(|store| store.value).collect();
-        for operand in fusion.needed(&stage.stores).into_iter().flat_map(|term| terms[term].operands()).chain(roots.clone()) {
+        for operand in
+            fusion.needed(&stage.stores).into_iter().flat_map(|term| terms[term].operands()).chain(roots.clone())
+        {
             *uses.entry(operand).or_default() += 1;
         }
         let (mut unviewed, mut stack) = (FxHashSet::default(), roots);
@@ -83,7 +85,8 @@ impl Context {
                 }
             }
         }
-        let streamed = |term, axis| stage.is_main && (stage.layouts[&axis].steps() > 1 || stage.partial.terms.contains(&term));
+        let streamed =
+            |term, axis| stage.is_main && (stage.layouts[&axis].steps() > 1 || stage.partial.terms.contains(&term));
         let reductions = reductions(fusion, &stage.stores, streamed);
         let registers = (stage.layouts.iter().enumerate())
             .map(|(number, (&axis, Layout { tiling, .. }))| {
@@ -171,7 +174,8 @@ impl<'f> Lowering<'_, 'f> {
     /// The register axes over which a value with these free axes varies.
     pub fn register_axes(&self, axes: &[Axis], view: View) -> Vec<Axis> {
         let laid_out = axes.iter().filter(|axis| self.context.registers.contains_key(axis));
-        let all = laid_out.flat_map(|&axis| self.registers_of(axis).into_iter().take(if view == Some(axis) { 1 } else { 2 }));
+        let all =
+            laid_out.flat_map(|&axis| self.registers_of(axis).into_iter().take(if view == Some(axis) { 1 } else { 2 }));
         all.filter(|register| register.extent > 1).collect()
     }
 

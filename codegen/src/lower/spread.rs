@@ -26,7 +26,8 @@ pub fn spread(
     let outputs = volume(&axes.outer);
 
     let mut order: Vec<Axis> = Vec::new();
-    for axis in accesses.iter().filter_map(Access::contiguous).chain(axes.outer.iter().rev().copied()).chain(axes.all()) {
+    for axis in accesses.iter().filter_map(Access::contiguous).chain(axes.outer.iter().rev().copied()).chain(axes.all())
+    {
         if !order.contains(&axis) {
             order.push(axis);
         }

@@ -70,7 +70,11 @@ impl Layout {
 /// The digit in which the warps that share an axis differ.
 pub fn across_warps(tiling: &Tiling<u64>) -> Digit<u64> {
     let Digit { stride, size } = tiling.lanes;
-    if stride * size <= 32 { tiling.warps } else { Digit { stride: stride.max(32), size: stride * size / stride.max(32) } }
+    if stride * size <= 32 {
+        tiling.warps
+    } else {
+        Digit { stride: stride.max(32), size: stride * size / stride.max(32) }
+    }
 }
 
 /// Splits the last reductions over `axis` into `parts`. Unless the merge is `last`, all its parts may be empty.
@@ -81,7 +85,8 @@ fn defer(fusion: &mut Fusion, stores: &[Store], reductions: &[Reduction], parts:
     let (mut reads, mut merged) = (FxHashMap::default(), FxHashMap::default());
     for reduction in reductions {
         let dtype = if fusion.terms.kind(reduction.term) == Kind::Real { DType::F32 } else { DType::I64 };
-        let tensor = Tensor { name: format!("partial_{}", reduction.monoid), shape: Vec::new(), dtype, constant: false };
+        let tensor =
+            Tensor { name: format!("partial_{}", reduction.monoid), shape: Vec::new(), dtype, constant: false };
         let along = [vec![part], axes.ordered(fusion.terms.free(reduction.term))].concat();
         let (store, read) = fusion.name(tensor, &along, reduction.term);
         let terms = &mut fusion.terms;
@@ -180,7 +185,8 @@ impl Block {
                 result.warp_partials = partials;
             }
             if across_blocks || across_warps {
-                main.partial = Partial { terms: reductions.iter().map(|r| r.term).collect(), across_warps, across_blocks };
+                main.partial =
+                    Partial { terms: reductions.iter().map(|r| r.term).collect(), across_warps, across_blocks };
                 main.staged_stores.clear();
             }
         }

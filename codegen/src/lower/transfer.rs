@@ -50,7 +50,14 @@ impl Transfer {
 }
 
 impl Lowering<'_, '_> {
-    fn plan_transfer(&mut self, place: Place, element: (&Index, View), dtype: DType, inside: Vec<Index>, data: &DataAxes) -> Transfer {
+    fn plan_transfer(
+        &mut self,
+        place: Place,
+        element: (&Index, View),
+        dtype: DType,
+        inside: Vec<Index>,
+        data: &DataAxes,
+    ) -> Transfer {
         let (position, fixed) = place.indices();
         let fixed: Vec<&Index> = data.iter().flat_map(|(_, value)| value.indices()).chain(fixed).collect();
         let mut outer = self.builder.register_axes(fixed.iter().copied().chain(&inside).chain([position]));
@@ -78,7 +85,9 @@ impl Lowering<'_, '_> {
             return only_if(self.builder.all_hold(&transfer.inside_at(0)), whole);
         }
         let mut ends = transfer.inside_at(0);
-        ends.extend(transfer.inside_at(transfer.width - 1).into_iter().filter(|end| !transfer.inside_at(0).contains(end)));
+        ends.extend(
+            transfer.inside_at(transfer.width - 1).into_iter().filter(|end| !transfer.inside_at(0).contains(end)),
+        );
         vec![Stmt::If { condition: self.builder.all_hold(&ends), then: whole, otherwise: cut() }]
     }
 
@@ -130,7 +139,8 @@ impl Lowering<'_, '_> {
             builder.registers(var, &slot.floor_div(per_register as i64))
         };
         let bytes = dtype.bytes() as u32;
-        let whole = Stmt::Load { into: register(0), from: self.address(&transfer, 0), bytes: bytes * transfer.width as u32 };
+        let whole =
+            Stmt::Load { into: register(0), from: self.address(&transfer, 0), bytes: bytes * transfer.width as u32 };
         let mut body = self.bind(&data);
         body.extend(self.guarded(&transfer, vec![self.note(&transfer, 0), whole], || {
             let Some(singles) = singles else { return Vec::new() };
@@ -138,7 +148,10 @@ impl Lowering<'_, '_> {
             for number in 0..transfer.width {
                 let into = builder.registers(singles, &(number as i64).into());
                 let load = Stmt::Load { into, from: self.address(&transfer, number), bytes };
-                cut.extend(only_if(builder.all_hold(&transfer.inside_at(number)), vec![self.note(&transfer, number), load]));
+                cut.extend(only_if(
+                    builder.all_hold(&transfer.inside_at(number)),
+                    vec![self.note(&transfer, number), load],
+                ));
             }
             let loaded = unpacked(Array { var: singles, slot: transfer.along.into() }, 1);
             cut.extend((0..transfer.width).step_by(per_register as usize).map(|number| {
@@ -154,7 +167,8 @@ impl Lowering<'_, '_> {
     /// Asks for the thread's elements of a read to be brought into L2.
     pub fn prefetch(&mut self, read: TermId, view: View) {
         let (transfer, _) = self.plan_load(read, view);
-        let body = only_if(self.builder.all_hold(&transfer.inside_at(0)), vec![Stmt::Prefetch(self.address(&transfer, 0))]);
+        let body =
+            only_if(self.builder.all_hold(&transfer.inside_at(0)), vec![Stmt::Prefetch(self.address(&transfer, 0))]);
         self.emit_unrolled(&transfer.loops(), body);
     }
 

@@ -14,7 +14,12 @@ pub enum Value {
     Test(Vec<Index>),
     Array(Array),
     /// Element `slot` of an array of words that each hold `per_word` elements, as `ty`.
-    Packed { array: Array, dtype: DType, per_word: i64, ty: Ty },
+    Packed {
+        array: Array,
+        dtype: DType,
+        per_word: i64,
+        ty: Ty,
+    },
     Apply(Func, Vec<Value>),
     Approx(Approx, Box<Value>),
 }

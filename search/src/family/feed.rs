@@ -41,7 +41,9 @@ pub fn rings(
     let mut groups: BTreeMap<(Vec<Axis>, bool), Vec<_>> = BTreeMap::new();
     for access in fusion.accesses(stores).iter().filter(|access| wanted(access)) {
         let is_global = piece.prologue.iter().all(|store| store.tensor != access.tensor);
-        let Some((read, tiled)) = access.read.zip(box_axes(fusion, schedule, access)).filter(|_| is_global) else { continue };
+        let Some((read, tiled)) = access.read.zip(box_axes(fusion, schedule, access)).filter(|_| is_global) else {
+            continue;
+        };
         let tensor = fusion.tensor(access.tensor);
         sizes.require_multiple("alignment", schedule.tiling(tiled[0]).tile() * tensor.dtype.bytes(), 16);
         if let Some(&rows) = tiled.get(1) {

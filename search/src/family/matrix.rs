@@ -7,7 +7,7 @@ use super::{Sketch, Structure, feed};
 use rustc_hash::FxHashSet;
 use superopt_graph::family::{Digit, Dot, Engine, Merge, Schedule, Tiling};
 use superopt_graph::formula::Formula;
-use superopt_graph::fusion::{Access, Fusion, Piece, Store};
+use superopt_graph::fusion::{Access, Fusion, Piece, Product, Store};
 use superopt_graph::index::Axis;
 use superopt_graph::target::Target;
 use superopt_graph::term::{Term, TermId};
@@ -17,7 +17,13 @@ const WARPS: [u64; 7] = [1, 2, 3, 4, 6, 8, 16];
 const COLUMN_REPEATS: [u64; 14] = [1, 2, 3, 4, 5, 6, 8, 9, 10, 12, 16, 20, 24, 32];
 const CONTRACTED_REPEATS: [u64; 10] = [2, 4, 6, 8, 10, 12, 16, 20, 24, 32];
 
-pub fn sketch(fusion: &Fusion, piece: &Piece, structure: Structure, sizes: &mut Sizes, target: &Target) -> Option<Sketch> {
+pub fn sketch(
+    fusion: &Fusion,
+    piece: &Piece,
+    structure: Structure,
+    sizes: &mut Sizes,
+    target: &Target,
+) -> Option<Sketch> {
     let split = match structure.merge {
         Some(merge) => Some(split(fusion, piece, merge, sizes, target)?),
         None => None,
@@ -25,7 +31,8 @@ pub fn sketch(fusion: &Fusion, piece: &Piece, structure: Structure, sizes: &mut 
     let stores = main_stores(fusion, piece, split.as_ref());
     let axes = fusion.axes(&piece.stores);
     let candidates = axes.outer.iter().map(|&rows| dots(fusion, &stores, rows));
-    let dots = candidates.filter(|dots| !dots.is_empty() && layouts_agree(fusion, &stores, dots)).nth(structure.lead)?;
+    let dots =
+        candidates.filter(|dots| !dots.is_empty() && layouts_agree(fusion, &stores, dots)).nth(structure.lead)?;
     let rows = dots[0].rows;
     let mut paired: Vec<Axis> = axes.all().filter(|&axis| is_paired(&dots, axis)).collect();
     paired.sort_by_key(|axis| std::cmp::Reverse(axis.extent));
@@ -56,7 +63,13 @@ pub fn sketch(fusion: &Fusion, piece: &Piece, structure: Structure, sizes: &mut 
     for tiling in &mut tilings {
         let axis = tiling.axis;
         if axis == rows {
-            let repeats: &[u64] = if is_wgmma { &[2] } else if rows.extent <= 8 { &[1] } else { &[2, 4, 8] };
+            let repeats: &[u64] = if is_wgmma {
+                &[2]
+            } else if rows.extent <= 8 {
+                &[1]
+            } else {
+                &[2, 4, 8]
+            };
             tiling.repeats = sizes.symbol("row_repeats", up_to(repeats, rows.extent.div_ceil(8)));
             (tiling.lanes, tiling.warps) = (Digit::new(4, 8), Digit::new(row_stride.clone(), row_warps.clone()));
         } else if let Some(number) = columns.iter().position(|&other| other == axis) {
@@ -82,8 +95,15 @@ pub fn sketch(fusion: &Fusion, piece: &Piece, structure: Structure, sizes: &mut 
     for tiling in tilings.iter().filter(|tiling| dots.iter().any(|dot| dot.columns == tiling.axis)) {
         sizes.require("instruction shape", tiling.vector.clone(), 2);
     }
-    let mut schedule =
-        Schedule { engine: structure.engine, dots, tilings, split, rings: Vec::new(), align: None, staged_stores: Vec::new() };
+    let mut schedule = Schedule {
+        engine: structure.engine,
+        dots,
+        tilings,
+        split,
+        rings: Vec::new(),
+        align: None,
+        staged_stores: Vec::new(),
+    };
     if structure.rings {
         let is_streamed = |access: &Access| access.axes.iter().any(|axis| depths.contains(axis));
         schedule.rings = feed::rings((fusion, piece, &stores), &schedule, sizes, |a| is_operand(a) && is_streamed(a))?;
@@ -92,7 +112,8 @@ pub fn sketch(fusion: &Fusion, piece: &Piece, structure: Structure, sizes: &mut 
         constrain_descriptors(fusion, &accesses, &schedule, sizes)?;
     }
     if structure.staged_stores {
-        schedule.staged_stores = Some(feed::staged_stores(fusion, piece, &schedule, sizes)).filter(|all| !all.is_empty())?;
+        schedule.staged_stores =
+            Some(feed::staged_stores(fusion, piece, &schedule, sizes)).filter(|all| !all.is_empty())?;
     }
     Some(Sketch { schedule, threads, lead: format!("rows along {rows}") })
 }
@@ -114,10 +135,11 @@ fn is_paired(dots: &[Dot], axis: Axis) -> bool {
 fn dots(fusion: &Fusion, stores: &[Store], rows: Axis) -> Vec<Dot> {
     let free = |term| fusion.terms.free(term);
     let dot = |term| {
-        let product = fusion.product(term).filter(|product| product.dtype.is_half())?;
+        let product = Product::of(&fusion.terms, term).filter(|product| product.dtype.is_half())?;
         let [a, b] = product.operands;
         let (left, right) = if free(a).contains(&rows) { (a, b) } else { (b, a) };
-        let columns = free(right).iter().copied().filter(|axis| !free(left).contains(axis)).max_by_key(|axis| axis.extent)?;
+        let columns =
+            free(right).iter().copied().filter(|axis| !free(left).contains(axis)).max_by_key(|axis| axis.extent)?;
         let fits = free(left).contains(&rows)
             && !free(right).contains(&rows)
             && [left, right].iter().all(|&operand| free(operand).contains(&product.axis));
@@ -156,7 +178,12 @@ fn layouts_agree(fusion: &Fusion, stores: &[Store], dots: &[Dot]) -> bool {
 }
 
 /// `wgmma` takes right operands, and plain left ones, from shared memory in rows of 128 bytes.
-fn constrain_descriptors(fusion: &Fusion, accesses: &[Access], schedule: &Schedule<Formula>, sizes: &mut Sizes) -> Option<()> {
+fn constrain_descriptors(
+    fusion: &Fusion,
+    accesses: &[Access],
+    schedule: &Schedule<Formula>,
+    sizes: &mut Sizes,
+) -> Option<()> {
     for dot in &schedule.dots {
         let staged = |operand: TermId| {
             let in_ring = schedule.rings.iter().any(|ring| ring.reads.contains(&operand));

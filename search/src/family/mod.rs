@@ -11,6 +11,7 @@ mod split;
 pub use resources::Needs;
 pub use split::main_stores;
 
+use crate::floor::Floor;
 use prologue::Prologue;
 use sizes::Sizes;
 use std::sync::Arc;
@@ -40,19 +41,29 @@ struct Sketch {
     lead: String,
 }
 
+/// A family that has yet to be held against the hardware's limits.
+struct Draft {
+    label: String,
+    sizes: Sizes,
+    mapping: Mapping<Formula>,
+}
+
 /// A family, and what its instances need of a multiprocessor.
 pub struct Expanded {
     pub family: Family,
     pub needs: Needs,
+    pub floor: Floor,
 }
 
 /// The first family spreads every piece by the fixed rule, which suits any fusion.
 pub fn expand(fusion: &Arc<Fusion>, target: &Target) -> Vec<Expanded> {
-    let mut families = vec![plain(fusion, target)];
+    let floor = Floor::of_fusion(fusion);
+    let mut families = vec![plain(fusion).finish(fusion, floor, target)];
     for prologue in Prologue::ALL {
         let Some(fusion) = prologue.apply(fusion) else { continue };
         let structures = structures(target.arch).filter(|s| prologue == Prologue::None || s.engine != Engine::Fma);
-        families.extend(structures.filter_map(|structure| family(&fusion, prologue, structure, target)));
+        let drafts = structures.filter_map(|structure| draft(&fusion, prologue, structure, target));
+        families.extend(drafts.map(|draft| draft.finish(&fusion, floor, target)));
     }
     families
 }
@@ -75,7 +86,7 @@ fn structures(arch: Arch) -> impl Iterator<Item = Structure> {
     })
 }
 
-fn plain(fusion: &Arc<Fusion>, target: &Target) -> Expanded {
+fn plain(fusion: &Fusion) -> Draft {
     let mut sizes = Sizes::default();
     let mapping = Mapping {
         threads: sizes.symbol("threads", &[64, 128, 256]),
@@ -85,10 +96,10 @@ fn plain(fusion: &Arc<Fusion>, target: &Target) -> Expanded {
         band: 1.into(),
         schedules: vec![None; fusion.pieces.len()],
     };
-    finish("fma, spread by the fixed rule".to_owned(), fusion, sizes, mapping, target)
+    Draft { label: "fma, spread by the fixed rule".to_owned(), sizes, mapping }
 }
 
-fn family(fusion: &Arc<Fusion>, prologue: Prologue, structure: Structure, target: &Target) -> Option<Expanded> {
+fn draft(fusion: &Fusion, prologue: Prologue, structure: Structure, target: &Target) -> Option<Draft> {
     let sketch = |piece: &Piece, sizes: &mut Sizes| match structure.engine {
         Engine::Fma => scalar::sketch(fusion, piece, structure, sizes, target),
         _ => matrix::sketch(fusion, piece, structure, sizes, target),
@@ -116,14 +127,18 @@ fn family(fusion: &Arc<Fusion>, prologue: Prologue, structure: Structure, target
         band: sizes.symbol("band", if is_matrix { &[1, 4, 8, 16, 64] } else { &[1] }),
         schedules,
     };
-    Some(finish(structure.label(&first.lead, prologue), fusion, sizes, mapping, target))
+    Some(Draft { label: structure.label(&first.lead, prologue), sizes, mapping })
 }
 
-fn finish(label: String, fusion: &Arc<Fusion>, mut sizes: Sizes, mapping: Mapping<Formula>, target: &Target) -> Expanded {
-    let needs = resources::constrain(fusion, &mapping, &mut sizes, target);
-    let bound_ns = resources::bound_ns(fusion, &mapping, target);
-    let Sizes { symbols, constraints } = sizes;
-    Expanded { family: Family { label, fusion: fusion.clone(), symbols, constraints, bound_ns, mapping }, needs }
+impl Draft {
+    fn finish(self, fusion: &Arc<Fusion>, floor: Floor, target: &Target) -> Expanded {
+        let Draft { label, mut sizes, mapping } = self;
+        let needs = resources::constrain(fusion, &mapping, &mut sizes, target);
+        let bound_ns = resources::bound_ns(fusion, &mapping, floor, target);
+        let Sizes { symbols, constraints } = sizes;
+        let family = Family { label, fusion: fusion.clone(), symbols, constraints, bound_ns, mapping };
+        Expanded { family, needs, floor }
+    }
 }
 
 impl Structure {
@@ -138,7 +153,8 @@ impl Structure {
             Merge::Slices => "split on chip",
             Merge::NextKernel => "split with a second kernel",
         });
-        let options = [self.rings.then_some("ring"), merge, prologue.label(), self.staged_stores.then_some("TMA stores")];
+        let options =
+            [self.rings.then_some("ring"), merge, prologue.label(), self.staged_stores.then_some("TMA stores")];
         [engine, lead].into_iter().chain(options.into_iter().flatten()).collect::<Vec<_>>().join(", ")
     }
 }

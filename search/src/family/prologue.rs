@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 use superopt_graph::dtype::{DType, Kind};
-use superopt_graph::fusion::{Fusion, Piece};
+use superopt_graph::fusion::{Fusion, Piece, Product};
 use superopt_graph::index::Axis;
 use superopt_graph::program::Tensor;
 use superopt_graph::term::{Term, TermId};
@@ -45,7 +45,8 @@ impl Prologue {
                 let mut along = axes.ordered(original.terms.free(term));
                 along.sort_by_key(|&axis| Some(axis) == last);
                 let name = if last.is_some() { "operand" } else { "row_total" }.to_owned();
-                let (store, read) = fusion.name(Tensor { name, shape: Vec::new(), dtype, constant: false }, &along, term);
+                let (store, read) =
+                    fusion.name(Tensor { name, shape: Vec::new(), dtype, constant: false }, &along, term);
                 fusion.pieces[position].prologue.push(store);
                 reads.insert(term, read);
             }
@@ -61,10 +62,11 @@ impl Prologue {
         let inner = fusion.axes(&piece.stores).inner;
         let volume = |term| terms.free(term).iter().map(|axis| axis.extent as f64).product::<f64>();
         let mut chosen: Vec<Choice> = Vec::new();
-        for product in fusion.needed(&piece.stores).into_iter().filter_map(|term| fusion.product(term)) {
+        for product in fusion.needed(&piece.stores).into_iter().filter_map(|term| Product::of(terms, term)) {
             let [a, b] = product.operands;
             let smaller = if volume(a) <= volume(b) { a } else { b };
-            let in_no_loop = |term, but| terms.free(term).iter().all(|&axis| Some(axis) == but || !inner.contains(&axis));
+            let in_no_loop =
+                |term, but| terms.free(term).iter().all(|&axis| Some(axis) == but || !inner.contains(&axis));
             if self == Self::Reductions {
                 let is_total = |&term: &TermId| {
                     matches!(terms[term], Term::Reduce(..)) && terms.kind(term) == Kind::Real && in_no_loop(term, None)
@@ -77,7 +79,9 @@ impl Prologue {
         chosen.sort_unstable();
         chosen.dedup();
         // A value that is also needed unrounded, or in two types, stays where it is.
-        let users = |term: TermId| fusion.needed(&piece.stores).into_iter().filter(move |&user| terms[user].operands().contains(&term));
+        let users = |term: TermId| {
+            fusion.needed(&piece.stores).into_iter().filter(move |&user| terms[user].operands().contains(&term))
+        };
         let is_only_operand = |term| users(term).count() == 1 && piece.stores.iter().all(|store| store.value != term);
         chosen.retain(|&(term, _, last)| last.is_none() || is_only_operand(term));
         let all = chosen.clone();

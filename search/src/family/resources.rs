@@ -37,13 +37,15 @@ impl Needs {
     pub fn occupancy(&self, values: &[u64], resident: u64, target: &Target) -> u64 {
         let threads = self.threads.evaluate(values);
         let unbounded = (self.registers.evaluate(values) * 3 / 2).clamp(32, 255);
-        let by_shared = (target.shared_bytes + RESERVED_SHARED_BYTES) / (self.shared_bytes.evaluate(values) + RESERVED_SHARED_BYTES);
+        let by_shared = (target.shared_bytes + RESERVED_SHARED_BYTES)
+            / (self.shared_bytes.evaluate(values) + RESERVED_SHARED_BYTES);
         (REGISTER_FILE / (threads * unbounded)).max(resident).min(by_shared).min(2048 / threads).clamp(1, 32)
     }
 }
 
 pub fn constrain(fusion: &Fusion, mapping: &Mapping<Formula>, sizes: &mut Sizes, target: &Target) -> Needs {
-    let scheduled = || fusion.pieces.iter().zip(&mapping.schedules).filter_map(|(p, s)| Some(Tiled::new(fusion, p, s.as_ref()?)));
+    let scheduled =
+        || fusion.pieces.iter().zip(&mapping.schedules).filter_map(|(p, s)| Some(Tiled::new(fusion, p, s.as_ref()?)));
     let producers = scheduled().map(|tiled| tiled.schedule.producer_warps()).max().unwrap_or(0);
     let needs = Needs {
         threads: mapping.threads.clone() + 32 * producers,
@@ -72,8 +74,7 @@ pub fn constrain(fusion: &Fusion, mapping: &Mapping<Formula>, sizes: &mut Sizes,
 }
 
 /// The floor of the first piece, on the share of the card that its blocks can occupy.
-pub fn bound_ns(fusion: &Fusion, mapping: &Mapping<Formula>, target: &Target) -> Formula {
-    let floor = Floor::of_fusion(fusion);
+pub fn bound_ns(fusion: &Fusion, mapping: &Mapping<Formula>, floor: Floor, target: &Target) -> Formula {
     let ns = |us: f64| Formula::from((us * 1000.0 / BOOST) as u64);
     let whole_card = ns(floor.memory_us(target));
     let [Some(schedule)] = &mapping.schedules[..] else { return whole_card };
@@ -101,13 +102,15 @@ impl<'a> Tiled<'a> {
     }
 
     fn blocks(&self) -> Formula {
-        let tiles = self.outer.iter().map(|&axis| Formula::from(axis.extent).ceil_div(self.schedule.tiling(axis).tile()));
+        let tiles =
+            self.outer.iter().map(|&axis| Formula::from(axis.extent).ceil_div(self.schedule.tiling(axis).tile()));
         product(tiles.chain(self.schedule.split.as_ref().map(|split| split.parts.clone())))
     }
 
     /// A thread's elements of a value. A right operand has one column where other values have two.
     fn elements(&self, term: TermId) -> Formula {
-        let viewed = self.schedule.dots.iter().find(|dot| self.fusion.terms.contains(dot.right, term)).map(|dot| dot.columns);
+        let viewed =
+            self.schedule.dots.iter().find(|dot| self.fusion.terms.contains(dot.right, term)).map(|dot| dot.columns);
         product(self.fusion.terms.free(term).iter().map(|&axis| {
             let tiling = self.schedule.tiling(axis);
             if Some(axis) == viewed { tiling.repeats.clone() } else { tiling.registers() }
@@ -121,7 +124,8 @@ impl<'a> Tiled<'a> {
     /// The totals, and beside them the loads in flight or the largest value that is kept for several uses.
     fn registers(&self) -> Formula {
         let (terms, needed) = (&self.fusion.terms, self.fusion.needed(&self.stores));
-        let totals = needed.iter().filter(|&&term| matches!(terms[term], Term::Reduce(..))).map(|&term| self.elements(term));
+        let totals =
+            needed.iter().filter(|&&term| matches!(terms[term], Term::Reduce(..))).map(|&term| self.elements(term));
         let loads = needed.iter().filter_map(|&term| match terms[term] {
             Term::Read(tensor, ..) if !self.is_staged(term) => {
                 Some((self.elements(term) * self.fusion.tensor(tensor).dtype.bytes()).ceil_div(4))
@@ -136,7 +140,11 @@ impl<'a> Tiled<'a> {
             kept.dedup_by_key(|term| terms.free(*term));
             greatest(kept.into_iter().map(|term| self.elements(term)))
         } else {
-            let computed = self.schedule.dots.iter().filter(|dot| !(self.schedule.engine == Engine::Wgmma && self.is_staged(dot.left)));
+            let computed = self
+                .schedule
+                .dots
+                .iter()
+                .filter(|dot| !(self.schedule.engine == Engine::Wgmma && self.is_staged(dot.left)));
             greatest(computed.map(|dot| self.elements(dot.left).ceil_div(2)))
         };
         sum(totals) + sum(loads).max(held)
@@ -147,7 +155,8 @@ impl<'a> Tiled<'a> {
         let in_dots: Vec<TermId> = self.schedule.dots.iter().flat_map(|dot| terms[dot.term].operands()).collect();
         let mut counts: BTreeMap<&[Axis], (TermId, u64)> = BTreeMap::new();
         for term in self.fusion.needed(&self.stores) {
-            let is_free = matches!(terms[term], Term::Map(superopt_graph::scalar::Func::Fit(_), _)) || self.is_staged(term);
+            let is_free =
+                matches!(terms[term], Term::Map(superopt_graph::scalar::Func::Fit(_), _)) || self.is_staged(term);
             if !in_dots.contains(&term) && !is_free {
                 counts.entry(terms.free(term)).or_insert((term, 0)).1 += 1;
             }
@@ -176,11 +185,13 @@ impl<'a> Tiled<'a> {
             let elements = product(self.fusion.terms.free(read).iter().map(|&axis| schedule.tiling(axis).tile()));
             rounded_up(elements * self.fusion.tensor(tensor).dtype.bytes(), 1024)
         };
-        let mut bytes = sum(schedule.rings.iter().map(|ring| (sum(ring.reads.iter().map(tile_bytes)) + 16) * ring.stages.clone()));
+        let mut bytes =
+            sum(schedule.rings.iter().map(|ring| (sum(ring.reads.iter().map(tile_bytes)) + 16) * ring.stages.clone()));
         if let Some(split) = schedule.split.as_ref().filter(|split| split.defer_warps) {
             let partials = sum(self.stores.iter().map(|store| self.home_bytes(store, 4)));
             let tiling = schedule.tiling(split.axis);
-            let across = (tiling.lanes.stride.clone() * tiling.lanes.size.clone()).ceil_div(32).min(tiling.lanes.size.clone());
+            let across =
+                (tiling.lanes.stride.clone() * tiling.lanes.size.clone()).ceil_div(32).min(tiling.lanes.size.clone());
             bytes = bytes.max(partials.clone() * across * tiling.warps.size.clone());
             if split.merge == Merge::Slices {
                 bytes = bytes + partials;
@@ -189,6 +200,11 @@ impl<'a> Tiled<'a> {
         if !schedule.staged_stores.is_empty() {
             bytes = bytes + threads.clone() * (staging_bytes(32) / 32);
         }
-        bytes + sum(self.piece.prologue.iter().map(|store| self.home_bytes(store, self.fusion.tensor(store.tensor).dtype.bytes())))
+        bytes
+            + sum(self
+                .piece
+                .prologue
+                .iter()
+                .map(|store| self.home_bytes(store, self.fusion.tensor(store.tensor).dtype.bytes())))
     }
 }

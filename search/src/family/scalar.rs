@@ -15,7 +15,13 @@ const REPEATS: [u64; 13] = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32];
 /// An access of less than this share of the largest one's bytes does not shape the tiles.
 const MINOR_SHARE: u64 = 8;
 
-pub fn sketch(fusion: &Fusion, piece: &Piece, structure: Structure, sizes: &mut Sizes, target: &Target) -> Option<Sketch> {
+pub fn sketch(
+    fusion: &Fusion,
+    piece: &Piece,
+    structure: Structure,
+    sizes: &mut Sizes,
+    target: &Target,
+) -> Option<Sketch> {
     let split = match structure.merge {
         Some(merge) => Some(split(fusion, piece, merge, sizes, target)?),
         None => None,
@@ -66,8 +72,15 @@ pub fn sketch(fusion: &Fusion, piece: &Piece, structure: Structure, sizes: &mut 
         tiling.lanes = lanes.clone();
     }
     let align = alignment(fusion, piece, &accesses[0]).filter(|(axis, _)| *axis == first && !structure.rings);
-    let mut schedule =
-        Schedule { engine: Engine::Fma, dots: Vec::new(), tilings, split, rings: Vec::new(), align, staged_stores: Vec::new() };
+    let mut schedule = Schedule {
+        engine: Engine::Fma,
+        dots: Vec::new(),
+        tilings,
+        split,
+        rings: Vec::new(),
+        align,
+        staged_stores: Vec::new(),
+    };
     if structure.rings {
         let is_reduced = |access: &Access| access.axes.iter().any(|axis| axes.inner.contains(axis));
         schedule.rings = feed::rings((fusion, piece, &stores), &schedule, sizes, |a| is_major(a) && is_reduced(a))?;
@@ -83,7 +96,9 @@ pub fn sketch(fusion: &Fusion, piece: &Piece, structure: Structure, sizes: &mut 
 fn by_importance(axes: &Axes, accesses: &[Access]) -> Vec<Axis> {
     let ordered = accesses.iter().flat_map(|access| {
         let mut own = access.axes.clone();
-        own.sort_by_key(|&axis| access.offset.stride(axis).map_or(2, |stride| if stride == 0 { i64::MAX } else { stride.abs() }));
+        own.sort_by_key(|&axis| {
+            access.offset.stride(axis).map_or(2, |stride| if stride == 0 { i64::MAX } else { stride.abs() })
+        });
         own
     });
     let mut order = Vec::new();

@@ -44,7 +44,8 @@ impl Sizes {
 
     pub fn require(&mut self, reason: &str, need: impl Into<Formula>, limit: impl Into<Formula>) {
         let constraint = Constraint { reason: reason.to_owned(), need: need.into(), limit: limit.into() };
-        let is_trivial = matches!((&constraint.need, &constraint.limit), (Formula::Const(a), Formula::Const(b)) if a <= b);
+        let is_trivial =
+            matches!((&constraint.need, &constraint.limit), (Formula::Const(a), Formula::Const(b)) if a <= b);
         if !is_trivial && !self.constraints.contains(&constraint) {
             self.constraints.push(constraint);
         }

@@ -15,10 +15,17 @@ const GRID_PARTS: [u64; 14] = [2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 
 const SHORTEST_PART: u64 = 32;
 
 /// The split of the longest inner axis, if `merge` can finish it.
-pub fn split(fusion: &Fusion, piece: &Piece, merge: Merge, sizes: &mut Sizes, target: &Target) -> Option<Split<Formula>> {
+pub fn split(
+    fusion: &Fusion,
+    piece: &Piece,
+    merge: Merge,
+    sizes: &mut Sizes,
+    target: &Target,
+) -> Option<Split<Formula>> {
     let inner = fusion.axes(&piece.stores).inner;
     let axis = inner.iter().copied().max_by_key(|axis| axis.extent).filter(|axis| axis.extent >= 2 * SHORTEST_PART)?;
-    let over_axis: Vec<_> = reductions(fusion, &piece.stores, |_, _| true).into_iter().filter(|r| r.axis == axis).collect();
+    let over_axis: Vec<_> =
+        reductions(fusion, &piece.stores, |_, _| true).into_iter().filter(|r| r.axis == axis).collect();
     let deferred = deferrable(fusion, &piece.stores, axis);
     let in_cluster = up_to(&CLUSTER_PARTS, target.max_cluster.min(axis.extent / SHORTEST_PART));
     // Blocks can only share an axis if every reduction over it waits for the merge.
@@ -39,7 +46,8 @@ pub fn split(fusion: &Fusion, piece: &Piece, merge: Merge, sizes: &mut Sizes, ta
 
 /// What the main stage stores: the partial results of a deferred split, else the piece's own stores.
 pub fn main_stores<S>(fusion: &Fusion, piece: &Piece, split: Option<&Split<S>>) -> Vec<Store> {
-    let deferred = split.filter(|split| split.defer_warps).and_then(|split| deferrable(fusion, &piece.stores, split.axis));
+    let deferred =
+        split.filter(|split| split.defer_warps).and_then(|split| deferrable(fusion, &piece.stores, split.axis));
     let Some(deferred) = deferred else { return piece.stores.clone() };
     let axes = fusion.axes(&piece.stores);
     let store = |value| {
@@ -58,7 +66,8 @@ pub fn nests_in_itself(fusion: &Fusion, stores: &[Store]) -> bool {
     let binds = |term, axis: Axis| matches!(terms[term], Term::Reduce(_, binder, _) if binder == axis);
     inner.iter().any(|&axis| {
         let stored = stores.iter().filter(|store| store.offset.mentions(axis)).map(|store| store.value);
-        let bodies = fusion.needed(stores).into_iter().filter(|&term| binds(term, axis)).flat_map(|t| terms[t].operands());
+        let bodies =
+            fusion.needed(stores).into_iter().filter(|&term| binds(term, axis)).flat_map(|t| terms[t].operands());
         let within: Vec<_> = terms.reachable(bodies.chain(stored));
         // A reduction is hoisted out of the loop unless it depends on an axis whose loop opened inside it.
         let opened_inside = |free: &Axis| {

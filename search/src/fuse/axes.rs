@@ -44,7 +44,8 @@ fn identify_one(fusion: &mut Fusion, stores: &[Store]) -> Option<Vec<Store>> {
     };
     let reductions = |fusion: &Fusion, stores: &[Store], without: Option<Axis>| {
         let counts = |&term: &_| {
-            matches!(fusion.terms[term], Term::Reduce(..)) && without.is_none_or(|a| !fusion.terms.free(term).contains(&a))
+            matches!(fusion.terms[term], Term::Reduce(..))
+                && without.is_none_or(|a| !fusion.terms.free(term).contains(&a))
         };
         fusion.needed(stores).into_iter().filter(counts).count()
     };
@@ -53,7 +54,9 @@ fn identify_one(fusion: &mut Fusion, stores: &[Store]) -> Option<Vec<Store>> {
             if walks(from).any(|walk| walks(to).any(|other| walk == other)) {
                 let identified = reindexed(fusion, stores, &[(from, to.into())]);
                 // A stored axis with reductions of its own is better shared out among blocks.
-                if axes.inner.contains(&from) || reductions(fusion, &identified, None) <= reductions(fusion, stores, Some(from)) {
+                if axes.inner.contains(&from)
+                    || reductions(fusion, &identified, None) <= reductions(fusion, stores, Some(from))
+                {
                     return Some(identified);
                 }
             }
@@ -101,7 +104,10 @@ fn adjacent(fusion: &Fusion, stores: &[Store]) -> Option<(Axis, Axis)> {
     let (outer, indices) = (fusion.axes(stores).outer, indices(fusion, stores));
     let follows = |slow: Axis, fast: Axis| {
         let in_step = |index: &&Index| {
-            index.stride(slow).zip(index.stride(fast)).is_some_and(|(a, b)| Some(a) == b.checked_mul(fast.extent as i64))
+            index
+                .stride(slow)
+                .zip(index.stride(fast))
+                .is_some_and(|(a, b)| Some(a) == b.checked_mul(fast.extent as i64))
         };
         slow != fast && indices.iter().all(in_step)
     };

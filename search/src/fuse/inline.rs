@@ -33,7 +33,8 @@ impl<'a> Inliner<'a> {
         let tensor = self.liveness.program.definitions[position].tensor;
         let shape = &self.liveness.program.tensor(tensor).shape;
         let name = |dimension: usize| shape[..dimension].iter().filter(|&&extent| extent > 1).count() as u32;
-        let indices: Vec<Index> = (0..shape.len()).map(|at| Axis { name: name(at), extent: shape[at] }.into()).collect();
+        let indices: Vec<Index> =
+            (0..shape.len()).map(|at| Axis { name: name(at), extent: shape[at] }.into()).collect();
         let offset = Index::flatten(&indices, shape);
         Some(Store { value: self.element(position, indices)?, tensor: self.local(tensor), offset })
     }

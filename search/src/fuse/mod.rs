@@ -3,6 +3,7 @@
 mod axes;
 mod inline;
 
+use crate::floor::Floor;
 use inline::Inliner;
 use std::ops::Range;
 use superopt_graph::fusion::{Fusion, Piece, Store};
@@ -23,6 +24,9 @@ pub struct Liveness<'a> {
     last_read: Vec<usize>,
     /// For each definition, the tensors that it reads and how many elements of each.
     pub reads: Vec<Vec<(TensorId, f64)>>,
+    pub products: Vec<Floor>,
+    /// Whether each compares indices.
+    pub masked: Vec<bool>,
 }
 
 /// A fusion, and the program's tensor behind each of its own.
@@ -42,7 +46,11 @@ impl<'a> Liveness<'a> {
             reads.push(read);
         }
         program.outputs.iter().for_each(|output| last_read[output.0 as usize] = usize::MAX);
-        Liveness { program, defined_at, last_read, reads }
+        let bodies = || program.definitions.iter().map(|definition| definition.body);
+        let products = bodies().map(|body| Floor::of_products(&program.terms, [body])).collect();
+        let is_test = |term| matches!(program.terms[term], Term::Test(_));
+        let masked = bodies().map(|body| program.terms.reachable([body]).into_iter().any(is_test)).collect();
+        Liveness { program, defined_at, last_read, reads, products, masked }
     }
 
     /// The position of the tensor's definition, if that is one of `run`.
@@ -85,7 +93,8 @@ impl<'a> Liveness<'a> {
 /// Groups the stores whose blocks would read the same data.
 fn partition(fusion: &Fusion, mut stores: Vec<Store>) -> Vec<Vec<Store>> {
     let axes_of = |store: &Store| fusion.terms.free_in(std::slice::from_ref(&store.offset));
-    let reads_of = |store: &Store| fusion.accesses(std::slice::from_ref(store)).into_iter().filter(|a| a.read.is_some());
+    let reads_of =
+        |store: &Store| fusion.accesses(std::slice::from_ref(store)).into_iter().filter(|a| a.read.is_some());
     stores.sort_by_key(|store| std::cmp::Reverse(axes_of(store).len()));
     let mut pieces: Vec<Vec<Store>> = Vec::new();
     for store in stores {

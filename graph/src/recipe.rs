@@ -1,0 +1,38 @@
+//! A recipe: everything that was decided on the way from a program to its kernels.
+
+use crate::derivation::Derivation;
+use crate::family::Mapping;
+use crate::fusion::Fusion;
+use crate::program::Program;
+use crate::term::TensorId;
+use serde::{Deserialize, Serialize};
+use std::ops::Range;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Recipe {
+    /// The variant, and the steps that lead to it from the normalised input.
+    pub program: Program,
+    pub derivation: Derivation,
+    /// `None` for the plain lowering, which has one kernel for each definition.
+    pub cuts: Option<Vec<Cut>>,
+    pub instances: Vec<Instance>,
+}
+
+/// Consecutive definitions that one instance computes. Definitions in no cut have no elements that are needed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cut {
+    pub definitions: Range<usize>,
+    /// A position in `Recipe::instances`. Equal cuts share one.
+    pub instance: usize,
+    /// The program's tensor behind each of the fusion's. Those of the fusion that follow stay on chip.
+    pub tensors: Vec<TensorId>,
+}
+
+/// A family with values for its symbols.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Instance {
+    pub fusion: Fusion,
+    pub mapping: Mapping<u64>,
+    /// For the kernel's comment.
+    pub description: String,
+}

@@ -1,0 +1,230 @@
+//! What one block of a piece asks of its multiprocessor and of memory.
+
+use super::work::{Action, Move, Operation, Place, Work, slots};
+use superopt_graph::family::{Digit, Engine, Schedule, Tiling};
+use superopt_graph::fusion::Fusion;
+use superopt_graph::index::Axis;
+use superopt_graph::term::{Term, TermId};
+
+/// Issue slots for a loop's own counting, and for a ring's barriers.
+const STEP_SLOTS: f64 = 8.0;
+const RING_SLOTS: f64 = 14.0;
+/// Cycles that a shuffle, a barrier, and a wait for `wgmma` keep a warp waiting.
+const SHUFFLE_CYCLES: f64 = 28.0;
+const BARRIER_CYCLES: f64 = 90.0;
+const WGMMA_CYCLES: f64 = 70.0;
+/// The elements of a minor stage that one thread loads at a time.
+const MINOR_ELEMENTS: f64 = 128.0;
+
+#[derive(Clone, Debug, Default)]
+pub struct Demand {
+    /// Issue slots of one thread.
+    pub slots: f64,
+    /// Cycles in which a warp only waits for its neighbours.
+    pub stalls: f64,
+    pub matrix_flops: f64,
+    /// Cycles of the path that shared memory and L1 share.
+    pub shared_cycles: f64,
+    pub l2_bytes: f64,
+    /// Round trips to memory in sequence: of the threads' own loads, and of the slowest ring.
+    pub direct_rounds: f64,
+    pub ring_rounds: f64,
+    /// Bytes that the threads store themselves.
+    pub stored_bytes: f64,
+    pub cluster_merges: f64,
+    pub streams: Vec<Stream>,
+}
+
+/// A block's part in one access to global memory.
+#[derive(Clone, Debug)]
+pub struct Stream {
+    pub block_bytes: f64,
+    pub all_bytes: f64,
+    /// Consecutive bytes that are asked for together.
+    pub width: f64,
+    pub spans_rows: bool,
+    pub is_repeat: bool,
+}
+
+/// A schedule with the number of steps along each of its axes.
+pub struct Tiles<'a> {
+    pub schedule: &'a Schedule<u64>,
+    pub steps: Vec<u64>,
+    pub threads: u64,
+}
+
+/// The values of a digit within one warp.
+fn in_warp(digit: Digit<u64>) -> u64 {
+    digit.size.min((32 / digit.stride.max(1)).max(1))
+}
+
+impl Tiles<'_> {
+    fn tiling(&self, axis: usize) -> &Tiling<u64> {
+        &self.schedule.tilings[axis]
+    }
+
+    fn span(&self, axis: usize) -> f64 {
+        self.tiling(axis).tile().min(self.tiling(axis).axis.extent) as f64
+    }
+
+    /// A thread's elements.
+    fn elements(&self, operation: &Operation) -> f64 {
+        let own = |&axis: &usize| match operation.view == Some(axis) {
+            true => self.tiling(axis).repeats,
+            false => self.tiling(axis).registers(),
+        };
+        operation.axes.iter().map(|axis| own(axis) as f64).product()
+    }
+
+    pub fn demand(&self, work: &Work) -> Demand {
+        let turns = |nest: &super::work::Nest| {
+            let all: f64 = nest.loops.iter().map(|&axis| self.steps[axis] as f64).product();
+            // Tiles that a mask cuts are run whole.
+            let rows = self.schedule.dots.first().map_or(0.0, |dot| self.schedule.tiling(dot.rows).tile() as f64);
+            let cut = nest.narrowed.map_or(0.0, |at| (self.span(at) + rows) / 2.0 / self.tiling(at).axis.extent as f64);
+            all * (nest.share + cut).min(1.0)
+        };
+        let turns: Vec<f64> = work.nests.iter().map(turns).collect();
+        let mut demand = Demand { slots: 30.0 + STEP_SLOTS * turns[1..].iter().sum::<f64>(), ..Demand::default() };
+        let (mut loads, mut fills) = (Vec::new(), Vec::new());
+        for operation in &work.operations {
+            let times = turns[operation.nest];
+            match &operation.action {
+                Action::Arithmetic(slots) => demand.slots += times * slots * self.elements(operation),
+                &Action::Merge(axis) => self.merge(axis, self.elements(operation), times, &mut demand),
+                &Action::Dot { rows, columns, contracted, left_is_shared } => {
+                    self.dot([rows, columns, contracted], left_is_shared, times, &mut demand);
+                }
+                Action::Move(movement) => {
+                    self.transfer(operation, movement, times, &mut demand);
+                    match movement.place {
+                        Place::Global if !loads.contains(&operation.nest) => loads.push(operation.nest),
+                        Place::Ring(ring) if !fills.contains(&(ring, operation.nest)) => {
+                            fills.push((ring, operation.nest))
+                        }
+                        _ => {}
+                    }
+                }
+            }
+        }
+        demand.direct_rounds = loads.iter().map(|&nest| turns[nest]).sum();
+        for (number, ring) in self.schedule.rings.iter().enumerate() {
+            let count: f64 = fills.iter().filter(|(own, _)| *own == number).map(|&(_, nest)| turns[nest]).sum();
+            demand.slots += RING_SLOTS * count;
+            // One stage is being read, and with `wgmma` another has yet to be released.
+            let held = if self.schedule.engine == Engine::Wgmma { 1.0 } else { 0.5 };
+            let ahead = if count <= ring.stages as f64 { count } else { (ring.stages as f64 - held).max(0.5) };
+            demand.ring_rounds = demand.ring_rounds.max(count / ahead.max(1e-9));
+        }
+        demand
+    }
+
+    fn merge(&self, axis: usize, elements: f64, times: f64, demand: &mut Demand) {
+        let tiling = self.tiling(axis);
+        let shuffles = f64::from(in_warp(tiling.lanes).ilog2());
+        demand.slots += times * elements * shuffles * 3.0;
+        demand.stalls += times * shuffles * SHUFFLE_CYCLES;
+        let split = self.schedule.split.as_ref().filter(|split| split.axis == tiling.axis);
+        let warps = tiling.lanes.size / in_warp(tiling.lanes) * tiling.warps.size;
+        if warps > 1 && split.is_none_or(|split| !split.defer_warps) {
+            demand.slots += times * elements * (2.0 + 1.3 * warps as f64);
+            demand.stalls += times * BARRIER_CYCLES;
+        }
+        if split.is_some_and(|split| !split.defer_warps && split.parts > 1) {
+            demand.cluster_merges += times;
+        }
+    }
+
+    fn dot(&self, axes: [usize; 3], left_is_shared: bool, times: f64, demand: &mut Demand) {
+        let [rows, columns, contracted] = axes.map(|axis| self.tiling(axis));
+        let warps = (self.threads / 32) as f64;
+        let instructions = (rows.repeats.div_ceil(2) * columns.repeats * contracted.registers()) as f64 / 4.0;
+        demand.matrix_flops += times * warps * instructions * 4096.0;
+        if self.schedule.engine == Engine::Wgmma {
+            let wide = columns.tile() + if left_is_shared { 64 } else { 0 };
+            demand.shared_cycles += times * warps / 4.0 * (wide * contracted.tile()) as f64 / 64.0;
+            demand.slots += times * contracted.tile() as f64 / 4.0;
+            demand.stalls += times * if left_is_shared { 10.0 } else { WGMMA_CYCLES };
+        } else {
+            demand.slots += times * instructions;
+            // Instructions on one accumulator wait for each other.
+            demand.stalls += times * contracted.registers() as f64 / 4.0 * 18.0;
+        }
+    }
+
+    fn transfer(&self, operation: &Operation, movement: &Move, times: f64, demand: &mut Demand) {
+        let (bytes, elements) = (movement.element_bytes as f64, self.elements(operation));
+        let is_matrix = self.schedule.engine != Engine::Fma;
+        let along = movement.contiguous.map(|axis| (self.tiling(axis), operation.view == Some(axis)));
+        let (vector, lanes) = match along {
+            Some((_, true)) => (1, 8),
+            Some((tiling, false)) => (tiling.vector, in_warp(tiling.lanes)),
+            None => (1, 1),
+        };
+        let moved = if movement.is_aligned { (vector as f64 * bytes).min(16.0) } else { bytes };
+        let warps = (self.threads / 32) as f64;
+        let lanes_of = |&axis: &usize| if operation.view == Some(axis) { 8 } else { in_warp(self.tiling(axis).lanes) };
+        let distinct = operation.axes.iter().map(lanes_of).product::<u64>() as f64;
+        let unpacking = if bytes < 4.0 && !(is_matrix && bytes == 2.0) { elements * (3.0 - bytes) } else { 0.0 };
+        match movement.place {
+            _ if movement.is_bypassed => {}
+            Place::Ring(_) | Place::Shared | Place::StagedOutput => {
+                let is_fragment =
+                    is_matrix && bytes == 2.0 && movement.place != Place::Shared && operation.axes.len() > 1;
+                let instructions = elements * bytes / if is_fragment { 16.0 } else { moved };
+                demand.slots += times * (2.0 * instructions + unpacking);
+                demand.shared_cycles += times * warps * (elements * bytes * distinct / 128.0).max(instructions);
+            }
+            Place::Global | Place::Output => {
+                let instructions = elements * bytes / moved;
+                let lines = (distinct / lanes as f64) * ((vector * lanes) as f64 * bytes / 128.0).ceil();
+                demand.slots += times * (2.0 * instructions + unpacking);
+                demand.shared_cycles += times * warps * instructions * lines.max(1.0);
+            }
+        }
+        if movement.place == Place::Shared {
+            return;
+        }
+        let block_bytes = times * bytes * operation.axes.iter().map(|&axis| self.span(axis)).product::<f64>();
+        let mut width = bytes * movement.contiguous.map_or(1.0, |axis| self.span(axis));
+        if along.is_some_and(|(tiling, _)| tiling.tile() >= tiling.axis.extent) || block_bytes == times * bytes {
+            width = width.max(128.0);
+        }
+        // Loads that fill less than a sector find the rest of it in L1, but stores do not.
+        let filled = if movement.place == Place::Output { moved * lanes as f64 } else { width };
+        demand.l2_bytes += block_bytes * (32.0 / filled).max(1.0);
+        match movement.place {
+            Place::Ring(_) => demand.shared_cycles += block_bytes / width.min(128.0),
+            Place::Output => demand.stored_bytes += block_bytes * (32.0 / filled).max(1.0),
+            _ => {}
+        }
+        let is_rows = |&axis: &usize| self.schedule.dots.first().is_none_or(|dot| dot.rows == self.tiling(axis).axis);
+        let spans_rows = operation.axes.iter().any(is_rows);
+        let (all_bytes, is_repeat) = (movement.bytes as f64, movement.is_repeat);
+        demand.streams.push(Stream { block_bytes, all_bytes, width, spans_rows, is_repeat });
+    }
+}
+
+impl Demand {
+    /// Adds a stage that the fixed rule spreads: `terms`, of whose axes the block covers `span`.
+    pub fn add_minor(&mut self, fusion: &Fusion, terms: &[TermId], span: impl Fn(Axis) -> f64, threads: u64) {
+        let mut rounds: f64 = 0.0;
+        for &term in terms {
+            let mut volume: f64 = fusion.terms.free(term).iter().map(|&axis| span(axis)).product();
+            match fusion.terms[term] {
+                Term::Read(tensor, ..) => {
+                    self.l2_bytes += volume * fusion.tensor(tensor).dtype.bytes() as f64;
+                    rounds = rounds.max((volume / threads as f64 / MINOR_ELEMENTS).ceil());
+                }
+                Term::Reduce(_, axis, _) => {
+                    self.stalls += 5.0 * SHUFFLE_CYCLES;
+                    volume *= span(axis);
+                }
+                _ => {}
+            }
+            self.slots += (volume / threads as f64).ceil() * slots(fusion, term, true);
+        }
+        self.stalls += BARRIER_CYCLES;
+        self.direct_rounds += rounds;
+    }
+}

@@ -1,0 +1,237 @@
+//! Cuts each variant's definitions into kernels: a shortest path whose edges are runs of definitions.
+//!
+//! An edge costs its floor until a path uses it, and only then is it fused and solved.
+
+use crate::Settings;
+use crate::cost::OVERLAPPED_LAUNCH;
+use crate::floor::Floor;
+use crate::fuse::{Fused, Liveness};
+use crate::group::{Group, Key};
+use crate::outline::{Outline, Slot};
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
+use std::ops::Range;
+use superopt_graph::recipe::Cut;
+use superopt_graph::term::TensorId;
+use superopt_rewrite::Variant;
+
+/// The most definitions in one kernel.
+const LONGEST_RUN: usize = 24;
+/// A plan is worth timing if it is predicted to take at most this many times the best, and this much more.
+const SLACK: (f64, f64) = (1.25, 1.5);
+const MOST_OUTLINES: usize = 8;
+/// How many detours from the best path are solved, in the search for other plans.
+const MOST_DETOURS: usize = 48;
+
+/// The groups of all variants, each solved once.
+#[derive(Default)]
+pub struct Groups {
+    pub all: Vec<Group>,
+    by_key: FxHashMap<Key, usize>,
+}
+
+enum State {
+    Open,
+    Impossible,
+    /// It stores nothing.
+    Empty,
+    Solved(usize, Vec<TensorId>),
+}
+
+struct Edge {
+    run: Range<usize>,
+    floor_us: f64,
+    state: State,
+}
+
+struct Planner<'a> {
+    variant: usize,
+    liveness: Liveness<'a>,
+    /// Sorted by where they start.
+    edges: Vec<Edge>,
+}
+
+/// For each place between definitions, the least time to it from one end, and the last edge on that way.
+type Distances = Vec<(f64, usize)>;
+
+/// The plans that are worth timing, the predicted best first. With `only_best`, no time is spent on others.
+pub fn outlines(variants: &[Variant], groups: &mut Groups, settings: &Settings, only_best: bool) -> Vec<Outline> {
+    let planner = |variant: usize| Planner::new(variant, Liveness::new(&variants[variant].program), settings);
+    let mut planners: Vec<Planner> = (0..variants.len()).map(planner).collect();
+    let mut found: Vec<Outline> = Vec::new();
+    let limit = |found: &[Outline], groups: &Groups| {
+        let best = found.iter().map(|outline| outline.predicted_us(groups)).fold(f64::INFINITY, f64::min);
+        if only_best { best * 1.1 } else { best * SLACK.0 + SLACK.1 }
+    };
+    // Rewritten variants tend to be faster, and so to spare work on the rest.
+    for planner in planners.iter_mut().rev() {
+        let limit = limit(&found, groups);
+        found.extend(planner.shortest(limit, groups, settings).map(|path| planner.outline(&path)));
+    }
+    if !only_best {
+        let limit = limit(&found, groups);
+        for planner in &mut planners {
+            found.extend(planner.detours(limit, groups, settings).iter().map(|path| planner.outline(path)));
+        }
+    }
+    let rank = |found: &mut Vec<Outline>, groups: &Groups, most: usize| {
+        let limit = limit(found, groups);
+        found.sort_by(|a, b| a.predicted_us(groups).total_cmp(&b.predicted_us(groups)));
+        let mut seen = rustc_hash::FxHashSet::default();
+        found.retain(|outline| outline.predicted_us(groups) < limit && seen.insert(outline.groups_in_order()));
+        found.truncate(most);
+    };
+    rank(&mut found, groups, 2 * MOST_OUTLINES);
+    let is_used = |group: usize| found.iter().any(|outline| outline.slots.iter().any(|slot| slot.group == group));
+    let used = groups.all.par_iter_mut().enumerate().filter(|(at, _)| is_used(*at));
+    used.for_each(|(_, group)| group.refine(&settings.target, settings.seed));
+    rank(&mut found, groups, MOST_OUTLINES);
+    found
+}
+
+impl<'a> Planner<'a> {
+    fn new(variant: usize, liveness: Liveness<'a>, settings: &Settings) -> Self {
+        let (count, target) = (liveness.program.definitions.len(), &settings.target);
+        let runs = (0..count).flat_map(|start| (start + 1..=count.min(start + LONGEST_RUN)).map(move |end| start..end));
+        let edge = |run: Range<usize>| {
+            let floor_us = target.launch_us * OVERLAPPED_LAUNCH + Floor::of_run(&liveness, &run).us(target);
+            Edge {
+                state: if liveness.stored(&run).next().is_some() { State::Open } else { State::Empty },
+                run,
+                floor_us,
+            }
+        };
+        let edges = runs.collect::<Vec<_>>().into_par_iter().map(edge).collect();
+        Planner { variant, liveness, edges }
+    }
+
+    fn us(&self, edge: usize, groups: &Groups) -> f64 {
+        match self.edges[edge].state {
+            State::Open => self.edges[edge].floor_us,
+            State::Impossible => f64::INFINITY,
+            State::Empty => 0.0,
+            State::Solved(group, _) => groups.all[group].best.as_ref().map_or(f64::INFINITY, |best| best.predicted_us),
+        }
+    }
+
+    /// Where an edge starts and ends, for a way from the first definition or, if `backward`, from the last.
+    fn ends(&self, edge: usize, backward: bool) -> (usize, usize) {
+        let Range { start, end } = self.edges[edge].run;
+        if backward { (end, start) } else { (start, end) }
+    }
+
+    fn distances(&self, backward: bool, cost: impl Fn(usize) -> f64) -> Distances {
+        let count = self.liveness.program.definitions.len();
+        let mut distances = vec![(f64::INFINITY, usize::MAX); count + 1];
+        distances[if backward { count } else { 0 }].0 = 0.0;
+        for number in 0..self.edges.len() {
+            let edge = if backward { self.edges.len() - 1 - number } else { number };
+            let (from, to) = self.ends(edge, backward);
+            let us = distances[from].0 + cost(edge);
+            if us < distances[to].0 {
+                distances[to] = (us, edge);
+            }
+        }
+        distances
+    }
+
+    /// The edges from `place` back to where the distances are counted from.
+    fn trace(&self, distances: &Distances, mut place: usize, backward: bool) -> Vec<usize> {
+        let mut path = Vec::new();
+        while distances[place].1 != usize::MAX {
+            path.push(distances[place].1);
+            place = self.ends(distances[place].1, backward).0;
+        }
+        path
+    }
+
+    fn is_open(&self, edge: usize) -> bool {
+        matches!(self.edges[edge].state, State::Open)
+    }
+
+    /// The best path, if it takes less than `limit`. When time is up, the best that needs least further work.
+    fn shortest(&mut self, limit: f64, groups: &mut Groups, settings: &Settings) -> Option<Vec<usize>> {
+        let end = self.liveness.program.definitions.len();
+        loop {
+            let is_late = settings.must_stop().is_some();
+            let is_barred =
+                |edge| is_late && self.is_open(edge) && (self.edges[edge].run.len() > 1 || limit.is_finite());
+            let distances =
+                self.distances(false, |edge| if is_barred(edge) { f64::INFINITY } else { self.us(edge, groups) });
+            if distances[end].0 >= limit {
+                return None;
+            }
+            let path = self.trace(&distances, end, false);
+            if !self.solve(&path, groups, settings) {
+                return Some(path);
+            }
+        }
+    }
+
+    /// The best path through each edge, for those edges where that takes less than `limit`.
+    fn detours(&mut self, limit: f64, groups: &mut Groups, settings: &Settings) -> Vec<Vec<usize>> {
+        let mut budget = MOST_DETOURS;
+        loop {
+            let cost = |edge| if self.is_open(edge) { f64::INFINITY } else { self.us(edge, groups) };
+            let (before, after) = (self.distances(false, cost), self.distances(true, cost));
+            let through = |edge: usize| {
+                let Range { start, end } = self.edges[edge].run;
+                before[start].0 + self.us(edge, groups) + after[end].0
+            };
+            let mut edges: Vec<usize> = (0..self.edges.len()).filter(|&edge| through(edge) < limit).collect();
+            edges.sort_by(|&a, &b| through(a).total_cmp(&through(b)));
+            let open: Vec<usize> =
+                edges.iter().copied().filter(|&edge| self.is_open(edge)).take(budget.min(16)).collect();
+            if !open.is_empty() && settings.must_stop().is_none() {
+                budget -= open.len();
+                self.solve(&open, groups, settings);
+                continue;
+            }
+            let mut paths: Vec<Vec<usize>> = Vec::new();
+            for edge in edges.into_iter().filter(|&edge| !self.is_open(edge)) {
+                if paths.len() < MOST_OUTLINES && paths.iter().all(|path| !path.contains(&edge)) {
+                    let Range { start, end } = self.edges[edge].run;
+                    paths.push([self.trace(&before, start, false), vec![edge], self.trace(&after, end, true)].concat());
+                }
+            }
+            return paths;
+        }
+    }
+
+    /// Solves those of the edges that are open, and tells if there were any.
+    fn solve(&mut self, edges: &[usize], groups: &mut Groups, settings: &Settings) -> bool {
+        let open: Vec<usize> = edges.iter().copied().filter(|&edge| self.is_open(edge)).collect();
+        let fuse =
+            |&edge: &usize| self.liveness.fuse(&self.edges[edge].run).map(|fused| (Key::of(&fused.fusion), fused));
+        let fused: Vec<_> = open.par_iter().map(fuse).collect();
+        let mut new = Vec::new();
+        for (&edge, fused) in open.iter().zip(fused) {
+            self.edges[edge].state = fused.map_or(State::Impossible, |(key, Fused { fusion, tensors })| {
+                let group = groups.by_key.entry(key).or_insert_with(|| {
+                    new.push(fusion);
+                    groups.all.len() + new.len() - 1
+                });
+                State::Solved(*group, tensors)
+            });
+        }
+        groups.all.par_extend(new.into_par_iter().map(|fusion| Group::solve(fusion, &settings.target, settings.seed)));
+        !open.is_empty()
+    }
+
+    fn outline(&self, path: &[usize]) -> Outline {
+        let mut outline = Outline { variant: self.variant, cuts: Vec::new(), slots: Vec::new() };
+        let mut path = path.to_vec();
+        path.sort_unstable();
+        let mut slot_of = FxHashMap::default();
+        for edge in path.into_iter().map(|edge| &self.edges[edge]) {
+            let State::Solved(group, tensors) = &edge.state else { continue };
+            let instance = *slot_of.entry(*group).or_insert_with(|| {
+                outline.slots.push(Slot { group: *group, first_cut: outline.cuts.len(), uses: 0 });
+                outline.slots.len() - 1
+            });
+            outline.slots[instance].uses += 1;
+            outline.cuts.push(Cut { definitions: edge.run.clone(), instance, tensors: tensors.clone() });
+        }
+        outline
+    }
+}

@@ -1,0 +1,165 @@
+//! The whole search, from a graph to the plan that wins.
+
+use crate::floor::Floor;
+use crate::fuse::Liveness;
+use crate::group::Choice;
+use crate::outline::{Outline, plain_summaries};
+use crate::planner::{Groups, outlines};
+use crate::tune::{Candidate, Tuner};
+use crate::{Event, Outcome, Proof, Settings, Statistics, StopReason, Timer, Trial};
+use fastrand::Rng;
+use rayon::prelude::*;
+use std::time::Instant;
+use superopt_codegen::generate::link;
+use superopt_codegen::lower::lower;
+use superopt_codegen::naive::naive;
+use superopt_graph::program::Program;
+use superopt_graph::recipe::Recipe;
+use superopt_graph::{Error, Graph};
+use superopt_rewrite::{Variant, variants};
+
+/// A graph's variants, and the ways to cut them into kernels that are worth timing.
+pub struct Search<'a> {
+    settings: &'a Settings,
+    input: Program,
+    variants: Vec<Variant>,
+    groups: Groups,
+    outlines: Vec<Outline>,
+    statistics: Statistics,
+}
+
+/// The fastest plan found. Without a timer, the cost model chooses.
+pub fn optimize(graph: &Graph, settings: &Settings, timer: Option<&mut dyn Timer>) -> Result<Outcome, Error> {
+    let start = Instant::now();
+    let mut outcome = Search::new(graph, settings, timer.is_none()).finish(timer);
+    outcome.search.seconds = start.elapsed().as_secs_f64();
+    Ok(outcome)
+}
+
+impl<'a> Search<'a> {
+    /// With `only_best`, it does not look for plans that the cost model ranks second.
+    pub fn new(graph: &Graph, settings: &'a Settings, only_best: bool) -> Self {
+        (settings.observer)(&Event::Phase("rewriting".to_owned()));
+        let input = superopt_graph::normalise(&superopt_graph::lower(graph, settings.numerics));
+        let mut variants = variants(&input, &settings.rules, settings.numerics);
+        let mut statistics =
+            Statistics { variants: variants.len(), stop_reason: StopReason::Untimed, ..Default::default() };
+        variants.retain(|variant| {
+            let replayed = superopt_verify::replay(&input, &variant.program, &variant.derivation, &settings.rules);
+            replayed.map_err(|error| statistics.faults.push(format!("variant {:?}: {error}", variant.label))).is_ok()
+        });
+
+        (settings.observer)(&Event::Phase("planning".to_owned()));
+        let mut groups = Groups::default();
+        let outlines = outlines(&variants, &mut groups, settings, only_best);
+        let mut is_used = vec![false; groups.all.len()];
+        outlines.iter().flat_map(|outline| &outline.slots).for_each(|slot| is_used[slot.group] = true);
+        for (group, is_used) in groups.all.iter().zip(is_used) {
+            statistics.families += group.spaces.len() + group.pruned.len();
+            let outranked = vec![
+                "heuristic: in no plan that is predicted to be fast";
+                if is_used { 0 } else { group.spaces.len() }
+            ];
+            for reason in group.pruned.iter().map(String::as_str).chain(outranked) {
+                *statistics.pruned.entry(reason.to_owned()).or_default() += 1;
+            }
+        }
+        Search { settings, input, variants, groups, outlines, statistics }
+    }
+
+    /// A random outline with a random family and feasible sizes in each slot, for tests. It may not fit the GPU.
+    pub fn sample(&self, rng: &mut Rng) -> Recipe {
+        let mut choose = |outline: &Outline| -> Option<Vec<Choice>> {
+            let choose = |slot: &crate::outline::Slot| {
+                let visited = &self.groups.all[slot.group].visited;
+                let family = rng.choice(0..visited.len())?;
+                let point = rng.choice(visited[family].ranked())?;
+                Some(Choice { family, values: point.values, predicted_us: point.us })
+            };
+            outline.slots.iter().map(choose).collect()
+        };
+        let sampled = self
+            .outlines
+            .iter()
+            .enumerate()
+            .filter_map(|(outline, own)| Some(Candidate { outline, choices: choose(own)? }));
+        let sampled: Vec<Candidate> = sampled.collect();
+        rng.choice(&sampled).map_or_else(|| self.plain_recipe(), |candidate| self.recipe(candidate))
+    }
+
+    pub fn finish(mut self, timer: Option<&mut dyn Timer>) -> Outcome {
+        let Some(timer) = timer else {
+            let predicted = self.outlines.first().and_then(|outline| outline.predicted(&self.groups));
+            self.statistics.stop_reason = self.settings.must_stop().unwrap_or(StopReason::Untimed);
+            return self.outcome(predicted.map(|choices| Candidate { outline: 0, choices }));
+        };
+        let Search { settings, variants, groups, outlines, statistics, .. } = &mut self;
+        match (Tuner { variants, outlines, groups, settings, statistics }).run(timer) {
+            Some((candidate, us)) => Outcome { time_us: Some(us), ..self.outcome(Some(candidate)) },
+            None if self.statistics.faults.is_empty() && !self.outlines.is_empty() => self.finish(None),
+            None => {
+                let mut outcome = self.outcome(None);
+                if let [Trial::Timed { us }] = timer.race(std::slice::from_ref(&outcome.plan))[..] {
+                    outcome.time_us = Some(us);
+                }
+                outcome
+            }
+        }
+    }
+
+    fn plain_recipe(&self) -> Recipe {
+        Recipe { program: self.input.clone(), derivation: Default::default(), cuts: None, instances: Vec::new() }
+    }
+
+    fn recipe(&self, candidate: &Candidate) -> Recipe {
+        let outline = &self.outlines[candidate.outline];
+        let Variant { program, derivation, .. } = self.variants[outline.variant].clone();
+        let instance = |(slot, choice)| outline.instance(&program, &self.groups, slot, choice);
+        let instances = candidate.choices.iter().enumerate().map(instance).collect();
+        Recipe { program, derivation, cuts: Some(outline.cuts.clone()), instances }
+    }
+
+    /// The outcome with a candidate's plan, or else with the plain lowering.
+    fn outcome(self, candidate: Option<Candidate>) -> Outcome {
+        let target = &self.settings.target;
+        let built = candidate.and_then(|candidate| {
+            let (outline, recipe) = (&self.outlines[candidate.outline], self.recipe(&candidate));
+            let lowered: Vec<_> =
+                recipe.instances.par_iter().map(|own| lower(own, target).ok()).collect::<Option<_>>()?;
+            let launches: Vec<usize> = lowered.iter().map(|own| own.kernels.len()).collect();
+            let kernels = outline.summaries(&recipe.program, &self.groups, &candidate.choices, &launches);
+            let plan = link(&recipe.program, &outline.cuts, &Vec::from_iter(&lowered), target.arch);
+            Some((kernels, plan, recipe, outline.us(&candidate.choices)))
+        });
+        let floor_us = self.floor_us();
+        let (kernels, plan, recipe, predicted_us) = built.unwrap_or_else(|| {
+            let plan = naive(&self.input, target.arch, false);
+            (plain_summaries(&plan), plan, self.plain_recipe(), floor_us)
+        });
+        Outcome {
+            plan,
+            recipe,
+            kernels,
+            time_us: None,
+            predicted_us,
+            floor_us,
+            search: self.statistics,
+            proof: Proof::default(),
+        }
+    }
+
+    /// One launch that moves the inputs and outputs once, or the products of the plan that has fewest.
+    fn floor_us(&self) -> f64 {
+        let target = &self.settings.target;
+        let whole = Floor::of_run(&Liveness::new(&self.input), &(0..self.input.definitions.len()));
+        let products_us = |outline: &Outline| {
+            let own = |slot: &crate::outline::Slot| {
+                let floor = self.groups.all[slot.group].spaces.first().map(|space| space.expanded.floor);
+                slot.uses as f64 * floor.unwrap_or_default().products_us(target)
+            };
+            outline.slots.iter().map(own).sum::<f64>()
+        };
+        let products_us = self.outlines.iter().map(products_us).reduce(f64::min).unwrap_or_default();
+        products_us.max(target.launch_us + whole.memory_us(target))
+    }
+}

@@ -1,0 +1,292 @@
+//! Times whole plans in rounds. A candidate changes one kernel of an outline's best plan so far, so the difference in
+//! time is that kernel's, with all that its neighbours in the stream do to it.
+
+mod belief;
+mod history;
+
+use crate::group::Choice;
+use crate::outline::Outline;
+use crate::planner::Groups;
+use crate::{Event, Settings, Statistics, StopReason, Timer, Trial};
+use belief::Belief;
+use history::History;
+use rayon::prelude::*;
+use std::collections::BTreeMap;
+use superopt_codegen::generate::link;
+use superopt_codegen::lower::{Lowered, lower};
+use superopt_graph::launch::Plan;
+use superopt_rewrite::Variant;
+
+/// How many standard deviations each round hopes for: early rounds explore, and late ones polish.
+const OPTIMISM: [f64; 8] = [2.0, 2.0, 1.5, 1.5, 1.0, 1.0, 1.0, 1.0];
+/// Candidates in a round, for each distinct kernel of the best plan and at most.
+const ROUND: (usize, usize) = (30, 96);
+/// Tuning ends after two rounds that gain less than this share.
+const NEGLIGIBLE: f64 = 0.005;
+const FINALISTS: usize = 5;
+
+/// An outline with a choice for each of its slots.
+#[derive(Clone, PartialEq)]
+pub struct Candidate {
+    pub outline: usize,
+    pub choices: Vec<Choice>,
+}
+
+/// A candidate, and the slot in which it differs from its outline's base.
+struct Experiment {
+    candidate: Candidate,
+    changed: Option<usize>,
+}
+
+pub struct Tuner<'a> {
+    pub variants: &'a [Variant],
+    pub outlines: &'a [Outline],
+    pub groups: &'a mut Groups,
+    pub settings: &'a Settings,
+    pub statistics: &'a mut Statistics,
+}
+
+#[derive(Default)]
+struct Progress {
+    histories: BTreeMap<usize, History>,
+    /// Fastest first.
+    timed: Vec<(Candidate, f64)>,
+}
+
+impl Progress {
+    fn best_us(&self) -> f64 {
+        self.timed.first().map_or(f64::INFINITY, |&(_, us)| us)
+    }
+
+    fn outline_us(&self, outline: usize) -> Option<f64> {
+        self.timed.iter().find(|(candidate, _)| candidate.outline == outline).map(|&(_, us)| us)
+    }
+}
+
+impl Tuner<'_> {
+    /// The fastest candidate that was right, and its time.
+    pub fn run(&mut self, timer: &mut dyn Timer) -> Option<(Candidate, f64)> {
+        let mut progress = Progress::default();
+        let mut idle_rounds = 0;
+        for (round, optimism) in OPTIMISM.into_iter().enumerate() {
+            let stop = self.settings.must_stop();
+            if stop == Some(StopReason::Interrupted) || (stop.is_some() && round > 0) || idle_rounds == 2 {
+                break;
+            }
+            (self.settings.observer)(&Event::Phase(format!("timing, round {}", round + 1)));
+            let before = progress.best_us();
+            let experiments = self.propose(&mut progress, optimism, if stop.is_some() { 0 } else { ROUND.1 });
+            self.screen(&experiments, &mut progress, timer);
+            self.prune(&mut progress);
+            idle_rounds = if progress.best_us() < before * (1.0 - NEGLIGIBLE) { 0 } else { idle_rounds + 1 };
+        }
+        self.statistics.stop_reason = self.settings.must_stop().unwrap_or(StopReason::Converged);
+        self.race(&progress, timer)
+    }
+
+    /// An outline with the best instance so far in each slot.
+    fn base(&self, outline: usize, progress: &Progress) -> Option<Candidate> {
+        let best = |group: usize| {
+            let measured = progress.histories.get(&group).and_then(|history| history.measured.first());
+            measured.map(|(choice, _)| choice.clone()).or_else(|| self.groups.all[group].best.clone())
+        };
+        let choices = self.outlines[outline].slots.iter().map(|slot| best(slot.group)).collect::<Option<_>>()?;
+        Some(Candidate { outline, choices })
+    }
+
+    /// The bases of the outlines that can still win, then changes to them in proportion to what each may gain.
+    fn propose(&mut self, progress: &mut Progress, optimism: f64, most: usize) -> Vec<Experiment> {
+        let mut bases: Vec<Candidate> = (0..self.outlines.len()).filter_map(|at| self.base(at, progress)).collect();
+        let base_us = |base: &Candidate| progress.outline_us(base.outline).unwrap_or(f64::INFINITY);
+        bases.sort_by(|a, b| base_us(a).total_cmp(&base_us(b)));
+        let mut beliefs: BTreeMap<usize, Belief> = BTreeMap::new();
+        for base in &bases {
+            for (slot, choice) in self.outlines[base.outline].slots.iter().zip(&base.choices) {
+                progress.histories.entry(slot.group).or_default().mark_tried(&self.groups.all[slot.group], choice);
+            }
+        }
+        let known =
+            self.groups.all.par_iter_mut().enumerate().filter_map(|(at, group)| {
+                Some((at, progress.histories.get(&at)?.belief(group, &self.settings.target)))
+            });
+        beliefs.par_extend(known);
+
+        // What each slot takes now, and what the group's most promising instance would save of that.
+        let now = |progress: &Progress, group: usize, choice: &Choice| {
+            progress.histories[&group].us(choice).unwrap_or(choice.predicted_us)
+        };
+        let gain = |progress: &Progress, beliefs: &BTreeMap<usize, Belief>, base: &Candidate, at: usize| {
+            let slot = self.outlines[base.outline].slots[at];
+            let hope = beliefs[&slot.group].most_promising(optimism).map_or(f64::INFINITY, |(_, us)| us);
+            slot.uses as f64 * (now(progress, slot.group, &base.choices[at]) - hope).max(0.0)
+        };
+        let total = |progress: &Progress, base: &Candidate| {
+            let slots = self.outlines[base.outline].slots.iter().zip(&base.choices);
+            slots.map(|(slot, choice)| slot.uses as f64 * now(progress, slot.group, choice)).sum::<f64>()
+        };
+        let best = bases.iter().map(|base| total(progress, base)).fold(f64::INFINITY, f64::min);
+        // Each group is tuned in the best outline that has it, weighted by that outline's chance to win.
+        let mut places: Vec<(usize, usize, f64)> = Vec::new();
+        let mut experiments = Vec::new();
+        for (number, base) in bases.iter().enumerate() {
+            let slots = &self.outlines[base.outline].slots;
+            let reach: f64 = (0..slots.len()).map(|at| gain(progress, &beliefs, base, at)).sum();
+            let chance = 1.0 - (total(progress, base) - best) / reach.max(1e-9);
+            if chance > 0.0 || progress.timed.is_empty() {
+                experiments.push(Experiment { candidate: base.clone(), changed: None });
+                let group_at =
+                    |&(base, at, _): &(usize, usize, f64)| self.outlines[bases[base].outline].slots[at].group;
+                let taken: Vec<usize> = places.iter().map(group_at).collect();
+                places.extend(
+                    (0..slots.len()).filter(|&at| !taken.contains(&slots[at].group)).map(|at| (number, at, chance)),
+                );
+            }
+        }
+        let mut counts = vec![0.0; places.len()];
+        for _ in
+            0..most.min(ROUND.0 * bases.first().map_or(0, |base| base.choices.len()).isqrt().max(1) + 2 * bases.len())
+        {
+            let worth = |place: usize| {
+                let (base, at, chance) = places[place];
+                chance.powi(2) * f64::from(chance > 0.0) * gain(progress, &beliefs, &bases[base], at)
+                    / (2.0 + counts[place])
+            };
+            let worths = (0..places.len()).map(|place| (place, worth(place)));
+            let Some((place, _)) = worths.filter(|&(_, worth)| worth > 0.0).max_by(|a, b| a.1.total_cmp(&b.1)) else {
+                break;
+            };
+            let (base, at, _) = places[place];
+            let (mut candidate, group) = (bases[base].clone(), self.outlines[bases[base].outline].slots[at].group);
+            let Some((belief, history)) = beliefs.get_mut(&group).zip(progress.histories.get_mut(&group)) else {
+                break;
+            };
+            let Some((pick, _)) = belief.most_promising(optimism) else { break };
+            candidate.choices[at] = belief.take(pick);
+            history.mark_tried(&self.groups.all[group], &candidate.choices[at]);
+            experiments.push(Experiment { candidate, changed: Some(at) });
+            counts[place] += 1.0;
+        }
+        experiments
+    }
+
+    fn lower(&self, candidate: &Candidate, slot: usize) -> Option<Lowered> {
+        let outline = &self.outlines[candidate.outline];
+        let program = &self.variants[outline.variant].program;
+        lower(&outline.instance(program, self.groups, slot, &candidate.choices[slot]), &self.settings.target).ok()
+    }
+
+    /// `None` for a candidate that turns out not to fit the GPU.
+    fn plans(&self, experiments: &[Experiment]) -> Vec<Option<Plan>> {
+        let lower_own = |Experiment { candidate, changed }: &Experiment| {
+            let slots = changed.map_or(0..candidate.choices.len(), |slot| slot..slot + 1);
+            slots.into_par_iter().map(|slot| self.lower(candidate, slot)).collect::<Option<Vec<Lowered>>>()
+        };
+        let lowered: Vec<_> = experiments.par_iter().map(lower_own).collect();
+        let plan = |(at, Experiment { candidate, changed }): (usize, &Experiment)| {
+            let is_base = |other: &Experiment| other.changed.is_none() && other.candidate.outline == candidate.outline;
+            let base = if changed.is_some() { experiments.iter().position(is_base)? } else { at };
+            let mut instances: Vec<&Lowered> = lowered[base].as_ref()?.iter().collect();
+            if let Some(slot) = *changed {
+                instances[slot] = &lowered[at].as_ref()?[0];
+            }
+            let outline = &self.outlines[candidate.outline];
+            Some(link(&self.variants[outline.variant].program, &outline.cuts, &instances, self.settings.target.arch))
+        };
+        experiments.par_iter().enumerate().map(plan).collect()
+    }
+
+    /// Runs the experiments that fit the GPU, and gives the times of those that were right.
+    fn try_out(&mut self, experiments: &[Experiment], run: impl FnOnce(&[Plan]) -> Vec<Trial>) -> Vec<Option<f64>> {
+        let (fitting, plans): (Vec<usize>, Vec<Plan>) =
+            self.plans(experiments).into_iter().enumerate().filter_map(|(at, plan)| Some((at, plan?))).unzip();
+        let mut times = vec![None; experiments.len()];
+        for (at, trial) in fitting.into_iter().zip(run(&plans)) {
+            let Experiment { candidate, changed } = &experiments[at];
+            let description = self.describe(candidate, *changed);
+            match &trial {
+                Trial::Timed { us } => times[at] = Some(*us),
+                Trial::Wrong(cause) | Trial::Failed(cause) => {
+                    self.statistics.faults.push(format!("{description}: {cause}"))
+                }
+            }
+            let predicted_us = self.outlines[candidate.outline].us(&candidate.choices);
+            (self.settings.observer)(&Event::Tried { candidate: description, predicted_us, trial });
+        }
+        times
+    }
+
+    fn describe(&self, candidate: &Candidate, changed: Option<usize>) -> String {
+        let outline = &self.outlines[candidate.outline];
+        let kernel = |at: usize| {
+            let slot = outline.slots[at];
+            let description = self.groups.all[slot.group].instance(&candidate.choices[at]).description;
+            format!("[{:?}] {description}", outline.cuts[slot.first_cut].definitions)
+        };
+        let kernels: Vec<String> = changed.map_or(0..outline.slots.len(), |at| at..at + 1).map(kernel).collect();
+        format!("plan {} ({}) {}", candidate.outline, self.variants[outline.variant].label, kernels.join("; "))
+    }
+
+    fn screen(&mut self, experiments: &[Experiment], progress: &mut Progress, timer: &mut dyn Timer) {
+        let times = self.try_out(experiments, |plans| timer.screen(plans));
+        let mut bases: BTreeMap<usize, (&Candidate, f64)> = BTreeMap::new();
+        for (Experiment { candidate, changed }, us) in experiments.iter().zip(times) {
+            let Some(us) = us else { continue };
+            let outline = &self.outlines[candidate.outline];
+            let scale = us / outline.us(&candidate.choices);
+            for (at, (slot, choice)) in outline.slots.iter().zip(&candidate.choices).enumerate() {
+                let history = progress.histories.entry(slot.group).or_default();
+                let from_base =
+                    bases.get(&candidate.outline).filter(|_| *changed == Some(at)).and_then(|(base, base_us)| {
+                        Some(history.us(&base.choices[at])? + (us - base_us) / slot.uses as f64)
+                    });
+                match from_base {
+                    _ if outline.cuts.len() == 1 => history.record(choice, us),
+                    Some(own) => history.record(choice, own.max(0.05 * choice.predicted_us)),
+                    // With nothing to compare it with, a kernel gets its predicted share of the plan's time.
+                    None if history.us(choice).is_none() => history.record(choice, choice.predicted_us * scale),
+                    None => {}
+                }
+            }
+            if changed.is_none() {
+                bases.insert(candidate.outline, (candidate, us));
+            }
+            if us < progress.best_us() {
+                (self.settings.observer)(&Event::Best { us });
+            }
+            progress.timed.retain(|(other, _)| other != candidate);
+            progress.timed.insert(progress.timed.partition_point(|&(_, other)| other <= us), (candidate.clone(), us));
+        }
+        self.statistics.timed = progress.timed.len();
+    }
+
+    /// Discards the families that cannot beat the best plan even with the other kernels taking no time.
+    fn prune(&mut self, progress: &mut Progress) {
+        let best_us = progress.best_us();
+        for (&group, history) in progress.histories.iter_mut().filter(|_| best_us.is_finite()) {
+            let group = &self.groups.all[group];
+            let is_dominated = |&family: &usize| {
+                !history.dominated.contains(&family)
+                    && group.visited[family].best_us() > best_us
+                    && group.spaces[family].is_dominated(best_us)
+            };
+            let dominated: Vec<usize> = (0..group.spaces.len()).into_par_iter().filter(is_dominated).collect();
+            dominated.iter().for_each(|_| *self.statistics.pruned.entry("dominated".to_owned()).or_default() += 1);
+            history.dominated.extend(dominated);
+        }
+    }
+
+    fn race(&mut self, progress: &Progress, timer: &mut dyn Timer) -> Option<(Candidate, f64)> {
+        (self.settings.observer)(&Event::Phase("timing the finalists".to_owned()));
+        let combined = self.base(progress.timed.first()?.0.outline, progress);
+        let mut waiting: Vec<Candidate> = progress.timed.iter().map(|(candidate, _)| candidate.clone()).collect();
+        waiting.retain(|candidate| Some(candidate) != combined.as_ref());
+        waiting.splice(0..0, combined);
+        // The race checks more than screening does, so all its finalists may drop out.
+        waiting.chunks(FINALISTS).take(4).find_map(|finalists| {
+            let enter = |candidate: &Candidate| Experiment { candidate: candidate.clone(), changed: None };
+            let times = self.try_out(&Vec::from_iter(finalists.iter().map(enter)), |plans| timer.race(plans));
+            let finished = finalists.iter().zip(times).filter_map(|(candidate, us)| Some((candidate.clone(), us?)));
+            finished.min_by(|a, b| a.1.total_cmp(&b.1))
+        })
+    }
+}

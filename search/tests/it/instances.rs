@@ -1,0 +1,61 @@
+//! Winners, and instances that no search would pick, in the emulator.
+
+use rayon::prelude::*;
+use std::path::{Path, PathBuf};
+use superopt_codegen::{emulator, generate::generate};
+use superopt_graph::recipe::Recipe;
+use superopt_graph::target::{Arch, Target};
+use superopt_graph::testing::Case;
+use superopt_search::{Search, Settings};
+
+/// What is wrong with the winner and with `samples` other instances, on both targets.
+pub fn problems(case: &Case, samples: u64) -> Vec<String> {
+    let mut problems = Vec::new();
+    for arch in [Arch::Sm90a, Arch::Sm80] {
+        // Few multiprocessors, so that small graphs have persistent blocks too.
+        let settings = Settings::new(Target { multiprocessors: 4, ..Target::typical(arch) });
+        let search = Search::new(&case.graph, &settings, false);
+        let mut recipes: Vec<Recipe> =
+            (0..samples).map(|seed| search.sample(&mut fastrand::Rng::with_seed(seed))).collect();
+        recipes.push(search.finish(None).recipe);
+        for recipe in recipes {
+            let Ok(plan) = generate(&recipe, &settings.target) else { continue };
+            let outputs = emulator::run(&plan, &case.inputs).map_err(|fault| fault.to_string());
+            if let Err(problem) = outputs.and_then(|outputs| case.check(&outputs)) {
+                let kernels: Vec<&str> = recipe.instances.iter().map(|own| own.description.as_str()).collect();
+                problems.push(format!("{} on {arch}: {problem}\n{}", case.graph.name, kernels.join("\n")));
+            }
+        }
+    }
+    problems
+}
+
+pub fn assert_right(cases: Vec<Case>, samples: u64) {
+    let problems: Vec<String> = cases.par_iter().flat_map(|case| problems(case, samples)).collect();
+    assert!(problems.is_empty(), "{}", problems.join("\n\n"));
+}
+
+#[test]
+fn the_cases_are_right() {
+    assert_right(Case::all(), 2);
+}
+
+#[test]
+fn random_graphs_are_right() {
+    assert_right((0..60).map(Case::random).collect(), 3);
+}
+
+/// The graphs of `tests/graphs`: large enough for several ragged tiles, and small enough to emulate.
+pub fn tiled_cases() -> Vec<Case> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/graphs");
+    let case = |path: PathBuf| {
+        let name = path.file_stem().unwrap().to_string_lossy();
+        Case::sampled(superopt_graph::parse(&std::fs::read(&path).unwrap(), &name).unwrap(), 1)
+    };
+    folder.read_dir().unwrap().map(|entry| case(entry.unwrap().path())).collect()
+}
+
+#[test]
+fn tiled_graphs_are_right() {
+    assert_right(tiled_cases(), 12);
+}
