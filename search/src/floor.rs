@@ -4,7 +4,7 @@ use crate::fuse::Liveness;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use superopt_graph::fusion::{Fusion, Product, Store};
-use superopt_graph::index::Index;
+use superopt_graph::index::{Atom, Axis, Index};
 use superopt_graph::masks;
 use superopt_graph::passes::reductions;
 use superopt_graph::target::Target;
@@ -24,12 +24,12 @@ fn volume(terms: &Terms, term: TermId) -> f64 {
 
 /// The share of all points at which every mask holds, from a fixed sample.
 pub fn unmasked_share(masks: &[Index]) -> f64 {
-    const SAMPLES: u64 = 1024;
-    let holds = |sample: &u64| {
-        let mut leaf = |atom: &superopt_graph::index::Atom| match atom {
-            superopt_graph::index::Atom::Axis(axis) => {
-                fastrand::Rng::with_seed(sample << 32 | u64::from(axis.name)).u64(..axis.extent.max(1)) as i64
-            }
+    const SAMPLES: usize = 2048;
+    let mut rng = fastrand::Rng::with_seed(0);
+    let holds = |_: &usize| {
+        let mut point: BTreeMap<Axis, i64> = BTreeMap::new();
+        let mut leaf = |atom: &Atom| match atom {
+            Atom::Axis(axis) => *point.entry(*axis).or_insert_with(|| rng.u64(..axis.extent.max(1)) as i64),
             _ => 0,
         };
         masks.iter().all(|mask| mask.evaluate(&mut leaf) >= 0)

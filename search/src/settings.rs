@@ -16,7 +16,6 @@ use crate::StopReason;
 pub struct Settings {
     pub target: Target,
     pub numerics: Numerics,
-    pub rules: Vec<Rule>,
     pub seed: u64,
     /// The built-in rules and the user's, which the caller has proved.
     pub rules: Vec<Rule>,
@@ -67,7 +66,6 @@ impl Settings {
         Settings {
             target,
             numerics: Numerics::Stable,
-            rules: superopt_rewrite::builtin_rules(),
             seed: 0,
             rules: superopt_rewrite::builtin_rules(),
             deadline: None,

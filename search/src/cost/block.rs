@@ -26,9 +26,10 @@ pub struct Demand {
     /// Cycles of the path that shared memory and L1 share.
     pub shared_cycles: f64,
     pub l2_bytes: f64,
-    /// Round trips to memory in sequence: of the threads' own loads, and of the slowest ring.
+    /// Round trips to memory in sequence, by the threads' own loads.
     pub direct_rounds: f64,
-    pub ring_rounds: f64,
+    /// How often each ring is filled, and its stages.
+    pub rings: Vec<(f64, f64)>,
     /// Bytes that the threads store themselves.
     pub stored_bytes: f64,
     pub cluster_merges: f64,
@@ -86,7 +87,7 @@ impl Tiles<'_> {
         };
         let turns: Vec<f64> = work.nests.iter().map(turns).collect();
         let mut demand = Demand { slots: 30.0 + STEP_SLOTS * turns[1..].iter().sum::<f64>(), ..Demand::default() };
-        let (mut loads, mut fills) = (Vec::new(), Vec::new());
+        let (mut loads, mut fills) = (vec![0.0; turns.len()], Vec::new());
         for operation in &work.operations {
             let times = turns[operation.nest];
             match &operation.action {
@@ -98,7 +99,7 @@ impl Tiles<'_> {
                 Action::Move(movement) => {
                     self.transfer(operation, movement, times, &mut demand);
                     match movement.place {
-                        Place::Global if !loads.contains(&operation.nest) => loads.push(operation.nest),
+                        Place::Global => loads[operation.nest] = self.miss_share(work, operation, movement).max(loads[operation.nest]),
                         Place::Ring(ring) if !fills.contains(&(ring, operation.nest)) => {
                             fills.push((ring, operation.nest))
                         }
@@ -107,16 +108,19 @@ impl Tiles<'_> {
                 }
             }
         }
-        demand.direct_rounds = loads.iter().map(|&nest| turns[nest]).sum();
+        demand.direct_rounds = loads.iter().zip(&turns).map(|(share, turns)| share * turns).sum();
         for (number, ring) in self.schedule.rings.iter().enumerate() {
             let count: f64 = fills.iter().filter(|(own, _)| *own == number).map(|&(_, nest)| turns[nest]).sum();
             demand.slots += RING_SLOTS * count;
-            // One stage is being read, and with `wgmma` another has yet to be released.
-            let held = if self.schedule.engine == Engine::Wgmma { 1.0 } else { 0.5 };
-            let ahead = if count <= ring.stages as f64 { count } else { (ring.stages as f64 - held).max(0.5) };
-            demand.ring_rounds = demand.ring_rounds.max(count / ahead.max(1e-9));
+            demand.rings.push((count.max(1.0), ring.stages as f64));
         }
         demand
+    }
+
+    /// The share of a load's steps that do not find their data in L1.
+    fn miss_share(&self, work: &Work, operation: &Operation, movement: &Move) -> f64 {
+        let along = movement.divided.filter(|(axis, _)| work.nests[operation.nest].loops.last() == Some(axis));
+        along.map_or(1.0, |(axis, by)| (self.span(axis) * movement.element_bytes as f64 / by as f64 / 32.0).clamp(0.05, 1.0))
     }
 
     fn merge(&self, axis: usize, elements: f64, times: f64, demand: &mut Demand) {
@@ -153,7 +157,12 @@ impl Tiles<'_> {
     }
 
     fn transfer(&self, operation: &Operation, movement: &Move, times: f64, demand: &mut Demand) {
-        let (bytes, elements) = (movement.element_bytes as f64, self.elements(operation));
+        // Elements that share a quotient share one load.
+        let sharing = |size: fn(&Self, usize) -> f64| {
+            movement.divided.map_or(1.0, |(axis, by)| size(self, axis) / (self.span(axis) / by as f64).ceil()).max(1.0)
+        };
+        let bytes = movement.element_bytes as f64;
+        let elements = self.elements(operation) / sharing(|this, axis| this.tiling(axis).registers() as f64);
         let is_matrix = self.schedule.engine != Engine::Fma;
         let along = movement.contiguous.map(|axis| (self.tiling(axis), operation.view == Some(axis)));
         let (vector, lanes) = match along {
@@ -185,9 +194,10 @@ impl Tiles<'_> {
         if movement.place == Place::Shared {
             return;
         }
-        let block_bytes = times * bytes * operation.axes.iter().map(|&axis| self.span(axis)).product::<f64>();
+        let tile: f64 = operation.axes.iter().map(|&axis| self.span(axis)).product();
+ let block_bytes = times * bytes * tile / sharing(Self::span);
         let mut width = bytes * movement.contiguous.map_or(1.0, |axis| self.span(axis));
-        if along.is_some_and(|(tiling, _)| tiling.tile() >= tiling.axis.extent) || block_bytes == times * bytes {
+        if along.is_some_and(|(tiling, _)| tiling.tile() >= tiling.axis.extent) || tile == 1.0 || movement.divided.is_some() {
             width = width.max(128.0);
         }
         // Loads that fill less than a sector find the rest of it in L1, but stores do not.

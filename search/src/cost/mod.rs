@@ -5,10 +5,10 @@
 mod block;
 mod work;
 
-use crate::family::{Expanded, main_stores};
+use crate::family::{Expanded, epilogue, main_stores};
 use crate::floor::Floor;
 use block::{Demand, Tiles};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use superopt_codegen::lower::default_schedule;
 use superopt_graph::family::{Engine, Mapping, Merge, Schedule};
@@ -27,8 +27,8 @@ const CLUSTER_BARRIER_US: f64 = 0.35;
 /// Starting a block in the place of one that has ended.
 const BLOCK_US: f64 = 0.3;
 /// Bytes a cycle between L2 and one multiprocessor, and L2's whole rate as a multiple of memory's.
-const INTAKE: f64 = 52.0;
-const L2_RATE: f64 = 2.6;
+const INTAKE: f64 = 60.0;
+const L2_RATE: f64 = 4.2;
 /// The share of the tensor cores' rate that `mma.sync` reaches where `wgmma` exists.
 const MMA_RATE: f64 = 0.62;
 /// Cycles between two instructions of one warp.
@@ -73,7 +73,7 @@ fn memoized<K: Eq + std::hash::Hash, V>(
 
 /// Nearly the greatest, and more when the others come close to it.
 fn slowest<const N: usize>(times: [f64; N]) -> f64 {
-    times.iter().map(|time| time.powi(4)).sum::<f64>().powf(0.25)
+    times.iter().map(|time| time.powi(8)).sum::<f64>().powf(0.125)
 }
 
 impl Model {
@@ -81,14 +81,7 @@ impl Model {
         let (fusion, schedules) = (&*expanded.family.fusion, &expanded.family.mapping.schedules);
         let piece = |(piece, schedule): (&Piece, &Option<Schedule<_>>)| {
             let main = main_stores(fusion, piece, schedule.as_ref().and_then(|schedule| schedule.split.as_ref()));
-            let mut seen: FxHashSet<TermId> = main.iter().map(|store| store.value).collect();
-            let (mut epilogue, mut open) = (Vec::new(), Vec::from_iter(piece.stores.iter().map(|store| store.value)));
-            while let Some(term) = open.pop() {
-                if seen.insert(term) {
-                    epilogue.push(term);
-                    open.extend(fusion.terms[term].operands());
-                }
-            }
+            let epilogue = epilogue(fusion, piece, &Vec::from_iter(main.iter().map(|store| store.value)));
             let (outer, prologue) = (fusion.axes(&piece.stores).outer, fusion.needed(&piece.prologue));
             PieceModel { outer, main, prologue, epilogue, defaults: Mutex::default(), works: Mutex::default() }
         };
@@ -247,8 +240,11 @@ impl Card<'_> {
         let issue = us(demand.slots * per_scheduler.max(ISSUE_GAP) + demand.stalls);
         let exposed = matrix.min(issue) / per_scheduler.max(1.0);
         let compute = (matrix.max(issue) + exposed).max(self.busy(demand));
-        let start = if demand.ring_rounds > 0.0 && !is_prefetched { FILL_US } else { 0.0 };
-        let streaming = compute.max((demand.ring_rounds - 1.0) * FILL_US);
+        let start = if !demand.rings.is_empty() && !is_prefetched { FILL_US } else { 0.0 };
+        // A stage is filled, then read, and with `wgmma` held for a further step.
+        let held = if self.engine == Engine::Wgmma { 1.7 } else { 1.0 };
+        let circling = |&(fills, stages): &(f64, f64)| (fills - stages).max(0.0) / stages * (FILL_US + held * compute / fills);
+        let streaming = slowest([compute, demand.rings.iter().map(circling).fold(0.0, f64::max)]);
         let waits = demand.direct_rounds * LOAD_US + demand.cluster_merges * CLUSTER_BARRIER_US;
         start + streaming + waits + us(demand.stored_bytes / 32.0)
     }

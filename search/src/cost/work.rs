@@ -5,7 +5,7 @@ use rustc_hash::FxHashSet;
 use superopt_graph::dtype::Kind;
 use superopt_graph::family::{Dot, Engine, Schedule};
 use superopt_graph::fusion::{Access, Fusion, Piece, Store};
-use superopt_graph::index::Axis;
+use superopt_graph::index::{Atom, Axis, Index};
 use superopt_graph::masks;
 use superopt_graph::passes::{Reduction, reductions};
 use superopt_graph::scalar::Func;
@@ -57,6 +57,8 @@ pub struct Move {
     /// The most bytes that it reaches in all blocks together.
     pub bytes: u64,
     pub contiguous: Option<usize>,
+    /// An axis that the offset has only as a quotient, and the divisor.
+    pub divided: Option<(usize, u64)>,
     pub is_aligned: bool,
     /// Tensor cores read it, and no thread does.
     pub is_bypassed: bool,
@@ -253,6 +255,11 @@ impl Walk<'_> {
             let is_shifted = self.schedule.align.is_some_and(|(shifted, _)| shifted == axis);
             is_shifted || access.offset.with(axis, &0.into()).is_multiple_of(16 / element_bytes as i64)
         });
+        let divided = access.offset.parts().iter().find_map(|(atom, _)| {
+            let Atom::Div(inner, by) = atom else { return None };
+            let is_only = |&axis: &Axis| access.offset.parts().iter().all(|(other, _)| other == atom || !Index::from(other.clone()).mentions(axis));
+            inner.as_axis().filter(is_only).map(|axis| (self.position(axis), *by as u64))
+        });
         let dots = &self.schedule.dots;
         let is_operand = |read| dots.iter().any(|dot| dot.left == read || dot.right == read);
         Action::Move(Move {
@@ -261,8 +268,7 @@ impl Walk<'_> {
             element_bytes,
             bytes: self.fusion.bytes(access),
             contiguous: contiguous.map(|axis| self.position(axis)),
-            is_aligned,
-            is_bypassed: self.schedule.engine == Engine::Wgmma
+            divided, is_aligned, is_bypassed: self.schedule.engine == Engine::Wgmma
                 && matches!(place, Place::Ring(_))
                 && access.read.is_some_and(is_operand),
         })

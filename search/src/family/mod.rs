@@ -9,7 +9,7 @@ mod sizes;
 mod split;
 
 pub use resources::Needs;
-pub use split::main_stores;
+pub use split::{epilogue, main_stores};
 
 use crate::floor::Floor;
 use prologue::Prologue;

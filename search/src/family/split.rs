@@ -7,7 +7,8 @@ use superopt_graph::fusion::{Fusion, Piece, Store};
 use superopt_graph::index::{Axis, Index};
 use superopt_graph::passes::{deferrable, reductions};
 use superopt_graph::target::Target;
-use superopt_graph::term::Term;
+use rustc_hash::FxHashSet;
+use superopt_graph::term::{Term, TermId};
 
 const CLUSTER_PARTS: [u64; 9] = [1, 2, 3, 4, 5, 6, 7, 8, 16];
 const GRID_PARTS: [u64; 14] = [2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512];
@@ -31,11 +32,17 @@ pub fn split(
     // Blocks can only share an axis if every reduction over it waits for the merge.
     let all_wait = deferred.as_ref().is_some_and(|deferred| deferred.len() == over_axis.len());
     let in_no_loop = over_axis.iter().all(|r| fusion.terms.free(r.term).iter().all(|free| !inner.contains(free)));
+    // The prologue's values are gone by the time that a second kernel runs.
+    let needs_prologue = || {
+        let merged: Vec<TermId> = over_axis.iter().map(|r| r.term).collect();
+        let is_home = |tensor| piece.prologue.iter().any(|store| store.tensor == tensor);
+        epilogue(fusion, piece, &merged).into_iter().any(|term| matches!(fusion.terms[term], Term::Read(tensor, ..) if is_home(tensor)))
+    };
     let parts = match merge {
         Merge::Everywhere if in_no_loop && !all_wait && in_cluster.len() > 1 => &in_cluster[1..],
         Merge::Slices if all_wait => in_cluster,
         Merge::Slices if deferred.is_some() => &[1],
-        Merge::NextKernel if all_wait => up_to(&GRID_PARTS, axis.extent / SHORTEST_PART),
+        Merge::NextKernel if all_wait && !needs_prologue() => up_to(&GRID_PARTS, axis.extent / SHORTEST_PART),
         _ => return None,
     };
     let parts = sizes.symbol("parts", parts);
@@ -56,6 +63,19 @@ pub fn main_stores<S>(fusion: &Fusion, piece: &Piece, split: Option<&Split<S>>) 
         Store { tensor: piece.stores[0].tensor, offset, value }
     };
     deferred.iter().map(|reduction| store(reduction.term)).collect()
+}
+
+/// The terms that lead from the `merged` ones to the piece's stores.
+pub fn epilogue(fusion: &Fusion, piece: &Piece, merged: &[TermId]) -> Vec<TermId> {
+    let mut seen: FxHashSet<TermId> = merged.iter().copied().collect();
+    let (mut found, mut open) = (Vec::new(), Vec::from_iter(piece.stores.iter().map(|store| store.value)));
+    while let Some(term) = open.pop() {
+        if seen.insert(term) {
+            found.push(term);
+            open.extend(fusion.terms[term].operands());
+        }
+    }
+    found
 }
 
 /// Whether a loop may open inside another along the same axis, where one ring cannot serve both.
