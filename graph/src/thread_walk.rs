@@ -1,18 +1,22 @@
 //! Walks over the statements and expressions of a thread program.
 
-use crate::thread::{Address, Expr, Kernel, Space, Stmt, WgmmaLeft};
+use crate::thread::{Address, Element, Expr, Kernel, Note, Space, Stmt, WgmmaLeft};
 
 /// The statements of a body in the order that they are printed, nested ones included.
 pub fn statements(body: &[Stmt]) -> impl Iterator<Item = &Stmt> {
     let mut pending: Vec<&Stmt> = body.iter().rev().collect();
     std::iter::from_fn(move || {
         let stmt = pending.pop()?;
-        match stmt {
-            Stmt::For { body, .. } => pending.extend(body.iter().rev()),
-            Stmt::If { then, otherwise, .. } => pending.extend(then.iter().chain(otherwise).rev()),
-            _ => {}
-        }
+        pending.extend(stmt.bodies().into_iter().flatten().rev());
         Some(stmt)
+    })
+}
+
+/// A body's own statements, each with the note that describes it.
+pub fn noted(body: &[Stmt]) -> impl DoubleEndedIterator<Item = (&Stmt, Option<&Element>)> {
+    body.iter().enumerate().map(|(at, stmt)| match body[..at].last() {
+        Some(Stmt::Note(Note::Element(element))) => (stmt, Some(&**element)),
+        _ => (stmt, None),
     })
 }
 
@@ -42,6 +46,24 @@ impl Address {
 }
 
 impl Stmt {
+    /// The name of its variant.
+    pub fn kind(&self) -> String {
+        match self {
+            Self::For { .. } => "For".into(),
+            Self::If { .. } => "If".into(),
+            _ => format!("{self:?}").chars().take_while(char::is_ascii_alphabetic).collect(),
+        }
+    }
+
+    /// A loop's body, or a branch's two.
+    pub fn bodies(&self) -> Vec<&[Stmt]> {
+        match self {
+            Self::For { body, .. } => vec![body],
+            Self::If { then, otherwise, .. } => vec![then, otherwise],
+            _ => Vec::new(),
+        }
+    }
+
     /// The statement's own expressions, apart from the indices of the registers that it names.
     pub fn operands_mut(&mut self) -> Vec<&mut Expr> {
         match self {

@@ -2,6 +2,7 @@
 
 mod error;
 mod feasible;
+mod flow;
 mod lemmas;
 mod obligation;
 mod replay;
@@ -11,6 +12,7 @@ mod solver;
 
 pub use error::{Error, Layer};
 pub use feasible::{Feasibility, feasible};
+pub use flow::{Claim, Finding, Verdict, data_flow};
 pub use lemmas::Lemma;
 pub use obligation::{Answer, Obligation};
 pub use replay::replay;

@@ -1,0 +1,68 @@
+//! The data-flow proof of a plan's thread programs, at their full sizes. `docs/data-flow.md` states the claims.
+//!
+//! `bounds` keeps blocks, threads and loop counters symbolic. `writers` visits every store of the grid. `order` runs
+//! the barriers and shared accesses of one cluster for each way in which clusters differ, and tells `tags` which
+//! writes each read sees. `tags` follows coordinates through every thread, with blocks and counters symbolic again.
+
+mod affine;
+mod bounds;
+mod buffers;
+mod clock;
+mod footprint;
+mod lanes;
+mod moves;
+mod obligation;
+mod order;
+mod slice;
+mod sources;
+mod symbolic;
+mod tag;
+mod tags;
+mod trace;
+mod verdict;
+mod walk;
+mod writers;
+
+pub use verdict::{Claim, Finding, Verdict};
+
+use rustc_hash::FxHashSet;
+use superopt_graph::launch::Plan;
+use superopt_graph::thread::Kernel;
+use verdict::Failure;
+
+/// Proves the plan's data flow, or says what is wrong or what could not be decided. The answer is repeatable.
+pub fn data_flow(plan: &Plan) -> Verdict {
+    let sizes = match buffers::check(plan) {
+        Ok(sizes) => sizes,
+        Err(verdict) => return verdict,
+    };
+    let mut seen = FxHashSet::default();
+    let mut verdict = Verdict::Proved;
+    for (number, (launch, sizes)) in plan.launches.iter().zip(&sizes).enumerate() {
+        if !seen.insert((&launch.kernel, sizes)) {
+            continue;
+        }
+        for (claim, failure) in failures(&launch.kernel, sizes) {
+            match failure.verdict(claim, number, &launch.kernel) {
+                refuted @ Verdict::Refuted(_) => return refuted,
+                unknown if verdict == Verdict::Proved => verdict = unknown,
+                _ => {}
+            }
+        }
+    }
+    verdict
+}
+
+/// The claims that a valid kernel is not proved to meet, given the bytes of each of its buffers.
+fn failures<'k>(kernel: &'k Kernel, sizes: &[u64]) -> Vec<(Claim, Failure<'k>)> {
+    let failure = |claim, outcome: verdict::Checked<'k>| outcome.err().map(|failure| (claim, *failure));
+    let of_global_memory = || {
+        [failure(Claim::Bounds, bounds::check(kernel, sizes)), failure(Claim::Writers, writers::check(kernel, sizes))]
+    };
+    let of_the_chip = || match order::check(kernel) {
+        Ok(flows) => failure(Claim::Tags, tags::check(kernel, &flows)),
+        Err(fault) => Some((Claim::Order, *fault)),
+    };
+    let (global, on_chip) = rayon::join(of_global_memory, of_the_chip);
+    global.into_iter().chain([on_chip]).flatten().collect()
+}

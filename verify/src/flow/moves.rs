@@ -1,0 +1,322 @@
+//! A kernel as the moves of values between cells, with its loops unrolled as the compiler will.
+//!
+//! A cell is a register in every thread, or one `grain` of bytes of a register of packed elements. Each declaration
+//! gets cells of its own, so the order of the moves does not matter to what a cell may hold.
+
+use super::affine::{affine, axes};
+use super::footprint::Site;
+use super::verdict::{Checked, unknown};
+use super::walk::{Instance, copy_within};
+use std::rc::Rc;
+use superopt_graph::index::{Axis, Index};
+use superopt_graph::scalar::Func;
+use superopt_graph::thread::{Element, Expr, Kernel, Note, Registers, Stmt, Ty, VarId, WgmmaLeft};
+use superopt_graph::thread_walk::{noted, statements};
+
+const MOST_CELLS: usize = 1 << 20;
+
+pub(super) type Cell = usize;
+/// It stands for a word of zeros that fills out a matrix.
+pub(super) const PADDING: Cell = 0;
+
+/// A note, with its coordinates as indices over the block, the thread and loop counters.
+pub(super) struct Meant<'k> {
+    pub note: &'k Element,
+    pub at: Vec<(Axis, Option<Index>)>,
+}
+
+pub(super) enum Action {
+    /// Each lane computes `into` from the cells of the lane whose number is its own xor `mask`.
+    Compute { into: Cell, from: Vec<Cell>, mask: usize },
+    /// A load, a store or a copy of the statement's kind, with a cell for each grain of its registers.
+    Transfer(Vec<Cell>),
+    /// An operand without cells is in shared memory.
+    Product { sum: Vec<Cell>, left: Vec<Cell>, right: Vec<Cell> },
+}
+
+pub(super) struct Move<'k> {
+    pub stmt: &'k Stmt,
+    pub site: Site,
+    pub action: Action,
+    pub meant: Option<Meant<'k>>,
+    pub context: Rc<Context>,
+}
+
+#[derive(Clone)]
+pub(super) struct Context {
+    /// The open loops that are not unrolled.
+    pub loops: Vec<Axis>,
+    /// The threads that may get here.
+    pub threads: Vec<bool>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct CellUse {
+    /// How many loops are open where it is declared.
+    pub depth: usize,
+    /// The axis along which it accumulates.
+    pub total: Option<Axis>,
+}
+
+pub(super) struct Moves<'k> {
+    pub kernel: &'k Kernel,
+    pub grain: u32,
+    pub cells: Vec<CellUse>,
+    pub moves: Vec<Move<'k>>,
+}
+
+#[derive(Clone)]
+enum Binding {
+    Index(Index),
+    Cells(Cell),
+}
+
+pub(super) fn block_axis(kernel: &Kernel) -> Axis {
+    Axis { name: 0, extent: kernel.blocks.into() }
+}
+
+pub(super) fn thread_axis(kernel: &Kernel) -> Axis {
+    Axis { name: 1, extent: kernel.threads.into() }
+}
+
+/// Loops with one variable share a symbol, whatever their bounds.
+pub(super) fn counter_axis(var: VarId) -> Axis {
+    Axis { name: var.0 + 2, extent: 1 << 31 }
+}
+
+struct Unroller<'k> {
+    result: Moves<'k>,
+    bindings: Vec<Binding>,
+    assigned: Vec<bool>,
+    context: Rc<Context>,
+    copy: Instance,
+}
+
+pub(super) fn moves(kernel: &Kernel) -> Checked<'_, Moves<'_>> {
+    let is_bytewise = |stmt: &Stmt| match stmt {
+        Stmt::Load { bytes, .. } | Stmt::Store { bytes, .. } => *bytes == 1,
+        Stmt::Note(Note::Element(element)) => element.bytes == 1,
+        _ => false,
+    };
+    let grain = if statements(&kernel.body).any(is_bytewise) { 1 } else { 2 };
+    let mut unroller = Unroller {
+        result: Moves { kernel, grain, cells: vec![CellUse::default()], moves: Vec::new() },
+        bindings: vec![Binding::Cells(PADDING); kernel.vars.len()],
+        assigned: kernel.assigned(),
+        context: Rc::new(Context { loops: Vec::new(), threads: vec![true; kernel.threads as usize] }),
+        copy: 0,
+    };
+    unroller.body(&kernel.body)?;
+    Ok(unroller.result)
+}
+
+impl<'k> Unroller<'k> {
+    fn cells_per_register(&self, var: VarId) -> usize {
+        if self.result.kernel.var(var).ty == Ty::Word { 4 / self.result.grain as usize } else { 1 }
+    }
+
+    fn declare(&mut self, stmt: &'k Stmt, var: VarId) -> Checked<'k, std::ops::Range<Cell>> {
+        let first = self.result.cells.len();
+        let end = first + self.result.kernel.var(var).len.unwrap_or(1) as usize * self.cells_per_register(var);
+        if end.max(self.result.moves.len()) > MOST_CELLS {
+            return unknown(stmt, "the kernel unrolls to too many registers");
+        }
+        self.result.cells.resize(end, CellUse { depth: self.context.loops.len(), total: None });
+        self.bindings[var.0 as usize] = Binding::Cells(first);
+        Ok(first..end)
+    }
+
+    fn index(&self, expr: &Expr) -> Option<Index> {
+        let kernel = self.result.kernel;
+        match expr {
+            Expr::Block => Some(block_axis(kernel).into()),
+            Expr::Thread => Some(thread_axis(kernel).into()),
+            Expr::Warp => Some(Index::from(thread_axis(kernel)).floor_div(32)),
+            Expr::Var(var) => if let Binding::Index(index) = &self.bindings[var.0 as usize] { Some(index.clone()) } else { None },
+            _ => affine(expr, &expr.operands().map(|operand| self.index(operand)).collect::<Option<Vec<_>>>()?),
+        }
+    }
+
+    fn constant(&self, stmt: &'k Stmt, expr: &Expr) -> Checked<'k, i64> {
+        let value = self.index(expr).and_then(|index| index.as_constant());
+        value.map_or_else(|| unknown(stmt, "a register's index or an unrolled loop's bound is not affine"), Ok)
+    }
+
+    /// The cells of `count` consecutive registers.
+    fn registers(&self, stmt: &'k Stmt, array: VarId, index: &Expr, count: u32) -> Checked<'k, Vec<Cell>> {
+        let (index, per_register) = (self.constant(stmt, index)?, self.cells_per_register(array));
+        let var = self.result.kernel.var(array);
+        match self.bindings[array.0 as usize] {
+            Binding::Cells(first) if index >= 0 && index + i64::from(count) <= var.len.unwrap_or(1).into() => {
+                Ok((0..count as usize * per_register).map(|cell| first + index as usize * per_register + cell).collect())
+            }
+            _ => unknown(stmt, format!("`{}` may be used at {index}, outside its registers", var.name)),
+        }
+    }
+
+    /// The cell behind each grain of `bytes` bytes of registers.
+    fn payload(&self, stmt: &'k Stmt, registers: &Registers, bytes: u32) -> Checked<'k, Vec<Cell>> {
+        let (ty, grain) = (self.result.kernel.var(registers.array).ty, self.result.grain);
+        let register_bytes = if ty == Ty::I64 { 8 } else { 4 };
+        let cells = self.registers(stmt, registers.array, &registers.index, bytes.div_ceil(register_bytes))?;
+        let cell_bytes = if ty == Ty::Word { grain } else { register_bytes };
+        Ok((0..bytes / grain).map(|at| cells[(at * grain / cell_bytes) as usize]).collect())
+    }
+
+    /// Adds the cells that a value is computed from. For a word, `byte` selects one element.
+    fn sources(&self, stmt: &'k Stmt, expr: &Expr, byte: Option<u32>, into: &mut Vec<Cell>) -> Checked<'k> {
+        let grain = self.result.grain;
+        let (var, index) = match (expr, byte) {
+            (Expr::Var(var), _) if matches!(self.bindings[var.0 as usize], Binding::Cells(_)) => (*var, &Expr::I32(0)),
+            (Expr::Element(array, index), _) => (*array, &**index),
+            (Expr::Pack(dtype, parts), Some(byte)) => {
+                let size = dtype.bytes() as u32;
+                let mut held = parts.iter().skip((byte / size) as usize).take(grain.div_ceil(size) as usize);
+                return held.try_for_each(|part| self.sources(stmt, part, None, into));
+            }
+            (Expr::Unpack { dtype, word, part, .. }, _) => {
+                let first = self.constant(stmt, part)? as u32 % 4 * dtype.bytes() as u32;
+                let mut bytes = (first..first + dtype.bytes() as u32).step_by(grain as usize);
+                return bytes.try_for_each(|byte| self.sources(stmt, word, Some(byte % 4), into));
+            }
+            _ => return expr.operands().try_for_each(|operand| self.sources(stmt, operand, None, into)),
+        };
+        let cells = self.registers(stmt, var, index, 1)?;
+        match byte.filter(|_| cells.len() > 1) {
+            Some(byte) => into.push(cells[(byte / grain) as usize]),
+            None => into.extend(cells),
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, stmt: &'k Stmt, action: Action, note: Option<&'k Element>) {
+        let meant = note.map(|note| Meant { note, at: note.at.iter().map(|(axis, at)| (*axis, self.index(at))).collect() });
+        self.result.moves.push(Move { stmt, site: (stmt, self.copy, 0), action, meant, context: self.context.clone() });
+    }
+
+    /// Computes one register's cells, or those of several alike.
+    fn compute(&mut self, stmt: &'k Stmt, cells: impl IntoIterator<Item = Cell>, value: &Expr, mask: u32) -> Checked<'k> {
+        let is_word = self.result.kernel.type_of(value) == Ty::Word;
+        for (number, into) in (0..).zip(cells) {
+            let mut from = Vec::new();
+            self.sources(stmt, value, is_word.then_some(number * self.result.grain % 4), &mut from)?;
+            from.sort_unstable();
+            from.dedup();
+            from.retain(|&cell| cell != into || mask != 0);
+            if !from.is_empty() {
+                self.push(stmt, Action::Compute { into, from, mask: mask as usize }, None);
+            }
+        }
+        Ok(())
+    }
+
+    /// The cells of the words of a matrix instruction's operand.
+    fn operand(&mut self, stmt: &'k Stmt, words: &[Expr]) -> Checked<'k, Vec<Cell>> {
+        let (per_word, mut cells) = (4 / self.result.grain as usize, Vec::new());
+        for word in words {
+            match word {
+                Expr::Word(0) => cells.extend(vec![PADDING; per_word]),
+                Expr::Element(array, index) => cells.extend(self.registers(stmt, *array, index, 1)?),
+                _ => {
+                    let fresh = self.result.cells.len()..self.result.cells.len() + per_word;
+                    self.result.cells.resize(fresh.end, CellUse { depth: self.context.loops.len(), total: None });
+                    self.compute(stmt, fresh.clone(), word, 0)?;
+                    cells.extend(fresh);
+                }
+            }
+        }
+        Ok(cells)
+    }
+
+    fn body(&mut self, body: &'k [Stmt]) -> Checked<'k> {
+        noted(body).try_for_each(|(stmt, note)| self.stmt(stmt, note))
+    }
+
+    fn within(&mut self, change: impl FnOnce(&mut Context), body: &'k [Stmt]) -> Checked<'k> {
+        let outer = self.context.clone();
+        change(Rc::make_mut(&mut self.context));
+        self.body(body)?;
+        self.context = outer;
+        Ok(())
+    }
+
+    /// An index of the thread alone that is at least 0 just where the condition holds.
+    fn thread_test(&self, condition: &Expr) -> Option<Index> {
+        let Expr::Apply(func @ (Func::Lt | Func::Le), sides) = condition else { return None };
+        let margin = self.index(&sides[1])? - self.index(&sides[0])? - i64::from(*func == Func::Lt);
+        axes(&margin).iter().all(|&axis| axis == thread_axis(self.result.kernel)).then_some(margin)
+    }
+
+    fn stmt(&mut self, stmt: &'k Stmt, note: Option<&'k Element>) -> Checked<'k> {
+        match stmt {
+            Stmt::Let(var, value) => match self.index(value).filter(|_| !self.assigned[var.0 as usize]) {
+                Some(index) => self.bindings[var.0 as usize] = Binding::Index(index),
+                None => self.define(stmt, *var, Some(value), 0)?,
+            },
+            Stmt::Declare(array, value) => self.define(stmt, *array, value.as_ref(), 0)?,
+            Stmt::ShuffleXor { into, value, mask } => self.define(stmt, *into, Some(value), *mask)?,
+            Stmt::Assign(var, value) => self.compute(stmt, self.registers(stmt, *var, &Expr::I32(0), 1)?, value, 0)?,
+            Stmt::Set(into, value) => self.compute(stmt, self.registers(stmt, into.array, &into.index, 1)?, value, 0)?,
+            Stmt::Note(Note::Total(array, axis)) => {
+                let count = self.result.kernel.var(*array).len.unwrap_or(1);
+                for cell in self.registers(stmt, *array, &Expr::I32(0), count)? {
+                    self.result.cells[cell].total = Some(*axis);
+                }
+            }
+            Stmt::For { var, from, to, step, unroll: true, body } => {
+                let outer = self.copy;
+                for value in (self.constant(stmt, from)?..self.constant(stmt, to)?).step_by(*step as usize) {
+                    let Some(copy) = copy_within(outer, value) else { return unknown(stmt, "the unrolled loops are too long or too deep") };
+                    (self.copy, self.bindings[var.0 as usize]) = (copy, Binding::Index(value.into()));
+                    self.body(body)?;
+                }
+                self.copy = outer;
+            }
+            Stmt::For { var, body, .. } => {
+                self.bindings[var.0 as usize] = Binding::Index(counter_axis(*var).into());
+                self.within(|context| context.loops.push(counter_axis(*var)), body)?;
+            }
+            Stmt::If { condition, then, otherwise } => match self.thread_test(condition) {
+                None => [then, otherwise].into_iter().try_for_each(|body| self.body(body))?,
+                Some(margin) => {
+                    for (body, taken) in [(then, true), (otherwise, false)].into_iter().filter(|(body, _)| !body.is_empty()) {
+                        let narrow = |(thread, may): (i64, &mut bool)| *may &= (margin.evaluate(&mut |_| thread) >= 0) == taken;
+                        self.within(|context| (0..).zip(&mut context.threads).for_each(narrow), body)?;
+                    }
+                }
+            },
+            Stmt::Load { into: registers, bytes, .. } | Stmt::Store { from: registers, bytes, .. } => {
+                self.push(stmt, Action::Transfer(self.payload(stmt, registers, *bytes)?), note);
+            }
+            Stmt::LoadMatrix { into: registers, count, .. } | Stmt::StoreMatrix { from: registers, count, .. } => {
+                self.push(stmt, Action::Transfer(self.payload(stmt, registers, 4 * count)?), None);
+            }
+            Stmt::TmaLoad { .. } | Stmt::TmaStore { .. } | Stmt::CopyAsync { .. } => self.push(stmt, Action::Transfer(Vec::new()), note),
+            Stmt::Mma { sum, left, right, .. } => {
+                let sum = sum.iter().map(|sum| self.registers(stmt, sum.array, &sum.index, 1)).collect::<Checked<Vec<_>>>()?.concat();
+                let (left, right) = (self.operand(stmt, left)?, self.operand(stmt, right)?);
+                self.push(stmt, Action::Product { sum, left, right }, None);
+            }
+            Stmt::Wgmma { n, sum, left, .. } => {
+                let left = match left {
+                    WgmmaLeft::Registers(left) => self.payload(stmt, left, 16)?,
+                    WgmmaLeft::Shared(_) => Vec::new(),
+                };
+                let sum = self.registers(stmt, sum.array, &sum.index, n / 2)?;
+                self.push(stmt, Action::Product { sum, left, right: Vec::new() }, None);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn define(&mut self, stmt: &'k Stmt, var: VarId, value: Option<&Expr>, mask: u32) -> Checked<'k> {
+        let old = self.bindings[var.0 as usize].clone();
+        let cells = self.declare(stmt, var)?;
+        // The value may mention an earlier declaration of the variable.
+        let new = std::mem::replace(&mut self.bindings[var.0 as usize], old);
+        value.map_or(Ok(()), |value| self.compute(stmt, cells, value, mask))?;
+        self.bindings[var.0 as usize] = new;
+        Ok(())
+    }
+}

@@ -1,0 +1,152 @@
+//! A tag: a value's coordinate along one axis, as a function of the block and the loop counters.
+
+use super::affine::axes;
+use super::moves::{block_axis, counter_axis, thread_axis};
+use super::verdict::{Failure, describe};
+use super::walk::Counter;
+use rustc_hash::FxHashMap;
+use std::rc::Rc;
+use superopt_graph::index::{Atom, Axis, Index};
+use superopt_graph::thread::{Kernel, Stmt};
+
+/// Later kinds absorb earlier ones when values are combined.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Tag {
+    /// Nothing says that the value depends on the axis.
+    Free,
+    /// No element of any tensor: a word of zeros, or what a read that never runs would give.
+    Padding,
+    /// A position in `Tags::bases`, and a constant to add.
+    At(u32, i64),
+    /// It comes from values with different coordinates. A position in `Tags::clashes`.
+    Clash(u32),
+}
+
+impl Tag {
+    pub fn plus(self, steps: i64) -> Tag {
+        if let Tag::At(base, offset) = self { Tag::At(base, offset + steps) } else { self }
+    }
+}
+
+/// A tag for each thread.
+pub(super) type Column = Rc<[Tag]>;
+
+/// Where two tags met.
+struct Clash<'k> {
+    stmt: &'k Stmt,
+    thread: usize,
+    tags: [Tag; 2],
+}
+
+pub(super) struct Tags<'k> {
+    kernel: &'k Kernel,
+    bases: Vec<Index>,
+    numbers: FxHashMap<Index, u32>,
+    columns: FxHashMap<Index, Column>,
+    clashes: Vec<Clash<'k>>,
+}
+
+impl<'k> Tags<'k> {
+    pub fn new(kernel: &'k Kernel) -> Self {
+        Tags { kernel, bases: Vec::new(), numbers: FxHashMap::default(), columns: FxHashMap::default(), clashes: Vec::new() }
+    }
+
+    fn of(&mut self, index: Index) -> Tag {
+        let offset = index.constant();
+        let base = *self.numbers.entry(index - offset).or_insert_with_key(|base| {
+            self.bases.push(base.clone());
+            self.bases.len() as u32 - 1
+        });
+        Tag::At(base, offset)
+    }
+
+    /// Each thread's tag for a coordinate, less the coordinate's constant.
+    pub fn column(&mut self, coordinate: &Index) -> Column {
+        let varying = coordinate.clone() - coordinate.constant();
+        if let Some(known) = self.columns.get(&varying) {
+            return known.clone();
+        }
+        let thread = thread_axis(self.kernel);
+        let (mut own, mut shared) = (Index::from(0), Index::from(0));
+        for (atom, coefficient) in varying.parts() {
+            let part = Index::from(atom.clone()) * *coefficient;
+            let side = if axes(&part) == [thread] { &mut own } else { &mut shared };
+            *side = side.clone() + part;
+        }
+        let common = (!shared.mentions(thread)).then(|| self.of(shared.clone()));
+        let column: Column = (0..thread.extent as i64)
+            .map(|at| common.unwrap_or_else(|| self.of(shared.with(thread, &at.into()))).plus(own.evaluate(&mut |_| at)))
+            .collect();
+        self.columns.insert(varying, column.clone());
+        column
+    }
+
+    pub fn mentions(&self, tag: Tag, axis: Axis) -> bool {
+        matches!(tag, Tag::At(base, _) if self.bases[base as usize].mentions(axis))
+    }
+
+    /// The tag at these values of some counters. It is free if it needs one that has no value.
+    pub fn pinned(&mut self, tag: Tag, counters: &[Counter]) -> Tag {
+        counters.iter().fold(tag, |tag, counter| match (tag, counter.value) {
+            _ if !self.mentions(tag, counter_axis(counter.var)) => tag,
+            (Tag::At(base, offset), Some(value)) => {
+                self.of(self.bases[base as usize].with(counter_axis(counter.var), &value.into()) + offset)
+            }
+            _ => Tag::Free,
+        })
+    }
+
+    /// The tag of a value that `stmt` computes from values with these tags.
+    #[inline]
+    pub fn join(&mut self, a: Tag, b: Tag, stmt: &'k Stmt, thread: usize) -> Tag {
+        match (a, b) {
+            (Tag::Clash(_), _) => a,
+            (Tag::At(..), Tag::At(..)) if a != b => self.clash([a, b], stmt, thread),
+            _ => a.max(b),
+        }
+    }
+
+    /// Equal tags stand for a value that outlives the iteration that its tag speaks of.
+    #[cold]
+    pub fn clash(&mut self, tags: [Tag; 2], stmt: &'k Stmt, thread: usize) -> Tag {
+        if self.clashes.last().is_none_or(|last| !std::ptr::eq(last.stmt, stmt)) {
+            self.clashes.push(Clash { stmt, thread, tags });
+        }
+        Tag::Clash(self.clashes.len() as u32 - 1)
+    }
+
+    fn show(&self, index: &Index) -> String {
+        let name = |axis: &Axis| match axis.name.checked_sub(2) {
+            Some(var) => self.kernel.vars[var as usize].name.clone(),
+            None => "block".into(),
+        };
+        let part = |(atom, coefficient): &(Atom, i64)| match atom {
+            Atom::Axis(axis) => format!("{coefficient}·{}", name(axis)),
+            Atom::Div(inner, by) => format!("{coefficient}·(({}) / {by})", self.show(inner)),
+            Atom::Mod(inner, by) => format!("{coefficient}·(({}) % {by})", self.show(inner)),
+            Atom::Data(..) => unreachable!("thread programs hold no terms"),
+        };
+        index.parts().iter().map(part).chain([index.constant().to_string()]).collect::<Vec<_>>().join(" + ")
+    }
+
+    /// What to say of a clash along `axis` that reaches `stmt`.
+    pub fn explain(&self, clash: u32, axis: Axis, stmt: &'k Stmt) -> Failure<'k> {
+        let Clash { stmt: origin, thread, tags } = self.clashes[clash as usize];
+        let [a, b] = tags.map(|tag| match tag {
+            Tag::At(base, offset) => self.bases[base as usize].clone() + offset,
+            _ => unreachable!("only coordinates clash"),
+        });
+        let (first, second) = (self.show(&a), self.show(&b));
+        let origin = if std::ptr::eq(origin, stmt) { String::new() } else { format!(" at {}, and get here", describe(self.kernel, origin)) };
+        // Two forms of one function would differ nowhere.
+        let (block, difference) = (block_axis(self.kernel), a - b);
+        let differs = (0..block.extent.min(1 << 12) as i64).flat_map(|at| [0, 1, 2].map(|step| (at, step))).any(|(at, step)| {
+            difference.evaluate(&mut |atom| if *atom == Atom::Axis(block) { at } else { step }) != 0
+        });
+        let cause = match tags[0] == tags[1] {
+            true => format!("elements with {axis} = {first} from different iterations meet in thread {thread}{origin}"),
+            false => format!("an element with {axis} = {first} and one with {axis} = {second} meet in thread {thread}{origin}"),
+        };
+        Failure { is_refuted: differs || tags[0] == tags[1], cause, stmt: Some(stmt) }
+    }
+}

@@ -1,0 +1,152 @@
+//! Each byte of a written buffer has exactly one writer, by visiting every store of every block.
+
+use super::lanes::{Lanes, each_lane};
+use super::slice::slice;
+use super::verdict::{Checked, refuted, unknown};
+use super::walk::Walker;
+use std::ops::Range;
+use superopt_graph::thread::{Address, Expr, Kernel, Space, Stmt, TensorMap};
+use superopt_graph::thread_walk::statements;
+
+/// The most bits kept for one buffer: 256 MB.
+const MOST_UNITS: u64 = 1 << 31;
+
+/// Which units of a buffer have been written. A unit is as large as the narrowest store allows.
+struct Coverage {
+    unit_bits: u32,
+    units: u64,
+    words: Vec<u64>,
+}
+
+/// The buffer that a statement writes, the bytes that its addresses and lengths are multiples of, and its operands.
+fn written<'k>(kernel: &Kernel, stmt: &'k Stmt) -> Option<(usize, u32, Vec<&'k Expr>)> {
+    match stmt {
+        Stmt::Store { to: Address { space: Space::Global(buffer), offset }, bytes, .. } => {
+            Some((*buffer as usize, *bytes, vec![offset]))
+        }
+        Stmt::TmaStore { map, coordinates, .. } => {
+            let map = &kernel.maps[*map as usize];
+            Some((map.buffer as usize, map.element_bytes, coordinates.iter().collect()))
+        }
+        _ => None,
+    }
+}
+
+pub(super) fn check<'k>(kernel: &'k Kernel, sizes: &[u64]) -> Checked<'k> {
+    let mut unit_bits: Vec<u32> = sizes.iter().map(|size| size.trailing_zeros().min(4)).collect();
+    for (buffer, bytes, _) in statements(&kernel.body).filter_map(|stmt| written(kernel, stmt)) {
+        unit_bits[buffer] = unit_bits[buffer].min(bytes.trailing_zeros());
+    }
+    let mut coverage = Vec::new();
+    for ((parameter, size), unit_bits) in kernel.buffers.iter().zip(sizes).zip(unit_bits) {
+        let units = if parameter.written { size >> unit_bits } else { 0 };
+        if units > MOST_UNITS {
+            return unknown(None, format!("`{}` is too large to count the writers of", parameter.name));
+        }
+        coverage.push(Coverage { unit_bits, units, words: vec![0; units.div_ceil(64) as usize] });
+    }
+    let stores = slice(kernel, &|stmt| written(kernel, stmt).map(|(.., operands)| operands))?;
+    let mut walker = Walker::new(kernel);
+    for block in 0..kernel.blocks {
+        walker.run(&stores, block, &mut |walker, node, operands| {
+            let (buffer, outcome) = match node.stmt {
+                Stmt::Store { to: Address { space: Space::Global(buffer), .. }, bytes, .. } => {
+                    (*buffer, coverage[*buffer as usize].store(walker.active, &operands[0], *bytes))
+                }
+                Stmt::TmaStore { map, .. } => {
+                    let map = &kernel.maps[*map as usize];
+                    (map.buffer, coverage[map.buffer as usize].store_boxes(walker.active, map, operands))
+                }
+                _ => unreachable!("only stores are wanted"),
+            };
+            outcome.or_else(|(lane, offset, complaint)| {
+                let name = &kernel.buffers[buffer as usize].name;
+                let element = node.note.map(|note| format!(" (element {})", offset / i64::from(note.bytes)));
+                let place = walker.place(lane);
+                refuted(node.stmt, format!("byte {offset}{} of `{name}` {complaint}, in {place}", element.unwrap_or_default()))
+            })
+        })?;
+    }
+    for (parameter, coverage) in kernel.buffers.iter().zip(&coverage) {
+        if let Some(offset) = coverage.first_gap() {
+            return refuted(None, format!("no thread writes byte {offset} of `{}`", parameter.name));
+        }
+    }
+    Ok(())
+}
+
+/// A lane, a byte offset, and what is wrong with writing there.
+type Marked = Result<(), (usize, i64, &'static str)>;
+
+impl Coverage {
+    fn store(&mut self, lanes: u32, offsets: &Lanes, bytes: u32) -> Marked {
+        // Neighbouring lanes usually write one run.
+        let mut run = (0, 0..0);
+        for lane in each_lane(lanes) {
+            let offset = offsets.at(lane);
+            if offset != run.1.end || run.1.is_empty() {
+                self.mark_lanes(lanes, std::mem::replace(&mut run, (lane, offset..offset)), bytes)?;
+            }
+            run.1.end = offset.saturating_add(bytes.into());
+        }
+        self.mark_lanes(lanes, run, bytes)
+    }
+
+    /// Marks the run that the lanes from `first` on write.
+    fn mark_lanes(&mut self, lanes: u32, (first, run): (usize, Range<i64>), bytes: u32) -> Marked {
+        self.mark(run.clone()).map_err(|(offset, complaint)| {
+            let lane = each_lane(lanes >> first << first).nth(((offset - run.start) / i64::from(bytes)) as usize);
+            (lane.unwrap_or(first), offset, complaint)
+        })
+    }
+
+    fn store_boxes(&mut self, lanes: u32, map: &TensorMap, corner: &[Lanes]) -> Marked {
+        let rows: u32 = map.box_extents[1..].iter().product();
+        for lane in each_lane(lanes) {
+            if corner.iter().any(|at| at.at(lane) < 0) {
+                return Err((lane, 0, "lies after the corner of a stored box"));
+            }
+            let first = corner[0].at(lane);
+            let columns = (first + i64::from(map.box_extents[0])).min(map.extents[0] as i64) - first;
+            for mut row in 0..rows {
+                let start = (1..corner.len()).try_fold(map.offset_bytes as i64 + first * i64::from(map.element_bytes), |sum, axis| {
+                    let at = corner[axis].at(lane) + i64::from(row % map.box_extents[axis]);
+                    row /= map.box_extents[axis];
+                    (at < map.extents[axis] as i64).then(|| sum.saturating_add(at.saturating_mul(map.stride_bytes[axis] as i64)))
+                });
+                let run = start.map_or(0..0, |start| start..start.saturating_add(columns * i64::from(map.element_bytes)));
+                self.mark(run).map_err(|(offset, complaint)| (lane, offset, complaint))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn mark(&mut self, bytes: Range<i64>) -> Result<(), (i64, &'static str)> {
+        let size = (self.units << self.unit_bits) as i64;
+        if bytes.is_empty() {
+            return Ok(());
+        } else if bytes.start < 0 || bytes.end > size {
+            return Err((if bytes.start < 0 { bytes.start } else { bytes.start.max(size) }, "does not exist"));
+        } else if bytes.start.trailing_zeros() < self.unit_bits {
+            return Err((bytes.start, "is not aligned"));
+        }
+        let (mut unit, end) = (bytes.start as u64 >> self.unit_bits, bytes.end as u64 >> self.unit_bits);
+        while unit < end {
+            let count = (64 - unit % 64).min(end - unit);
+            let (word, bits) = (&mut self.words[unit as usize / 64], u64::MAX >> (64 - count) << (unit % 64));
+            if *word & bits != 0 {
+                let twice = unit / 64 * 64 + u64::from((*word & bits).trailing_zeros());
+                return Err(((twice << self.unit_bits) as i64, "is written a second time"));
+            }
+            *word |= bits;
+            unit += count;
+        }
+        Ok(())
+    }
+
+    fn first_gap(&self) -> Option<u64> {
+        let word = self.words.iter().position(|word| *word != u64::MAX)?;
+        let unit = word as u64 * 64 + u64::from(self.words[word].trailing_ones());
+        (unit < self.units).then_some(unit << self.unit_bits)
+    }
+}
