@@ -9,6 +9,7 @@ use superopt_graph::family::{Digit, Dot, Engine, Merge, Schedule, Tiling};
 use superopt_graph::formula::Formula;
 use superopt_graph::fusion::{Access, Fusion, Piece, Product, Store};
 use superopt_graph::index::Axis;
+use superopt_graph::scalar::Monoid;
 use superopt_graph::target::Target;
 use superopt_graph::term::{Term, TermId};
 
@@ -154,6 +155,7 @@ fn layouts_agree(fusion: &Fusion, stores: &[Store], dots: &[Dot]) -> bool {
     let fits = |axes: &[Axis], view: Option<Axis>| {
         axes.iter().filter(|&&axis| is_paired(dots, axis) && Some(axis) != view).count() <= 1
     };
+    let is_max_over = |term, axis| matches!(terms[term], Term::Reduce(Monoid::Max, binder, _) if binder == axis);
     let mut open: Vec<(TermId, Option<Axis>)> = stores.iter().map(|store| (store.value, None)).collect();
     let mut seen = FxHashSet::default();
     while let Some((term, view)) = open.pop() {
@@ -164,6 +166,8 @@ fn layouts_agree(fusion: &Fusion, stores: &[Store], dots: &[Dot]) -> bool {
         let mut axes = terms.free(term).to_vec();
         match dots.iter().find(|dot| dot.term == term) {
             Some(_) if view.is_some() => return false,
+            // A sum is rescaled in its own layout, so the max that it streams with cannot be a right operand's.
+            Some(dot) if terms.reachable([dot.right]).into_iter().any(|part| is_max_over(part, dot.contracted)) => return false,
             Some(dot) => open.extend([(dot.left, None), (dot.right, Some(dot.columns))]),
             None => {
                 axes.extend(if let Term::Reduce(_, binder, _) = terms[term] { Some(binder) } else { None });
