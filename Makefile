@@ -4,9 +4,12 @@ PIP_INSTALL = $(PYTHON) -m pip install --quiet --disable-pip-version-check --upg
 Z3 = z3-solver==5.4.1.0
 CUDA = nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-crt==13.0.88 \
 	nvidia-cuda-cccl==13.0.85 nvidia-cuda-runtime==13.0.96
-LINTERS = ruff==0.17.8 mypy==2.5.0
+# What the Python tests and the linters need: about 5 GB, so the other targets do without.
+TOOLS = torch==2.11.0 transformers==5.17.0 pytest==9.2.0 maturin==1.16.0 ruff==0.17.8 mypy==2.5.0
+PACKAGES ?= target/python/packages
+WITH_TOOLS = PATH=$(abspath $(PACKAGES))/bin:"$$PATH" PYTHONPATH=$(abspath $(PACKAGES))
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-python lint
 
 # Z3, NVRTC and nvcc from their makers' wheels. None of them needs a GPU.
 setup: .deps/nvidia/cu13/bin/nvcc
@@ -20,13 +23,23 @@ demo: setup
 	cargo run --release -- examples/rmsnorm_linear.json -o out/rmsnorm_linear
 
 test: setup
-	cargo test --workspace
+	cargo test --workspace --exclude superopt-python
 
-target/linters/bin/ruff:
-	$(PIP_INSTALL) --target target/linters $(LINTERS)
+$(PACKAGES)/torch:
+	rm -rf $(PACKAGES).partial
+	$(PIP_INSTALL) --no-compile --target $(PACKAGES).partial $(TOOLS)
+	rm -rf $(PACKAGES) && mv $(PACKAGES).partial $(PACKAGES)
 
-lint: setup target/linters/bin/ruff
+# Tests the wheel as installed. A debug build shares most of its work with `make test`.
+test-python: setup $(PACKAGES)/torch
+	rm -rf target/python/wheel target/python/installed
+	$(WITH_TOOLS) maturin build --profile dev --interpreter $(PYTHON) --out target/python/wheel
+	$(PIP_INSTALL) --no-deps --target target/python/installed target/python/wheel/*.whl
+	$(WITH_TOOLS):$(abspath target/python/installed):$(abspath .deps) $(PYTHON) -m pytest $(PYTEST_OPTIONS)
+
+lint: setup $(PACKAGES)/torch
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- -D warnings
-	target/linters/bin/ruff check
-	PYTHONPATH=target/linters $(PYTHON) -m mypy
+	$(WITH_TOOLS) ruff check
+	$(WITH_TOOLS) ruff format --check python bench/models.py
+	$(WITH_TOOLS) $(PYTHON) -m mypy

@@ -33,7 +33,8 @@ pub fn optimize(graph: &Graph, options: &Options) -> Result<Optimized> {
     let card =
         device.as_ref().map(|device| (&device.name, device.driver, Nvrtc::get().ok().map(|nvrtc| nvrtc.version)));
     let rules: Vec<&str> = settings.rules.iter().map(|rule| rule.text.as_str()).collect();
-    let key = (rules, graph.to_json(), &settings.target, card, settings.numerics, options.seed, options.budget);
+    let text = if options.cache_any_samples { without_samples(graph) } else { graph.to_json() };
+    let key = (rules, text, &settings.target, card, settings.numerics, options.seed, options.budget);
     let entry = options.cache.then(|| Entry::of(&key)).flatten();
     if let Some(found) = entry.as_ref().and_then(Entry::read) {
         return Ok(Optimized::new(graph, found, true));
@@ -49,6 +50,13 @@ pub fn optimize(graph: &Graph, options: &Options) -> Result<Optimized> {
 
 pub(crate) fn require_z3() -> Result<()> {
     superopt_verify::z3_version().map(drop).map_err(|old| Error::new(ErrorKind::Unavailable, old))
+}
+
+fn without_samples(graph: &Graph) -> String {
+    let mut file: serde_json::Value = serde_json::from_str(&graph.to_json()).expect("a graph prints as JSON");
+    let inputs = file["inputs"].as_array_mut().into_iter().flatten();
+    inputs.for_each(|input| input["sample"] = serde_json::Value::Null);
+    file.to_string()
 }
 
 /// What to make kernels for, and the GPU to time them on or the reason for timing none.

@@ -47,6 +47,7 @@ pub struct Options {
     pub(crate) numerics: Numerics,
     pub(crate) rules: Vec<Rule>,
     pub(crate) cache: bool,
+    pub(crate) cache_any_samples: bool,
     pub(crate) interrupted: Arc<AtomicBool>,
     pub(crate) observer: Arc<dyn Fn(&Event) + Send + Sync>,
 }
@@ -63,6 +64,7 @@ impl Options {
             numerics: Numerics::Stable,
             rules: Vec::new(),
             cache: true,
+            cache_any_samples: false,
             interrupted: Arc::default(),
             observer: Arc::new(|_| {}),
         }
@@ -106,6 +108,13 @@ impl Options {
     /// Whether to use and fill the cache on disk.
     pub fn cache(self, cache: bool) -> Self {
         Options { cache, ..self }
+    }
+
+    /// Whether a cached search serves whatever the `sample` entries say. It is public only for the Python package,
+    /// which takes them from live data.
+    #[doc(hidden)]
+    pub fn cache_any_samples(self, cache_any_samples: bool) -> Self {
+        Options { cache_any_samples, ..self }
     }
 
     /// Ends the search, with the best program so far, once this flag is set.

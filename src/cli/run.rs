@@ -68,5 +68,9 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
 fn inputs(graph: &Graph, file: &TensorFile) -> Result<Vec<Tensor>> {
     let wanted = graph.inner.input_values().filter(|value| graph.weight(&value.name).is_none());
     let mut given = file.arrays(wanted).map_err(Error::from_graph)?.into_iter().map(Tensor);
-    Ok(graph.inner.input_values().filter_map(|value| graph.weight(&value.name).cloned().or_else(|| given.next())).collect())
+    Ok(graph
+        .inner
+        .input_values()
+        .filter_map(|value| graph.weight(&value.name).cloned().or_else(|| given.next()))
+        .collect())
 }

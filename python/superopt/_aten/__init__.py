@@ -1,0 +1,7 @@
+"""Translates PyTorch's ATen operators into the nodes of a graph file."""
+
+from . import attention, index, layout, pointwise, product, reduce  # noqa: F401  (they register their rules)
+from .nodes import Node, Unsupported, document, source
+from .translate import describe, is_bookkeeping, translate
+
+__all__ = ["Node", "Unsupported", "describe", "document", "is_bookkeeping", "source", "translate"]

@@ -1,0 +1,114 @@
+"""Rules for PyTorch's fused attention operators and their gradients, which dissolve into products and a softmax."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+
+from .layout import repeated
+from .nodes import Node, Spec, Unsupported, cast, positions, reduced, reshape, transposed, where
+from .translate import rule
+
+
+def _constant(node: Any) -> Any:
+    while isinstance(node, Node) and node.op == "broadcast":
+        node = node.inputs[0]
+    return node.attributes["value"] if isinstance(node, Node) and node.op == "literal" else node
+
+
+def _as_condition(mask: Node) -> Node | None:
+    """The boolean mask that PyTorch has turned into this sum of zeros and -inf."""
+    mask = mask.under("broadcast") or mask
+    if mask.dtype == torch.bool:
+        return mask
+    is_converted = mask.op == "where" and [_constant(branch) for branch in mask.inputs[1:]] == [0, -math.inf]
+    return mask.under("where") if is_converted else None
+
+
+class _Attention:
+    def __init__(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        parameters = getattr(torch.ops.aten, name).default._schema.arguments
+        self.given = given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+        self.q, self.k, self.v = given["query"], given["key"], given["value"]
+        self.scale = self.q.shape[-1] ** -0.5 if given.get("scale") is None else given["scale"]
+        self.mask: Node | None = given.get("attn_mask") or given.get("attn_bias")
+        self.causal = bool(given.get("is_causal"))
+        rows, keys = self.q.shape[-2], self.k.shape[-2]
+        if given.get("dropout_p") or given.get("return_debug_mask"):
+            raise Unsupported("it draws random numbers")
+        if keys == 0 or self.causal and rows != keys and "flash" in name and "cpu" not in name:
+            raise Unsupported("it has no keys, or a causal mask that is aligned to the last key")
+
+        scores = self.q @ transposed(self.for_each_head(self.k)) * self.scale
+        shape = [rows, keys]
+        visible = Node("ge", positions(shape, 0), positions(shape, 1)) if self.causal else None
+        # Rows that see no key. The mask alone tells, which keeps the test out of the softmax's loop.
+        self.blind: Node | None = None
+        if self.mask and (condition := _as_condition(self.mask)):
+            visible = Node("and", visible, condition) if visible else condition
+            self.blind = Node("not", reduced("max", visible))
+        elif self.mask:
+            scores += cast(self.mask, self.q.dtype)
+            self.blind = Node(
+                "eq", reduced("max", where(visible, self.mask, -math.inf) if visible else self.mask), -math.inf
+            )
+        self.scores = where(visible, scores, -math.inf) if visible else scores
+
+    def group(self, x: Node) -> int:
+        """How many query heads share each head of `x`."""
+        return self.q.shape[-3] // x.shape[-3] if min(len(self.q.shape), len(x.shape)) > 2 and x.shape[-3] else 1
+
+    def for_each_head(self, x: Node) -> Node:
+        return repeated(x, -3, self.group(x), each=True) if self.group(x) > 1 else x
+
+    def sighted(self, x: Node) -> Node:
+        return where(self.blind, 0, x) if self.blind else x
+
+    def output(self) -> Node:
+        return self.sighted(Node("softmax", self.scores) @ self.for_each_head(self.v))
+
+    def log_sum_exp(self, out: Spec) -> Node:
+        """In the form that the operator's own gradient reads: some pad the rows, and some add an axis."""
+        rows = self.q.shape[:-1]
+        sums = reshape(self.sighted(reduced("logsumexp", cast(self.scores, torch.float32))), rows)
+        if len(out.shape) == len(rows) and out.shape[-1] > rows[-1]:
+            return Node("pad", sums, pads=[[0, 0]] * (len(rows) - 1) + [[0, out.shape[-1] - rows[-1]]], value=math.inf)
+        return reshape(sums, out.shape)
+
+    def gradients(self, upstream: Node, output: Node) -> list[Node]:
+        shape, dtype = [*self.q.shape[:-1], self.k.shape[-2]], self.q.dtype
+        weights = self.sighted(Node("softmax", self.scores)).having(shape, dtype)
+        of_weights = upstream @ transposed(self.for_each_head(self.v))
+        of_scores = (weights * (of_weights - reduced("sum", upstream * output))).having(shape, dtype)
+        of_q = of_scores @ self.for_each_head(self.k) * self.scale
+        of_k = self.over_group(transposed(of_scores) @ self.q * self.scale, self.k)
+        return [of_q, of_k, self.over_group(transposed(weights) @ upstream, self.v), of_scores]
+
+    def over_group(self, gradient: Node, x: Node) -> Node:
+        if self.group(x) == 1:
+            return gradient
+        return reduced("sum", reshape(gradient, [*x.shape[:-2], self.group(x), *x.shape[-2:]]), [-3], keepdims=False)
+
+
+@rule("scaled_dot_product_attention")
+def _whole(out: Spec, *args: Any, **kwargs: Any) -> Node:
+    return _Attention("scaled_dot_product_attention", args, kwargs).output()
+
+
+def _forward(name: str, out: list[Spec], *args: Any, **kwargs: Any) -> list[Node | None]:
+    """Seeds and the like, which nothing reads without dropout, are `None`."""
+    attention = _Attention(name, args, kwargs)
+    wanted = out[1] and 0 not in out[1].shape and attention.given.get("compute_log_sumexp", True)
+    return [attention.output(), attention.log_sum_exp(out[1]) if wanted else None, *[None] * (len(out) - 2)]
+
+
+def _backward(name: str, out: list[Spec], *args: Any, **kwargs: Any) -> list[Node]:
+    attention = _Attention(name, args, kwargs)
+    return attention.gradients(args[0], attention.given["out"])[: len(out)]
+
+
+for _kind in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention"):
+    _name = f"_scaled_dot_product_{_kind}"
+    rule(_name)(partial(_forward, _name))
+    rule(f"{_name}_backward")(partial(_backward, f"{_name}_backward"))

@@ -1,0 +1,120 @@
+"""Rules for operators whose positions are data. A position out of range reads 0 and writes nothing."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from .nodes import Node, Number, Operand, Spec, Unsupported, broadcast, cast, filled, permute, positions, reshape, where
+from .pointwise import scaled
+from .translate import rule
+
+
+def _line(index: Node) -> Node:
+    return reshape(index, [math.prod(index.shape)])
+
+
+def _with_axes(x: Node) -> Node:
+    if not x.shape:
+        raise Unsupported("it indexes a tensor without axes")
+    return x
+
+
+@rule("embedding")
+def _embedding(out: Spec, table: Node, index: Node, *gradient_options: object) -> Node:
+    return Node("gather", table, index, axis=0)
+
+
+@rule("embedding_dense_backward")
+def _embedding_backward(out: Spec, gradient: Node, index: Node, rows: int, padding: int, by_frequency: bool) -> Node:
+    if by_frequency:
+        raise Unsupported("it scales by frequency")
+    line = _line(index)
+    targets = line if padding < 0 else where(Node("eq", line, padding), rows, line)
+    return Node("scatter_add", filled(out, 0), targets, reshape(gradient, [*line.shape, out.shape[1]]), axis=0)
+
+
+@rule("index_select")
+def _index_select(out: Spec, x: Node, dim: int, index: Node) -> Node:
+    return Node("gather", _with_axes(x), _line(index), axis=dim)
+
+
+@rule("gather")
+def _gather(out: Spec, x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Node:
+    return Node("take_along", _with_axes(x), _with_axes(index), axis=dim) if 0 not in out.shape else filled(out, 0)
+
+
+@rule("index_copy")
+def _index_copy(out: Spec, x: Node, dim: int, index: Node, rows: Node) -> Node:
+    return Node("scatter", _with_axes(x), _line(index), _with_axes(rows), axis=dim)
+
+
+@rule("index_add")
+def _index_add(out: Spec, x: Node, dim: int, index: Node, rows: Node, alpha: Number = 1) -> Node:
+    return Node("scatter_add", _with_axes(x), _line(index), scaled(_with_axes(rows), alpha), axis=dim)
+
+
+def _scatter(adds: bool, out: Spec, x: Node, dim: int, index: Node, values: Operand) -> Node:
+    """Only with one position for each line along `dim`, as a loss or a maximum's gradient has."""
+    single = tuple(1 if axis == dim % len(_with_axes(x).shape) else extent for axis, extent in enumerate(x.shape))
+    if index.shape != single or isinstance(values, Node) and values.shape != single:
+        raise Unsupported("it writes several elements of a line")
+    values = cast(values, out.dtype)
+    return where(Node("eq", positions(x.shape, dim), index), x + values if adds else values, x)
+
+
+rule("scatter.src scatter.value")(partial(_scatter, False))
+rule("scatter_add")(partial(_scatter, True))
+
+
+class _Indexing:
+    """NumPy's advanced indexing as one index into one axis: the indexed axes, brought together and merged."""
+
+    def __init__(self, x: Node, indices: Sequence[Node | None]) -> None:
+        given = {axis: index for axis, index in enumerate(indices) if index is not None}
+        if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+            raise Unsupported("it indexes by a mask")
+        others = [axis for axis in range(len(x.shape)) if axis not in given]
+        self.axis = min(given) if max(given) - min(given) < len(given) else 0
+        self.order = [*others[: self.axis], *given, *others[self.axis :]]
+        self.arranged = permute(x, self.order)
+        self._rest = [x.shape[axis] for axis in others]
+        self.merged = reshape(self.arranged, self.around([math.prod(x.shape[axis] for axis in given)]))
+        self.given = [(cast(index, torch.int64), x.shape[axis]) for axis, index in given.items()]
+        self.shape = torch.broadcast_shapes(*(index.shape for index in given.values()))
+
+    def around(self, middle: Sequence[int]) -> list[int]:
+        return [*self._rest[: self.axis], *middle, *self._rest[self.axis :]]
+
+    def index(self) -> Node:
+        flat = None
+        for index, extent in self.given:
+            index = where(Node("lt", index, 0), index + extent, index)
+            flat = index if flat is None else flat * extent + index
+        assert flat
+        return flat.having(self.shape, torch.int64)
+
+
+@rule("index.Tensor _unsafe_index.Tensor")
+def _index(out: Spec, x: Node, indices: Sequence[Node | None]) -> Node:
+    indexing = _Indexing(x, indices)
+    index = indexing.given[0][0] if len(indexing.given) == 1 else indexing.index()
+    return Node("gather", indexing.merged, index, axis=indexing.axis)
+
+
+@rule("index_put _unsafe_index_put")
+def _index_put(out: Spec, x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool = False) -> Node:
+    mask = indices[0]
+    if len(indices) == 1 and mask and mask.dtype == torch.bool and math.prod(values.shape) == 1:
+        value = reshape(cast(values, out.dtype), [])
+        return where(
+            reshape(mask, [*mask.shape, *[1] * len(x.shape)][: len(x.shape)]), x + value if accumulate else value, x
+        )
+    indexing = _Indexing(x, indices)
+    shape, line = indexing.around(indexing.shape), _line(indexing.index())
+    values = reshape(cast(values, out.dtype), values.shape[max(len(values.shape) - len(shape), 0) :])
+    rows = reshape(broadcast(values, shape), indexing.around(line.shape))
+    result = Node("scatter_add" if accumulate else "scatter", indexing.merged, line, rows, axis=indexing.axis)
+    arranged = reshape(result.having(indexing.merged.shape, out.dtype), indexing.arranged.shape)
+    return permute(arranged, [indexing.order.index(axis) for axis in range(len(x.shape))])

@@ -1,0 +1,168 @@
+"""Rules for operators that make tensors, or move their elements to fixed places."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from .nodes import Node, Number, Spec, Unsupported, broadcast, cast, filled, permute, positions, reshape, where
+from .translate import rule
+
+
+@rule("view.default _unsafe_view reshape squeeze unsqueeze clone alias detach lift_fresh lift_fresh_copy contiguous")
+def _reshape(out: Spec, x: Node, *arguments: Any, **options: Any) -> Node:
+    return reshape(x, out.shape)
+
+
+@rule("expand")
+def _expand(out: Spec, x: Node, size: Sequence[int], implicit: bool = False) -> Node:
+    return broadcast(x, out.shape)
+
+
+@rule("permute")
+def _permute(out: Spec, x: Node, dims: Sequence[int]) -> Node:
+    return permute(x, [axis % len(dims) for axis in dims])
+
+
+@rule("transpose.int t")
+def _transpose(out: Spec, x: Node, first: int = 0, second: int = -1) -> Node:
+    order = list(range(len(x.shape)))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return permute(x, order)
+
+
+def _range(x: Node, dim: int, start: int | None, end: int | None, step: int = 1) -> range:
+    if not all(isinstance(bound, int | None) for bound in (start, end, step)):
+        raise Unsupported("a bound depends on data")
+    return range(x.shape[dim])[start:end:step]
+
+
+def _resized(shape: Sequence[int], dim: int, extent: int) -> list[int]:
+    return [extent if axis == dim % len(shape) else old for axis, old in enumerate(shape)]
+
+
+def sliced(x: Node, dim: int, start: int | None, end: int | None, step: int = 1) -> Node:
+    taken = _range(x, dim, start, end, step)
+    if len(taken) == x.shape[dim]:
+        return x
+    node = Node("slice", x, axis=dim, start=taken.start, stop=taken.stop, step=step)
+    return node.having(_resized(x.shape, dim, len(taken)), x.dtype)
+
+
+@rule("slice.Tensor")
+def _slice(out: Spec, x: Node, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Node:
+    return sliced(x, dim, start, end, step)
+
+
+@rule("select.int")
+def _select(out: Spec, x: Node, dim: int, index: int) -> Node:
+    start = _range(x, dim, index, None).start
+    return reshape(sliced(x, dim, start, start + 1), out.shape)
+
+
+@rule("split.Tensor split_with_sizes unsafe_split.Tensor")
+def _split(out: list[Spec], x: Node, sizes: Any, dim: int = 0) -> list[Node]:
+    bounds = itertools.accumulate((spec.shape[dim] for spec in out), initial=0)
+    return [sliced(x, dim, start, end) for start, end in itertools.pairwise(bounds)]
+
+
+@rule("unbind.int")
+def _unbind(out: list[Spec], x: Node, dim: int = 0) -> list[Node]:
+    return [_select(spec, x, dim, index) for index, spec in enumerate(out)]
+
+
+@rule("cat")
+def _cat(out: Spec, tensors: Sequence[Node], dim: int = 0) -> Node:
+    parts = [cast(x, out.dtype) for x in tensors if 0 not in x.shape]
+    if len(parts) < 2:
+        return parts[0] if parts else filled(out, 0)
+    return Node("concat", *parts, axis=dim)
+
+
+@rule("constant_pad_nd")
+def _pad(out: Spec, x: Node, pad: Sequence[int], value: Number = 0) -> Node:
+    pairs = [list(pad[at : at + 2]) for at in reversed(range(0, len(pad), 2))]
+    return Node("pad", x, pads=[[0, 0]] * (len(x.shape) - len(pairs)) + pairs, value=value)
+
+
+@rule("repeat")
+def _repeat(out: Spec, x: Node, repeats: Sequence[int]) -> Node:
+    x = reshape(x, [1] * (len(repeats) - len(x.shape)) + list(x.shape))
+    for axis, count in enumerate(repeats):
+        x = repeated(x, axis, count, each=False)
+    return x
+
+
+def repeated(x: Node, axis: int, count: int, each: bool) -> Node:
+    """With each element along an axis, or else the whole axis, `count` times over."""
+    shape, at = list(x.shape), axis % len(x.shape) + each
+    copies = broadcast(reshape(x, [*shape[:at], 1, *shape[at:]]), [*shape[:at], count, *shape[at:]])
+    return reshape(copies, _resized(shape, axis, shape[axis] * count))
+
+
+@rule("flip")
+def _flip(out: Spec, x: Node, dims: Sequence[int]) -> Node:
+    for axis in dims if out.shape else ():
+        x = Node("gather", x, Node("sub", out.shape[axis] - 1, positions([out.shape[axis]], 0)), axis=axis)
+    return x
+
+
+@rule("roll")
+def _roll(out: Spec, x: Node, shifts: Sequence[int], dims: Sequence[int] = ()) -> Node:
+    x = x if dims else reshape(x, [math.prod(x.shape)])
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        cut, spec = -shift % max(x.shape[dim], 1), Spec(x.shape, x.dtype)
+        x = _cat(spec, [sliced(x, dim, cut, None), sliced(x, dim, 0, cut)], dim).having(*spec)
+    return reshape(x, out.shape)
+
+
+@rule("slice_scatter")
+def _slice_scatter(
+    out: Spec, x: Node, part: Node, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Node:
+    taken, part = _range(x, dim, start, end, step), cast(part, out.dtype)
+    if step == 1 or not taken:
+        return _cat(out, [sliced(x, dim, 0, taken.start), part, sliced(x, dim, taken.start + len(taken), None)], dim)
+    return Node("scatter", x, positions([len(taken)], 0) * step + taken.start, part, axis=dim)
+
+
+@rule("select_scatter")
+def _select_scatter(out: Spec, x: Node, part: Node, dim: int, index: int) -> Node:
+    start = _range(x, dim, index, None).start
+    return _slice_scatter(out, x, reshape(part, _resized(x.shape, dim, 1)), dim, start, start + 1)
+
+
+def _triangle(keeps: str, out: Spec, x: Node, diagonal: int = 0) -> Node:
+    return where(Node(keeps, positions(out.shape, -1), positions(out.shape, -2) + diagonal), x, cast(0, out.dtype))
+
+
+rule("tril")(partial(_triangle, "le"))
+rule("triu")(partial(_triangle, "ge"))
+
+
+def _constant(value: Number, out: Spec, *arguments: Any, **options: Any) -> Node:
+    return filled(out, value)
+
+
+rule("zeros zeros_like new_zeros empty empty_like new_empty empty_strided new_empty_strided")(partial(_constant, 0))
+rule("ones ones_like new_ones")(partial(_constant, 1))
+
+
+@rule("full full_like new_full scalar_tensor")
+def _full(out: Spec, *arguments: Any, **options: Any) -> Node:
+    return filled(out, arguments[-1])
+
+
+@rule("arange")
+def _arange(out: Spec, *bounds: Number, **options: Any) -> Node:
+    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
+    steps = positions(out.shape, 0)
+    if (start, step) != (0, 1):
+        steps = (steps * step + start).having(
+            out.shape, torch.float32 if isinstance(start + step, float) else torch.int64
+        )
+    return cast(steps, out.dtype)

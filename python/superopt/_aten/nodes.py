@@ -1,0 +1,248 @@
+"""The nodes of a graph file as expressions, and the file that a set of them makes."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+DTYPES = {
+    torch.float32: "f32",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.int64: "i64",
+    torch.int32: "i32",
+    torch.int8: "i8",
+    torch.uint8: "u8",
+    torch.bool: "bool",
+}
+MOST_AXES = 8
+# A literal becomes code, so a larger constant is better an input.
+_MOST_LITERAL_ELEMENTS = 64
+
+Number = bool | int | float
+
+
+class Unsupported(Exception):
+    """Why an operator cannot be translated."""
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def flaw(self) -> str | None:
+        if self.dtype not in DTYPES:
+            return f"{self.dtype} is not supported"
+        return f"a tensor has more than {MOST_AXES} axes" if len(self.shape) > MOST_AXES else None
+
+
+def spec_of(tensor: torch.Tensor) -> Spec:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise Unsupported("a tensor is sparse or nested")
+    if not all(isinstance(extent, int) for extent in tensor.shape):
+        raise Unsupported("a size depends on data")
+    return Spec(tuple(tensor.shape), tensor.dtype)
+
+
+class Node:
+    """An operator on earlier nodes. Operands and results of ATen operators have a spec; steps between need none.
+
+    One with a `flaw` stands for a tensor that cannot be computed or read, which matters only if it is used.
+    """
+
+    _serials = itertools.count()
+
+    def __init__(self, op: str, *inputs: Operand, **attributes: Any) -> None:
+        for operand in inputs:
+            if isinstance(operand, Node):
+                operand.usable()
+            elif not isinstance(operand, Number):
+                raise Unsupported("an operand depends on data, or is no real number")
+        self.op, self.inputs, self.attributes = op, inputs, attributes
+        self.spec: Spec | None = None
+        self.flaw: str | None = None
+        self.serial = next(self._serials)
+
+    def usable(self) -> Node:
+        if self.flaw:
+            raise Unsupported(self.flaw)
+        return self
+
+    def having(self, shape: Iterable[int], dtype: torch.dtype) -> Node:
+        self.spec = Spec(tuple(shape), dtype)
+        self.flaw = self.flaw or self.spec.flaw()
+        return self
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        assert self.spec
+        return self.spec.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        assert self.spec
+        return self.spec.dtype
+
+    def under(self, op: str) -> Node | None:
+        """The operand of this node, if it is such an operator on a tensor whose spec is known."""
+        operand = self.inputs[0] if self.op == op else None
+        return operand if isinstance(operand, Node) and operand.spec else None
+
+    def __add__(self, other: Operand) -> Node:
+        return Node("add", self, other)
+
+    def __sub__(self, other: Operand) -> Node:
+        return Node("sub", self, other)
+
+    def __mul__(self, other: Operand) -> Node:
+        return Node("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Node:
+        return Node("div", self, other)
+
+    def __matmul__(self, other: Node) -> Node:
+        return Node("matmul", self, other)
+
+
+Operand = Node | Number
+
+
+def source(spec: Spec) -> Node:
+    return Node("input").having(*spec)
+
+
+def missing(flaw: str) -> Node:
+    node = Node("missing")
+    node.flaw = flaw
+    return node
+
+
+def type_name(dtype: torch.dtype) -> str:
+    if dtype not in DTYPES:
+        raise Unsupported(f"{dtype} is not supported")
+    return DTYPES[dtype]
+
+
+def cast(x: Operand, dtype: torch.dtype) -> Node:
+    if not isinstance(x, Node):
+        return filled(Spec((), dtype), x)
+    if x.spec and x.dtype == dtype:
+        return x
+    node = Node("cast", x, dtype=type_name(dtype))
+    return node.having(x.shape, dtype) if x.spec else node
+
+
+def _layout(op: str, x: Node, result: Sequence[int], /, **attributes: Any) -> Node:
+    node = Node(op, x, **attributes)
+    return node.having(result, x.dtype) if x.spec else node
+
+
+def reshape(x: Node, shape: Sequence[int]) -> Node:
+    x = x.under("reshape") or x
+    return x if x.spec and x.shape == tuple(shape) else _layout("reshape", x, shape, shape=list(shape))
+
+
+def broadcast(x: Node, shape: Sequence[int]) -> Node:
+    return x if x.spec and x.shape == tuple(shape) else _layout("broadcast", x, shape, shape=list(shape))
+
+
+def permute(x: Node, order: Sequence[int]) -> Node:
+    if inner := x.under("transpose"):
+        x, order = inner, [x.attributes["perm"][axis] for axis in order]
+    if list(order) == sorted(order):
+        return x
+    return _layout("transpose", x, [x.shape[axis] for axis in order] if x.spec else [], perm=list(order))
+
+
+def transposed(x: Node) -> Node:
+    rank = len(x.shape)
+    return permute(x, [*range(rank - 2), rank - 1, rank - 2])
+
+
+def positions(shape: Sequence[int], axis: int) -> Node:
+    """Each element's position along an axis, in a form that broadcasts to `shape`."""
+    iota = Node("iota", size=shape[axis], dtype="i64").having([shape[axis]], torch.int64)
+    return reshape(iota, [shape[axis]] + [1] * (len(shape) - 1 - axis % len(shape)))
+
+
+def where(condition: Node, then: Operand, otherwise: Operand) -> Node:
+    return Node("where", condition, then, otherwise)
+
+
+def reduced(op: str, x: Node, axes: Sequence[int] = (-1,), keepdims: bool = True) -> Node:
+    return Node(op, x, axes=list(axes), keepdims=keepdims)
+
+
+def filled(spec: Spec, value: Number) -> Node:
+    if not isinstance(value, Number):
+        raise Unsupported("an operand depends on data, or is no real number")
+    name = type_name(spec.dtype)
+    value = float(value) if spec.dtype.is_floating_point else torch.tensor(value).to(spec.dtype).item()
+    return broadcast(Node("literal", value=value, dtype=name).having((), spec.dtype), spec.shape)
+
+
+def constant(value: Any) -> Node | None:
+    """A literal, if this is a small tensor with data."""
+    if type(value) is not torch.Tensor or value.is_meta or not 0 < value.numel() <= _MOST_LITERAL_ELEMENTS:
+        return None
+    return Node("literal", value=value.tolist(), dtype=DTYPES.get(value.dtype)).having(*spec_of(value))
+
+
+def reachable(roots: Iterable[Node]) -> list[Node]:
+    """In the order in which they were made."""
+    found, pending = set(), list(roots)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += (operand for operand in node.inputs if isinstance(operand, Node))
+    return sorted(found, key=lambda node: node.serial)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def document(
+    name: str, inputs: Mapping[Node, Mapping[str, Any]], outputs: Sequence[Node], updates: Mapping[Node, Node]
+) -> dict[str, Any]:
+    """The graph file, with `updates` as further outputs that each overwrite an input.
+
+    Equal nodes become one, and names depend on nothing but the structure.
+    """
+    # An output has one home, so each update is a node of its own.
+    homes = {Node("reshape", update, shape=list(update.shape)): home for home, update in updates.items()}
+    outputs = [*outputs, *homes]
+    names = {node: fields["name"] for node, fields in inputs.items()}
+    taken = set(names.values())
+    counts: Counter[str] = Counter()
+    rows: dict[str, dict[str, Any]] = {}
+    for node in reachable(outputs):
+        if node in names:
+            continue
+        operands = [names[operand] if isinstance(operand, Node) else _plain(operand) for operand in node.inputs]
+        row = {"op": node.op, "inputs": operands} | {key: _plain(value) for key, value in node.attributes.items()}
+        if (key := json.dumps([row, node in homes and node.serial])) not in rows:
+            while (fresh := f"{node.op}_{counts[node.op]}") in taken:
+                counts[node.op] += 1
+            taken.add(fresh)
+            rows[key] = {"name": fresh, **row}
+        names[node] = rows[key]["name"]
+    return {
+        "version": 1,
+        "name": name,
+        "inputs": [
+            {"name": names[node], "shape": list(node.shape), "dtype": DTYPES[node.dtype], **fields}
+            for node, fields in inputs.items()
+        ],
+        "nodes": list(rows.values()),
+        "outputs": [names[node] for node in outputs],
+        **({"in_place": {names[update]: names[home] for update, home in homes.items()}} if homes else {}),
+    }

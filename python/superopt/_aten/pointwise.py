@@ -1,0 +1,152 @@
+"""Rules for operators on single elements. Graph files broadcast and promote as PyTorch does."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+
+from .nodes import Node, Number, Operand, Spec, Unsupported, broadcast, cast, where
+from .translate import rule
+
+
+def _unary(op: str, out: Spec, x: Node) -> Node:
+    return Node(op, x)
+
+
+def _binary(op: str, out: Spec, a: Operand, b: Operand) -> Node:
+    return Node(op, a, b)
+
+
+def _logical(op: str, out: Spec, *operands: Node) -> Node:
+    return Node(op, *(cast(x, torch.bool) for x in operands))
+
+
+for _name in "neg abs exp log sqrt rsqrt tanh sigmoid erf sin cos floor round relu silu".split():
+    rule(_name)(partial(_unary, _name))
+for _name in "mul pow maximum minimum eq ne lt le gt ge".split():
+    rule(_name)(partial(_binary, _name))
+for _op, _names in {
+    "mod": "remainder",
+    "floor_div": "floor_divide",
+    "maximum": "max.other clamp_min",
+    "minimum": "min.other clamp_max",
+    "and": "bitwise_and __and__",
+    "or": "bitwise_or __or__",
+    "shl": "bitwise_left_shift __lshift__",
+    "shr": "bitwise_right_shift __rshift__",
+}.items():
+    rule(_names)(partial(_binary, _op))
+rule("bitwise_not")(partial(_unary, "not"))
+for _op, _name in {"and": "logical_and", "or": "logical_or", "ne": "logical_xor", "not": "logical_not"}.items():
+    rule(_name)(partial(_logical, _op))
+
+
+def scaled(x: Operand, factor: Number) -> Operand:
+    return x if factor == 1 else Node("mul", x, factor)
+
+
+@rule("add")
+def _add(out: Spec, a: Operand, b: Operand, alpha: Number = 1) -> Node:
+    return Node("add", a, scaled(b, alpha))
+
+
+@rule("sub")
+def _sub(out: Spec, a: Operand, b: Operand, alpha: Number = 1) -> Node:
+    return Node("sub", a, scaled(b, alpha))
+
+
+@rule("rsub")
+def _rsub(out: Spec, a: Operand, b: Operand, alpha: Number = 1) -> Node:
+    return _sub(out, b, a, alpha)
+
+
+@rule("div true_divide")
+def _div(out: Spec, a: Operand, b: Operand, rounding_mode: str | None = None) -> Node:
+    if rounding_mode != "trunc":
+        return Node("floor_div" if rounding_mode else "div", a, b)
+    if out.dtype.is_floating_point:
+        return _trunc(out, Node("div", a, b).having(*out))
+    rounded_down = Node("and", Node("ne", Node("mod", a, b), 0), Node("ne", Node("lt", a, 0), Node("lt", b, 0)))
+    return Node("floor_div", a, b) + rounded_down
+
+
+@rule("ceil")
+def _ceil(out: Spec, x: Node) -> Node:
+    return Node("neg", Node("floor", Node("neg", x)))
+
+
+@rule("trunc")
+def _trunc(out: Spec, x: Node) -> Node:
+    return where(Node("lt", x, 0), _ceil(out, x), Node("floor", x))
+
+
+@rule("sign sgn")
+def _sign(out: Spec, x: Node) -> Node:
+    return x if x.dtype == torch.bool else cast(Node("gt", x, 0), out.dtype) - cast(Node("lt", x, 0), out.dtype)
+
+
+@rule("bitwise_xor __xor__")
+def _xor(out: Spec, a: Operand, b: Operand) -> Node:
+    return Node("and", Node("or", a, b), Node("not", Node("and", a, b)))
+
+
+@rule("reciprocal")
+def _reciprocal(out: Spec, x: Node) -> Node:
+    return Node("div", 1.0, x)
+
+
+@rule("exp2")
+def _exp2(out: Spec, x: Node) -> Node:
+    return Node("pow", 2.0, x)
+
+
+def _logarithm(base: int, out: Spec, x: Node) -> Node:
+    return Node("log", x) / math.log(base)
+
+
+rule("log2")(partial(_logarithm, 2))
+rule("log10")(partial(_logarithm, 10))
+
+
+@rule("isnan")
+def _isnan(out: Spec, x: Node) -> Node:
+    return Node("ne", x, x)
+
+
+@rule("gelu")
+def _gelu(out: Spec, x: Node, approximate: str = "none") -> Node:
+    return Node("gelu", x, approximate=approximate)
+
+
+@rule("softplus")
+def _softplus(out: Spec, x: Node, beta: Number = 1, threshold: Number = 20) -> Node:
+    if threshold != 20:
+        raise Unsupported("its threshold is not 20")
+    return Node("softplus", x) if beta == 1 else Node("softplus", x * beta) / beta
+
+
+@rule("clamp")
+def _clamp(out: Spec, x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
+    x = x if min is None else Node("maximum", x, min)
+    return x if max is None else Node("minimum", x, max)
+
+
+@rule("where.self where.ScalarSelf where.ScalarOther where.Scalar")
+def _where(out: Spec, condition: Node, then: Operand, otherwise: Operand) -> Node:
+    return where(condition, then, otherwise)
+
+
+@rule("masked_fill")
+def _masked_fill(out: Spec, x: Node, mask: Node, value: Operand) -> Node:
+    return where(mask, cast(value, out.dtype), x)
+
+
+@rule("_to_copy to.dtype")
+def _convert(out: Spec, x: Node, *arguments: Any, **options: Any) -> Node:
+    return cast(x, out.dtype)
+
+
+@rule("copy fill")
+def _copy(out: Spec, old: Node, new: Operand, non_blocking: bool = False) -> Node:
+    return broadcast(cast(new, out.dtype), out.shape)

@@ -1,0 +1,143 @@
+"""Translates one operator: by a rule of ours, or else by PyTorch's decomposition into operators that have one.
+
+A rule takes the spec of the result (a list of them for several), then the operator's arguments with nodes for tensors.
+"""
+
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .nodes import Node, Spec, Unsupported, constant, filled, missing, spec_of
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+_RULES: dict[str, tuple[Callable[..., Any], inspect.Signature]] = {}
+_META = torch.device("meta")
+
+
+def rule(names: str) -> Callable[[Rule], Rule]:
+    """Registers a rule for operators (`add`) or single overloads (`max.dim`), separated by spaces."""
+
+    def register(function: Rule) -> Rule:
+        _RULES.update({f"aten.{name}": (function, inspect.signature(function)) for name in names.split()})
+        return function
+
+    return register
+
+
+def describe(node: torch.fx.Node) -> str:
+    return str(node.target) if isinstance(node.target, OpOverload) else getattr(node.target, "__name__", node.name)
+
+
+def is_bookkeeping(node: torch.fx.Node) -> bool:
+    """Whether it only checks what was known when the graph was traced."""
+    return node.target is torch.ops.aten._assert_tensor_metadata.default
+
+
+def translate(node: torch.fx.Node, args: Any, kwargs: Any, result: Any = None) -> Any:
+    """The node, or list of nodes, for a call of a traced graph. `result` is an example of its value."""
+    if node.target is operator.getitem and isinstance(args[0], list | tuple):
+        return args[0][args[1]]
+    if not isinstance(node.target, OpOverload):
+        raise Unsupported("it is no ATen operator")
+    result = node.meta.get("val") if result is None else result
+    return _apply(node.target, args, kwargs, _specs(result), ())
+
+
+def _specs(result: Any) -> Any:
+    if isinstance(result, list | tuple):
+        return [_specs(part) for part in result]
+    return spec_of(result) if isinstance(result, torch.Tensor) else None
+
+
+def _rule_for(op: OpOverload) -> tuple[Callable[..., Any], inspect.Signature] | None:
+    return _RULES.get(str(op)) or _RULES.get(str(op.overloadpacket))
+
+
+def _apply(op: OpOverload, args: Any, kwargs: Any, out: Any, enclosing: tuple[OpOverload, ...]) -> Any:
+    if op._schema.is_mutable:
+        raise Unsupported("it changes a tensor in place")
+    if out is None:
+        raise Unsupported("its result is no tensor")
+    if found := _rule_for(op):
+        function, signature = found
+        try:
+            signature.bind(out, *args, **kwargs)
+        except TypeError:
+            raise Unsupported("this form of it is not supported") from None
+        return _stamped(function(out, *args, **kwargs), out)
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        raise Unsupported("it draws random numbers")
+    tracer = _Tracer(enclosing)
+    args, kwargs = map_aggregate((args, kwargs), tracer.tensor)
+    try:
+        result = map_aggregate(tracer.decompose(op, args, kwargs), tracer.node)
+    except Unsupported:
+        raise
+    except Exception as cause:
+        raise Unsupported("PyTorch cannot decompose it") from cause
+    return _stamped(result, out)
+
+
+def _stamped(result: Any, out: Any) -> Any:
+    if isinstance(out, list):
+        return [_stamped(part, spec) for part, spec in zip(result, out, strict=True)]
+    if not isinstance(out, Spec) or not isinstance(result, Node):
+        return None
+    if result.spec not in (None, out):
+        return (
+            filled(out, 0) if 0 in out.shape else missing("its decomposition gives another shape or type").having(*out)
+        )
+    return result.having(*out)
+
+
+class _Tracer(TorchDispatchMode):
+    """Runs a decomposition on tensors without data, each of which stands for a node."""
+
+    def __init__(self, enclosing: tuple[OpOverload, ...]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._enclosing = enclosing
+        # The tensors are kept so that their ids stay theirs.
+        self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}
+
+    def tensor(self, value: Any) -> Any:
+        if isinstance(value, torch.device):
+            return _META
+        if not isinstance(value, Node):
+            return value
+        tensor = torch.empty(value.shape, dtype=value.dtype, device=_META)
+        self._nodes[id(tensor)] = tensor, value
+        return tensor
+
+    def node(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if node := self._nodes[id(value)][1] if id(value) in self._nodes else constant(value):
+            return node
+        raise Unsupported("its decomposition makes a tensor of its own")
+
+    def decompose(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        enclosing, self._enclosing = self._enclosing, (*self._enclosing, op)
+        result = NotImplemented
+        if op not in enclosing:
+            with self:
+                result = decomposition_table.get(op, op.decompose)(*args, **kwargs)
+        self._enclosing = enclosing
+        if result is NotImplemented:
+            raise Unsupported("no graph operator computes it")
+        return result
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operands = map_aggregate((args, kwargs or {}), self.node)
+        if not _rule_for(func):
+            return self.decompose(func, args, kwargs or {})
+        args, kwargs = map_aggregate(operands, self.tensor)
+        result = _apply(func, *operands, _specs(func(*args, **kwargs)), self._enclosing)
+        return [self.tensor(part) for part in result] if isinstance(result, list) else self.tensor(result)

@@ -1,0 +1,131 @@
+"""Runs optimized kernels on PyTorch's tensors, on the GPU or in the emulator."""
+
+import contextlib
+import ctypes
+import json
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from ._aten.nodes import DTYPES, Spec
+from ._error import Error
+from ._library import native
+
+_ALIGNMENT = 16
+_BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
+
+
+class Launcher:
+    """It keeps nothing between calls but loaded kernels and weights, so threads and streams can share it."""
+
+    def __init__(self, optimized: native.Optimized, emulated: bool) -> None:
+        self.optimized = optimized
+        self.emulated = emulated
+        self.inputs = {name: Spec(tuple(shape), _BY_NAME[dtype]) for name, shape, dtype in optimized.inputs()}
+        self.outputs = [Spec(tuple(shape), _BY_NAME[dtype]) for _, shape, dtype in optimized.outputs()]
+        graph = json.loads(optimized.graph_json())
+        self._constants = [at for at, declared in enumerate(graph["inputs"]) if declared.get("constant")]
+        position = {name: at for at, name in enumerate(self.inputs)}
+        homes = graph.get("in_place", {})
+        # For each output that lives in an input, that input.
+        self._in_place = {graph["outputs"].index(output): position[home] for output, home in homes.items()}
+        self._needed = [name for name in self.inputs if not optimized.has_weight(name)]
+        self._uploaded: dict[torch.device, dict[str, torch.Tensor]] = {}
+        self._executables: dict[int, native.Executable] = {}
+
+    def load(self, device: torch.device) -> native.Executable | None:
+        if not self.emulated and device.index not in self._executables:
+            self._executables[device.index] = self.optimized.load(device.index)
+        return self._executables.get(device.index)
+
+    def preload(self, ordinal: int) -> None:
+        # Whatever is wrong is said at the first call.
+        with contextlib.suppress(Error):
+            self.load(device := torch.device("cuda", ordinal))
+            self._weights(device)
+
+    def _weights(self, device: torch.device) -> dict[str, torch.Tensor]:
+        if device not in self._uploaded:
+            stored = {name: self.optimized.weight(name) for name in self.inputs if name not in self._needed}
+            self._uploaded[device] = {
+                name: _from_bytes(data, self.inputs[name]).to(device) for name, data in stored.items()
+            }
+        return self._uploaded[device]
+
+    def call(self, tensors: Sequence[torch.Tensor], named: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+        """Checks a user's arguments, and gives new outputs."""
+        if len(tensors) > len(self._needed):
+            raise Error(f"expected {len(self._needed)} inputs, and got {len(tensors)}")
+        given = dict(zip(self._needed, tensors, strict=False))
+        for name in named:
+            if name in given or name not in self.inputs:
+                raise Error(f"input {name!r} is given twice" if name in given else f"there is no input {name!r}")
+        given |= named
+        if missing := [name for name in self._needed if name not in given]:
+            raise Error(f"input {missing[0]!r} is missing")
+        device = self._device_of(given)
+        given = self._weights(device) | given
+        fresh = (spec for at, spec in enumerate(self.outputs) if at not in self._in_place)
+        outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in fresh]
+        return self.launch([given[name] for name in self.inputs], outputs, device)
+
+    def launch(
+        self, inputs: Sequence[torch.Tensor], fresh: Sequence[torch.Tensor], device: torch.device
+    ) -> list[torch.Tensor]:
+        """Gives all the outputs. `fresh` has room for those that do not live in an input."""
+        _check(self.inputs, inputs, device)
+        dense, rest = [_dense(tensor) for tensor in inputs], iter(fresh)
+        outputs = [dense[self._in_place[at]] if at in self._in_place else next(rest) for at in range(len(self.outputs))]
+        if executable := self.load(device):
+            if any(dense[at] is not inputs[at] for at in self._constants):
+                # A kernel may read a constant while the work just before it runs, so that must not be the copy.
+                torch.ones(1, device=device)
+            # PyTorch's allocator ties it to this stream or capture. Kernels write each part before they read it.
+            workspace = torch.empty(executable.workspace_bytes(), dtype=torch.uint8, device=device)
+            stream = torch.cuda.current_stream(device).cuda_stream
+            executable.launch(_addresses(dense), _addresses(outputs), workspace.data_ptr(), stream)
+        else:
+            results = self.optimized.emulate([ctypes.string_at(tensor.data_ptr(), tensor.nbytes) for tensor in dense])
+            for tensor, result in zip(outputs, results, strict=True):
+                ctypes.memmove(tensor.data_ptr(), result, tensor.nbytes)
+        for at, own in self._in_place.items():
+            outputs[at] = inputs[own]
+            if dense[own] is not inputs[own]:
+                inputs[own].detach().copy_(dense[own])
+        return outputs
+
+    def _device_of(self, given: Mapping[str, torch.Tensor]) -> torch.device:
+        device = next((tensor.device for tensor in given.values() if isinstance(tensor, torch.Tensor)), None)
+        if device is None and not self.emulated and not torch.cuda.is_available():
+            raise Error('there is no GPU; device="emulator" needs none', "unavailable")
+        device = device or (torch.device("cpu") if self.emulated else torch.device("cuda", torch.cuda.current_device()))
+        if device.type != ("cpu" if self.emulated else "cuda"):
+            wanted = "CPU tensors" if self.emulated else 'CUDA tensors, or CPU tensors with device="emulator"'
+            raise Error(f"the inputs are on {device}, and the program takes {wanted}")
+        return device
+
+
+def _check(specs: Mapping[str, Spec], tensors: Sequence[torch.Tensor], device: torch.device) -> None:
+    for (name, (shape, dtype)), tensor in zip(specs.items(), tensors, strict=True):
+        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+            raise Error(f"input {name!r} must be a dense tensor, and is a {type(tensor).__name__}")
+        if tensor.shape != shape or tensor.dtype != dtype:
+            raise Error(f"input {name!r} must be {dtype}{list(shape)}, and is {tensor.dtype}{list(tensor.shape)}")
+        if tensor.device != device:
+            raise Error(f"input {name!r} is on {tensor.device}, and others are on {device}")
+
+
+def _addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
+    return [tensor.data_ptr() for tensor in tensors]
+
+
+def _from_bytes(data: bytes, spec: Spec) -> torch.Tensor:
+    tensor = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
+    ctypes.memmove(tensor.data_ptr(), data, tensor.nbytes)
+    return tensor
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT == 0 and not tensor.is_neg():
+        return tensor
+    return tensor.detach().clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,42 @@
+"""The options of a search, checked."""
+
+import re
+from dataclasses import dataclass
+
+from ._error import Error
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str = "cuda"
+    target: str | None = None
+    budget: float | None = None
+    tune: bool = True
+    seed: int = 0
+    numerics: str = "stable"
+    cache: bool = True
+    # A cached search serves whatever the inputs' `sample` entries say.
+    any_samples: bool = False
+
+    def __post_init__(self) -> None:
+        budget_fits = self.budget is None or isinstance(self.budget, int | float) and self.budget >= 0
+        rules = {
+            "device": (re.fullmatch(r"emulator|cuda(:\d{1,4})?", self.device), '"cuda", "cuda:N" or "emulator"'),
+            "target": (self.target in (None, "sm_80", "sm_90a"), '"sm_80" or "sm_90a"'),
+            "budget": (budget_fits, "a number of seconds, 0 or more"),
+            "tune": (isinstance(self.tune, bool), "True or False"),
+            "seed": (isinstance(self.seed, int) and 0 <= self.seed < 2**64, "a whole number of 64 bits, 0 or more"),
+            "numerics": (self.numerics in ("stable", "strict"), '"stable" or "strict"'),
+            "cache": (isinstance(self.cache, bool), "True or False"),
+        }
+        for name, (holds, wanted) in rules.items():
+            if not holds:
+                raise Error(f"{name} must be {wanted}, and is {getattr(self, name)!r}")
+
+    @property
+    def emulated(self) -> bool:
+        return self.device == "emulator"
+
+    @property
+    def ordinal(self) -> int:
+        return int(self.device.partition(":")[2] or 0)

@@ -1,0 +1,63 @@
+"""Whole models through the back end, with nothing left to PyTorch."""
+
+import pytest
+import torch
+import transformers as hf
+from torch.testing import assert_close
+
+SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+TEXT = SIZES | {"vocab_size": 50, "max_position_embeddings": 32, "bos_token_id": 0, "eos_token_id": 1}
+DECODER = TEXT | {"num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.2}
+MODELS = {
+    "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER)),
+    "qwen3": lambda: hf.Qwen3ForCausalLM(hf.Qwen3Config(**DECODER)),
+    "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**TEXT, initializer_range=0.2)),
+    "bert": lambda: hf.BertModel(hf.BertConfig(**TEXT, initializer_range=0.2)),
+    "vit": lambda: hf.ViTForImageClassification(
+        hf.ViTConfig(**SIZES, image_size=8, patch_size=4, initializer_range=0.2)
+    ),
+}
+
+
+def tokens():
+    mask = torch.ones(2, 7, dtype=torch.int64)
+    mask[1, 5:] = 0
+    return {"input_ids": torch.randint(0, 50, (2, 7)), "attention_mask": mask}
+
+
+@pytest.mark.parametrize("name", MODELS)
+@torch.no_grad()
+def test_a_model_is_one_region(compiled, caplog, name):
+    model = MODELS[name]().eval()
+    inputs = {"pixel_values": torch.randn(2, 3, 8, 8)} if name == "vit" else tokens()
+    assert_close(compiled(model)(**inputs)[0], model(**inputs)[0], rtol=1e-4, atol=1e-4)
+    assert "region 1" in caplog.text and "region 2" not in caplog.text
+
+
+@torch.no_grad()
+def test_decoding_with_a_static_cache_compiles_once(compiled, caplog):
+    model, prompt = MODELS["qwen3"]().eval().requires_grad_(False), torch.randint(0, 50, (1, 6))
+    ours, theirs = (hf.StaticCache(model.config, max_cache_len=16) for _ in range(2))
+    for cache in (ours, theirs):
+        model(prompt[:, :3], past_key_values=cache)
+    step = compiled(model)
+    for token in prompt[0, 3:]:
+        token = token.clone().view(1, 1)
+        assert_close(
+            step(token, past_key_values=ours).logits, model(token, past_key_values=theirs).logits, rtol=1e-4, atol=1e-4
+        )
+    assert_close([layer.keys for layer in ours.layers], [layer.keys for layer in theirs.layers], rtol=1e-4, atol=1e-4)
+    assert caplog.text.count("forward graph") == 1
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_training_step_gives_the_gradients_of_pytorch(compiled, caplog, name):
+    model, ids = MODELS[name]().eval(), tokens()["input_ids"]
+
+    def step(function):
+        loss = function(ids, labels=ids, use_cache=False).loss
+        return loss, *torch.autograd.grad(loss, list(model.parameters()))
+
+    model.loss_type = "ForCausalLM"
+    assert_close(step(compiled(model)), step(model), rtol=1e-4, atol=1e-5)
+    assert "backward graph" in caplog.text

@@ -1,0 +1,179 @@
+"""Each translated operator against PyTorch, several to a graph."""
+
+import math
+
+import pytest
+import superopt
+import torch
+import torch.nn.functional as F
+from superopt._aten.nodes import DTYPES, document
+from superopt._backend.partition import Partition
+from superopt._backend.sizes import Sizes
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+
+aten = torch.ops.aten
+
+
+def unary(x, y, n, m):
+    p = x.abs() + 0.5
+    exact = (-x, x.floor(), x.ceil(), x.round(), x.trunc(), x.sign(), n.sign(), x.relu(), ~n, n.logical_not())
+    smooth = (x.exp(), x.exp2(), p.log(), p.log2(), p.log10(), p.sqrt(), p.rsqrt(), p.reciprocal(), n.sin(), x.cos())
+    tests = (x.log().isnan(), (x / (n > 0)).isinf(), x.log().isfinite(), x.log().nan_to_num(2.0))
+    return *exact, *smooth, *tests, x.tanh(), x.erf(), x.sigmoid()
+
+
+def activations(x, y, n, m):
+    gelus = (F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), F.softplus(x), F.softplus(x, beta=2), F.glu(x))
+    return *gelus, F.leaky_relu(x, 0.2), F.hardtanh(x), F.relu6(x), F.hardswish(x), F.hardsigmoid(x), F.mish(x)
+
+
+def binary(x, y, n, m):
+    sums = (x + y, x.add(y, alpha=2), x - n, 1 - x, torch.rsub(x, y, alpha=3), n * 2.5, n / m, x**2, 2**x, n**2)
+    quotients = (n // m, n % m, x % 0.7, *(a.div(m, rounding_mode=way) for a in (x, n) for way in ("trunc", "floor")))
+    bits = (n & m, n | 3, n ^ m, n << 2, n >> 1, (x > y) ^ (n < m), torch.logical_and(x, n), torch.logical_xor(x, n))
+    return *sums, *quotients, *bits, x.lerp(y, 0.3), torch.addcmul(x, y, y, value=2)
+
+
+def selections(x, y, n, m):
+    limits = (x.clamp(-0.5, 0.5), x.clamp(max=y), n.clamp(min=0.5), torch.max(x, y), x.minimum(y), n == m, x >= 0)
+    masked = (x.masked_fill(n > 0, -math.inf), n.masked_fill(x > 0, 7), torch.where(x > y, 1.0, y), x.tril(1), x.triu())
+    return *limits, *masked, x.half(), x.int(), n.to(torch.int8), x.bool(), (x > 0).float()
+
+
+def reductions(x, y, n, m):
+    sums = (
+        x.sum(),
+        x.sum((0, -1), True),
+        n.sum(1, dtype=torch.int32),
+        (x > 0).sum(),
+        x.mean(1),
+        x.prod(0),
+        x.cumsum(1),
+    )
+    extremes = (x.max(), x.amin(1), *x.max(1), *n.min(0, True), x.argmax(), n.argmin(1), (n > 3).any(1), n.all())
+    return *sums, *extremes, x.logsumexp(1), x.var(1), x.std(0, correction=0), *torch.var_mean(x), x.norm(dim=1)
+
+
+def norms(x, y, n, m):
+    softmaxes = (
+        x.softmax(0),
+        x.log_softmax(1),
+        F.cross_entropy(x, m[:, 0].abs(), ignore_index=2),
+        F.mse_loss(x, x * y),
+    )
+    layers = (F.layer_norm(x, [6], y, y), F.layer_norm(x, [6], None, y), F.layer_norm(x, [4, 6]), F.rms_norm(x, [6], y))
+    return *softmaxes, *layers, F.normalize(x), F.group_norm(x, 2, y, y), F.batch_norm(x, y, y.abs() + 1, y, y)
+
+
+def products(x, y, n, m):
+    cube = x.view(2, 3, 4)
+    plain = (x @ x.T, x @ y, y @ y, cube @ cube.mT, cube @ x, F.linear(cube, x.T, y), torch.outer(y, y))
+    scaled = (torch.addmm(x[:, :4], x, x.T, beta=2, alpha=3), torch.baddbmm(y[:3], cube, cube.mT))
+    return *plain, *scaled, torch.einsum("abc,cd->dab", cube, x)
+
+
+def windows(x, y, n, m):
+    image, filters = x.view(1, 2, 3, 4), x[:, :4].reshape(2, 2, 2, 2)
+    convolutions = (F.conv2d(image, filters, y[:2], 2, 1), F.conv1d(x[None], x.view(4, 2, 3), padding=2, groups=2))
+    return *convolutions, F.max_pool2d(image, 2), F.avg_pool2d(image, 2, 1, 1), F.adaptive_avg_pool2d(image, 1)
+
+
+def layouts(x, y, n, m):
+    views = (
+        x.T,
+        x[1:, ::2],
+        x[-1],
+        x[:, None].expand(4, 2, 6),
+        *x.split([1, 5], 1),
+        *x.chunk(3),
+        x.unbind(1)[2],
+        x[9:],
+    )
+    joined = (torch.cat([x, n, y[None]]), torch.stack([x, x], 2), F.pad(x, [1, -2, 0, 1], value=3), x.repeat(2, 1, 2))
+    changed = x.clone()
+    changed[1], changed[:, 1:3], changed[::2, 5] = y, 0, y[:2]
+    return *(view + 1 for view in views), *joined, changed, x.flip(0, 1), x.roll(2, 1), x.repeat_interleave(2, 0)
+
+
+def constants(x, y, n, m):
+    ranges = (torch.arange(4), torch.arange(9, 2, -3), torch.arange(0.5, 2, 0.25), torch.arange(3, dtype=torch.float16))
+    filled = (torch.zeros_like(n), x.new_ones(2), torch.full([2], 3.7, dtype=torch.int32), torch.eye(3))
+    return *ranges, *filled, torch.tensor([1.0, -math.inf]) + x[0, :2]
+
+
+def indexing(x, y, n, m):
+    rows, columns, cube = torch.tensor([3, 0]), n[0].abs(), x.view(2, 3, 4)
+    reads = (
+        F.embedding(m.abs(), x.T),
+        x.index_select(1, columns),
+        x.gather(1, m.abs()),
+        x[:, n],
+        x[rows[:, None], n[0]],
+    )
+    writes = (x.index_copy(0, rows, x[:2]), x.index_add(1, columns, x, alpha=2), x.scatter(1, m[:, :1].abs(), 9))
+    puts = (x.index_put((rows, -rows), y[:2]), x.T.index_put((n[0],), y[0], True), x.index_put((n > 0,), y[0]))
+    return *reads, *writes, *puts, cube[rows // 2, :, rows], aten.index_put(cube, (rows // 2, None, rows), y[:3])
+
+
+@pytest.mark.parametrize(
+    "group",
+    [unary, activations, binary, selections, reductions, norms, products, windows, layouts, constants, indexing],
+)
+def test_operators(compiled, group):
+    nonzero = torch.randint(1, 6, (4, 6)) * (torch.randint(0, 2, (4, 6)) * 2 - 1)
+    inputs = torch.randn(4, 6) * 2, torch.randn(6), torch.randint(-5, 6, (4, 6)), nonzero
+    got = compiled(group)(*inputs)
+    assert_close(got, group(*inputs), equal_nan=True, rtol=1e-5, atol=1e-5)
+
+
+def attention(q, k, v, mask, bias):
+    attend = F.scaled_dot_product_attention
+    plain = attend(q, q, q * 2, is_causal=True), attend(q, k, v, enable_gqa=True, scale=0.3)
+    return *plain, attend(q[:, :2], k, v, mask), attend(q[:, 2:], k, v, bias)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_and_its_gradient_with_rows_that_see_nothing(compiled, dtype):
+    shapes = (1, 4, 5, 8), (1, 2, 7, 8), (1, 2, 7, 8)
+    tensors = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+    mask, bias = torch.rand(5, 7) > 0.4, torch.randn(5, 7, dtype=dtype)
+    mask[1], bias[2], bias[3, :4] = False, -math.inf, -math.inf
+
+    def results(function, dtype):
+        outputs = function(*(tensor.to(dtype) for tensor in tensors), mask, bias.to(dtype))
+        gradients = torch.autograd.grad(sum(output.float().sin().sum() for output in outputs), tensors)
+        return [result.float() for result in (*outputs, *gradients)]
+
+    for got, wanted in zip(results(compiled(attention), dtype), results(attention, torch.float32)):
+        assert (got - wanted).norm() <= (1e-5 if dtype == torch.float32 else 2e-2) * wanted.norm()
+
+
+@pytest.mark.parametrize("kind", ["flash", "efficient", "cudnn"])
+def test_the_attention_operators_of_cuda_translate_to_their_own_shapes(kind):
+    """This runs nothing, so that the operators that only a GPU has are covered without one."""
+
+    def both_ways(q, k, v, bias):
+        forward = getattr(aten, f"_scaled_dot_product_{kind}_attention")
+        backward = getattr(aten, f"_scaled_dot_product_{kind}_attention_backward")
+        if kind == "flash":
+            out, sums, *sizes, seed, offset, _ = forward(q, k, v)
+            return out, sums, seed, *backward(q, q, k, v, out, sums, *sizes, 0.0, False, seed, offset)
+        if kind == "efficient":
+            out, sums, *seeds = forward(q, k, v, bias, True)
+            return out, sums, *seeds, *backward(q, q, k, v, bias, out, sums, *seeds, 0.0, [True] * 4)
+        out, sums, *sizes, seed, offset, _ = forward(q, k, v, bias, True)
+        return out, sums, seed, *backward(q, q, k, v, out, sums, seed, offset, bias, *sizes, 0.0, False)
+
+    shapes = (2, 4, 5, 8), (2, 4, 7, 8), (2, 4, 7, 8), (2, 4, 5, 7)
+    tensors = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
+    partition = Partition(make_fx(both_ways, tracing_mode="fake")(*tensors), Sizes([]), "meta")
+    assert not partition.left and len(partition.parts) == 1
+    part = partition.parts[0]
+    outputs = [part.members[node] for node in part.outputs if part.members[node]]
+    inputs = {node: {"name": traced.name} for traced, (node, _) in part.sources.items()}
+    report = superopt.optimize(document(kind, inputs, outputs, {}), tune=False).report
+    assert len(outputs) >= 5
+    assert [(tuple(one["shape"]), one["dtype"]) for one in report["outputs"]] == [
+        (node.shape, DTYPES[node.dtype]) for node in outputs
+    ]
