@@ -29,10 +29,15 @@ impl Executable {
 
     /// Copies the inputs to the GPU, runs the kernels, and copies the outputs back.
     pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        self.loaded.run(&self.graph.arrays(inputs)?).map(tensors).map_err(Error::from_runtime)
+        self.run_at(&self.graph.dims_of(inputs)?, inputs)
     }
 
-    /// The size of the workspace that [`launch`](Self::launch) needs.
+    /// As [`run`](Self::run), with a value for each of the graph's [`dims`](Graph::dims).
+    pub fn run_at(&self, dims: &[u64], inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        self.loaded.run_at(dims, &self.graph.at(dims)?.arrays(inputs)?).map(tensors).map_err(Error::from_runtime)
+    }
+
+    /// The size of the workspace that [`launch`](Self::launch) needs, whatever the run-time sizes.
     pub fn workspace_bytes(&self) -> u64 {
         self.workspace_bytes
     }
@@ -44,13 +49,32 @@ impl Executable {
     /// # Safety
     /// - Each tensor is dense and row-major, and its memory stays allocated until the kernels end. It is an error,
     ///   and harmless, if one is not 16-byte aligned.
-    /// - Outputs overlap nothing, and no unfinished work in the stream writes a `constant` input.
+    /// - Outputs overlap nothing, except that one which is `in_place` has its input's address.
+    /// - No unfinished work in the stream writes a `constant` input.
     /// - The workspace is 256-byte aligned, was zeroed before its first use, and serves one stream at a time.
     /// - `stream` is null, or a `cudaStream_t` or `CUstream` of this GPU's primary context.
     #[allow(unsafe_code)]
     pub unsafe fn launch(&self, inputs: &[u64], outputs: &[u64], workspace: u64, stream: *mut c_void) -> Result<()> {
         // SAFETY: the caller makes the same promises.
-        unsafe { self.loaded.launch(Pointers { inputs, outputs, workspace }, stream) }.map_err(Error::from_runtime)
+        unsafe { self.launch_at(&[], inputs, outputs, workspace, stream) }
+    }
+
+    /// As [`launch`](Self::launch), with a value for each of the graph's [`dims`](Graph::dims).
+    ///
+    /// # Safety
+    /// As for [`launch`](Self::launch), with tensors of the shapes that [`Graph::at`] gives for these sizes.
+    #[allow(unsafe_code)]
+    pub unsafe fn launch_at(
+        &self,
+        dims: &[u64],
+        inputs: &[u64],
+        outputs: &[u64],
+        workspace: u64,
+        stream: *mut c_void,
+    ) -> Result<()> {
+        // SAFETY: the caller makes the same promises.
+        unsafe { self.loaded.launch_at(dims, Pointers { inputs, outputs, workspace }, stream) }
+            .map_err(Error::from_runtime)
     }
 }
 

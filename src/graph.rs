@@ -19,28 +19,60 @@ pub struct Graph {
     weights: Arc<BTreeMap<String, Tensor>>,
 }
 
+/// A size that is given at each call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Dim {
+    /// Its name in the graph.
+    pub name: String,
+    /// Its least value.
+    pub min: u64,
+    /// Its greatest value.
+    pub max: u64,
+}
+
 impl Graph {
     /// Reads a graph file or an ONNX model.
     pub fn load(path: impl AsRef<Path>) -> Result<Graph> {
         Graph::load_with_dims(path, &[])
     }
 
-    /// As [`load`](Self::load), with numbers for the named sizes that an ONNX model leaves open.
+    /// As [`load`](Self::load), with numbers for all the sizes that a model leaves open or a graph calls `dims`.
     pub fn load_with_dims(path: impl AsRef<Path>, dims: &[(&str, u64)]) -> Result<Graph> {
         let named = dims.iter().map(|&(name, size)| (name.into(), size)).collect();
         Graph::read(path.as_ref(), &Sizes { named, ..Sizes::default() })
     }
 
     pub(crate) fn read(path: &Path, sizes: &Sizes) -> Result<Graph> {
-        let graph = match sizes.named.keys().next() {
-            _ if onnx::is_model(path) => onnx::load(path, sizes).map(|m| Graph::new(m.graph).with_weights(m.weights)),
-            Some(name) => {
-                let cause = format!("the graph has no size called {name:?}");
-                Err(superopt_graph::Error::new(superopt_graph::ErrorKind::Name, cause))
-            }
-            None => superopt_graph::load(path).map(Graph::new),
+        let fixed = |graph: superopt_graph::Graph| match sizes.named.is_empty() {
+            true => Ok(graph),
+            false => graph.at(&graph.settle(&sizes.named, &sizes.shapes)?),
+        };
+        let graph = match onnx::is_model(path) {
+            true => onnx::load(path, sizes).map(|model| Graph::new(model.graph).with_weights(model.weights)),
+            false => superopt_graph::load(path).and_then(fixed).map(Graph::new),
         };
         graph.map_err(|error| Error::from_graph(error).in_file(path))
+    }
+
+    /// The sizes that each call gives, in order. Its inputs, outputs and samples are those of the largest.
+    pub fn dims(&self) -> Vec<Dim> {
+        self.inner.dims().iter().map(|dim| Dim { name: dim.name.clone(), min: dim.min, max: dim.max }).collect()
+    }
+
+    /// The graph with a number for each of its [`dims`](Self::dims).
+    pub fn at(&self, dims: &[u64]) -> Result<Graph> {
+        if dims.is_empty() && self.inner.dims().is_empty() {
+            return Ok(self.clone());
+        }
+        Ok(Graph { inner: Arc::new(self.inner.at(dims).map_err(Error::from_graph)?), ..self.clone() })
+    }
+
+    /// The sizes that give the inputs these tensors' shapes.
+    pub(crate) fn dims_of(&self, inputs: &[Tensor]) -> Result<Vec<u64>> {
+        let shapes =
+            self.inner.input_values().zip(inputs).map(|(value, got)| (value.name.clone(), got.shape().to_vec()));
+        self.inner.settle(&BTreeMap::new(), &shapes.collect()).map_err(Error::from_graph)
     }
 
     pub(crate) fn new(graph: superopt_graph::Graph) -> Graph {
@@ -98,7 +130,8 @@ impl Graph {
 
     /// Evaluates the graph as written on the CPU, rounding each node's result to its type.
     pub fn evaluate(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let outputs = superopt_graph::interpret(&self.inner, &self.arrays(inputs)?, Precision::OpByOp);
+        let graph = self.at(&self.dims_of(inputs)?)?;
+        let outputs = superopt_graph::interpret(&graph.inner, &graph.arrays(inputs)?, Precision::OpByOp);
         outputs.map(tensors).map_err(Error::from_graph)
     }
 

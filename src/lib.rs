@@ -28,6 +28,7 @@ mod graph;
 mod optimize;
 mod optimized;
 mod options;
+mod parts;
 mod report;
 mod rules;
 mod sealed;
@@ -35,7 +36,7 @@ mod tensor;
 
 pub use error::{Error, ErrorKind, Result};
 pub use executable::Executable;
-pub use graph::Graph;
+pub use graph::{Dim, Graph};
 pub use optimize::optimize;
 pub use optimized::{Kernel, Optimized};
 pub use options::{Event, Numerics, Options, Target};

@@ -5,11 +5,12 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::graph::Graph;
 use crate::optimized::{Found, Optimized};
 use crate::options::{Event, Options};
+use crate::parts::{self, Searched};
 use std::sync::Arc;
 use std::time::Instant;
 use superopt_graph::launch::Plan;
 use superopt_graph::target::{Arch, Target};
-use superopt_runtime::{self as runtime, Bench, Device, Nvrtc, Reference};
+use superopt_runtime::{self as runtime, Bench, Compiler, Device, Nvrtc, Reference};
 use superopt_search::{Settings, StopReason, Timer, Trial};
 
 /// Searches for the fastest kernels that compute the graph.
@@ -39,7 +40,11 @@ pub fn optimize(graph: &Graph, options: &Options) -> Result<Optimized> {
     if let Some(found) = entry.as_ref().and_then(Entry::read) {
         return Ok(Optimized::new(graph, found, true));
     }
-    let found = search(graph, &settings, &device)?;
+    let mut found = parts::search(&graph.inner, &settings, |graph, settings| search(graph, settings, &device))?;
+    if let (Ok(device), None) = (&device, &found.compiled) {
+        let compiled = Compiler::new(&device.chip()).and_then(|compiler| compiler.compile(&found.outcome.plan));
+        found.compiled = Some((device.chip(), compiled.map_err(Error::from_runtime)?));
+    }
     let search = &found.outcome.search;
     let repeatable = search.stop_reason != StopReason::Interrupted && found.outcome.time_us.is_some() == device.is_ok();
     if let Some(entry) = entry.filter(|_| repeatable) {
@@ -72,10 +77,15 @@ fn hardware(options: &Options) -> (Target, std::result::Result<Device, String>) 
     (target, able.and_then(|(_, device)| Nvrtc::get().map(|_| device)).map_err(|error| error.to_string()))
 }
 
-fn search(graph: &Graph, settings: &Settings, device: &std::result::Result<Device, String>) -> Result<Found> {
-    let search = |timer| superopt_search::optimize(&graph.inner, settings, timer).map_err(Error::from_graph);
+fn search(
+    graph: &superopt_graph::Graph,
+    settings: &Settings,
+    device: &std::result::Result<Device, String>,
+) -> Result<Found> {
+    let search = |timer| superopt_search::optimize(graph, settings, timer).map_err(Error::from_graph);
     let numerics = settings.numerics;
-    let device = match device {
+    let idle = Err("the graph only moves rows".to_owned());
+    let device = match if graph.outputs().is_empty() { &idle } else { device } {
         Ok(device) => device,
         Err(reason) => {
             return Ok(Found {
@@ -84,11 +94,12 @@ fn search(graph: &Graph, settings: &Settings, device: &std::result::Result<Devic
                 gpu: Err(reason.clone()),
                 accuracy: Vec::new(),
                 compiled: None,
+                searched: Searched::default(),
             });
         }
     };
-    let reference = Reference::of(&graph.inner, settings.target.arch);
-    let bench = Bench::start(device, &graph.inner, reference, settings.seed).map_err(Error::from_runtime)?;
+    let reference = Reference::of(graph, settings.target.arch);
+    let bench = Bench::start(device, graph, reference, settings.seed).map_err(Error::from_runtime)?;
     let mut timer = BenchTimer(bench);
     let outcome = search(Some(&mut timer))?;
     let accuracy = outcome.time_us.and_then(|_| timer.0.accuracy(&outcome.plan).ok()).unwrap_or_default();
@@ -99,7 +110,14 @@ fn search(graph: &Graph, settings: &Settings, device: &std::result::Result<Devic
         None if outcome.search.faults.is_empty() => Err("the search ended before any timing".into()),
         None => Err("no candidate passed its check on the GPU".into()),
     };
-    Ok(Found { outcome, numerics, gpu, accuracy, compiled: Some((device.chip(), compiled)) })
+    Ok(Found {
+        outcome,
+        numerics,
+        gpu,
+        accuracy,
+        compiled: Some((device.chip(), compiled)),
+        searched: Searched::default(),
+    })
 }
 
 struct BenchTimer(Bench);

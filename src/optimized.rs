@@ -4,6 +4,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::executable::Executable;
 use crate::graph::{Graph, tensors};
 use crate::options::Target;
+use crate::parts::Searched;
 use crate::tensor::Tensor;
 use crate::{folder, report, sealed};
 use serde::{Deserialize, Serialize};
@@ -29,6 +30,7 @@ pub(crate) struct Found {
     pub accuracy: Vec<Accuracy>,
     /// Machine code, and the chip that it is for.
     pub compiled: Option<(String, Compiled)>,
+    pub searched: Searched,
 }
 
 /// Kernels that compute a graph. It displays as a short summary, and is cheap to clone.
@@ -64,13 +66,14 @@ impl Optimized {
         Target::of(self.found.outcome.plan.arch)
     }
 
-    /// Its launches, in order.
+    /// Its launches, in order. With run-time sizes, a call makes only those of one instance.
     pub fn kernels(&self) -> Vec<Kernel> {
         let kernels = report::kernels(&self.found.outcome);
         kernels.map(|(_, summary)| Kernel { fuses: summary.fuses, family: summary.family }).collect()
     }
 
-    /// The measured time of one call among back-to-back calls, in microseconds.
+    /// The measured time of one call among back-to-back calls, in microseconds: at the largest tuned sizes, and
+    /// without the kernels that update tensors in place.
     pub fn time_us(&self) -> Option<f64> {
         self.found.outcome.time_us
     }
@@ -131,7 +134,12 @@ impl Optimized {
 
     /// Runs the kernels on the CPU, with a GPU's semantics. This is slow, and meant for small tensors.
     pub fn emulate(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let outputs = emulator::run(&self.found.outcome.plan, &self.graph.arrays(inputs)?);
+        self.emulate_at(&self.graph.dims_of(inputs)?, inputs)
+    }
+
+    /// As [`emulate`](Self::emulate), with a value for each of the graph's [`dims`](Graph::dims).
+    pub fn emulate_at(&self, dims: &[u64], inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let outputs = emulator::run_at(&self.found.outcome.plan, dims, &self.graph.at(dims)?.arrays(inputs)?);
         outputs.map(tensors).map_err(|fault| Error::new(ErrorKind::Failed, fault))
     }
 

@@ -9,7 +9,10 @@ use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
-use superopt_graph::graph;
+use superopt_graph::dims::Size;
+use superopt_graph::graph::ValueId;
+use superopt_graph::in_place::InPlace;
+use superopt_graph::launch::Instance;
 use superopt_graph::thread::Kernel;
 use superopt_runtime::bench::Inputs;
 use superopt_search::{KernelSummary, Outcome, StopReason};
@@ -59,7 +62,22 @@ fn status(outcome: &Outcome) -> &'static str {
 
 pub(crate) fn json(optimized: &Optimized, files: &[(&str, Vec<u8>)]) -> String {
     let (graph, found, outcome) = (&optimized.graph().inner, &optimized.found, &optimized.found.outcome);
-    let tensor = |value: &graph::Value| json!({"name": value.name, "shape": value.shape, "dtype": value.dtype});
+    let tensor = |&handle: &ValueId| {
+        let (value, sizes) = (graph.value(handle), graph.sizes(handle));
+        let size = |size: &Size| {
+            size.as_constant().map_or_else(|| json!(size.show(|dim| graph.dims()[dim].name.clone())), Value::from)
+        };
+        json!({"name": value.name, "shape": Value::from_iter(sizes.iter().map(size)), "dtype": value.dtype})
+    };
+    let instance = |(instance, &part): (&Instance, &usize)| {
+        let Outcome { time_us, predicted_us, floor_us, .. } = &found.searched.outcomes[part];
+        json!({
+            "sizes": instance.bounds, "kernels": Vec::from_iter(instance.launches.clone()),
+            "workspace_bytes": instance.workspace_bytes, "time_us": time_us, "predicted_us": predicted_us,
+            "floor_us": floor_us,
+        })
+    };
+    let pair = |pair: &InPlace| (&outcome.plan.outputs[pair.output].name, &outcome.plan.inputs[pair.input].name);
     let kernel = |(kernel, summary): (&Kernel, KernelSummary)| {
         let launch = json!({
             "blocks": kernel.blocks, "threads": kernel.threads, "cluster": kernel.cluster,
@@ -71,9 +89,11 @@ pub(crate) fn json(optimized: &Optimized, files: &[(&str, Vec<u8>)]) -> String {
         "version": VERSION,
         "generator": concat!("superopt ", env!("CARGO_PKG_VERSION")),
         "name": graph.name,
-        "inputs": Value::from_iter(graph.input_values().map(tensor)),
-        "outputs": Value::from_iter(graph.output_values().map(tensor)),
-        "dims": [],
+        "inputs": Value::from_iter(graph.inputs().iter().map(|input| tensor(&input.value))),
+        "outputs": Value::from_iter(graph.outputs().iter().map(tensor)),
+        "dims": graph.dims(),
+        "in_place": BTreeMap::from_iter(graph.in_place().iter().map(pair)),
+        "instances": Value::from_iter(outcome.plan.calling.instances.iter().zip(&found.searched.of_instances).map(instance)),
         "target": outcome.plan.arch,
         "numerics": found.numerics,
         "tuned": outcome.time_us.is_some(),
@@ -110,9 +130,19 @@ fn counted(count: usize, one: &str, many: &str) -> String {
 pub(crate) fn summary(optimized: &Optimized, f: &mut fmt::Formatter) -> fmt::Result {
     let outcome = &optimized.found.outcome;
     let Outcome { plan, search, floor_us, predicted_us, .. } = outcome;
-    let (name, count) = (printable(optimized.graph().name()), plan.launches.len());
-    writeln!(f, "{name}: {} for {}", counted(count, "kernel", "kernels"), plan.arch)?;
-    for (number, (_, KernelSummary { fuses, family, .. })) in (1..).zip(kernels(outcome).take(SHOWN)) {
+    let shown = plan.calling.instances.get(optimized.found.searched.shown);
+    let launches = shown.map_or(0..plan.launches.len(), |instance| instance.launches.clone());
+    let (name, count) = (printable(optimized.graph().name()), launches.len());
+    write!(f, "{name}: {} for {}", counted(count, "kernel", "kernels"), plan.arch)?;
+    if let Some(Instance { bounds, .. }) = shown {
+        let sizes = plan.calling.dims.iter().zip(bounds).map(|(dim, (size, _))| format!("{}={size}", dim.name));
+        let instances = counted(plan.calling.instances.len(), "instance", "instances");
+        write!(f, " at {}, of {instances} in all", sizes.collect::<Vec<_>>().join(" "))?;
+    }
+    writeln!(f)?;
+    for (number, (_, KernelSummary { fuses, family, .. })) in
+        (1..).zip(kernels(outcome).skip(launches.start).take(count.min(SHOWN)))
+    {
         let more = if fuses.len() > SHOWN { format!(" and {} more", fuses.len() - SHOWN) } else { String::new() };
         let names = printable(&fuses[..fuses.len().min(SHOWN)].join(", "));
         writeln!(f, "  {number}. {names}{more}: {}", printable(&family))?;

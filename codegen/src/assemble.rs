@@ -48,7 +48,14 @@ pub fn assemble(arch: Arch, tensors: &[Tensor], inputs: &[TensorId], outputs: &[
         }
     }
     let listed = |ids: &[TensorId]| ids.iter().map(|id| tensor(id).clone()).collect();
-    Plan { arch, inputs: listed(inputs), outputs: listed(outputs), workspace_bytes: workspace.peak, launches }
+    Plan {
+        arch,
+        inputs: listed(inputs),
+        outputs: listed(outputs),
+        workspace_bytes: workspace.peak,
+        launches,
+        calling: Default::default(),
+    }
 }
 
 /// A best-fit allocator. The gaps lie below `end`, and no gap touches `end` or another gap.

@@ -7,3 +7,4 @@ pub mod naive;
 
 pub mod cuda;
 pub mod emulator;
+pub mod wrap;

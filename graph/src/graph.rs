@@ -4,8 +4,10 @@
 //! read what was added before it.
 
 use crate::array::Array;
+use crate::dims::Symbolic;
 use crate::dtype::{DType, Kind};
 use crate::error::{Error, ErrorKind, Result, fail};
+use crate::in_place::InPlace;
 use crate::infer::{check_shape, infer};
 use crate::limits;
 use crate::op::Op;
@@ -76,6 +78,8 @@ pub struct Graph {
     inputs: Vec<Input>,
     nodes: Vec<Node>,
     outputs: Vec<ValueId>,
+    in_place: Vec<InPlace>,
+    pub(crate) symbolic: Symbolic,
 }
 
 impl Value {
@@ -193,6 +197,21 @@ impl Graph {
         }
         self.outputs.push(value);
         Ok(())
+    }
+
+    /// Lets an output live in an input's buffer.
+    pub fn add_in_place(&mut self, pair: InPlace) -> Result<()> {
+        self.check_in_place(pair).map(|()| self.in_place.push(pair))
+    }
+
+    pub fn in_place(&self) -> &[InPlace] {
+        &self.in_place
+    }
+
+    /// No other tensor may have the name.
+    pub(crate) fn rename(&mut self, value: ValueId, name: &str) {
+        self.handles.remove(&std::mem::replace(&mut self.values[value.0 as usize].name, name.into()));
+        self.handles.insert(name.into(), value);
     }
 
     pub fn inputs(&self) -> &[Input] {

@@ -1,9 +1,14 @@
 //! The launch plan: the one value that the printed launcher, the runtime and the emulator all read.
 
+use crate::dims::{self, Dim, Size};
+use crate::error::Result;
+use crate::in_place::InPlace;
 use crate::program::Tensor;
 use crate::target::Arch;
 use crate::thread::Kernel;
 use serde::{Deserialize, Serialize};
+use std::borrow::Cow;
+use std::ops::Range;
 use std::sync::Arc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -33,4 +38,52 @@ pub struct Plan {
     pub outputs: Vec<Tensor>,
     pub workspace_bytes: u64,
     pub launches: Vec<Launch>,
+    pub calling: Calling,
+}
+
+/// What a caller must know beyond the inputs and outputs. With dims, a plan's tensors have their shapes at the
+/// largest sizes, its workspace serves all sizes, and a call makes only the launches of one instance.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Calling {
+    /// `Buffer::Input` names such a buffer until it is written, and `Buffer::Output` from then on.
+    pub in_place: Vec<InPlace>,
+    /// The lists that follow are empty if this is.
+    pub dims: Vec<Dim>,
+    pub input_shapes: Vec<Vec<Size>>,
+    pub output_shapes: Vec<Vec<Size>>,
+    /// A call takes the first whose bounds hold its sizes.
+    pub instances: Vec<Instance>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Instance {
+    /// The least and the greatest value of each dim.
+    pub bounds: Vec<(u64, u64)>,
+    pub launches: Range<usize>,
+    pub workspace_bytes: u64,
+}
+
+impl Calling {
+    /// Which of a plan's launches a call makes. Fails unless there is a size for each dim, within its range.
+    pub fn select<'a, T>(&self, dims: &[u64], launches: &'a [T]) -> Result<&'a [T]> {
+        dims::check(&self.dims, dims)?;
+        let holds =
+            |one: &&Instance| one.bounds.iter().zip(dims).all(|(&(low, high), size)| (low..=high).contains(size));
+        Ok(self.instances.iter().find(holds).map_or(launches, |instance| &launches[instance.launches.clone()]))
+    }
+
+    /// A plan's inputs and outputs, with their shapes in one call.
+    pub fn tensors<'a>(&self, dims: &[u64], inputs: &'a [Tensor], outputs: &'a [Tensor]) -> [Cow<'a, [Tensor]>; 2] {
+        [(inputs, &self.input_shapes), (outputs, &self.output_shapes)].map(|(tensors, shapes)| {
+            let mut tensors = Cow::from(tensors);
+            shapes.iter().enumerate().for_each(|(at, shape)| tensors.to_mut()[at].shape = dims::shape_at(shape, dims));
+            tensors
+        })
+    }
+}
+
+impl Plan {
+    pub fn launches_at(&self, dims: &[u64]) -> Result<&[Launch]> {
+        self.calling.select(dims, &self.launches)
+    }
 }

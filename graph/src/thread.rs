@@ -53,6 +53,8 @@ pub enum Expr {
     Thread,
     Block,
     Warp,
+    /// One of the call's run-time sizes, as an `I64`.
+    Dim(u32),
     Var(VarId),
     Element(VarId, Box<Expr>),
     /// `I64` arithmetic wraps. `I32` is for addresses, where overflow is a bug.
@@ -322,7 +324,8 @@ pub struct TensorMap {
     pub swizzle_bytes: u32,
 }
 
-/// A kernel's arguments are one pointer for each of `buffers`, then each of `maps` by value.
+/// A kernel's arguments are one pointer for each of `buffers`, then each of `maps` by value, then the first `dims()`
+/// of the call's run-time sizes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Kernel {
     /// What it computes, in lines of any text.

@@ -36,6 +36,14 @@ impl Kernel {
     pub fn change_statements(&mut self, mut change: impl FnMut(&mut Stmt)) {
         visit(&mut self.body, &mut change);
     }
+
+    /// How many of the call's run-time sizes it takes: as far as the last that it reads.
+    pub fn dims(&self) -> usize {
+        let mut count = 0;
+        let mut note = |expr: &mut Expr| count = if let Expr::Dim(dim) = expr { count.max(*dim + 1) } else { count };
+        visit(&mut self.body.clone(), &mut |stmt| stmt.operands_mut().into_iter().for_each(|x| x.change(&mut note)));
+        count as usize
+    }
 }
 
 impl Address {

@@ -1,13 +1,14 @@
 //! Compiles the kernels of plans, in parallel and each once.
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::nvrtc::Nvrtc;
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
+use std::borrow::Cow;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use superopt_codegen::cuda::kernel_source;
-use superopt_graph::launch::{Buffer, Plan};
+use superopt_graph::launch::{Buffer, Calling, Plan};
 use superopt_graph::program::Tensor;
 use superopt_graph::target::Arch;
 use superopt_graph::thread::{Kernel, TensorMap};
@@ -40,6 +41,17 @@ pub struct Compiled {
     pub(crate) binaries: Vec<Binary>,
     /// A position in `binaries`, and the arguments.
     pub(crate) launches: Vec<(usize, Vec<Buffer>)>,
+    pub(crate) calling: Calling,
+}
+
+type Launches = [(usize, Vec<Buffer>)];
+
+impl Compiled {
+    /// The launches, inputs and outputs of a call.
+    pub(crate) fn at(&self, dims: &[u64]) -> Result<(&Launches, [Cow<'_, [Tensor]>; 2])> {
+        let launches = self.calling.select(dims, &self.launches).map_err(|error| Error::Argument(error.to_string()))?;
+        Ok((launches, self.calling.tensors(dims, &self.inputs, &self.outputs)))
+    }
 }
 
 pub struct Compiler {
@@ -78,7 +90,14 @@ impl Compiler {
             launches.push((position, launch.buffers.clone()));
         }
         let (inputs, outputs) = (plan.inputs.clone(), plan.outputs.clone());
-        Ok(Compiled { inputs, outputs, workspace_bytes: plan.workspace_bytes, binaries, launches })
+        Ok(Compiled {
+            inputs,
+            outputs,
+            workspace_bytes: plan.workspace_bytes,
+            binaries,
+            launches,
+            calling: plan.calling.clone(),
+        })
     }
 
     fn binary(&self, kernel: &Kernel, arch: Arch) -> Result<Binary> {

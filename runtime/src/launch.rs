@@ -112,13 +112,28 @@ impl Loaded {
     /// The pointers must be to device memory of the plan's sizes that stays allocated until the kernels end, and
     /// `stream` must be null or a stream of this device's primary context.
     pub unsafe fn launch(&self, pointers: Pointers, stream: *mut c_void) -> Result<()> {
-        check_pointers("input", &self.plan.inputs, pointers.inputs)?;
-        check_pointers("output", &self.plan.outputs, pointers.outputs)?;
+        // SAFETY: the caller makes the same promises.
+        unsafe { self.launch_at(&[], pointers, stream) }
+    }
+
+    /// As `launch`, with a value for each of the plan's dims.
+    ///
+    /// # Safety
+    /// As for `launch`, with tensors of the shapes that these sizes give.
+    pub unsafe fn launch_at(&self, dims: &[u64], pointers: Pointers, stream: *mut c_void) -> Result<()> {
+        let (launches, [inputs, outputs]) = self.plan.at(dims)?;
+        check_pointers("input", &inputs, pointers.inputs)?;
+        check_pointers("output", &outputs, pointers.outputs)?;
+        let mut pairs = self.plan.calling.in_place.iter();
+        if let Some(pair) = pairs.find(|pair| pointers.outputs[pair.output] != pointers.inputs[pair.input]) {
+            let (output, input) = (&outputs[pair.output].name, &inputs[pair.input].name);
+            return Err(Error::Argument(format!("output {output:?} must have the address of input {input:?}")));
+        }
         if self.plan.workspace_bytes > 0 && (pointers.workspace == 0 || !pointers.workspace.is_multiple_of(256)) {
             return Err(Error::Argument("the workspace is null or not 256-byte aligned".into()));
         }
         let _entered = self.context.enter()?;
-        for (position, buffers) in &self.plan.launches {
+        for (position, buffers) in launches {
             let binary = &self.plan.binaries[*position];
             let address = |buffer: &Buffer| match *buffer {
                 Buffer::Input(index) => pointers.inputs[index as usize],
@@ -130,7 +145,9 @@ impl Loaded {
             let mut maps = maps.collect::<Result<Vec<_>>>()?;
             let mut arguments: Vec<*mut c_void> = addresses.iter_mut().map(|one| (&raw mut *one).cast()).collect();
             arguments.extend(maps.iter_mut().map(|map| (&raw mut *map).cast::<c_void>()));
-            // SAFETY: a kernel takes its buffers and then its maps, and the caller vouches for the memory.
+            arguments.extend(dims.iter().map(|size| std::ptr::from_ref(size).cast_mut().cast::<c_void>()));
+            // SAFETY: a kernel takes its buffers, its maps and the first few dims, which the driver only reads, and
+            // the caller vouches for the memory.
             unsafe { self.functions[*position].launch(binary.grid, &mut arguments, stream.cast()) }?;
         }
         Ok(())
@@ -138,28 +155,39 @@ impl Loaded {
 
     /// Copies the inputs to the device, runs the plan over poisoned outputs, and copies those back.
     pub fn run(&self, inputs: &[Array]) -> Result<Vec<Array>> {
+        self.run_at(&[], inputs)
+    }
+
+    /// As `run`, with a value for each of the plan's dims.
+    pub fn run_at(&self, dims: &[u64], inputs: &[Array]) -> Result<Vec<Array>> {
+        let (_, [wanted, results]) = self.plan.at(dims)?;
         let fits = |(array, tensor): (&Array, &Tensor)| array.bytes.len() as u64 == tensor.bytes();
-        if !inputs.iter().zip(&self.plan.inputs).all(fits) {
+        if !inputs.iter().zip(&*wanted).all(fits) {
             return Err(Error::Argument("an input has the wrong size".into()));
         }
         let _entered = self.context.enter()?;
         let stream = Stream::new()?;
         let inputs = inputs.iter().map(|array| stream.upload(&array.bytes)).collect::<Result<Vec<_>>>()?;
-        let outputs = self.plan.outputs.iter().map(|tensor| Memory::new(tensor.bytes())).collect::<Result<Vec<_>>>()?;
+        let outputs = results.iter().map(|tensor| Memory::new(tensor.bytes())).collect::<Result<Vec<_>>>()?;
         let workspace = Memory::new(self.plan.workspace_bytes)?;
         for memory in outputs.iter().chain([&workspace]) {
             stream.fill(memory, memory.bytes, POISON)?;
         }
-        let addresses = |all: &[Memory]| all.iter().map(|memory| memory.address).collect::<Vec<_>>();
-        let pointers =
-            Pointers { inputs: &addresses(&inputs), outputs: &addresses(&outputs), workspace: workspace.address };
+        let mut outputs = Vec::from_iter(&outputs);
+        self.plan.calling.in_place.iter().for_each(|pair| outputs[pair.output] = &inputs[pair.input]);
+        let addresses = |all: &[&Memory]| all.iter().map(|memory| memory.address).collect::<Vec<_>>();
+        let pointers = Pointers {
+            inputs: &addresses(&Vec::from_iter(&inputs)),
+            outputs: &addresses(&outputs),
+            workspace: workspace.address,
+        };
         // SAFETY: the allocations have the plan's sizes, and are freed only after the kernels.
-        unsafe { self.launch(pointers, stream.0.cast()) }?;
+        unsafe { self.launch_at(dims, pointers, stream.0.cast()) }?;
         stream.wait(Duration::MAX)?;
         let array = |(memory, tensor): (&Memory, &Tensor)| {
             Ok(Array { shape: tensor.shape.clone(), dtype: tensor.dtype, bytes: stream.download(memory)? })
         };
-        outputs.iter().zip(&self.plan.outputs).map(array).collect()
+        outputs.into_iter().zip(&*results).map(array).collect()
     }
 }
 

@@ -93,6 +93,8 @@ impl<'a> Planner<'a> {
     fn new(variant: usize, liveness: Liveness<'a>, settings: &Settings) -> Self {
         let (count, target) = (liveness.program.definitions.len(), &settings.target);
         let runs = (0..count).flat_map(|start| (start + 1..=count.min(start + LONGEST_RUN)).map(move |end| start..end));
+        let earliest = liveness.earliest_starts(&settings.waits);
+        let runs = runs.filter(|run| earliest[run.clone()].iter().all(|&start| start <= run.start));
         let edge = |run: Range<usize>| {
             let floor_us = target.launch_us * OVERLAPPED_LAUNCH + Floor::of_run(&liveness, &run).us(target);
             Edge {

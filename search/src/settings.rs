@@ -19,6 +19,8 @@ pub struct Settings {
     pub seed: u64,
     /// The built-in rules and the user's, which the caller has proved.
     pub rules: Vec<Rule>,
+    /// Pairs of an input and an output. The input may only be read by a later kernel than the one that writes the output.
+    pub waits: Vec<(usize, usize)>,
     /// The search ends with the best plan so far at the deadline, or once `interrupted` is set.
     pub deadline: Option<Instant>,
     pub interrupted: Arc<AtomicBool>,
@@ -68,6 +70,7 @@ impl Settings {
             numerics: Numerics::Stable,
             seed: 0,
             rules: superopt_rewrite::builtin_rules(),
+            waits: Vec::new(),
             deadline: None,
             interrupted: Arc::default(),
             observer: Arc::new(|_| {}),

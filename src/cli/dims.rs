@@ -2,12 +2,12 @@
 
 use crate::{Error, ErrorKind, Graph, Result};
 use std::path::Path;
-use superopt_graph::onnx::Sizes;
+use superopt_graph::onnx::{self, Sizes};
 use superopt_graph::tensor_file::TensorFile;
 
 #[derive(clap::Args)]
 pub(super) struct DimArguments {
-    /// Fixes a named size of the model's inputs; give it once for each
+    /// Gives a size that the model or the graph leaves open; give it once for each
     #[arg(long = "dim", value_name = "NAME=N", value_parser = named_size)]
     dims: Vec<(String, u64)>,
 }
@@ -18,15 +18,28 @@ fn named_size(text: &str) -> std::result::Result<(String, u64), &'static str> {
 }
 
 impl DimArguments {
-    /// The shapes of `inputs` settle the sizes that are not given.
-    pub fn load(&self, path: &Path, inputs: Option<&TensorFile>) -> Result<Graph> {
-        let shapes = inputs.map(TensorFile::shapes).transpose().map_err(Error::from_graph)?.unwrap_or_default();
-        let mut sizes = Sizes { shapes, ..Sizes::default() };
+    fn sizes(&self) -> Result<Sizes> {
+        let mut sizes = Sizes::default();
         for (name, size) in &self.dims {
             if let Some(other) = sizes.named.insert(name.clone(), *size).filter(|other| other != size) {
                 return Err(Error::new(ErrorKind::Invalid, format!("--dim gives {name:?} as both {other} and {size}")));
             }
         }
-        Graph::read(path, &sizes)
+        Ok(sizes)
+    }
+
+    pub fn load(&self, path: &Path) -> Result<Graph> {
+        Graph::read(path, &self.sizes()?)
+    }
+
+    /// The graph, and its run-time sizes in one call. The shapes of `inputs` settle those that are not given.
+    pub fn load_for(&self, path: &Path, inputs: &TensorFile) -> Result<(Graph, Vec<u64>)> {
+        let sizes = Sizes { shapes: inputs.shapes().map_err(Error::from_graph)?, ..self.sizes()? };
+        if onnx::is_model(path) {
+            return Ok((Graph::read(path, &sizes)?, Vec::new()));
+        }
+        let graph = Graph::load(path)?;
+        let dims = graph.inner.settle(&sizes.named, &sizes.shapes).map_err(Error::from_graph)?;
+        Ok((graph, dims))
     }
 }

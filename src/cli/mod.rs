@@ -71,7 +71,7 @@ pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
         Some(Command::Run(arguments)) => run::main(&arguments),
         Some(Command::Rules(arguments)) => rules::main(&arguments),
         Some(Command::Doctor) => doctor::main(),
-        None => (arguments.dims.load(&arguments.graph.unwrap_or_default(), None))
+        None => (arguments.dims.load(&arguments.graph.unwrap_or_default()))
             .and_then(|graph| main_job(&graph, arguments.output, &arguments.search)),
     };
     status.unwrap_or_else(|error| {

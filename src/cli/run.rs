@@ -39,8 +39,9 @@ enum Engine {
 
 pub(super) fn main(arguments: &Arguments) -> Result<u8> {
     let file = TensorFile::open(&arguments.inputs).map_err(Error::from_graph)?;
-    let graph = arguments.dims.load(&arguments.graph, Some(&file))?;
-    let inputs = inputs(&graph, &file)?;
+    let (graph, dims) = arguments.dims.load_for(&arguments.graph, &file)?;
+    let sized = graph.at(&dims)?;
+    let inputs = inputs(&sized, &file)?;
     let optimize = || -> Result<Optimized> {
         let optimized = arguments.search.optimize(&graph)?;
         note(&optimized);
@@ -50,13 +51,13 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
         Ok(optimized)
     };
     let outputs = match arguments.on {
-        Engine::Reference => graph.evaluate(&inputs)?,
-        Engine::Emulator => optimize()?.emulate(&inputs)?,
+        Engine::Reference => sized.evaluate(&inputs)?,
+        Engine::Emulator => optimize()?.emulate_at(&dims, &inputs)?,
         Engine::Gpu => {
             let missing =
                 |cause| Error::new(crate::ErrorKind::Unavailable, format!("{cause}; `--on emulator` needs none"));
             Device::open(0).and_then(|_| Nvrtc::get()).map_err(missing)?;
-            optimize()?.load(0)?.run(&inputs)?
+            optimize()?.load(0)?.run_at(&dims, &inputs)?
         }
     };
     let arrays: Vec<_> = outputs.into_iter().map(|tensor| tensor.0).collect();

@@ -155,3 +155,13 @@ fn optimized_kernels_run_from_several_threads() {
         }
     });
 }
+
+#[test]
+fn run_time_sizes_and_updates_in_place_run_on_the_card() {
+    let Some(_) = gpu() else { return };
+    for (text, sizes) in crate::dims::GRAPHS {
+        let optimized = superopt::optimize(&text.parse().unwrap(), &Options::new().cache(false)).unwrap();
+        let executable = optimized.load(0).unwrap();
+        sizes.iter().for_each(|dims| crate::dims::check_at(text, dims, |inputs| executable.run(inputs)));
+    }
+}

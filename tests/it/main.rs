@@ -1,5 +1,6 @@
 mod api;
 mod command;
+mod dims;
 mod gpu;
 mod kernels;
 mod onnx;

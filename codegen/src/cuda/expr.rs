@@ -90,6 +90,7 @@ impl Printer<'_> {
             Expr::Thread => Code::atom(self.builtin(Builtin::Thread)),
             Expr::Block => Code::atom(self.builtin(Builtin::Block)),
             Expr::Warp => Code::atom(self.builtin(Builtin::Warp)),
+            Expr::Dim(dim) => Code::atom(format!("DIM{dim}_")),
             Expr::Var(var) => Code::atom(self.names.get(*var)),
             Expr::Element(array, index) => {
                 let index = self.text_of(index);

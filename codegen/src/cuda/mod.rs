@@ -88,6 +88,7 @@ impl<'a> Printer<'a> {
         let parameters: Vec<String> = pointers
             .map(|(buffer, name)| format!("\n    {}char* {name}", if buffer.written { "" } else { "const " }))
             .chain(self.names.maps.iter().map(|name| format!("\n    const __grid_constant__ op::TensorMap {name}")))
+            .chain((0..kernel.dims()).map(|dim| format!("\n    const unsigned long long DIM{dim}_")))
             .collect();
         let mut text: String = kernel.description.lines().map(|line| names::comment(line) + "\n").collect();
         text += &format!(

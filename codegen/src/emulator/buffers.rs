@@ -59,6 +59,10 @@ impl<'a> Buffers<'a> {
             let memory = Memory::global(tensor.bytes()).map_err(|cause| Fault::new(FaultKind::Invalid, cause))?;
             memories.insert(Buffer::Output(index), memory);
         }
+        for pair in &plan.calling.in_place {
+            memories.remove(&Buffer::Input(pair.input as u32));
+            memories.insert(Buffer::Output(pair.output as u32), Memory::writable(&inputs[pair.input].bytes));
+        }
         Ok(Buffers { plan, memories })
     }
 
@@ -76,7 +80,15 @@ impl<'a> Buffers<'a> {
         Ok(())
     }
 
+    /// An input that an output lives in has that output's memory.
+    fn home(&self, buffer: Buffer) -> Buffer {
+        let pair = self.plan.calling.in_place.iter().find(|pair| buffer == Buffer::Input(pair.input as u32));
+        pair.map_or(buffer, |pair| Buffer::Output(pair.output as u32))
+    }
+
     pub fn bind(&mut self, launch: &Launch) -> Result<Bound<'_, 'a>, String> {
+        let launch =
+            Launch { buffers: launch.buffers.iter().map(|&buffer| self.home(buffer)).collect(), ..launch.clone() };
         let parameters = &launch.kernel.buffers;
         if parameters.len() != launch.buffers.len() {
             return Err(format!("the kernel takes {} buffers, not {}", parameters.len(), launch.buffers.len()));

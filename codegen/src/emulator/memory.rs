@@ -103,6 +103,10 @@ impl<'a> Memory<'a> {
         Memory { name: String::new(), is_global: true, bytes: bytes.into(), written: Vec::new(), history: Vec::new() }
     }
 
+    pub fn writable(bytes: &'a [u8]) -> Self {
+        Memory { written: vec![u16::MAX; bytes.len().div_ceil(CHUNK)], ..Memory::holding(bytes) }
+    }
+
     fn unwritten(bytes: Vec<u8>) -> Self {
         Memory { written: vec![0; bytes.len().div_ceil(CHUNK)], bytes: bytes.into(), ..Memory::holding(&[]) }
     }

@@ -28,11 +28,19 @@ use superopt_graph::launch::Plan;
 
 /// The plan's outputs for these inputs, or the first fault.
 pub fn run(plan: &Plan, inputs: &[Array]) -> Result<Vec<Array>, Fault> {
+    run_at(plan, &[], inputs)
+}
+
+/// As [`run`], with a value for each of the plan's dims.
+pub fn run_at(plan: &Plan, dims: &[u64], inputs: &[Array]) -> Result<Vec<Array>, Fault> {
+    let launches = plan.launches_at(dims).map_err(|error| Fault::new(FaultKind::Invalid, error.to_string()))?;
+    let [input_tensors, outputs] = plan.calling.tensors(dims, &plan.inputs, &plan.outputs).map(Vec::from);
+    let plan = &Plan { inputs: input_tensors, outputs, ..plan.clone() };
     let mut buffers = Buffers::new(plan, inputs)?;
-    for (number, launch) in plan.launches.iter().enumerate() {
+    for (number, launch) in launches.iter().enumerate() {
         let invalid = |cause: String| Fault::new(FaultKind::Invalid, format!("launch {number}: {cause}"));
         launch.kernel.check(plan.arch).map_err(|error| invalid(error.to_string()))?;
-        let code = resolve::resolve(&launch.kernel).map_err(invalid)?;
+        let code = resolve::resolve(&launch.kernel, dims).map_err(invalid)?;
         let bound = buffers.bind(launch).map_err(invalid)?;
         machine::run_grid(&code, plan.arch, number, bound)?;
     }

@@ -4,3 +4,4 @@ mod faults;
 mod naive;
 mod printer;
 mod samples;
+mod wrap;

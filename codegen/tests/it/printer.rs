@@ -87,3 +87,30 @@ fn everything_builds_for_sm_80_and_is_called_from_c() {
 fn everything_builds_for_sm_90a_and_is_called_from_c() {
     build_library(Arch::Sm90a);
 }
+
+#[test]
+fn a_launcher_checks_run_time_sizes_and_in_place_pointers() {
+    const CALLER: &str = r#"#include "kernel.h"
+_Alignas(256) char memory[1024];
+int refuses(int64_t n, void* cache, void* rows) {
+  const void* inputs[] = {memory, rows, rows};
+  void* outputs[] = {cache, rows};
+  return g_launch(inputs, outputs, &n, memory, 0) == cudaErrorInvalidValue;
+}
+int main(void) {
+  int64_t tuned = 4, padded = 5;
+  char* rows = memory + 256;
+  return !(refuses(10, memory, rows) && refuses(-1, memory, rows) && refuses(4, rows, rows) && refuses(1, memory, 0)
+           && !refuses(0, memory, 0) && !refuses(9, memory, rows) && g_workspace_bytes(&tuned) == 0
+           && g_workspace_bytes(&padded) > 0 && g_workspace_bytes(0) >= g_workspace_bytes(&padded));
+}
+"#;
+    let (plan, folder) = (crate::wrap::small_dispatching_plan(), tempfile::tempdir().unwrap());
+    let (source, header) = (cuda::source(&plan, "g"), cuda::header(&plan, "g"));
+    for (name, text) in [("kernel.cu", source.as_str()), ("kernel.h", &header), ("caller.c", CALLER)] {
+        std::fs::write(folder.path().join(name), text).unwrap();
+    }
+    nvcc(folder.path(), "-gencode=arch=compute_90a,code=sm_90a kernel.cu caller.c -o caller");
+    // With no device in sight, a call that passes the checks fails with another error.
+    assert!(Command::new(folder.path().join("caller")).env("CUDA_VISIBLE_DEVICES", "").status().unwrap().success());
+}

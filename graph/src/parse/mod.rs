@@ -1,13 +1,16 @@
 //! Reads and writes graph files, which `docs/graph-format.md` describes.
 
+mod dims;
 pub(crate) mod equation;
 pub(crate) mod fields;
 pub(crate) mod json;
 mod operator;
 mod write;
 
+use crate::dims::{infer, shape_at};
 use crate::error::{Error, ErrorKind, Result, fail, nearest, quoted};
 use crate::graph::{Graph, Operand, Sample, Value};
+use crate::in_place::InPlace;
 use crate::limits;
 use crate::scalar::Scalar;
 use fields::{Field, Object};
@@ -36,6 +39,8 @@ pub(crate) fn from_json(file: Field, default_name: &str) -> Result<Graph> {
     let name = file.or("name", "", Field::text)?.trim();
     let mut graph = Graph::new(if name.is_empty() { default_name } else { name });
     graph.description = file.or("description", "", Field::text)?.into();
+    graph.symbolic.dims = dims::declarations(&file)?;
+    graph.boxes()?;
 
     let (inputs, nodes) = (file.items("inputs"), file.items("nodes"));
     if inputs.len() + nodes.len() > limits::TENSORS {
@@ -54,6 +59,14 @@ pub(crate) fn from_json(file: Field, default_name: &str) -> Result<Graph> {
         let value = graph.find(name).ok_or_else(|| entries.unknown(output, name, None).about("output", name))?;
         graph.add_output(value).map_err(|error| error.at(output.json.line))?;
     }
+    for pairs in file.items("in_place") {
+        for (output, json) in pairs.object()?.members {
+            add_in_place(&mut graph, output, Field { key: "in_place", json }).map_err(|error| error.at(json.line))?;
+        }
+    }
+    if !graph.dims().is_empty() {
+        graph.padded(&graph.symbolic.bounds())?;
+    }
     if graph.outputs().is_empty() { outputs.expected("at least one name") } else { Ok(graph) }
 }
 
@@ -64,14 +77,17 @@ fn check_header(file: &Object) -> Result<()> {
         let cause = format!("the file is of version {}, and this superopt reads version 1", version.integer()?);
         return Err(version.error(ErrorKind::Unsupported, cause));
     }
-    file.allow(&["version", "name", "description", "inputs", "nodes", "outputs", "dims", "in_place"])?;
-    for (key, remedy) in [("dims", "give every size as a number"), ("in_place", "give the output its own buffer")] {
-        let is_empty = |field: &Field| field.items().len() == 0 || field.object().is_ok_and(|o| o.members.is_empty());
-        if let Some(field) = file.get(key).filter(|field| !is_empty(field)) {
-            return Err(field.error(ErrorKind::Unsupported, format!("{key:?} is not supported yet; {remedy}")));
-        }
-    }
-    Ok(())
+    file.allow(&["version", "name", "description", "inputs", "nodes", "outputs", "dims", "in_place"])
+}
+
+fn add_in_place(graph: &mut Graph, output: &str, input: Field) -> Result<()> {
+    let position = |role: &str, name: &str, names: Vec<&str>| match names.iter().position(|&known| known == name) {
+        Some(position) => Ok(position),
+        None => fail!(Name, "in \"in_place\", no {role} is called {}{}", quoted(name), nearest(name, names)),
+    };
+    let output = position("output", output, graph.output_values().map(|value| value.name.as_str()).collect())?;
+    let input = position("input", input.text()?, graph.input_values().map(|value| value.name.as_str()).collect())?;
+    graph.add_in_place(InPlace { output, input })
 }
 
 /// An input or a node, as written.
@@ -169,7 +185,16 @@ impl<'a> Entries<'a> {
 
 fn add_input(graph: &mut Graph, Entry { name, object, .. }: &Entry) -> Result<()> {
     object.allow(&["name", "shape", "dtype", "constant", "sample"])?;
-    let value = Value::new(*name, &object.require("shape")?.each(Field::size)?, object.require("dtype")?.dtype()?);
+    let (shape, symbolic) = (object.require("shape")?, &mut graph.symbolic);
+    let shape = if symbolic.dims.is_empty() && !shape.items().any(dims::is_formula) {
+        shape.each(Field::size)?
+    } else {
+        let sizes = shape.each(|field| dims::size(field, symbolic))?;
+        symbolic.check_shape(&sizes)?;
+        symbolic.shapes.extend((!symbolic.dims.is_empty()).then(|| sizes.clone()));
+        shape_at(&sizes, &symbolic.largest())
+    };
+    let value = Value::new(*name, &shape, object.require("dtype")?.dtype()?);
     let sample = object.get("sample").map(|field| sample(&field.object()?, Sample::standard(value.dtype)));
     graph.add_input(value, object.or("constant", false, Field::flag)?, sample.transpose()?).map(drop)
 }
@@ -198,7 +223,21 @@ fn add_node(graph: &mut Graph, Entry { name, object, .. }: &Entry) -> Result<()>
         _ => field.scalar().map(Operand::Number).or_else(|_| field.expected("a tensor's name or a number")),
     });
     let operands = operands.collect::<Result<Vec<_>>>()?;
+    if let Some(dims::Shaped { op, shape, ends }) = dims::shaped(graph, op, object, &operands)? {
+        let value = graph.add_node(*name, op, &operands)?;
+        if !graph.dims().is_empty() {
+            graph.symbolic.shapes.push(shape);
+            graph.symbolic.slices.extend(ends.map(|ends| (value, ends)));
+        }
+        return Ok(());
+    }
     let shapes: Vec<&[u64]> = operands.iter().map(|&operand| graph.shape(operand)).collect();
     let op = operator::read(op, object, &shapes)?;
-    graph.add_node(*name, op, &operands).map(drop)
+    graph.add_node(*name, op, &operands)?;
+    if let Some(node) = graph.nodes().last().filter(|_| !graph.dims().is_empty()) {
+        let shape = infer::result(graph, node)?;
+        graph.symbolic.check_shape(&shape)?;
+        graph.symbolic.shapes.push(shape);
+    }
+    Ok(())
 }

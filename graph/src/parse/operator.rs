@@ -128,7 +128,7 @@ pub(super) fn read(name: &str, node: &Object, shapes: &[&[u64]]) -> Result<Op> {
     })
 }
 
-fn axis(field: Field, shape: &[u64]) -> Result<usize> {
+pub(super) fn axis(field: Field, shape: &[u64]) -> Result<usize> {
     let (axis, rank) = (field.integer()?, shape.len().max(1) as i64);
     if !(-rank..rank).contains(&axis) {
         return Err(field.error(ErrorKind::Shape, format!("shape {shape:?} has no axis {axis}")));

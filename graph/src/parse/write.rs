@@ -1,7 +1,8 @@
 //! Writes a graph as a file, with one line for each input and node.
 
 use crate::array::Array;
-use crate::graph::{Graph, Input, Node, Operand, Sample};
+use crate::dims::{Dim, Size};
+use crate::graph::{Graph, Input, Node, Operand, Sample, ValueId};
 use crate::op::{Op, Unary, Window};
 use crate::scalar::Scalar;
 use std::fmt::Debug;
@@ -97,16 +98,41 @@ impl Graph {
         if !self.description.is_empty() {
             members.push(("description", text(&self.description)));
         }
+        if !self.dims().is_empty() {
+            let dim = |Dim { name, min, max, tune }: &Dim| {
+                object(&vec![("name", text(name)), ("min", plain(min)), ("max", plain(max)), ("tune", plain(tune))])
+            };
+            members.push(("dims", lines(self.dims().iter().map(dim))));
+        }
         members.push(("inputs", lines(self.inputs().iter().map(|input| self.input_json(input)))));
         members.push(("nodes", lines(self.nodes().iter().map(|node| self.node_json(node)))));
         members.push(("outputs", list(self.output_values().map(|output| text(&output.name)))));
+        if !self.in_place().is_empty() {
+            let pairs = self.in_place().iter().map(|pair| {
+                let [output, input] = [self.outputs()[pair.output], self.inputs()[pair.input].value];
+                format!("{}: {}", text(&self.value(output).name), text(&self.value(input).name))
+            });
+            members.push(("in_place", format!("{{{}}}", pairs.collect::<Vec<_>>().join(", "))));
+        }
         format!("{{\n  {}\n}}\n", joined(&members, ",\n  "))
+    }
+
+    fn size_json(&self, size: &Size) -> String {
+        size.as_constant().map_or_else(|| text(&self.symbolic.show(size)), plain)
+    }
+
+    /// A value's shape, with a formula for each run-time size.
+    pub fn shape_json(&self, value: ValueId) -> String {
+        list(self.sizes(value).iter().map(|size| self.size_json(size)))
     }
 
     fn input_json(&self, input: &Input) -> String {
         let value = self.value(input.value);
-        let mut members =
-            vec![("name", text(&value.name)), ("shape", plain(&value.shape)), ("dtype", text(value.dtype.name()))];
+        let mut members = vec![
+            ("name", text(&value.name)),
+            ("shape", self.shape_json(input.value)),
+            ("dtype", text(value.dtype.name())),
+        ];
         if input.constant {
             members.push(("constant", plain(true)));
         }
@@ -133,7 +159,13 @@ impl Graph {
         if !node.operands.is_empty() {
             members.push(("inputs", list(node.operands.iter().map(operand))));
         }
-        members.extend(attributes(&node.op));
+        let ends = self.symbolic.slices.get(&node.value);
+        members.extend(attributes(&node.op).into_iter().map(|(key, fixed)| match (key, ends) {
+            ("shape", _) => (key, self.shape_json(node.value)),
+            ("size", _) => (key, self.size_json(&self.sizes(node.value)[0])),
+            ("start", Some([end, _])) | ("stop", Some([_, end])) => (key, self.size_json(end)),
+            _ => (key, fixed),
+        }));
         object(&members)
     }
 }

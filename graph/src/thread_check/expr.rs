@@ -42,7 +42,7 @@ pub fn type_of(vars: &[Var], expr: &Expr) -> Ty {
     match expr {
         Expr::Bool(_) | Expr::Apply(Func::Eq | Func::Lt | Func::Le, _) => Ty::Bool,
         Expr::I32(_) | Expr::Thread | Expr::Block | Expr::Warp => Ty::I32,
-        Expr::I64(_) => Ty::I64,
+        Expr::I64(_) | Expr::Dim(_) => Ty::I64,
         Expr::F32(_) | Expr::Approx(..) => Ty::F32,
         Expr::Word(_) | Expr::Pack(..) => Ty::Word,
         Expr::Var(var) | Expr::Element(var, _) => vars[var.0 as usize].ty,
@@ -80,7 +80,7 @@ impl Checker<'_> {
     /// Whether a checked expression is known once loops are unrolled.
     pub(super) fn is_constant(&self, expr: &Expr) -> bool {
         match expr {
-            Expr::Thread | Expr::Block | Expr::Warp | Expr::Element(..) => false,
+            Expr::Thread | Expr::Block | Expr::Warp | Expr::Dim(_) | Expr::Element(..) => false,
             Expr::Var(var) => self.role(*var) == Some(Role::Constant),
             _ => expr.operands().all(|operand| self.is_constant(operand)),
         }

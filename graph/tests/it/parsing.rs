@@ -96,7 +96,8 @@ fn a_mutated_file_is_refused_on_one_line_or_lowers() {
     let single =
         answers.map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()["case"]["graph"].to_string());
     let single = single.map(|text| parse(text.as_bytes(), "single").unwrap());
-    let graphs: Vec<_> = single.chain((0..60).map(|seed| Case::random(seed).graph)).collect();
+    let dynamic = parse(include_bytes!("../../../examples/cached_attention.json"), "").unwrap();
+    let graphs: Vec<_> = single.chain((0..60).map(|seed| Case::random(seed).graph)).chain(vec![dynamic; 10]).collect();
     let operators: Vec<&str> = graphs.iter().map(|graph| graph.nodes()[0].op.name()).collect();
     let (mut rng, mut accepted) = (fastrand::Rng::with_seed(1), 0);
     for _ in 0..40_000 {
@@ -110,6 +111,9 @@ fn a_mutated_file_is_refused_on_one_line_or_lowers() {
                 0
             }
             Ok(graph) => {
+                for bounds in graph.boxes().unwrap() {
+                    graph.padded(&bounds).unwrap().graph.opened().unwrap();
+                }
                 let program = normalise(&lower(&graph, Numerics::Stable));
                 assert_well_formed(&program);
                 let is_tiny = |shape: &[u64]| shape.iter().map(|&extent| extent.max(1)).product::<u64>() < 100;

@@ -58,6 +58,17 @@ impl<'a> Liveness<'a> {
         self.defined_at[tensor.0 as usize].filter(|position| run.contains(position))
     }
 
+    /// For each definition, how early a run that holds it may start, given `Settings::waits`.
+    pub fn earliest_starts(&self, waits: &[(usize, usize)]) -> Vec<usize> {
+        let mut ready = vec![0; self.program.tensors.len()];
+        for &(input, output) in waits {
+            let own = &mut ready[self.program.inputs[input].0 as usize];
+            *own = self.defined_at[self.program.outputs[output].0 as usize].map_or(0, |at| at + 1).max(*own);
+        }
+        let latest = |reads: &Vec<(TensorId, f64)>| reads.iter().map(|(tensor, _)| ready[tensor.0 as usize]).max();
+        self.reads.iter().map(|reads| latest(reads).unwrap_or(0)).collect()
+    }
+
     /// The definitions of `run` whose tensors are needed after it.
     pub fn stored(&self, run: &Range<usize>) -> impl Iterator<Item = usize> {
         let end = run.end;

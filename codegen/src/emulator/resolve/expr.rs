@@ -79,6 +79,7 @@ impl Resolver<'_> {
             Expr::Thread => Value::In(THREAD),
             Expr::Block => Value::In(BLOCK),
             Expr::Warp => Value::In(WARP),
+            Expr::Dim(dim) => Value::Known(self.dims[*dim as usize]),
             Expr::Var(var) => self.binding(*var),
             Expr::Element(array, index) => Value::In(self.elements(*array, index, 1)),
             Expr::Apply(func, operands) => self.apply(*func, operands),

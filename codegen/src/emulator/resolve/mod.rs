@@ -79,6 +79,7 @@ pub(super) struct Code<'k> {
 }
 
 struct Resolver<'k> {
+    dims: &'k [u64],
     code: Code<'k>,
     site: Site<'k>,
     statements: usize,
@@ -92,8 +93,9 @@ struct Resolver<'k> {
     live: usize,
 }
 
-pub(super) fn resolve(kernel: &Kernel) -> Result<Code<'_>, String> {
+pub(super) fn resolve<'k>(kernel: &'k Kernel, dims: &'k [u64]) -> Result<Code<'k>, String> {
     let mut resolver = Resolver {
+        dims,
         code: Code { kernel, ops: vec![], sites: vec![], loops: vec![], constants: vec![], registers: WARP + 1 },
         site: Site { stmt: &Stmt::SyncWarp, within: None },
         statements: 0,

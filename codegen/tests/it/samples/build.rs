@@ -126,7 +126,14 @@ impl Builder {
     pub fn finish(self, arch: Arch) -> Plan {
         let buffers = (0..self.inputs.len() as u32).map(Buffer::Input).chain([Buffer::Output(0)]).collect();
         let launches = vec![Launch { kernel: Arc::new(self.kernel), buffers }];
-        Plan { arch, inputs: self.inputs, outputs: vec![self.output], workspace_bytes: 0, launches }
+        Plan {
+            arch,
+            inputs: self.inputs,
+            outputs: vec![self.output],
+            workspace_bytes: 0,
+            launches,
+            calling: Default::default(),
+        }
     }
 
     pub fn push(&mut self, stmt: Stmt) {

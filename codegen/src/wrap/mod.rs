@@ -1,0 +1,109 @@
+//! `in_place` and run-time sizes, as kernels that only move bytes around the plans of plain graphs.
+
+mod dims;
+mod in_place;
+mod kernels;
+
+use superopt_graph::Graph;
+use superopt_graph::dims::pad::Padded;
+use superopt_graph::graph::Value;
+use superopt_graph::in_place::Opened;
+use superopt_graph::launch::{Buffer, Launch, Plan};
+use superopt_graph::program::Tensor;
+
+/// The plain graphs that a graph comes down to.
+pub struct Parts {
+    /// All different.
+    pub opened: Vec<Opened>,
+    /// In the order of `Graph::boxes`.
+    pub boxes: Vec<Served>,
+}
+
+/// A box of sizes, and what serves it.
+pub struct Served {
+    bounds: Vec<(u64, u64)>,
+    padded: Padded,
+    /// A position in `Parts::opened`.
+    pub part: usize,
+}
+
+impl Parts {
+    pub fn of(graph: &Graph) -> Result<Parts, superopt_graph::Error> {
+        let mut parts = Parts { opened: Vec::new(), boxes: Vec::new() };
+        for bounds in graph.boxes()? {
+            let padded = graph.padded(&bounds)?;
+            let same = parts.boxes.iter().find(|earlier| earlier.padded.graph == padded.graph);
+            let part = same.map_or(parts.opened.len(), |earlier| earlier.part);
+            if part == parts.opened.len() {
+                parts.opened.push(padded.graph.opened()?);
+            }
+            parts.boxes.push(Served { bounds, padded, part });
+        }
+        Ok(parts)
+    }
+
+    /// The graph's plan, from one for each part. Fails if one does not heed its part's `waits`.
+    pub fn join(&self, graph: &Graph, plans: &[&Plan]) -> Result<Plan, String> {
+        let mut instances = Vec::new();
+        for Served { bounds, padded, part } in &self.boxes {
+            let closed = in_place::close(&padded.graph, &self.opened[*part], plans[*part])?;
+            instances.push((bounds.clone(), dims::unpad(graph, bounds, &padded.sizes, &closed)));
+        }
+        Ok(if graph.dims().is_empty() { instances.remove(0).1 } else { dims::dispatch(graph, instances) })
+    }
+
+    /// What a proof of each part leaves open.
+    pub fn not_proved(&self, graph: &Graph) -> impl Iterator<Item = String> {
+        let is_padded = self.boxes.iter().flat_map(|one| &one.bounds).any(|(low, high)| low < high);
+        let gaps =
+            [(!graph.in_place().is_empty(), "the updates in place"), (is_padded, "the padding of run-time sizes")];
+        gaps.into_iter().filter(|gap| gap.0).map(|gap| gap.1.into())
+    }
+}
+
+/// A plan with the graph's inputs and outputs, and the workspace of `inner`, but no launch yet.
+fn around(graph: &Graph, inner: &Plan) -> Plan {
+    let tensor = |value: &Value, constant| Tensor {
+        name: value.name.clone(),
+        shape: value.shape.clone(),
+        dtype: value.dtype,
+        constant,
+    };
+    let mut plan = Plan {
+        arch: inner.arch,
+        inputs: graph.input_values().zip(graph.inputs()).map(|(value, input)| tensor(value, input.constant)).collect(),
+        outputs: graph.output_values().map(|value| tensor(value, false)).collect(),
+        workspace_bytes: inner.workspace_bytes,
+        launches: Vec::new(),
+        calling: Default::default(),
+    };
+    plan.calling.in_place = graph.in_place().to_vec();
+    plan
+}
+
+/// A new part of the workspace, which lasts as long as the plan runs.
+fn reserve(plan: &mut Plan, bytes: u64) -> Buffer {
+    let offset = plan.workspace_bytes.next_multiple_of(256);
+    plan.workspace_bytes = offset + bytes;
+    Buffer::Workspace { offset, bytes }
+}
+
+/// Where the inputs and outputs of an inner plan are.
+struct Homes {
+    inputs: Vec<Buffer>,
+    outputs: Vec<Buffer>,
+}
+
+impl Homes {
+    fn of(&self, buffer: Buffer) -> Buffer {
+        match buffer {
+            Buffer::Input(input) => self.inputs[input as usize],
+            Buffer::Output(output) => self.outputs[output as usize],
+            Buffer::Workspace { .. } => buffer,
+        }
+    }
+
+    fn launch(&self, inner: &Launch) -> Launch {
+        Launch { kernel: inner.kernel.clone(), buffers: inner.buffers.iter().map(|&buffer| self.of(buffer)).collect() }
+    }
+}

@@ -1,0 +1,86 @@
+//! A graph with `in_place` or `dims` is searched as one or more plain graphs, whose results are joined here.
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::optimized::Found;
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+use std::time::Instant;
+use superopt_codegen::wrap::Parts;
+use superopt_graph::Graph;
+use superopt_graph::launch::Launch;
+use superopt_search::{KernelSummary, Outcome, Settings, StopReason};
+
+/// The searches behind a joined plan. Empty for a plain graph.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Searched {
+    /// One for each of `Parts::opened`.
+    pub outcomes: Vec<Outcome>,
+    /// For each of the plan's instances, a position in `outcomes`.
+    pub of_instances: Vec<usize>,
+    /// The instance that the time and the floor are of: that of the largest tuned sizes.
+    pub shown: usize,
+}
+
+/// `search` handles a plain graph. The result has no machine code unless the graph is plain.
+pub(crate) fn search(
+    graph: &Graph,
+    settings: &Settings,
+    search: impl Fn(&Graph, &Settings) -> Result<Found>,
+) -> Result<Found> {
+    if graph.dims().is_empty() && graph.in_place().is_empty() {
+        return search(graph, settings);
+    }
+    let parts = Parts::of(graph).map_err(Error::from_graph)?;
+    let mut all = Vec::new();
+    for (done, opened) in parts.opened.iter().enumerate() {
+        let (now, left) = (Instant::now(), (parts.opened.len() - done) as u32);
+        let deadline = settings.deadline.map(|end| now + end.saturating_duration_since(now) / left);
+        all.push(search(&opened.graph, &Settings { deadline, waits: opened.waits(), ..settings.clone() })?);
+    }
+    let of_instances: Vec<usize> = parts.boxes.iter().map(|one| one.part).collect();
+    let shown = graph.dims().iter().map(|dim| dim.tune.len()).product::<usize>() - 1;
+    let gpu = all.iter().map(|found| &found.gpu).find(|gpu| gpu.is_err()).unwrap_or(&all[0].gpu).clone();
+    let accuracy = std::mem::take(&mut all[of_instances[shown]].accuracy);
+    let searched = Searched { outcomes: all.into_iter().map(|found| found.outcome).collect(), of_instances, shown };
+    let mut outcome = join(graph, &parts, &searched)?;
+    outcome.time_us.take_if(|_| gpu.is_err());
+    Ok(Found { outcome, numerics: settings.numerics, gpu, accuracy, compiled: None, searched })
+}
+
+fn join(graph: &Graph, parts: &Parts, Searched { outcomes, of_instances, shown }: &Searched) -> Result<Outcome> {
+    let plans: Vec<_> = outcomes.iter().map(|outcome| &outcome.plan).collect();
+    let plan = parts.join(graph, &plans).map_err(|cause| Error::new(ErrorKind::Failed, cause))?;
+    let mut searched =
+        of_instances.iter().flat_map(|&part| plans[part].launches.iter().zip(&outcomes[part].kernels)).peekable();
+    let summary = |Launch { kernel, .. }: &Launch| match searched.next_if(|(own, _)| Arc::ptr_eq(&own.kernel, kernel)) {
+        Some((_, summary)) => summary.clone(),
+        None => KernelSummary {
+            fuses: kernel.buffers.iter().filter(|buffer| buffer.written).map(|buffer| buffer.name.clone()).collect(),
+            family: kernel.description.trim_end_matches('.').to_lowercase() + " (not timed)",
+            ..KernelSummary::default()
+        },
+    };
+    let kernels = plan.launches.iter().map(summary).collect();
+    let own = of_instances[*shown];
+    let mut whole = Outcome { plan, kernels, ..outcomes[own].clone() };
+    for (_, Outcome { search, proof, .. }) in outcomes.iter().enumerate().filter(|&(part, _)| part != own) {
+        let total = &mut whole.search;
+        total.seconds += search.seconds;
+        total.variants += search.variants;
+        total.families += search.families;
+        total.timed += search.timed;
+        total.faults.extend_from_slice(&search.faults);
+        search.pruned.iter().for_each(|(reason, count)| *total.pruned.entry(reason.clone()).or_default() += count);
+        if matches!(search.stop_reason, StopReason::Budget | StopReason::Interrupted)
+            && total.stop_reason != StopReason::Interrupted
+        {
+            total.stop_reason = search.stop_reason;
+        }
+        whole.proof.proved.retain(|claim| proof.proved.contains(claim));
+        whole.proof.not_proved.extend(Vec::from_iter(
+            proof.not_proved.iter().filter(|gap| !whole.proof.not_proved.contains(gap)).cloned(),
+        ));
+    }
+    whole.proof.not_proved.extend(parts.not_proved(graph));
+    Ok(whole)
+}
