@@ -39,9 +39,9 @@ pub(super) fn affine(expr: &Expr, operands: &[Index]) -> Option<Index> {
         (Expr::Apply(Func::Add, _), [a, b]) => a.clone() + b.clone(),
         (Expr::Apply(Func::Sub, _), [a, b]) => a.clone() - b.clone(),
         (Expr::Apply(Func::Mul, _), [a, b]) => match b.as_constant() {
- Some(factor) => scaled(a, factor)?,
- None => scaled(b, a.as_constant()?)?,
-},
+            Some(factor) => scaled(a, factor)?,
+            None => scaled(b, a.as_constant()?)?,
+        },
         (Expr::Apply(Func::FloorDiv, _), [a, b]) => a.floor_div(divisor(b)?),
         (Expr::Apply(Func::Mod, _), [a, b]) => a.modulo(divisor(b)?),
         _ => return None,

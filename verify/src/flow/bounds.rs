@@ -17,7 +17,11 @@ struct Bounds<'k, 's> {
 
 pub(super) fn check<'k>(kernel: &'k Kernel, sizes: &[u64]) -> Checked<'k> {
     for map in &kernel.maps {
-        let last = map.extents.iter().zip(&map.stride_bytes).map(|(extent, stride)| u128::from(extent - 1) * u128::from(*stride));
+        let last = map
+            .extents
+            .iter()
+            .zip(&map.stride_bytes)
+            .map(|(extent, stride)| u128::from(extent - 1) * u128::from(*stride));
         let end = last.sum::<u128>() + u128::from(map.offset_bytes) + u128::from(map.element_bytes);
         let (name, size) = (&kernel.buffers[map.buffer as usize].name, sizes[map.buffer as usize]);
         if end > size.into() {
@@ -54,7 +58,9 @@ impl<'k> Bounds<'k, '_> {
         let kernel = self.known.kernel;
         let changes = |var: &VarId| self.changes[var.0 as usize];
         match stmt {
-            Stmt::Let(var, value) if changes(var) == 0 => self.known.values[var.0 as usize] = self.known.value(stmt, value),
+            Stmt::Let(var, value) if changes(var) == 0 => {
+                self.known.values[var.0 as usize] = self.known.value(stmt, value)
+            }
             Stmt::Let(var, _) | Stmt::Declare(var, _) | Stmt::ShuffleXor { into: var, .. } => {
                 self.known.values[var.0 as usize] = ANYTHING;
             }
@@ -99,7 +105,9 @@ impl<'k> Bounds<'k, '_> {
         let fact = Condition::All(vec![Condition::AtLeastZero(done), Condition::at_most(&to, &counter).not(), in_step]);
         self.given(fact, |this| {
             // Tags take counters to be natural numbers.
-            this.known.require(stmt, Condition::AtLeastZero(counter.clone()), ("a counter", &counter), &|| "is negative".into());
+            this.known.require(stmt, Condition::AtLeastZero(counter.clone()), ("a counter", &counter), &|| {
+                "is negative".into()
+            });
             if described.ty == Ty::I32 {
                 this.known.require_narrow(stmt, &(counter + i64::from(step)));
             }
@@ -109,7 +117,8 @@ impl<'k> Bounds<'k, '_> {
 
     fn index(&mut self, stmt: &'k Stmt, expr: &Expr) -> Checked<'k, Index> {
         let value = self.known.value(stmt, expr).exact();
-        value.map_or_else(|| unknown(stmt, "an index is not bounded: it depends on data or on an earlier iteration"), Ok)
+        value
+            .map_or_else(|| unknown(stmt, "an index is not bounded: it depends on data or on an earlier iteration"), Ok)
     }
 
     /// Reads of a buffer that the kernel writes could race with those writes, which is not modelled.
@@ -145,7 +154,8 @@ impl<'k> Bounds<'k, '_> {
                 is_complete &= found.is_some();
                 found.map(|(axis, at)| at.clone() + if note.along == Some(*axis) { number } else { 0 })
             });
-            let Some(meant) = scaled(&(meant + rest.clone() - number), note.bytes.into()).filter(|_| is_complete) else {
+            let Some(meant) = scaled(&(meant + rest.clone() - number), note.bytes.into()).filter(|_| is_complete)
+            else {
                 return unknown(stmt, "the note does not say which element is meant");
             };
             let complaint = || format!("in `{name}` is not that of the element meant, {}", note.offset);
@@ -155,22 +165,36 @@ impl<'k> Bounds<'k, '_> {
     }
 
     /// The hardware keeps a box inside its map.
-    fn copy_box(&mut self, stmt: &'k Stmt, map: &TensorMap, coordinates: &[Expr], note: Option<&Element>) -> Checked<'k> {
+    fn copy_box(
+        &mut self,
+        stmt: &'k Stmt,
+        map: &TensorMap,
+        coordinates: &[Expr],
+        note: Option<&Element>,
+    ) -> Checked<'k> {
         self.require_stable(stmt, map.buffer)?;
         let corner = coordinates.iter().map(|at| self.index(stmt, at)).collect::<Checked<Vec<Index>>>()?;
         let aligned = Condition::equal(&corner[0].modulo((16 / map.element_bytes).into()), &0.into());
-        self.known.require(stmt, aligned, ("a box's column", &corner[0]), &|| "is not at a multiple of 16 bytes".into());
+        self.known
+            .require(stmt, aligned, ("a box's column", &corner[0]), &|| "is not at a multiple of 16 bytes".into());
         let Some(note) = note else { return Ok(()) };
         let axes = || note.at.iter().map(|(axis, _)| *axis);
         let strides = axes().zip(&map.stride_bytes);
-        let mapped = strides.fold(Index::from(map.offset_bytes as i64), |sum, (axis, &stride)| sum + Index::from(axis) * stride as i64);
-        let same_shape = note.bytes == map.element_bytes && axes().map(|axis| axis.extent).eq(map.extents.iter().copied());
+        let mapped = strides
+            .fold(Index::from(map.offset_bytes as i64), |sum, (axis, &stride)| sum + Index::from(axis) * stride as i64);
+        let same_shape =
+            note.bytes == map.element_bytes && axes().map(|axis| axis.extent).eq(map.extents.iter().copied());
         if !same_shape || scaled(&note.offset, note.bytes.into()) != Some(mapped) {
-            return refuted(stmt, format!("the tensor map {map:?} does not lay out the elements meant, {}", note.offset));
+            return refuted(
+                stmt,
+                format!("the tensor map {map:?} does not lay out the elements meant, {}", note.offset),
+            );
         }
         for (coordinate, (axis, meant)) in corner.iter().zip(&note.at) {
             let same = Condition::equal(coordinate, &self.index(stmt, meant)?);
-            self.known.require(stmt, same, ("a box's coordinate", coordinate), &|| format!("is not the one meant along {axis}"));
+            self.known.require(stmt, same, ("a box's coordinate", coordinate), &|| {
+                format!("is not the one meant along {axis}")
+            });
         }
         Ok(())
     }

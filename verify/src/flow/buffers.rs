@@ -27,7 +27,8 @@ pub(super) fn check(plan: &Plan) -> Result<Vec<Vec<u64>>, Verdict> {
         }
         sizes.push(written.launch(plan, launch).map_err(refuted)?);
     }
-    let missing = (0..).zip(&plan.outputs).find(|(index, output)| output.bytes() > 0 && !written.outputs.contains(index));
+    let missing =
+        (0..).zip(&plan.outputs).find(|(index, output)| output.bytes() > 0 && !written.outputs.contains(index));
     match missing {
         Some((_, output)) => Err(Verdict::Refuted(finding(None, format!("no launch writes `{}`", output.name)))),
         None => Ok(sizes),
@@ -39,7 +40,9 @@ fn shadowed(body: &[Stmt], open: &mut Vec<VarId>) -> Option<VarId> {
     let outer = open.len();
     for stmt in body {
         let before = open.len();
-        if let Stmt::Let(var, _) | Stmt::Declare(var, _) | Stmt::ShuffleXor { into: var, .. } | Stmt::For { var, .. } = stmt {
+        if let Stmt::Let(var, _) | Stmt::Declare(var, _) | Stmt::ShuffleXor { into: var, .. } | Stmt::For { var, .. } =
+            stmt
+        {
             if open[..outer].contains(var) || (matches!(stmt, Stmt::For { .. }) && open.contains(var)) {
                 return Some(*var);
             }

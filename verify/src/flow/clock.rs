@@ -30,7 +30,11 @@ impl Clock {
 
     pub fn join(&mut self, other: &Clock) {
         self.0.resize(self.0.len().max(other.0.len()), [0; 2]);
-        self.0.as_flattened_mut().iter_mut().zip(other.0.as_flattened()).for_each(|(own, other)| *own = (*own).max(*other));
+        self.0
+            .as_flattened_mut()
+            .iter_mut()
+            .zip(other.0.as_flattened())
+            .for_each(|(own, other)| *own = (*own).max(*other));
     }
 
     pub fn fence(&mut self) {

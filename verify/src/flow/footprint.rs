@@ -102,7 +102,8 @@ impl Footprint<'_> {
 
     /// The runs of the two footprints that overlap, and the first byte of each overlap within its block.
     pub fn overlaps<'a>(&'a self, other: &'a Footprint) -> impl Iterator<Item = (usize, usize, u32)> + 'a {
-        let runs = |footprint: &'a Footprint| footprint.runs.iter().enumerate().filter_map(|(run, at)| Some((run, (*at)?)));
+        let runs =
+            |footprint: &'a Footprint| footprint.runs.iter().enumerate().filter_map(|(run, at)| Some((run, (*at)?)));
         runs(self).flat_map(move |(own, a)| {
             let meeting = runs(other).filter(move |&(_, b)| a < b + other.run_bytes && b < a + self.run_bytes);
             meeting.map(move |(run, b)| (own, run, within_block(a.max(b))))
@@ -125,9 +126,26 @@ impl<'k> Footprints<'k> {
         }
         let id = self.all.len() as FootprintId;
         let (runs, run_bytes) = runs(kernel, walker, &request)?;
-        let twin = if operand == 1 { *self.twins.entry((site, [rank, walker.warp / 4], address.at(0))).or_insert(id) } else { id };
+        let twin = if operand == 1 {
+            *self.twins.entry((site, [rank, walker.warp / 4], address.at(0))).or_insert(id)
+        } else {
+            id
+        };
         let (warp, lanes, conflicts, covers) = (walker.warp, walker.active, Vec::new(), Vec::new());
-        self.all.push(Footprint { stmt, site, shape, effect, rank, warp, lanes, runs, run_bytes, conflicts, covers, twin });
+        self.all.push(Footprint {
+            stmt,
+            site,
+            shape,
+            effect,
+            rank,
+            warp,
+            lanes,
+            runs,
+            run_bytes,
+            conflicts,
+            covers,
+            twin,
+        });
         self.known.insert(key, id);
         self.link(id).or_else(|(run, byte)| {
             refuted(stmt, format!("two lanes write byte {byte} of shared memory, one being {}", walker.place(run)))
@@ -170,7 +188,8 @@ impl<'k> Footprints<'k> {
 fn runs<'k>(kernel: &Kernel, walker: &Walker, request: &Request<'k, '_>) -> Checked<'k, (Vec<Option<u32>>, u32)> {
     let Request { stmt, shape, address, peer, .. } = *request;
     let first_lane = walker.active.trailing_zeros() as usize;
-    let fault = |lane, offset: i64, what: &str| format!("byte {offset} of shared memory {what}, in {}", walker.place(lane));
+    let fault =
+        |lane, offset: i64, what: &str| format!("byte {offset} of shared memory {what}, in {}", walker.place(lane));
     let start = address.at(first_lane);
     let (offsets, bytes): (Vec<(usize, i64)>, u32) = match shape {
         Shape::PerLane { bytes } => ((0..LANES).map(|lane| (lane, address.at(lane))).collect(), bytes),
@@ -204,9 +223,10 @@ fn runs<'k>(kernel: &Kernel, walker: &Walker, request: &Request<'k, '_>) -> Chec
             _ if !(0..kernel.cluster.into()).contains(&rank) => {
                 refuted(stmt, fault(lane, offset, &format!("is sought in the cluster's block {rank}")))
             }
-            _ if offset < 0 || offset + i64::from(bytes) > kernel.shared_bytes.into() => {
-                refuted(stmt, fault(lane, offset, &format!("starts {bytes} bytes that leave the {}", kernel.shared_bytes)))
-            }
+            _ if offset < 0 || offset + i64::from(bytes) > kernel.shared_bytes.into() => refuted(
+                stmt,
+                fault(lane, offset, &format!("starts {bytes} bytes that leave the {}", kernel.shared_bytes)),
+            ),
             _ if offset % i64::from(bytes) != 0 => refuted(stmt, fault(lane, offset, "is not aligned")),
             _ => Ok(Some(rank as u32 * BLOCK_SPAN + offset as u32)),
         }

@@ -73,4 +73,3 @@ impl Lanes {
         Lanes::Each(Box::new(std::array::from_fn(|lane| if mask >> lane & 1 == 1 { self } else { otherwise }.at(lane))))
     }
 }
-

@@ -132,7 +132,13 @@ impl<'k> Unroller<'k> {
             Expr::Block => Some(block_axis(kernel).into()),
             Expr::Thread => Some(thread_axis(kernel).into()),
             Expr::Warp => Some(Index::from(thread_axis(kernel)).floor_div(32)),
-            Expr::Var(var) => if let Binding::Index(index) = &self.bindings[var.0 as usize] { Some(index.clone()) } else { None },
+            Expr::Var(var) => {
+                if let Binding::Index(index) = &self.bindings[var.0 as usize] {
+                    Some(index.clone())
+                } else {
+                    None
+                }
+            }
             _ => affine(expr, &expr.operands().map(|operand| self.index(operand)).collect::<Option<Vec<_>>>()?),
         }
     }
@@ -147,9 +153,10 @@ impl<'k> Unroller<'k> {
         let (index, per_register) = (self.constant(stmt, index)?, self.cells_per_register(array));
         let var = self.result.kernel.var(array);
         match self.bindings[array.0 as usize] {
-            Binding::Cells(first) if index >= 0 && index + i64::from(count) <= var.len.unwrap_or(1).into() => {
-                Ok((0..count as usize * per_register).map(|cell| first + index as usize * per_register + cell).collect())
-            }
+            Binding::Cells(first) if index >= 0 && index + i64::from(count) <= var.len.unwrap_or(1).into() => Ok((0
+                ..count as usize * per_register)
+                .map(|cell| first + index as usize * per_register + cell)
+                .collect()),
             _ => unknown(stmt, format!("`{}` may be used at {index}, outside its registers", var.name)),
         }
     }
@@ -190,12 +197,19 @@ impl<'k> Unroller<'k> {
     }
 
     fn push(&mut self, stmt: &'k Stmt, action: Action, note: Option<&'k Element>) {
-        let meant = note.map(|note| Meant { note, at: note.at.iter().map(|(axis, at)| (*axis, self.index(at))).collect() });
+        let meant =
+            note.map(|note| Meant { note, at: note.at.iter().map(|(axis, at)| (*axis, self.index(at))).collect() });
         self.result.moves.push(Move { stmt, site: (stmt, self.copy, 0), action, meant, context: self.context.clone() });
     }
 
     /// Computes one register's cells, or those of several alike.
-    fn compute(&mut self, stmt: &'k Stmt, cells: impl IntoIterator<Item = Cell>, value: &Expr, mask: u32) -> Checked<'k> {
+    fn compute(
+        &mut self,
+        stmt: &'k Stmt,
+        cells: impl IntoIterator<Item = Cell>,
+        value: &Expr,
+        mask: u32,
+    ) -> Checked<'k> {
         let is_word = self.result.kernel.type_of(value) == Ty::Word;
         for (number, into) in (0..).zip(cells) {
             let mut from = Vec::new();
@@ -256,7 +270,9 @@ impl<'k> Unroller<'k> {
             Stmt::Declare(array, value) => self.define(stmt, *array, value.as_ref(), 0)?,
             Stmt::ShuffleXor { into, value, mask } => self.define(stmt, *into, Some(value), *mask)?,
             Stmt::Assign(var, value) => self.compute(stmt, self.registers(stmt, *var, &Expr::I32(0), 1)?, value, 0)?,
-            Stmt::Set(into, value) => self.compute(stmt, self.registers(stmt, into.array, &into.index, 1)?, value, 0)?,
+            Stmt::Set(into, value) => {
+                self.compute(stmt, self.registers(stmt, into.array, &into.index, 1)?, value, 0)?
+            }
             Stmt::Note(Note::Total(array, axis)) => {
                 let count = self.result.kernel.var(*array).len.unwrap_or(1);
                 for cell in self.registers(stmt, *array, &Expr::I32(0), count)? {
@@ -266,7 +282,9 @@ impl<'k> Unroller<'k> {
             Stmt::For { var, from, to, step, unroll: true, body } => {
                 let outer = self.copy;
                 for value in (self.constant(stmt, from)?..self.constant(stmt, to)?).step_by(*step as usize) {
-                    let Some(copy) = copy_within(outer, value) else { return unknown(stmt, "the unrolled loops are too long or too deep") };
+                    let Some(copy) = copy_within(outer, value) else {
+                        return unknown(stmt, "the unrolled loops are too long or too deep");
+                    };
                     (self.copy, self.bindings[var.0 as usize]) = (copy, Binding::Index(value.into()));
                     self.body(body)?;
                 }
@@ -279,8 +297,11 @@ impl<'k> Unroller<'k> {
             Stmt::If { condition, then, otherwise } => match self.thread_test(condition) {
                 None => [then, otherwise].into_iter().try_for_each(|body| self.body(body))?,
                 Some(margin) => {
-                    for (body, taken) in [(then, true), (otherwise, false)].into_iter().filter(|(body, _)| !body.is_empty()) {
-                        let narrow = |(thread, may): (i64, &mut bool)| *may &= (margin.evaluate(&mut |_| thread) >= 0) == taken;
+                    for (body, taken) in
+                        [(then, true), (otherwise, false)].into_iter().filter(|(body, _)| !body.is_empty())
+                    {
+                        let narrow =
+                            |(thread, may): (i64, &mut bool)| *may &= (margin.evaluate(&mut |_| thread) >= 0) == taken;
                         self.within(|context| (0..).zip(&mut context.threads).for_each(narrow), body)?;
                     }
                 }
@@ -291,9 +312,15 @@ impl<'k> Unroller<'k> {
             Stmt::LoadMatrix { into: registers, count, .. } | Stmt::StoreMatrix { from: registers, count, .. } => {
                 self.push(stmt, Action::Transfer(self.payload(stmt, registers, 4 * count)?), None);
             }
-            Stmt::TmaLoad { .. } | Stmt::TmaStore { .. } | Stmt::CopyAsync { .. } => self.push(stmt, Action::Transfer(Vec::new()), note),
+            Stmt::TmaLoad { .. } | Stmt::TmaStore { .. } | Stmt::CopyAsync { .. } => {
+                self.push(stmt, Action::Transfer(Vec::new()), note)
+            }
             Stmt::Mma { sum, left, right, .. } => {
-                let sum = sum.iter().map(|sum| self.registers(stmt, sum.array, &sum.index, 1)).collect::<Checked<Vec<_>>>()?.concat();
+                let sum = sum
+                    .iter()
+                    .map(|sum| self.registers(stmt, sum.array, &sum.index, 1))
+                    .collect::<Checked<Vec<_>>>()?
+                    .concat();
                 let (left, right) = (self.operand(stmt, left)?, self.operand(stmt, right)?);
                 self.push(stmt, Action::Product { sum, left, right }, None);
             }

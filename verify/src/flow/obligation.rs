@@ -171,12 +171,19 @@ impl<'k> Obligation<'k> {
             let (label, low) = symbols[axis.name as usize].label.as_ref()?;
             Some(format!("{label} {}", low + value(variable)))
         });
-        refuted(self.stmt, format!("{noun} of {} {complaint}, in {}", value(&subject), named.collect::<Vec<_>>().join(", ")))
+        refuted(
+            self.stmt,
+            format!("{noun} of {} {complaint}, in {}", value(&subject), named.collect::<Vec<_>>().join(", ")),
+        )
     }
 }
 
 /// Gives the first refutation, or else the first obligation that is undecided.
-pub(super) fn discharge<'k>(obligations: &[Obligation<'k>], symbols: &[Symbol], always_named: [Axis; 2]) -> Checked<'k> {
+pub(super) fn discharge<'k>(
+    obligations: &[Obligation<'k>],
+    symbols: &[Symbol],
+    always_named: [Axis; 2],
+) -> Checked<'k> {
     if obligations.is_empty() {
         return Ok(());
     }

@@ -62,8 +62,9 @@ struct Cluster<'a, 'k> {
 
 pub(super) fn check(kernel: &Kernel) -> Checked<'_, Flows<'_>> {
     let (mut tracer, mut sources) = (Tracer::new(kernel)?, Sources::default());
-    for number in tracer.distinct_clusters()? {
-        let traces = tracer.trace(number)?;
+    for class in tracer.classes()? {
+        let (number, traces) = (class[0], tracer.trace(class[0])?);
+        sources.start(class, tracer.footprints.all.len());
         Cluster::new(kernel, number, &tracer.footprints, &mut sources, traces.len()).run(&traces)?;
     }
     Ok(sources.into_flows(tracer.footprints.all))
@@ -97,16 +98,32 @@ impl Warp<'_, '_> {
     /// Lets these lanes know that all but the latest `running` events of a queue have ended.
     fn finish(&mut self, lanes: u32, queue: Queue, running: u32) {
         let latest = self.epoch(queue, 0);
-        self.knowledge.learn(lanes, |clock| clock.add(Epoch { time: latest.time.saturating_sub(running), ..latest }, 0));
+        self.knowledge
+            .learn(lanes, |clock| clock.add(Epoch { time: latest.time.saturating_sub(running), ..latest }, 0));
     }
 }
 
 impl<'a, 'k> Cluster<'a, 'k> {
-    fn new(kernel: &'k Kernel, number: u32, footprints: &'a Footprints<'k>, sources: &'a mut Sources, warps: usize) -> Self {
-        sources.start(footprints.all.len());
+    fn new(
+        kernel: &'k Kernel,
+        number: u32,
+        footprints: &'a Footprints<'k>,
+        sources: &'a mut Sources,
+        warps: usize,
+    ) -> Self {
         let (last, cluster) = (vec![Epoch::default(); footprints.all.len()], Phases::new(warps * QUEUES, warps as u32));
         let (mbarriers, named) = Default::default();
-        Cluster { kernel, number, footprints: &footprints.all, last, sources, mbarriers, named, cluster, agents: warps * QUEUES + 1 }
+        Cluster {
+            kernel,
+            number,
+            footprints: &footprints.all,
+            last,
+            sources,
+            mbarriers,
+            named,
+            cluster,
+            agents: warps * QUEUES + 1,
+        }
     }
 
     fn run(&mut self, traces: &[Vec<Event<'k>>]) -> Checked<'k> {
@@ -184,7 +201,9 @@ impl<'a, 'k> Cluster<'a, 'k> {
                 let end = warp.tick(Queue::TmaStores);
                 self.access(warp, event, end)?;
             }
-            Stmt::TmaStoreWait(reading) if lanes & warp.storing != 0 => warp.finish(warp.storing, Queue::TmaStores, *reading),
+            Stmt::TmaStoreWait(reading) if lanes & warp.storing != 0 => {
+                warp.finish(warp.storing, Queue::TmaStores, *reading)
+            }
             Stmt::Wgmma { .. } => self.access(warp, event, warp.epoch(Queue::Wgmma, 1))?,
             Stmt::WgmmaCommit => _ = warp.tick(Queue::Wgmma),
             Stmt::WgmmaWait(running) => warp.finish(ALL, Queue::Wgmma, *running),
@@ -205,7 +224,8 @@ impl<'a, 'k> Cluster<'a, 'k> {
             }
             _ => {
                 let mut copy_ends = None;
-                let is_done = self.meet(warp, event, &mut copy_ends).or_else(|cause| self.refute(warp, event, cause))?;
+                let is_done =
+                    self.meet(warp, event, &mut copy_ends).or_else(|cause| self.refute(warp, event, cause))?;
                 copy_ends.map_or(Ok(()), |end| self.access(warp, event, end))?;
                 return Ok(is_done);
             }
@@ -252,7 +272,8 @@ impl<'a, 'k> Cluster<'a, 'k> {
             }
             stmt => {
                 let past = warp.knowledge.of(lanes);
-                let initialised = self.mbarriers.get_mut(&(rank, event.barrier)).filter(|(_, start)| past.follows(*start));
+                let initialised =
+                    self.mbarriers.get_mut(&(rank, event.barrier)).filter(|(_, start)| past.follows(*start));
                 let (barrier, _) = initialised.ok_or("nothing orders this after the mbarrier's initialisation")?;
                 if let Stmt::MbarrierWait { .. } = stmt {
                     matches!(event.parity, 0 | 1).then_some(()).ok_or("the parity is neither 0 nor 1")?;
@@ -299,7 +320,11 @@ impl<'a, 'k> Cluster<'a, 'k> {
                     "but holds the mbarrier of"
                 } else if !past.follows(earlier) && !in_program_order(warp, own, other, earlier) {
                     "with nothing to order that after"
-                } else if own.is_async() && other.effect == Effect::Write && !other.is_async() && !past.follows_fence_of(earlier) {
+                } else if own.is_async()
+                    && other.effect == Effect::Write
+                    && !other.is_async()
+                    && !past.follows_fence_of(earlier)
+                {
                     "asynchronously, with no proxy fence after"
                 } else {
                     continue;

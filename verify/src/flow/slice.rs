@@ -18,7 +18,11 @@ pub(super) enum Code {
     Constant(i64),
     /// A variable, or after those the thread, the block and the warp.
     Slot(usize),
-    Binary { operation: Operation, is_narrow: bool, operands: Box<[Code; 2]> },
+    Binary {
+        operation: Operation,
+        is_narrow: bool,
+        operands: Box<[Code; 2]>,
+    },
     Select(Box<[Code; 3]>),
 }
 
@@ -48,7 +52,8 @@ impl Code {
             Expr::Apply(func, _) if !matches!(func, Func::Cast(_) | Func::Fit(_)) => (Operation::Apply(*func), 0),
             _ => return None,
         };
-        let mut operands = expr.operands().map(|operand| Code::new(kernel, operand, read)).collect::<Option<Vec<_>>>()?;
+        let mut operands =
+            expr.operands().map(|operand| Code::new(kernel, operand, read)).collect::<Option<Vec<_>>>()?;
         operands.extend((operands.len() == 1).then_some(Code::Constant(second)));
         match operation {
             Operation::Apply(Func::Select) => Some(Code::Select(operands.try_into().ok()?)),
@@ -91,11 +96,17 @@ pub(super) fn control_operands(stmt: &Stmt) -> Option<Vec<&Expr>> {
     }
 }
 
-fn prune<'k>(kernel: &Kernel, body: &'k [Stmt], wanted: Wanted<'k, '_>, needed: &mut [bool]) -> Checked<'k, Vec<Node<'k>>> {
+fn prune<'k>(
+    kernel: &Kernel,
+    body: &'k [Stmt],
+    wanted: Wanted<'k, '_>,
+    needed: &mut [bool],
+) -> Checked<'k, Vec<Node<'k>>> {
     const DATA: &str = "an address, a loop or a branch depends on data";
     let mut nodes = Vec::new();
     for (stmt, note) in noted(body).rev() {
-        let bodies = stmt.bodies().into_iter().map(|body| prune(kernel, body, wanted, needed)).collect::<Checked<Vec<_>>>()?;
+        let bodies =
+            stmt.bodies().into_iter().map(|body| prune(kernel, body, wanted, needed)).collect::<Checked<Vec<_>>>()?;
         let own = wanted(stmt);
         let is_wanted = own.is_some();
         let exprs = own.or_else(|| match stmt {
@@ -136,4 +147,3 @@ pub(super) fn depending_on_block<'k>(kernel: &Kernel, slice: &[Node<'k>]) -> Vec
     nodes.retain(|node| !matches!(node.stmt, Stmt::Let(..) | Stmt::Assign(..)));
     nodes.iter().filter(|node| node.reads.iter().flatten().any(|&slot| depends[slot])).map(|node| node.stmt).collect()
 }
-

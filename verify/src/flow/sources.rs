@@ -4,7 +4,7 @@ use super::footprint::{Effect, Footprint, FootprintId, Site, within_block};
 use super::trace::Event;
 use super::verdict::{Checked, refuted};
 use super::walk::Counter;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
 /// A read, and the writes that it may see, oldest first.
@@ -22,13 +22,18 @@ pub(super) struct Sources {
     /// For each write that has not been overwritten whole, when it was made and with which counters.
     live: Vec<Option<(u64, Rc<[Counter]>)>>,
     writes: u64,
-    seen: FxHashSet<Sighting>,
+    classes: Vec<Vec<u32>>,
+    /// Each with the classes in which it occurs.
+    seen: FxHashMap<Sighting, Vec<u32>>,
     by_site: FxHashMap<Site, Vec<Sighting>>,
 }
 
 pub(super) struct Flows<'k> {
     pub footprints: Vec<Footprint<'k>>,
     pub by_site: FxHashMap<Site, Vec<Sighting>>,
+    /// The clusters of each class, and the classes in which each sighting occurs.
+    pub classes: Vec<Vec<u32>>,
+    pub seen: FxHashMap<Sighting, Vec<u32>>,
 }
 
 /// Where some bytes come from: a position in `Sighting::writes`, one of that write's runs, and a byte of the run.
@@ -45,8 +50,9 @@ fn general(counter: &Counter) -> Counter {
 }
 
 impl Sources {
-    /// Begins a cluster, in which nothing is written yet.
-    pub fn start(&mut self, footprints: usize) {
+    /// Begins the run that stands for these clusters, in which nothing is written yet.
+    pub fn start(&mut self, class: Vec<u32>, footprints: usize) {
+        self.classes.push(class);
         self.live = vec![None; footprints];
     }
 
@@ -62,21 +68,24 @@ impl Sources {
         let mut writes: Vec<_> = footprint.conflicts.iter().filter_map(live).collect();
         writes.sort_unstable_by_key(|(_, (when, _))| *when);
         let is_among = |counter: &Counter, others: &[Counter]| counter.value.is_some() && others.contains(counter);
-        let own = |counters: &[Counter]| counters.iter().filter(|c| !is_among(c, &event.counters)).map(general).collect();
+        let own =
+            |counters: &[Counter]| counters.iter().filter(|c| !is_among(c, &event.counters)).map(general).collect();
         let is_pinned = |c: &&Counter| event.is_noted && !writes.iter().all(|(_, (_, counters))| is_among(c, counters));
         let sighting = Sighting {
             read: footprint.twin,
             counters: event.counters.iter().filter(is_pinned).map(general).filter(|c| c.value.is_some()).collect(),
             writes: writes.iter().map(|(write, (_, counters))| (*write, own(counters))).collect(),
         };
-        if !self.seen.contains(&sighting) {
+        let classes = self.seen.entry(sighting).or_insert_with_key(|sighting| {
             self.by_site.entry(footprint.site).or_default().push(sighting.clone());
-            self.seen.insert(sighting);
-        }
+            Vec::new()
+        });
+        let class = self.classes.len() as u32 - 1;
+        classes.extend((classes.last() != Some(&class)).then_some(class));
     }
 
     pub fn into_flows(self, footprints: Vec<Footprint>) -> Flows {
-        Flows { footprints, by_site: self.by_site }
+        Flows { footprints, by_site: self.by_site, classes: self.classes, seen: self.seen }
     }
 }
 
@@ -99,13 +108,17 @@ impl<'k> Flows<'k> {
                 for first in (start / length * length..start + read.run_bytes).step_by(length as usize) {
                     let Some(&run) = chunks[id].get(&first) else { continue };
                     for at in (first.max(start)..(first + length).min(start + read.run_bytes)).step_by(grain as usize) {
-                        origins[((at - start) / grain) as usize] = Some(Origin { write, run, byte: (at - first) as u8 });
+                        origins[((at - start) / grain) as usize] =
+                            Some(Origin { write, run, byte: (at - first) as u8 });
                     }
                 }
             }
             if let Some(gap) = origins.iter().position(Option::is_none) {
                 let (byte, thread) = (within_block(start) + gap as u32 * grain, read.thread(run));
-                return refuted(read.stmt, format!("thread {thread} reads byte {byte} of shared memory, which nothing has written"));
+                return refuted(
+                    read.stmt,
+                    format!("thread {thread} reads byte {byte} of shared memory, which nothing has written"),
+                );
             }
         }
         Ok(origins)

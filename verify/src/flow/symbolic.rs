@@ -52,7 +52,8 @@ impl<'k> Symbolic<'k> {
         Symbolic {
             kernel,
             symbols: vec![symbol("block"), symbol("thread")],
-            block_and_thread: [(0, kernel.blocks), (1, kernel.threads)].map(|(name, n)| Axis { name, extent: n.into() }),
+            block_and_thread: [(0, kernel.blocks), (1, kernel.threads)]
+                .map(|(name, n)| Axis { name, extent: n.into() }),
             values: vec![ANYTHING; kernel.vars.len()],
             facts: Vec::new(),
             obligations: Vec::new(),
@@ -60,7 +61,12 @@ impl<'k> Symbolic<'k> {
     }
 
     /// A new symbol within these bounds, unless they are too wide.
-    pub fn symbol(&mut self, (low, high): (i64, i64), label: Option<&str>, define: impl Fn(&Index) -> Condition) -> Value {
+    pub fn symbol(
+        &mut self,
+        (low, high): (i64, i64),
+        label: Option<&str>,
+        define: impl Fn(&Index) -> Condition,
+    ) -> Value {
         if low <= -LARGEST || high >= LARGEST {
             return Value::Within(low, high);
         }
@@ -69,7 +75,13 @@ impl<'k> Symbolic<'k> {
         Value::Exact(index)
     }
 
-    pub fn require(&mut self, stmt: &'k Stmt, goal: Condition, subject: (&'static str, &Index), complaint: &dyn Fn() -> String) {
+    pub fn require(
+        &mut self,
+        stmt: &'k Stmt,
+        goal: Condition,
+        subject: (&'static str, &Index),
+        complaint: &dyn Fn() -> String,
+    ) {
         let is_listed = |other: &Obligation| other.goal == goal && other.facts == self.facts;
         if !goal.follows_by_intervals(&self.facts) && !self.obligations.iter().any(is_listed) {
             let (facts, subject) = (self.facts.clone(), (subject.0, subject.1.clone()));
@@ -93,7 +105,9 @@ impl<'k> Symbolic<'k> {
             Expr::Warp => return Value::Exact(thread.floor_div(32)),
             Expr::Bool(holds) => return Value::Truth(if *holds { Condition::TRUE } else { Condition::TRUE.not() }),
             Expr::Var(var) => return self.values[var.0 as usize].clone(),
-            Expr::Element(array, _) => return self.symbol(self.values[array.0 as usize].range(), None, |_| Condition::Open),
+            Expr::Element(array, _) => {
+                return self.symbol(self.values[array.0 as usize].range(), None, |_| Condition::Open);
+            }
             _ if matches!(self.kernel.type_of(expr), Ty::F32 | Ty::Word) => return ANYTHING,
             _ => expr.operands().map(|operand| self.value(stmt, operand)).collect(),
         };
@@ -122,7 +136,8 @@ impl<'k> Symbolic<'k> {
             (Func::Min | Func::Max, _, [a, b]) if !is_truth => {
                 let range = (func.on_ints(a.range().0, b.range().0), func.on_ints(a.range().1, b.range().1));
                 let [small, large] = if *func == Func::Min { [a, b] } else { [b, a] }.map(Value::exact);
-                let takes_a = small.zip(large).map_or(Condition::Open, |(small, large)| Condition::at_most(&small, &large));
+                let takes_a =
+                    small.zip(large).map_or(Condition::Open, |(small, large)| Condition::at_most(&small, &large));
                 self.choice(range, takes_a, [a, b])
             }
             (Func::Select, _, [condition, a, b]) if !is_truth => {
@@ -135,7 +150,8 @@ impl<'k> Symbolic<'k> {
     /// The first value if `condition` holds, else the second.
     fn choice(&mut self, range: (i64, i64), condition: Condition, values: [&Value; 2]) -> Value {
         self.symbol(range, None, |chosen| {
-            let [first, second] = values.map(|value| value.exact().map_or(Condition::Open, |v| Condition::equal(chosen, &v)));
+            let [first, second] =
+                values.map(|value| value.exact().map_or(Condition::Open, |v| Condition::equal(chosen, &v)));
             Condition::All(vec![condition.clone(), first]).or(Condition::All(vec![condition.clone().not(), second]))
         })
     }

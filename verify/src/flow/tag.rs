@@ -10,7 +10,7 @@ use superopt_graph::index::{Atom, Axis, Index};
 use superopt_graph::thread::{Kernel, Stmt};
 
 /// Later kinds absorb earlier ones when values are combined.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Tag {
     /// Nothing says that the value depends on the axis.
     Free,
@@ -43,12 +43,14 @@ pub(super) struct Tags<'k> {
     bases: Vec<Index>,
     numbers: FxHashMap<Index, u32>,
     columns: FxHashMap<Index, Column>,
+    in_blocks: FxHashMap<(u32, u32), Tag>,
     clashes: Vec<Clash<'k>>,
 }
 
 impl<'k> Tags<'k> {
     pub fn new(kernel: &'k Kernel) -> Self {
-        Tags { kernel, bases: Vec::new(), numbers: FxHashMap::default(), columns: FxHashMap::default(), clashes: Vec::new() }
+        let (numbers, columns, in_blocks) = Default::default();
+        Tags { kernel, bases: Vec::new(), numbers, columns, in_blocks, clashes: Vec::new() }
     }
 
     fn of(&mut self, index: Index) -> Tag {
@@ -75,7 +77,9 @@ impl<'k> Tags<'k> {
         }
         let common = (!shared.mentions(thread)).then(|| self.of(shared.clone()));
         let column: Column = (0..thread.extent as i64)
-            .map(|at| common.unwrap_or_else(|| self.of(shared.with(thread, &at.into()))).plus(own.evaluate(&mut |_| at)))
+            .map(|at| {
+                common.unwrap_or_else(|| self.of(shared.with(thread, &at.into()))).plus(own.evaluate(&mut |_| at))
+            })
             .collect();
         self.columns.insert(varying, column.clone());
         column
@@ -94,6 +98,16 @@ impl<'k> Tags<'k> {
             }
             _ => Tag::Free,
         })
+    }
+
+    /// The tag in one block.
+    pub fn in_block(&mut self, tag: Tag, block: u32) -> Tag {
+        let Tag::At(base, offset) = tag else { return tag };
+        let known = self.in_blocks.get(&(base, block)).copied().unwrap_or_else(|| {
+            self.of(self.bases[base as usize].with(block_axis(self.kernel), &i64::from(block).into()))
+        });
+        self.in_blocks.insert((base, block), known);
+        known.plus(offset)
     }
 
     /// The tag of a value that `stmt` computes from values with these tags.
@@ -120,13 +134,19 @@ impl<'k> Tags<'k> {
             Some(var) => self.kernel.vars[var as usize].name.clone(),
             None => "block".into(),
         };
-        let part = |(atom, coefficient): &(Atom, i64)| match atom {
-            Atom::Axis(axis) => format!("{coefficient}·{}", name(axis)),
-            Atom::Div(inner, by) => format!("{coefficient}·(({}) / {by})", self.show(inner)),
-            Atom::Mod(inner, by) => format!("{coefficient}·(({}) % {by})", self.show(inner)),
-            Atom::Data(..) => unreachable!("thread programs hold no terms"),
+        let operand =
+            |inner: &Index| inner.as_axis().map_or_else(|| format!("({})", self.show(inner)), |axis| name(&axis));
+        let part = |(atom, coefficient): &(Atom, i64)| {
+            let atom = match atom {
+                Atom::Axis(axis) => name(axis),
+                Atom::Div(inner, by) => format!("({} / {by})", operand(inner)),
+                Atom::Mod(inner, by) => format!("({} % {by})", operand(inner)),
+                Atom::Data(..) => unreachable!("thread programs hold no terms"),
+            };
+            if *coefficient == 1 { atom } else { format!("{coefficient} * {atom}") }
         };
-        index.parts().iter().map(part).chain([index.constant().to_string()]).collect::<Vec<_>>().join(" + ")
+        let constant = (index.constant() != 0 || index.parts().is_empty()).then(|| index.constant().to_string());
+        index.parts().iter().map(part).chain(constant).collect::<Vec<_>>().join(" + ")
     }
 
     /// What to say of a clash along `axis` that reaches `stmt`.
@@ -137,15 +157,21 @@ impl<'k> Tags<'k> {
             _ => unreachable!("only coordinates clash"),
         });
         let (first, second) = (self.show(&a), self.show(&b));
-        let origin = if std::ptr::eq(origin, stmt) { String::new() } else { format!(" at {}, and get here", describe(self.kernel, origin)) };
+        let origin = if std::ptr::eq(origin, stmt) {
+            String::new()
+        } else {
+            format!(" at {}, and get here", describe(self.kernel, origin))
+        };
         // Two forms of one function would differ nowhere.
         let (block, difference) = (block_axis(self.kernel), a - b);
-        let differs = (0..block.extent.min(1 << 12) as i64).flat_map(|at| [0, 1, 2].map(|step| (at, step))).any(|(at, step)| {
-            difference.evaluate(&mut |atom| if *atom == Atom::Axis(block) { at } else { step }) != 0
-        });
+        let differs = (0..block.extent.min(1 << 12) as i64)
+            .flat_map(|at| [0, 1, 2].map(|step| (at, step)))
+            .any(|(at, step)| difference.evaluate(&mut |atom| if *atom == Atom::Axis(block) { at } else { step }) != 0);
         let cause = match tags[0] == tags[1] {
             true => format!("elements with {axis} = {first} from different iterations meet in thread {thread}{origin}"),
-            false => format!("an element with {axis} = {first} and one with {axis} = {second} meet in thread {thread}{origin}"),
+            false => format!(
+                "an element with {axis} = {first} and one with {axis} = {second} meet in thread {thread}{origin}"
+            ),
         };
         Failure { is_refuted: differs || tags[0] == tags[1], cause, stmt: Some(stmt) }
     }

@@ -10,7 +10,7 @@ use super::sources::{Chunks, Flows, Origin, Sighting};
 use super::tag::{Column, Tag, Tags};
 use super::verdict::{Checked, Failure};
 use super::walk::Counter;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
 use superopt_graph::index::Axis;
 use superopt_graph::thread::{Address, Kernel, Space, Stmt};
@@ -38,6 +38,8 @@ struct Follower<'a, 'k> {
     /// The cells that this round has read, and whether one of them has changed since.
     was_read: Vec<bool>,
     is_stale: bool,
+    /// The pairs of tags, with their ranks, that this round has compared in every cluster of a class.
+    agreed: FxHashSet<(u32, [u32; 2], [Tag; 2])>,
     failure: Option<Failure<'k>>,
 }
 
@@ -69,8 +71,10 @@ pub(super) fn check<'k>(kernel: &'k Kernel, flows: &Flows<'k>) -> Checked<'k> {
             origins.insert(site, found.collect::<Checked<Vec<_>>>()?);
         }
     }
-    let paths = Paths { moves: &moves, flows, by_site: transfers.clone().map(|step| (step.site, step)).collect(), origins };
-    let is_unexplained = |step: &&Move| matches!(&step.action, Action::Product { sum, .. } if moves.cells[sum[0]].total.is_none());
+    let paths =
+        Paths { moves: &moves, flows, by_site: transfers.clone().map(|step| (step.site, step)).collect(), origins };
+    let is_unexplained =
+        |step: &&Move| matches!(&step.action, Action::Product { sum, .. } if moves.cells[sum[0]].total.is_none());
     let mut outcome = transfers.clone().find(is_unexplained).map(|step| Failure {
         is_refuted: false,
         cause: "no note says which axis the product contracts".into(),
@@ -78,11 +82,13 @@ pub(super) fn check<'k>(kernel: &'k Kernel, flows: &Flows<'k>) -> Checked<'k> {
     });
     let mut tags = Tags::new(kernel);
     for axis in axes.into_iter().filter(|axis| axis.extent > 1) {
-        let (cells, was_read) = (vec![None; moves.cells.len()], Vec::new());
-        let mut follower = Follower { paths: &paths, tags: &mut tags, axis, cells, was_read, is_stale: true, failure: None };
+        let (cells, was_read, agreed) = (vec![None; moves.cells.len()], Vec::new(), FxHashSet::default());
+        let mut follower =
+            Follower { paths: &paths, tags: &mut tags, axis, cells, was_read, is_stale: true, agreed, failure: None };
         follower.cells[PADDING] = Some(vec![Tag::Padding; kernel.threads as usize].into());
         while std::mem::take(&mut follower.is_stale) {
             (follower.was_read, follower.failure) = (vec![false; moves.cells.len()], None);
+            follower.agreed.clear();
             moves.moves.iter().for_each(|step| follower.follow(step));
         }
         match follower.failure {
@@ -112,7 +118,11 @@ impl<'a, 'k> Follower<'a, 'k> {
     }
 
     fn join(&mut self, a: &Column, b: &Column, stmt: &'k Stmt) -> Column {
-        if a == b { a.clone() } else { (0..a.len()).map(|thread| self.tags.join(a[thread], b[thread], stmt, thread)).collect() }
+        if a == b {
+            a.clone()
+        } else {
+            (0..a.len()).map(|thread| self.tags.join(a[thread], b[thread], stmt, thread)).collect()
+        }
     }
 
     fn write(&mut self, step: &Move<'k>, cell: Cell, mut new: Column) {
@@ -166,7 +176,11 @@ impl<'a, 'k> Follower<'a, 'k> {
             (Action::Compute { into, from, mask }, _) => {
                 let columns = self.read_all(from).into_iter().flatten();
                 let Some(all) = columns.reduce(|a, b| self.join(&a, &b, step.stmt)) else { return };
-                self.write(step, *into, if *mask == 0 { all } else { (0..threads).map(|thread| all[thread ^ mask]).collect() });
+                self.write(
+                    step,
+                    *into,
+                    if *mask == 0 { all } else { (0..threads).map(|thread| all[thread ^ mask]).collect() },
+                );
             }
             (Action::Product { sum, left, right }, _) => self.multiply(step, sum, [left, right]),
             (Action::Transfer(cells), Stmt::Load { from: Address { space: Space::Global(_), .. }, .. }) => {
@@ -177,28 +191,33 @@ impl<'a, 'k> Follower<'a, 'k> {
             }
             (Action::Transfer(cells), Stmt::Store { .. }) => {
                 let Some(claim) = self.claim(step) else { return };
-                for (at, column) in self.read_all(cells).into_iter().enumerate().filter_map(|(at, column)| Some((at, column?))) {
+                for (at, column) in
+                    self.read_all(cells).into_iter().enumerate().filter_map(|(at, column)| Some((at, column?)))
+                {
                     for thread in (0..threads).filter(|&thread| step.context.threads[thread]) {
                         let tag = self.tags.join(column[thread], claim.at(thread, at * grain), step.stmt, thread);
                         self.forbid_clash(tag, step.stmt);
                     }
                 }
             }
-            (Action::Transfer(cells), Stmt::Load { .. } | Stmt::TmaStore { .. }) if step.meant.is_some() => self.confirm(step, cells),
+            (Action::Transfer(cells), Stmt::Load { .. } | Stmt::TmaStore { .. }) if step.meant.is_some() => {
+                self.confirm(step, cells)
+            }
             (Action::Transfer(cells), Stmt::Load { .. } | Stmt::LoadMatrix { .. }) => self.receive(step, cells),
             _ => {}
         }
     }
 
-    /// The tag of each grain that a read sees, or `None` if all are free.
-    fn arriving(&mut self, sighting: &Sighting, origins: &[Option<Origin>]) -> Option<Vec<Tag>> {
+    /// The tag of each grain that a read sees, or `None` if all are free. A peer's are functions of its own number.
+    fn arriving(&mut self, sighting: &Sighting, origins: &[Option<Origin>], from_peers: bool) -> Option<Vec<Tag>> {
         let (paths, grain) = (self.paths, self.grain());
         let reader = &paths.flows.footprints[sighting.read as usize];
         let mut tags = None;
         for (number, (write, counters)) in sighting.writes.iter().enumerate() {
             let write = &paths.flows.footprints[*write as usize];
-            // Another block's coordinates are functions of its own number.
-            let Some(step) = paths.by_site.get(&write.site).filter(|_| write.rank == reader.rank) else { continue };
+            let Some(step) = paths.by_site.get(&write.site).filter(|_| from_peers || write.rank == reader.rank) else {
+                continue;
+            };
             let Action::Transfer(cells) = &step.action else { continue };
             let (columns, claim) = (self.read_all(cells), if cells.is_empty() { self.claim(step) } else { None });
             if claim.is_none() && columns.iter().all(Option::is_none) {
@@ -206,7 +225,9 @@ impl<'a, 'k> Follower<'a, 'k> {
             }
             let mut pin = Pin::new([counters, &sighting.counters]);
             for (tag, origin) in tags.get_or_insert_with(|| vec![Tag::Free; origins.len()]).iter_mut().zip(origins) {
-                let Some(Origin { run, byte, .. }) = origin.filter(|origin| usize::from(origin.write) == number) else { continue };
+                let Some(Origin { run, byte, .. }) = origin.filter(|origin| usize::from(origin.write) == number) else {
+                    continue;
+                };
                 let (thread, byte) = position(write, run.into(), byte.into(), false);
                 let held = || columns[byte / grain].as_ref().map_or(Tag::Free, |column| column[thread]);
                 *tag = pin.apply(self.tags, claim.as_ref().map_or_else(held, |claim| claim.at(thread, byte)));
@@ -222,24 +243,55 @@ impl<'a, 'k> Follower<'a, 'k> {
         let (mut clash, mut is_tagged) = (None, true);
         for (sighting, origins) in &paths.origins[&step.site] {
             let read = &paths.flows.footprints[sighting.read as usize];
-            let Some(tags) = self.arriving(sighting, origins) else {
+            let Some(tags) = self.arriving(sighting, origins, true) else {
                 is_tagged = false;
                 continue;
             };
-            let mut pin = Pin::new([&sighting.counters, &[]]);
-            for (at, tag) in tags.into_iter().enumerate().filter(|(at, _)| origins[*at].is_some()) {
-                let (thread, byte) = position(read, at * grain / read.run_bytes as usize, at * grain % read.run_bytes as usize, false);
+            let (mut pin, classes) = (Pin::new([&sighting.counters, &[]]), &paths.flows.seen[*sighting]);
+            for (at, tag, origin) in tags.into_iter().enumerate().filter_map(|(at, tag)| Some((at, tag, origins[at]?)))
+            {
+                let (thread, byte) =
+                    position(read, at * grain / read.run_bytes as usize, at * grain % read.run_bytes as usize, false);
                 let meant = pin.apply(self.tags, claim.at(thread, byte));
                 is_tagged &= tag != Tag::Free;
-                if let met @ Tag::Clash(_) = self.tags.join(tag, meant, step.stmt, thread) {
-                    clash.get_or_insert(met);
+                let ranks =
+                    [paths.flows.footprints[sighting.writes[usize::from(origin.write)].0 as usize].rank, read.rank];
+                match (tag, meant) {
+                    (Tag::At(_, offset), Tag::At(..)) if clash.is_none() && (tag != meant || ranks[0] != ranks[1]) => {
+                        let pair = [tag, meant].map(|tag| tag.plus(-offset));
+                        let new = classes.iter().filter(|&&class| self.agreed.insert((class, ranks, pair)));
+                        let clusters: Vec<u32> =
+                            new.flat_map(|&class| &paths.flows.classes[class as usize]).copied().collect();
+                        clash = self.differ_in(&clusters, ranks, [tag, meant], step.stmt, thread);
+                    }
+                    (Tag::Clash(_), _) => clash = Some(tag),
+                    _ => {}
                 }
             }
         }
         clash.into_iter().for_each(|clash| self.forbid_clash(clash, step.stmt));
-        for (at, &cell) in cells.iter().enumerate().filter(|(at, cell)| is_tagged && (*at == 0 || cells[at - 1] != **cell)) {
+        for (at, &cell) in
+            cells.iter().enumerate().filter(|(at, cell)| is_tagged && (*at == 0 || cells[at - 1] != **cell))
+        {
             self.write(step, cell, (0..self.threads()).map(|thread| claim.at(thread, at * grain)).collect());
         }
+    }
+
+    /// A clash, if the tags of the blocks of these ranks differ in one of the clusters. An address that depends on the
+    /// block's number leads to a sighting that is only true of some blocks.
+    fn differ_in(
+        &mut self,
+        clusters: &[u32],
+        ranks: [u32; 2],
+        tags: [Tag; 2],
+        stmt: &'k Stmt,
+        thread: usize,
+    ) -> Option<Tag> {
+        clusters.iter().find_map(|cluster| {
+            let [a, b] =
+                [0, 1].map(|at| self.tags.in_block(tags[at], cluster * self.paths.moves.kernel.cluster + ranks[at]));
+            (a != b).then(|| self.tags.clash([a, b], stmt, thread))
+        })
     }
 
     /// Visits each grain that a read without a note sees, as the footprint, a run, a byte of that, and the tag.
@@ -247,10 +299,15 @@ impl<'a, 'k> Follower<'a, 'k> {
         let (paths, grain) = (self.paths, self.grain());
         for (sighting, origins) in &paths.origins[&site] {
             let read = &paths.flows.footprints[sighting.read as usize];
-            let (tags, grains) = (self.arriving(sighting, origins), read.run_bytes as usize / grain);
+            let (tags, grains) = (self.arriving(sighting, origins, false), read.run_bytes as usize / grain);
             for run in (0..read.runs.len()).filter(|&run| read.runs[run].is_some()) {
                 for at in 0..grains {
-                    visit(self.tags, read, (run, at * grain), tags.as_ref().map_or(Tag::Free, |tags| tags[run * grains + at]));
+                    visit(
+                        self.tags,
+                        read,
+                        (run, at * grain),
+                        tags.as_ref().map_or(Tag::Free, |tags| tags[run * grains + at]),
+                    );
                 }
             }
         }
@@ -281,7 +338,9 @@ impl<'a, 'k> Follower<'a, 'k> {
             let element = &mut seen[read.warp as usize / warps][run / 16 * 8 + line][run / 8 % 2 * 8 + k];
             agree(tags, element, tag, step.stmt, read.thread(run));
         });
-        let finish = |lines: Vec<[Option<Tag>; DEPTH]>| lines.into_iter().map(|line| line.map(|tag| tag.unwrap_or(Tag::Padding))).collect();
+        let finish = |lines: Vec<[Option<Tag>; DEPTH]>| {
+            lines.into_iter().map(|line| line.map(|tag| tag.unwrap_or(Tag::Padding))).collect()
+        };
         seen.into_iter().map(finish).collect()
     }
 
@@ -304,7 +363,8 @@ impl<'a, 'k> Follower<'a, 'k> {
         let (stmt, threads) = (step.stmt, self.threads());
         let is_contracted = self.paths.moves.cells[sum[0]].total == Some(self.axis);
         let columns = operands.map(|cells| self.read_all(cells));
-        let shared = [(0, 16), (1, 2 * sum.len())].map(|(at, lines)| operands[at].is_empty().then(|| self.shared_operand(step, at as u8, lines)));
+        let shared = [(0, 16), (1, 2 * sum.len())]
+            .map(|(at, lines)| operands[at].is_empty().then(|| self.shared_operand(step, at as u8, lines)));
         let mut results = vec![vec![Tag::Free; threads]; sum.len()];
         for warp in (0..threads / LANES).filter(|warp| step.context.threads[warp * LANES]) {
             let first = warp * LANES;
@@ -318,7 +378,8 @@ impl<'a, 'k> Follower<'a, 'k> {
             }
             let [rows, columns] = [left, right].map(|lines| {
                 let whole = |(line, tags): (usize, &[Tag; DEPTH])| {
-                    let tag = tags.iter().fold(Tag::Free, |all, &tag| self.tags.join(all, tag, stmt, first + line % 8 * 4));
+                    let tag =
+                        tags.iter().fold(Tag::Free, |all, &tag| self.tags.join(all, tag, stmt, first + line % 8 * 4));
                     self.forbid_clash(tag, stmt);
                     if tag == Tag::Padding { Tag::Free } else { tag }
                 };
@@ -326,12 +387,14 @@ impl<'a, 'k> Follower<'a, 'k> {
             });
             for (register, result) in results.iter_mut().enumerate() {
                 for lane in 0..LANES {
-                    let (row, column) = (register / 2 % 2 * 8 + lane / 4, register / 4 * 8 + lane % 4 * 2 + register % 2);
+                    let (row, column) =
+                        (register / 2 % 2 * 8 + lane / 4, register / 4 * 8 + lane % 4 * 2 + register % 2);
                     result[first + lane] = self.tags.join(rows[row], columns[column], stmt, first + lane);
                 }
             }
         }
-        for (&cell, result) in sum.iter().zip(results).filter(|(_, result)| result.iter().any(|tag| *tag != Tag::Free)) {
+        for (&cell, result) in sum.iter().zip(results).filter(|(_, result)| result.iter().any(|tag| *tag != Tag::Free))
+        {
             self.write(step, cell, result.into());
         }
     }
@@ -348,7 +411,8 @@ impl<'a, 'k> Follower<'a, 'k> {
                 let (thread, axis) = (first_thread + line % 8 * 4 + k % 8 / 2, self.axis);
                 all = self.tags.join(all, tag, stmt, thread);
                 if tag == Tag::Free {
-                    let cause = || format!("an operand of thread {thread} has no coordinate along the contracted axis {axis}");
+                    let cause =
+                        || format!("an operand of thread {thread} has no coordinate along the contracted axis {axis}");
                     self.fail(|_| Failure { is_refuted: false, cause: cause(), stmt: Some(stmt) });
                 }
             }

@@ -9,6 +9,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use std::rc::Rc;
 use superopt_graph::thread::{Expr, Kernel, Space, Stmt, WgmmaLeft};
 
+const MOST_BLOCKS: u32 = 1 << 24;
+
 pub(super) struct Event<'k> {
     pub stmt: &'k Stmt,
     pub lanes: u32,
@@ -29,7 +31,10 @@ fn operands(stmt: &Stmt) -> Option<Vec<&Expr>> {
             Space::Shared => vec![&address.offset],
             Space::Peer(rank) => vec![&address.offset, rank],
         },
-        LoadMatrix { row: at, .. } | StoreMatrix { row: at, .. } | CopyAsync { to: at, .. } | TmaStore { from: at, .. } => vec![at],
+        LoadMatrix { row: at, .. }
+        | StoreMatrix { row: at, .. }
+        | CopyAsync { to: at, .. }
+        | TmaStore { from: at, .. } => vec![at],
         Wgmma { left: WgmmaLeft::Shared(left), right, .. } => vec![&right.address, &left.address],
         Wgmma { right, .. } => vec![&right.address],
         TmaLoad { to, barrier, .. } => vec![to, barrier],
@@ -50,30 +55,46 @@ pub(super) struct Tracer<'k> {
 
 impl<'k> Tracer<'k> {
     pub fn new(kernel: &'k Kernel) -> Checked<'k, Self> {
-        Ok(Tracer { kernel, nodes: slice(kernel, &operands)?, walker: Walker::new(kernel), footprints: Footprints::default() })
+        Ok(Tracer {
+            kernel,
+            nodes: slice(kernel, &operands)?,
+            walker: Walker::new(kernel),
+            footprints: Footprints::default(),
+        })
     }
 
-    /// One cluster for each distinct set of traces.
+    /// The clusters, in classes that have the same traces.
     ///
     /// Two clusters have the same traces if they agree on every operand that is computed from the block's number. Only
     /// differences between the values of a striding counter matter, since nothing but their equality is used.
-    pub fn distinct_clusters(&mut self) -> Checked<'k, Vec<u32>> {
+    pub fn classes(&mut self) -> Checked<'k, Vec<Vec<u32>>> {
         let kernel = self.kernel;
-        let varying: FxHashSet<*const Stmt> = depending_on_block(kernel, &self.nodes).into_iter().map(std::ptr::from_ref).collect();
-        if varying.is_empty() {
-            return Ok(vec![0]);
+        if kernel.blocks > MOST_BLOCKS {
+            return unknown(None, format!("the grid has more than {MOST_BLOCKS} blocks"));
         }
-        let wanted = |stmt: &'k Stmt| operands(stmt).or_else(|| control_operands(stmt)).filter(|_| varying.contains(&std::ptr::from_ref(stmt)));
+        let varying: FxHashSet<*const Stmt> =
+            depending_on_block(kernel, &self.nodes).into_iter().map(std::ptr::from_ref).collect();
+        if varying.is_empty() {
+            return Ok(vec![(0..kernel.blocks / kernel.cluster).collect()]);
+        }
+        let wanted = |stmt: &'k Stmt| {
+            operands(stmt).or_else(|| control_operands(stmt)).filter(|_| varying.contains(&std::ptr::from_ref(stmt)))
+        };
         let nodes = slice(kernel, &wanted)?;
-        let (mut signatures, mut distinct) = (FxHashSet::default(), Vec::new());
+        let mut classes: FxHashMap<Vec<i64>, Vec<u32>> = FxHashMap::default();
         for cluster in 0..kernel.blocks / kernel.cluster {
             let mut signature: Vec<i64> = Vec::new();
             for block in cluster * kernel.cluster..(cluster + 1) * kernel.cluster {
                 let mut origins = FxHashMap::default();
                 self.walker.run(&nodes, block, &mut |walker, node, values| {
                     match (node.stmt, values) {
-                        (Stmt::If { .. }, _) => signature.push((values[0].lanes_where(|v| v != 0) & walker.active).into()),
-                        (Stmt::For { var, step: step @ 2.., unroll: false, .. }, [Lanes::Same(from), Lanes::Same(to)]) => {
+                        (Stmt::If { .. }, _) => {
+                            signature.push((values[0].lanes_where(|v| v != 0) & walker.active).into())
+                        }
+                        (
+                            Stmt::For { var, step: step @ 2.., unroll: false, .. },
+                            [Lanes::Same(from), Lanes::Same(to)],
+                        ) => {
                             let turns = (to.saturating_sub(*from).max(0) as u64).div_ceil((*step).into());
                             signature.extend([0, turns as i64, from - *origins.entry(*var).or_insert(*from)]);
                         }
@@ -85,9 +106,11 @@ impl<'k> Tracer<'k> {
                     Ok(())
                 })?;
             }
-            distinct.extend(signatures.insert(signature).then_some(cluster));
+            classes.entry(signature).or_default().push(cluster);
         }
-        Ok(distinct)
+        let mut classes: Vec<Vec<u32>> = classes.into_values().collect();
+        classes.sort_unstable();
+        Ok(classes)
     }
 
     /// The events of each warp of each of the cluster's blocks.
@@ -137,7 +160,8 @@ fn event<'k>(
         let peer = values.get(1).filter(|_| matches!(stmt, Load { .. } | Store { .. }));
         footprints.find(kernel, walker, Request { stmt, operand, shape, effect, address: &values[at], peer }).map(Some)
     };
-    let mut event = Event { stmt, lanes, is_noted: node.note.is_some(), footprints: [None; 2], barrier: 0, parity: 0, counters };
+    let mut event =
+        Event { stmt, lanes, is_noted: node.note.is_some(), footprints: [None; 2], barrier: 0, parity: 0, counters };
     event.footprints[0] = match stmt {
         Load { bytes, .. } => find(0, Shape::PerLane { bytes: *bytes }, Effect::Read, 0)?,
         Store { bytes, .. } => find(0, Shape::PerLane { bytes: *bytes }, Effect::Write, 0)?,

@@ -107,7 +107,9 @@ pub(super) fn describe(kernel: &Kernel, stmt: &Stmt) -> String {
         Stmt::TmaLoad { map, .. } | Stmt::TmaStore { map, .. } => {
             format!(" of {}", buffer(kernel.maps[*map as usize].buffer))
         }
-        Stmt::LoadMatrix { into: registers, .. } | Stmt::StoreMatrix { from: registers, .. } | Stmt::Set(registers, _) => {
+        Stmt::LoadMatrix { into: registers, .. }
+        | Stmt::StoreMatrix { from: registers, .. }
+        | Stmt::Set(registers, _) => {
             format!(" of {}", named(registers.array))
         }
         Stmt::Let(var, _) | Stmt::Assign(var, _) | Stmt::For { var, .. } => format!(" {}", named(*var)),

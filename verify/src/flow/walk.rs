@@ -73,19 +73,25 @@ impl<'k> Walker<'k> {
                 return unknown(None, format!("the grid runs more than {MOST_STEPS} statements that matter here"));
             }
             if node.is_wanted {
-                let values = node.operands.iter().map(|code| self.value(node.stmt, code)).collect::<Checked<Vec<_>>>()?;
+                let values =
+                    node.operands.iter().map(|code| self.value(node.stmt, code)).collect::<Checked<Vec<_>>>()?;
                 visit(self, node, &values)?;
             }
             match node.stmt {
-                Stmt::Let(var, _) => self.slots[var.0 as usize] = (self.value(node.stmt, &node.operands[0])?, self.active),
+                Stmt::Let(var, _) => {
+                    self.slots[var.0 as usize] = (self.value(node.stmt, &node.operands[0])?, self.active)
+                }
                 Stmt::Assign(var, _) => {
                     let value = self.value(node.stmt, &node.operands[0])?;
                     let (old, declared) = &mut self.slots[var.0 as usize];
                     *old = if *declared == self.active { value } else { value.blend(self.active, old) };
                 }
                 Stmt::If { .. } => {
-                    let (outer, holds) = (self.active, self.value(node.stmt, &node.operands[0])?.lanes_where(|v| v != 0));
-                    for (body, lanes) in node.bodies.iter().zip([outer & holds, outer & !holds]).filter(|(_, l)| *l != 0) {
+                    let (outer, holds) =
+                        (self.active, self.value(node.stmt, &node.operands[0])?.lanes_where(|v| v != 0));
+                    for (body, lanes) in
+                        node.bodies.iter().zip([outer & holds, outer & !holds]).filter(|(_, l)| *l != 0)
+                    {
                         self.active = lanes;
                         self.body(body, visit)?;
                     }
@@ -100,7 +106,12 @@ impl<'k> Walker<'k> {
         Ok(())
     }
 
-    fn repeat(&mut self, node: &Node<'k>, (var, step, unroll): (VarId, u32, bool), visit: Visit<'k, '_>) -> Checked<'k> {
+    fn repeat(
+        &mut self,
+        node: &Node<'k>,
+        (var, step, unroll): (VarId, u32, bool),
+        visit: Visit<'k, '_>,
+    ) -> Checked<'k> {
         let (outer, copy, depth) = (self.active, self.copy, self.counters.len());
         let mut counter = self.value(node.stmt, &node.operands[0])?;
         loop {
@@ -160,7 +171,9 @@ impl<'k> Walker<'k> {
 
     #[inline]
     fn forbid(&self, stmt: &'k Stmt, lanes: u32, cause: &str) -> Checked<'k> {
-        each_lane(lanes & self.active).next().map_or(Ok(()), |lane| refuted(stmt, format!("{cause} in {}", self.place(lane))))
+        each_lane(lanes & self.active)
+            .next()
+            .map_or(Ok(()), |lane| refuted(stmt, format!("{cause} in {}", self.place(lane))))
     }
 }
 

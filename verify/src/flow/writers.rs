@@ -63,7 +63,10 @@ pub(super) fn check<'k>(kernel: &'k Kernel, sizes: &[u64]) -> Checked<'k> {
                 let name = &kernel.buffers[buffer as usize].name;
                 let element = node.note.map(|note| format!(" (element {})", offset / i64::from(note.bytes)));
                 let place = walker.place(lane);
-                refuted(node.stmt, format!("byte {offset}{} of `{name}` {complaint}, in {place}", element.unwrap_or_default()))
+                refuted(
+                    node.stmt,
+                    format!("byte {offset}{} of `{name}` {complaint}, in {place}", element.unwrap_or_default()),
+                )
             })
         })?;
     }
@@ -109,12 +112,17 @@ impl Coverage {
             let first = corner[0].at(lane);
             let columns = (first + i64::from(map.box_extents[0])).min(map.extents[0] as i64) - first;
             for mut row in 0..rows {
-                let start = (1..corner.len()).try_fold(map.offset_bytes as i64 + first * i64::from(map.element_bytes), |sum, axis| {
-                    let at = corner[axis].at(lane) + i64::from(row % map.box_extents[axis]);
-                    row /= map.box_extents[axis];
-                    (at < map.extents[axis] as i64).then(|| sum.saturating_add(at.saturating_mul(map.stride_bytes[axis] as i64)))
-                });
-                let run = start.map_or(0..0, |start| start..start.saturating_add(columns * i64::from(map.element_bytes)));
+                let start = (1..corner.len()).try_fold(
+                    map.offset_bytes as i64 + first * i64::from(map.element_bytes),
+                    |sum, axis| {
+                        let at = corner[axis].at(lane) + i64::from(row % map.box_extents[axis]);
+                        row /= map.box_extents[axis];
+                        (at < map.extents[axis] as i64)
+                            .then(|| sum.saturating_add(at.saturating_mul(map.stride_bytes[axis] as i64)))
+                    },
+                );
+                let run =
+                    start.map_or(0..0, |start| start..start.saturating_add(columns * i64::from(map.element_bytes)));
                 self.mark(run).map_err(|(offset, complaint)| (lane, offset, complaint))?;
             }
         }

@@ -1,0 +1,239 @@
+//! The differential fuzzer: kernels of random graphs against the f64 interpreter.
+
+use crate::Outcome;
+use crate::instances::{ARCHES, describe, families, instances, small_target, survive};
+use crate::shrink::shrink;
+use rayon::prelude::*;
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use superopt_codegen::generate::generate;
+use superopt_codegen::{emulator, naive::naive};
+use superopt_graph::array::Array;
+use superopt_graph::launch::Plan;
+use superopt_graph::target::Arch;
+use superopt_graph::testing::Case;
+use superopt_graph::{Graph, Numerics};
+use superopt_runtime::{Compiler, Device, Loaded};
+use superopt_search::Settings;
+use superopt_verify::{Verdict, data_flow};
+
+/// Every this many seeds, one keeps all roundings.
+const STRICT_EVERY: u64 = 8;
+/// A smaller graph has other families, so more of them are tried in the search for the same problem.
+const SAMPLES_WHILE_SHRINKING: usize = 8;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Graph files to try instead of random graphs
+    files: Vec<PathBuf>,
+    /// How many random graphs
+    #[arg(long, default_value_t = 100)]
+    graphs: u64,
+    /// The seed of the first graph; each further one takes the next
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Random instances for each graph and target, besides the cost model's winner
+    #[arg(long, default_value_t = 3)]
+    samples: usize,
+    /// Run the kernels on the first GPU instead of in the emulator
+    #[arg(long)]
+    gpu: bool,
+    /// Where graphs that fail are written, after shrinking
+    #[arg(long, short, default_value = "out/fuzz")]
+    out: PathBuf,
+    /// Write graphs that fail as they are
+    #[arg(long)]
+    no_shrink: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Panic,
+    /// The search dropped a variant whose derivation did not replay.
+    Derivation,
+    /// The emulator, the compiler or the GPU refused the kernels.
+    Fault,
+    WrongResult,
+    Refuted,
+}
+
+#[derive(Debug)]
+struct Problem {
+    kind: Kind,
+    arch: Arch,
+    text: String,
+}
+
+#[derive(Default)]
+struct Tally {
+    graphs: u64,
+    plans: u64,
+    too_large: u64,
+    /// Plans that ran right, but whose data flow was left undecided.
+    undecided: Vec<String>,
+    families: BTreeSet<String>,
+    problems: Vec<Problem>,
+}
+
+type Runner<'a> = &'a (dyn Fn(&Plan, &[Array]) -> Result<Vec<Array>, String> + Sync);
+
+fn emulate(plan: &Plan, inputs: &[Array]) -> Result<Vec<Array>, String> {
+    emulator::run(plan, inputs).map_err(|fault| fault.to_string())
+}
+
+impl Tally {
+    fn merge(mut self, other: Tally) -> Tally {
+        self.graphs += other.graphs;
+        self.plans += other.plans;
+        self.too_large += other.too_large;
+        self.undecided.extend(other.undecided);
+        self.families.extend(other.families);
+        self.problems.extend(other.problems);
+        self
+    }
+
+    fn try_on(&mut self, arch: Arch, case: &Case, (seed, samples): (u64, usize), run: Runner) {
+        let numerics = if seed % STRICT_EVERY == STRICT_EVERY - 1 { Numerics::Strict } else { Numerics::Stable };
+        let settings = Settings { seed, numerics, ..Settings::new(small_target(arch)) };
+        let mut report = |kind, text| self.problems.push(Problem { kind, arch, text });
+        let (winner, samples) = match survive(|| instances(&case.graph, &settings, samples)) {
+            Ok(found) => found,
+            Err(text) => return report(Kind::Panic, text),
+        };
+        winner.search.faults.iter().for_each(|fault| report(Kind::Derivation, fault.clone()));
+        for recipe in samples.iter().chain([&winner.recipe]) {
+            let tried = survive(|| {
+                let Ok(plan) = generate(recipe, &settings.target) else { return Ok(None) };
+                let verdict = data_flow(&plan);
+                let outputs = run(&plan, &case.inputs).map_err(|fault| (Kind::Fault, fault))?;
+                case.check(&outputs).map_err(|error| (Kind::WrongResult, error))?;
+                if let Verdict::Refuted(finding) = verdict {
+                    Err((Kind::Refuted, finding.to_string()))
+                } else {
+                    Ok(Some(verdict))
+                }
+            });
+            match tried.unwrap_or_else(|text| Err((Kind::Panic, text))) {
+                Ok(None) => {
+                    self.too_large += 1;
+                    continue;
+                }
+                Ok(Some(Verdict::Unknown(finding))) => {
+                    self.undecided.push(format!("{} on {arch}: {finding}", case.graph.name))
+                }
+                Ok(_) => {}
+                Err((kind, text)) => report(kind, format!("{text}\n  {}", describe(recipe).join("\n  "))),
+            }
+            self.plans += 1;
+            self.families.extend(families(recipe));
+        }
+    }
+}
+
+fn try_case(case: &Case, arches: &[Arch], draw: (u64, usize), run: Runner) -> Tally {
+    let mut tally = Tally { graphs: 1, ..Tally::default() };
+    arches.iter().for_each(|&arch| tally.try_on(arch, case, draw, run));
+    tally
+}
+
+/// The smallest graph found that has the same kind of problem, and that problem.
+fn smallest(graph: &Graph, seed: u64, problem: &Problem, run: Runner) -> Option<(Graph, Problem)> {
+    shrink(graph, |graph| {
+        let case = Case::sampled(graph.clone(), seed);
+        // Where even the plain kernels miss the tolerance, the graph is ill-conditioned and shows no bug.
+        let plain = || naive(&superopt_graph::lower(graph, Numerics::Stable), problem.arch, false);
+        let is_fair = || emulate(&plain(), &case.inputs).is_ok_and(|outputs| case.check(&outputs).is_ok());
+        let found = try_case(&case, &[problem.arch], (seed, SAMPLES_WHILE_SHRINKING), run).problems;
+        found.into_iter().find(|found| found.kind == problem.kind && (found.kind != Kind::WrongResult || is_fair()))
+    })
+}
+
+pub fn run(options: &Options) -> Outcome {
+    let (mut arches, mut compiler) = (ARCHES.to_vec(), None);
+    if options.gpu {
+        let device = Device::open(0)?;
+        arches.retain(|&arch| device.target(arch).is_ok());
+        compiler = Some(Compiler::new(&device.chip())?);
+    }
+    // A kernel that faults leaves the GPU's context unusable.
+    let is_lost = AtomicBool::new(false);
+    let run = |plan: &Plan, inputs: &[Array]| {
+        let Some(compiler) = &compiler else { return emulate(plan, inputs) };
+        let compiled = compiler.compile(plan).map_err(|error| error.to_string())?;
+        Loaded::new(compiled, 0).and_then(|loaded| loaded.run(inputs)).map_err(|error| {
+            is_lost.store(true, Ordering::Relaxed);
+            error.to_string()
+        })
+    };
+    let files = options.files.iter().map(|path| superopt_graph::load(path)).collect::<Result<Vec<Graph>, _>>()?;
+    let count = if files.is_empty() { options.graphs } else { files.len() as u64 };
+    std::fs::create_dir_all(&options.out)
+        .map_err(|error| format!("cannot create {}: {error}", options.out.display()))?;
+    let try_number = |number: u64| {
+        let file = files.get(number as usize);
+        let seed = options.seed.wrapping_add(if file.is_some() { 0 } else { number });
+        let case = file.map_or_else(|| Case::random(seed), |graph| Case::sampled(graph.clone(), seed));
+        let tally = try_case(&case, &arches, (seed, options.samples), &run);
+        tally.undecided.iter().take(1).for_each(|doubt| println!("undecided: {doubt}"));
+        if let Some(problem) = tally.problems.first() {
+            println!("{} on {}: {:?}: {}", case.graph.name, problem.arch, problem.kind, problem.text);
+            let shrinks = !options.no_shrink && !is_lost.load(Ordering::Relaxed);
+            let smaller = shrinks.then(|| smallest(&case.graph, seed, problem, &run)).flatten();
+            let (graph, problem) = smaller.as_ref().map_or((&case.graph, problem), |(graph, problem)| (graph, problem));
+            let path = options.out.join(format!("seed_{seed}_{number}.json"));
+            std::fs::write(&path, graph.to_json())
+                .map_err(|error| format!("cannot write {}: {error}", path.display()))?;
+            let repeat = format!("fuzz {} --seed {seed} --samples {SAMPLES_WHILE_SHRINKING}", path.display());
+            println!("{} nodes, for `{repeat}`: {}\n", graph.nodes().len(), problem.text);
+        }
+        Ok::<Tally, String>(tally)
+    };
+    let numbers = (0..count).into_par_iter().filter(|_| !is_lost.load(Ordering::Relaxed));
+    let tally = numbers.map(try_number).try_reduce(Tally::default, |a, b| Ok(a.merge(b)))?;
+    println!(
+        "{} graphs, {} plans of {} families run on {}: {} problems; data flow undecided for {}; {} more did not fit",
+        tally.graphs,
+        tally.plans,
+        tally.families.len(),
+        if options.gpu { "the GPU" } else { "the emulator" },
+        tally.problems.len(),
+        tally.undecided.len(),
+        tally.too_large
+    );
+    Ok(tally.problems.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wrong_result_is_found_and_shrunk() {
+        let text = br#"{"version": 1, "inputs": [{"name": "x", "shape": [33, 70], "dtype": "f32"}], "outputs": ["d"], "nodes": [
+            {"name": "a", "op": "tanh", "inputs": ["x"]}, {"name": "b", "op": "softmax", "inputs": ["a"]},
+            {"name": "c", "op": "sin", "inputs": ["b"]}, {"name": "d", "op": "add", "inputs": ["c", "a"]}]}"#;
+        let case = Case::sampled(superopt_graph::parse(text, "planted").unwrap(), 0);
+        let with_cosines = |plan: &Plan, inputs: &[Array]| {
+            use superopt_graph::{scalar::Func, thread::Expr};
+            let mut swap = |expr: &mut Expr| {
+                if let Expr::Apply(func @ Func::Sin, _) = expr {
+                    *func = Func::Cos;
+                }
+            };
+            let mut plan = plan.clone();
+            for launch in &mut plan.launches {
+                let kernel = std::sync::Arc::make_mut(&mut launch.kernel);
+                kernel
+                    .change_statements(|stmt| stmt.operands_mut().into_iter().for_each(|expr| expr.change(&mut swap)));
+            }
+            emulate(&plan, inputs)
+        };
+        assert!(try_case(&case, &[Arch::Sm80], (0, 1), &emulate).problems.is_empty());
+        let problem = try_case(&case, &[Arch::Sm80], (0, 1), &with_cosines).problems.remove(0);
+        assert_eq!(problem.kind, Kind::WrongResult);
+        let (graph, _) = smallest(&case.graph, 0, &problem, &with_cosines).unwrap();
+        assert_eq!(Vec::from_iter(graph.nodes().iter().map(|node| node.op.name())), ["sin"]);
+        assert!(graph.values().iter().all(|value| value.elements() == 1));
+    }
+}

@@ -1,0 +1,49 @@
+//! The instances that the commands try.
+
+use fastrand::Rng;
+use std::any::Any;
+use std::collections::BTreeSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use superopt_graph::Graph;
+use superopt_graph::recipe::Recipe;
+use superopt_graph::target::{Arch, Target};
+use superopt_search::{Outcome, Search, Settings};
+
+pub const ARCHES: [Arch; 2] = [Arch::Sm90a, Arch::Sm80];
+/// Draws for each sample, in the hope of a family that has not come up yet.
+const DRAWS: usize = 4;
+
+/// A GPU with so few multiprocessors that small graphs get persistent blocks too.
+pub fn small_target(arch: Arch) -> Target {
+    Target { multiprocessors: 4, ..Target::typical(arch) }
+}
+
+/// The cost model's winner, and `count` random instances, of different families as far as there are any.
+pub fn instances(graph: &Graph, settings: &Settings, count: usize) -> (Outcome, Vec<Recipe>) {
+    let (search, mut rng) = (Search::new(graph, settings, count == 0), Rng::with_seed(settings.seed));
+    let mut seen = BTreeSet::new();
+    let draws = (0..count * DRAWS).map(|_| search.sample(&mut rng));
+    let (new, repeated): (Vec<Recipe>, Vec<Recipe>) = draws.partition(|recipe| seen.insert(families(recipe)));
+    (search.finish(None), new.into_iter().chain(repeated).take(count).collect())
+}
+
+/// The family and the sizes of each kernel.
+pub fn describe(recipe: &Recipe) -> Vec<&str> {
+    recipe.instances.iter().filter_map(|instance| instance.description.lines().last()).collect()
+}
+
+pub fn families(recipe: &Recipe) -> Vec<String> {
+    describe(recipe)
+        .into_iter()
+        .map(|kernel| kernel.rsplit_once(':').map_or(kernel, |(family, _)| family).into())
+        .collect()
+}
+
+/// What `work` gives, or the message of its panic.
+pub fn survive<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+    let text = |payload: Box<dyn Any + Send>| match payload.downcast::<String>() {
+        Ok(text) => *text,
+        Err(payload) => payload.downcast_ref::<&str>().copied().unwrap_or("a panic").into(),
+    };
+    catch_unwind(AssertUnwindSafe(work)).map_err(text)
+}

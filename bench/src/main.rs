@@ -1,0 +1,34 @@
+//! Commands that test superopt itself. `docs/data-flow.md` and `docs/testing.md` describe them.
+
+mod flow;
+mod fuzz;
+mod instances;
+mod shrink;
+
+use clap::Parser;
+use std::process::ExitCode;
+
+#[derive(Parser)]
+enum Command {
+    /// Prove the data flow of each graph's kernels, and time that
+    Flow(flow::Options),
+    /// Run instances of random graphs against the f64 interpreter, and shrink what fails
+    Fuzz(fuzz::Options),
+}
+
+/// Whether all went well, or why the command could not run.
+type Outcome = Result<bool, Box<dyn std::error::Error>>;
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Flow(options) => flow::run(&options),
+        Command::Fuzz(options) => fuzz::run(&options),
+    };
+    outcome.map_or_else(
+        |error| {
+            eprintln!("error: {error}");
+            ExitCode::from(2)
+        },
+        |is_well| ExitCode::from(u8::from(!is_well)),
+    )
+}
