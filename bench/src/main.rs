@@ -3,6 +3,7 @@
 mod flow;
 mod fuzz;
 mod instances;
+mod mutate;
 mod shrink;
 
 use clap::Parser;
@@ -12,6 +13,8 @@ use std::process::ExitCode;
 enum Command {
     /// Prove the data flow of each graph's kernels, and time that
     Flow(flow::Options),
+    /// Plant faults in rules, families and thread programs, and print which layers catch them
+    Mutate(mutate::Options),
     /// Run instances of random graphs against the f64 interpreter, and shrink what fails
     Fuzz(fuzz::Options),
 }
@@ -22,6 +25,7 @@ type Outcome = Result<bool, Box<dyn std::error::Error>>;
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Flow(options) => flow::run(&options),
+        Command::Mutate(options) => mutate::run(&options),
         Command::Fuzz(options) => fuzz::run(&options),
     };
     outcome.map_or_else(

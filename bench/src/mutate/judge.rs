@@ -1,0 +1,121 @@
+//! Which layers catch a faulty plan, and whether a fault that none catches matters.
+
+use crate::instances::{describe, instances, small_target};
+use std::collections::BTreeSet;
+use std::sync::{Arc, OnceLock};
+use superopt_codegen::{emulator, generate::generate};
+use superopt_graph::Graph;
+use superopt_graph::array::Array;
+use superopt_graph::dtype::Kind;
+use superopt_graph::launch::Plan;
+use superopt_graph::recipe::Recipe;
+use superopt_graph::scalar::Scalar;
+use superopt_graph::target::Arch;
+use superopt_graph::testing::Case;
+use superopt_search::Settings;
+use superopt_verify::{Claim, Verdict, data_flow};
+
+/// Factors and shifts for the float inputs that are not constant. The first leaves them as they are.
+const DISTORTIONS: [(f64, f64); 4] = [(1.0, 0.0), (64.0, 0.0), (1.0, 100.0), (1.0, -100.0)];
+/// The layers see the inputs of the first seed. The others tell whether a fault that they missed changes results.
+const SEEDS: u64 = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Layer {
+    Rules,
+    /// The lowering refuses the instance, or the plan is not valid.
+    Validity,
+    DataFlow(Claim),
+    Emulator,
+    /// The emulator's outputs are too far from the f64 interpreter's.
+    Reference,
+}
+
+#[derive(Default)]
+pub struct Judgement {
+    pub layers: BTreeSet<Layer>,
+    /// No layer caught it, and it gave a wrong result on further inputs.
+    pub is_missed: bool,
+    /// What each layer said.
+    pub remarks: Vec<String>,
+}
+
+/// An instance that is right, to plant faults in.
+pub struct Subject {
+    pub graph: Arc<Graph>,
+    pub settings: Settings,
+    pub recipe: Recipe,
+    pub plan: Plan,
+    /// By seed and distortion, the inputs if the plan is right on them.
+    cases: [[OnceLock<Option<Case>>; DISTORTIONS.len()]; SEEDS as usize],
+}
+
+impl Judgement {
+    pub fn caught(&mut self, layer: Layer, remark: impl ToString) {
+        self.layers.insert(layer);
+        self.remarks.push(remark.to_string());
+    }
+}
+
+impl Subject {
+    pub fn all(graph: Arc<Graph>, arch: Arch, samples: usize) -> Vec<Subject> {
+        let settings = Settings::new(small_target(arch));
+        let (winner, samples) = instances(&graph, &settings, samples);
+        let subject = |recipe: Recipe| {
+            let plan = generate(&recipe, &settings.target).ok()?;
+            Some(Subject { graph: graph.clone(), settings: settings.clone(), recipe, plan, cases: Default::default() })
+        };
+        samples.into_iter().chain([winner.recipe]).filter_map(subject).collect()
+    }
+
+    pub fn name(&self) -> String {
+        format!("{} on {} ({})", self.graph.name, self.plan.arch, describe(&self.recipe).join("; "))
+    }
+
+    /// A layer that rejected the plan as it is would seem to catch every fault.
+    pub fn check_unchanged(&self) -> Result<(), String> {
+        match data_flow(&self.plan) {
+            Verdict::Proved if self.case(0, 0).is_some() => Ok(()),
+            Verdict::Proved => Err(format!("{} is wrong with no fault planted", self.name())),
+            verdict => Err(format!("{} is {verdict} with no fault planted", self.name())),
+        }
+    }
+
+    fn case(&self, seed: u64, distortion: usize) -> Option<&Case> {
+        let make = || {
+            let (mut case, (factor, shift)) = (Case::sampled(Graph::clone(&self.graph), seed), DISTORTIONS[distortion]);
+            for (array, input) in case.inputs.iter_mut().zip(self.graph.inputs()) {
+                if array.dtype.kind() == Kind::Real && !input.constant {
+                    let values = array.values().map(|value| Scalar::real(value.to_f64() * factor + shift));
+                    *array = Array::from_values(array.shape.clone(), array.dtype, values);
+                }
+            }
+            objection(&self.plan, &case).is_none().then_some(case)
+        };
+        self.cases[seed as usize][distortion].get_or_init(make).as_ref()
+    }
+
+    fn objection_with_seed(&self, plan: &Plan, seed: u64) -> Option<(Layer, String)> {
+        (0..DISTORTIONS.len()).find_map(|distortion| objection(plan, self.case(seed, distortion)?))
+    }
+
+    pub fn judge(&self, plan: &Plan, judgement: &mut Judgement) {
+        match data_flow(plan) {
+            Verdict::Refuted(finding) if finding.claim == Claim::Plan => return judgement.caught(Layer::Validity, finding),
+            Verdict::Refuted(finding) => judgement.caught(Layer::DataFlow(finding.claim), finding),
+            verdict => judgement.remarks.push(format!("data flow: {verdict}")),
+        }
+        if let Some((layer, remark)) = self.objection_with_seed(plan, 0) {
+            judgement.caught(layer, remark);
+        }
+        let on_further_inputs = || (1..SEEDS).find_map(|seed| self.objection_with_seed(plan, seed));
+        judgement.is_missed = judgement.layers.is_empty() && on_further_inputs().is_some();
+    }
+}
+
+fn objection(plan: &Plan, case: &Case) -> Option<(Layer, String)> {
+    match emulator::run(plan, &case.inputs) {
+        Ok(outputs) => case.check(&outputs).err().map(|error| (Layer::Reference, error)),
+        Err(fault) => Some((Layer::Emulator, format!("emulator: {:?}: {}", fault.kind, fault.cause))),
+    }
+}

@@ -1,0 +1,176 @@
+//! The mutation suite: plants faults in rules, families and thread programs, and counts which layers catch them.
+
+mod families;
+mod judge;
+mod rules;
+mod threads;
+
+use crate::Outcome;
+use crate::instances::{ARCHES, survive};
+use fastrand::Rng;
+use judge::{Judgement, Layer, Subject};
+use rayon::prelude::*;
+use std::path::PathBuf;
+use std::sync::Arc;
+use superopt_codegen::generate::generate;
+use superopt_graph::launch::Plan;
+use superopt_graph::recipe::Recipe;
+use superopt_graph::rule::Rule;
+use superopt_graph::thread_walk::statements;
+use superopt_verify::{Answer, Claim, prove_rule};
+
+const COLUMNS: [(&str, Layer); 8] = [
+    ("rules", Layer::Rules),
+    ("validity", Layer::Validity),
+    ("bounds", Layer::DataFlow(Claim::Bounds)),
+    ("writers", Layer::DataFlow(Claim::Writers)),
+    ("order", Layer::DataFlow(Claim::Order)),
+    ("tags", Layer::DataFlow(Claim::Tags)),
+    ("emulator", Layer::Emulator),
+    ("reference", Layer::Reference),
+];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Graphs small enough to emulate, whose instances get the faults
+    #[arg(required = true)]
+    graphs: Vec<PathBuf>,
+    /// The most faults of each kind
+    #[arg(long, default_value_t = 12)]
+    each: usize,
+    /// Random instances of each graph on each target, besides the cost model's winner
+    #[arg(long, default_value_t = 4)]
+    samples: usize,
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Describe every fault, and what each layer said of it
+    #[arg(long, short)]
+    verbose: bool,
+}
+
+enum Mutant<'s> {
+    Rule(Rule),
+    Family(&'s Subject, Recipe),
+    /// With the launch and the statement that differ.
+    Thread(&'s Subject, Plan, (usize, usize)),
+}
+
+/// The level that the faults are planted at, their kind, and what became of each.
+type Row = (&'static str, &'static str, Vec<Judgement>);
+
+impl Mutant<'_> {
+    fn judge(&self) -> Result<Judgement, String> {
+        let mut judgement = Judgement::default();
+        match self {
+            Self::Rule(rule) => {
+                judgement.remarks.push(format!("{}: {:?} if {:?}", rule.name, rule.to, rule.conditions));
+                match prove_rule(rule) {
+                    Answer::Proved => {}
+                    refusal => judgement.caught(Layer::Rules, format!("{refusal:?}")),
+                }
+            }
+            Self::Family(subject, recipe) => {
+                subject.check_unchanged()?;
+                judgement.remarks.push(subject.name());
+                match survive(|| generate(recipe, &subject.settings.target).map_err(|error| error.to_string())).flatten() {
+                    Ok(plan) => subject.judge(&plan, &mut judgement),
+                    Err(refusal) => judgement.caught(Layer::Validity, refusal),
+                }
+            }
+            Self::Thread(subject, plan, (launch, statement)) => {
+                subject.check_unchanged()?;
+                let was = statements(&subject.plan.launches[*launch].kernel.body).nth(*statement);
+                let was: String = format!("{was:?}").chars().take(200).collect();
+                judgement.remarks.push(format!("{}, launch {launch}, statement {statement}: {was}", subject.name()));
+                subject.judge(plan, &mut judgement);
+            }
+        }
+        Ok(judgement)
+    }
+}
+
+fn in_family<'s>(subject: &'s Subject, change: families::Change, rng: &mut Rng) -> Option<Mutant<'s>> {
+    let mut recipe = subject.recipe.clone();
+    change(rng.choice(&mut recipe.instances)?, rng)?;
+    Some(Mutant::Family(subject, recipe))
+}
+
+fn in_threads<'s>(subject: &'s Subject, change: threads::Change, rng: &mut Rng) -> Option<Mutant<'s>> {
+    let mut sites = Vec::new();
+    for (launch, own) in subject.plan.launches.iter().enumerate() {
+        let changed = statements(&own.kernel.body).map(|stmt| change(&own.kernel, stmt)).enumerate();
+        sites.extend(changed.filter_map(|(statement, new)| Some((launch, statement, new?))));
+    }
+    let (launch, statement, new) = rng.choice(sites)?;
+    let (mut plan, mut numbers) = (subject.plan.clone(), 0..);
+    Arc::make_mut(&mut plan.launches[launch].kernel).change_statements(|stmt| {
+        if numbers.next() == Some(statement) {
+            *stmt = new.clone();
+        }
+    });
+    Some(Mutant::Thread(subject, plan, (launch, statement)))
+}
+
+/// Up to `count` faults, each in another subject.
+fn plant<'s>(
+    subjects: &'s [Subject],
+    count: usize,
+    rng: &mut Rng,
+    mutate: impl Fn(&'s Subject, &mut Rng) -> Option<Mutant<'s>>,
+) -> Vec<Mutant<'s>> {
+    let mut order: Vec<&Subject> = subjects.iter().collect();
+    rng.shuffle(&mut order);
+    order.into_iter().filter_map(|subject| mutate(subject, rng)).take(count).collect()
+}
+
+fn rows(options: &Options) -> Result<Vec<Row>, Box<dyn std::error::Error>> {
+    let graphs = options.graphs.iter().map(|path| superopt_graph::load(path).map(Arc::new)).collect::<Result<Vec<_>, _>>()?;
+    let pairs: Vec<_> = graphs.iter().flat_map(|graph| ARCHES.map(|arch| (graph.clone(), arch))).collect();
+    let subjects: Vec<Subject> = pairs.into_par_iter().flat_map(|(graph, arch)| Subject::all(graph, arch, options.samples)).collect();
+    let (rng, mut planted) = (&mut Rng::with_seed(options.seed), Vec::new());
+    for (kind, change) in rules::KINDS {
+        let mut all: Vec<Rule> = superopt_rewrite::builtin_rules().iter().flat_map(change).collect();
+        rng.shuffle(&mut all);
+        planted.push(("rule", kind, all.into_iter().take(options.each).map(Mutant::Rule).collect()));
+    }
+    for (kind, change) in families::KINDS {
+        planted.push(("family", kind, plant(&subjects, options.each, rng, |subject, rng| in_family(subject, change, rng))));
+    }
+    for (kind, change) in threads::KINDS {
+        planted.push(("thread", kind, plant(&subjects, options.each, rng, |subject, rng| in_threads(subject, change, rng))));
+    }
+    // Not nested in rayon's pool, where a task could come to wait for inputs that its own thread is preparing.
+    let judged = planted.into_iter().map(|(level, kind, mutants): (_, _, Vec<Mutant>)| {
+        Ok((level, kind, mutants.iter().map(Mutant::judge).collect::<Result<_, String>>()?))
+    });
+    judged.collect()
+}
+
+fn table(rows: &[Row]) -> String {
+    let line = |name: String, judgements: &[&Judgement]| {
+        let count = |holds: &dyn Fn(&Judgement) -> bool| judgements.iter().filter(|own| holds(own)).count();
+        let by_layer = COLUMNS.map(|(_, layer)| count(&|own| own.layers.contains(&layer)));
+        let by_layer = by_layer.map(|count| if count == 0 { String::new() } else { count.to_string() }).join(" | ");
+        let (caught, missed) = (count(&|own| !own.layers.is_empty()), count(&|own| own.is_missed));
+        let harmless = judgements.len() - caught - missed;
+        format!("| {name} | {} | {by_layer} | {caught} | {harmless} | {missed} |\n", judgements.len())
+    };
+    let names = COLUMNS.map(|(name, _)| name).join(" | ");
+    let mut text = format!("| in | fault | planted | {names} | caught | harmless | missed |\n|---|---|");
+    text += &("--:|".repeat(COLUMNS.len() + 4) + "\n");
+    text.extend(rows.iter().map(|(level, kind, all)| line(format!("{level} | {kind}"), &Vec::from_iter(all))));
+    let kinds = rows.iter().filter(|(.., all)| !all.is_empty()).count();
+    text + &line(format!("all | {kinds} kinds"), &Vec::from_iter(rows.iter().flat_map(|(.., all)| all)))
+}
+
+pub fn run(options: &Options) -> Outcome {
+    let rows = rows(options)?;
+    for (_, kind, judgements) in &rows {
+        for judgement in judgements.iter().filter(|judgement| options.verbose || judgement.is_missed) {
+            let fate = if judgement.is_missed { "missed".into() } else { format!("{:?}", judgement.layers) };
+            eprintln!("{kind}: {fate}\n  {}", judgement.remarks.join("\n  "));
+        }
+    }
+    print!("{}", table(&rows));
+    Ok(rows.iter().flat_map(|(.., all)| all).all(|judgement| !judgement.is_missed))
+}
