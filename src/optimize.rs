@@ -20,23 +20,13 @@ pub fn optimize(graph: &Graph, options: &Options) -> Result<Optimized> {
     let start = Instant::now();
     require_z3()?;
     let (target, device) = hardware(options);
-    let observer = options.observer.clone();
-    let settings = Settings {
-        numerics: options.numerics.inner(),
-        seed: options.seed,
-        rules: [superopt_rewrite::builtin_rules(), options.rules.clone()].concat(),
-        deadline: options.budget.and_then(|budget| start.checked_add(budget)),
-        interrupted: options.interrupted.clone(),
-        observer: Arc::new(move |event| observer(&Event(event))),
-        ..Settings::new(target)
-    };
-
+    let settings = settings(options, target, start);
     let card =
         device.as_ref().map(|device| (&device.name, device.driver, Nvrtc::get().ok().map(|nvrtc| nvrtc.version)));
     let rules: Vec<&str> = settings.rules.iter().map(|rule| rule.text.as_str()).collect();
     let text = if options.cache_any_samples { without_samples(graph) } else { graph.to_json() };
     let key = (rules, text, &settings.target, card, settings.numerics, options.seed, options.budget);
-    let entry = options.cache.then(|| Entry::of(&key)).flatten();
+    let entry = (options.cache && options.method.is_default()).then(|| Entry::of(&key)).flatten();
     if let Some(found) = entry.as_ref().and_then(Entry::read) {
         return Ok(Optimized::new(graph, found, true));
     }
@@ -51,6 +41,21 @@ pub fn optimize(graph: &Graph, options: &Options) -> Result<Optimized> {
         entry.write(&found);
     }
     Ok(Optimized::new(graph, found, false))
+}
+
+/// The budget counts from `start`.
+pub(crate) fn settings(options: &Options, target: Target, start: Instant) -> Settings {
+    let observer = options.observer.clone();
+    Settings {
+        numerics: options.numerics.inner(),
+        seed: options.seed,
+        rules: [superopt_rewrite::builtin_rules(), options.rules.clone()].concat(),
+        method: Arc::new(options.method.clone()),
+        deadline: options.budget.and_then(|budget| start.checked_add(budget)),
+        interrupted: options.interrupted.clone(),
+        observer: Arc::new(move |event| observer(&Event(event))),
+        ..Settings::new(target)
+    }
 }
 
 pub(crate) fn require_z3() -> Result<()> {

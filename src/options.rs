@@ -1,6 +1,7 @@
 //! How to optimize.
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::method::{self, CostModel, Pruner};
 use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
@@ -9,6 +10,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 use superopt_graph::rule::Rule;
 use superopt_graph::target::Arch;
+use superopt_search::Method;
 
 /// The GPU architecture that kernels are made for. It parses from, and displays as, `sm_80` or `sm_90a`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -46,6 +48,7 @@ pub struct Options {
     pub(crate) seed: u64,
     pub(crate) numerics: Numerics,
     pub(crate) rules: Vec<Rule>,
+    pub(crate) method: Method,
     pub(crate) cache: bool,
     pub(crate) cache_any_samples: bool,
     pub(crate) interrupted: Arc<AtomicBool>,
@@ -63,6 +66,7 @@ impl Options {
             seed: 0,
             numerics: Numerics::Stable,
             rules: Vec::new(),
+            method: Method::default(),
             cache: true,
             cache_any_samples: false,
             interrupted: Arc::default(),
@@ -105,7 +109,25 @@ impl Options {
         Ok(Options { rules: crate::rules::load_proved(path.as_ref())?, ..self })
     }
 
-    /// Whether to use and fill the cache on disk.
+    /// Adds a pruner to the built-in ones.
+    pub fn pruner(mut self, pruner: impl Pruner + 'static) -> Self {
+        self.method.pruners.push(method::pruner(pruner));
+        self
+    }
+
+    /// Switches off the built-in pruner of this name. `superopt study --help` lists them.
+    pub fn without_pruner(mut self, name: &str) -> Result<Self> {
+        self.method.disabled.push(method::builtin(name)?);
+        Ok(self)
+    }
+
+    /// Replaces the built-in cost model.
+    pub fn cost_model(mut self, model: impl CostModel + 'static) -> Self {
+        self.method.cost_model = Some(method::cost_model(model));
+        self
+    }
+
+    /// Whether to use and fill the cache on disk. A search with other pruners or another cost model never does.
     pub fn cache(self, cache: bool) -> Self {
         Options { cache, ..self }
     }

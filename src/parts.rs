@@ -68,6 +68,11 @@ fn join(graph: &Graph, parts: &Parts, Searched { outcomes, of_instances, shown }
         total.seconds += search.seconds;
         total.variants += search.variants;
         total.families += search.families;
+        total.fusions += search.fusions;
+        total.plans += search.plans;
+        total.combinations += search.combinations;
+        total.costed += search.costed;
+        search.removed.iter().for_each(|(name, count)| *total.removed.entry(name.clone()).or_default() += count);
         total.timed += search.timed;
         total.faults.extend_from_slice(&search.faults);
         search.pruned.iter().for_each(|(reason, count)| *total.pruned.entry(reason.clone()).or_default() += count);

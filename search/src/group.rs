@@ -1,8 +1,10 @@
 //! A group: one fusion with its families, solved once for all the runs of definitions that give it.
 
 use crate::family::expand;
-use crate::space::{Space, Visited};
+use crate::space::{Empty, Space, Visited};
+use crate::{Builtin, Method, Settings, Strategy};
 use fastrand::Rng;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use superopt_codegen::lower::lower;
 use superopt_graph::dtype::DType;
@@ -31,14 +33,34 @@ struct Effort {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Key(Vec<Term>, Vec<Piece>, Vec<(u64, DType, bool)>);
 
+#[derive(Default)]
 pub struct Group {
     pub spaces: Vec<Space>,
     pub visited: Vec<Visited>,
-    /// Why each of the other families was discarded.
-    pub pruned: Vec<String>,
     /// `None` if no instance fits the GPU.
     pub best: Option<Choice>,
+    pub method: Arc<Method>,
+    /// Its position among the kernels of a replay.
+    pub recorded: Option<usize>,
+    /// The families that are not in `spaces`.
+    pub discarded: Vec<Discarded>,
+    /// Positions in `spaces`: of the families that cannot win, and of those that got no descent.
+    pub dominated: BTreeSet<usize>,
+    pub passed_over: BTreeSet<usize>,
+    /// Tuning left out the instances that are predicted to take this long.
+    pub too_slow_us: Option<f64>,
+    /// As in `Statistics`.
+    pub combinations: f64,
+    pub enumerated: usize,
     is_thorough: bool,
+}
+
+pub struct Discarded {
+    pub number: usize,
+    pub label: String,
+    pub reason: String,
+    pub is_infeasible: bool,
+    pub visited: Visited,
 }
 
 /// An instance of one of a group's families.
@@ -63,22 +85,50 @@ impl Key {
 }
 
 impl Group {
-    pub fn solve(fusion: Fusion, target: &Target, seed: u64) -> Group {
-        let mut rng = Rng::with_seed(seed);
-        let mut group = Group { spaces: vec![], visited: vec![], pruned: vec![], best: None, is_thorough: false };
-        for expanded in expand(&Arc::new(fusion), target) {
-            let (space, mut visited) = (Space::new(expanded), Visited::default());
-            match space.sample(QUICK.samples, &mut rng, &mut visited, target) {
-                Ok(()) => {
-                    group.spaces.push(space);
-                    group.visited.push(visited);
-                }
-                Err(reason) => group.pruned.push(reason),
-            }
+    /// All of a fusion's families, with no point visited.
+    pub fn unsolved(fusion: Fusion, settings: &Settings) -> Group {
+        let families = expand(&Arc::new(fusion), &settings.target).into_iter().enumerate();
+        let spaces: Vec<_> = families.map(|(number, own)| Space::new(own, number, settings.method.clone())).collect();
+        let visited = vec![Visited::default(); spaces.len()];
+        Group { spaces, visited, method: settings.method.clone(), ..Group::default() }
+    }
+
+    pub fn solve(fusion: Fusion, recorded: Option<usize>, settings: &Settings) -> Group {
+        let mut group = Group { recorded, ..Group::unsolved(fusion, settings) };
+        for space in &mut group.spaces {
+            space.listed = settings.method.replay.as_ref().zip(recorded).map(|(own, at)| own.listed(at, space.number));
+            group.combinations += space.size() as f64;
         }
-        group.descend(QUICK, &mut rng, target);
+        let mut rng = Rng::with_seed(settings.seed);
+        if settings.method.strategy == Strategy::Concrete {
+            group.enumerate_instances(settings);
+            group.keep(|_, visited| if visited.count() == 0 { Err(Empty::NoneFound) } else { Ok(()) });
+        } else {
+            group.keep(|space, visited| space.start(QUICK.samples, &mut rng, visited, settings));
+            group.descend(QUICK, &mut rng, &settings.target);
+        }
         group.best = group.ranked().into_iter().next();
         group
+    }
+
+    /// Discards the families that `examine` finds empty.
+    fn keep(&mut self, mut examine: impl FnMut(&Space, &mut Visited) -> Result<(), Empty>) {
+        for (space, mut visited) in std::mem::take(&mut self.spaces).into_iter().zip(std::mem::take(&mut self.visited))
+        {
+            let Err(why) = examine(&space, &mut visited) else {
+                self.spaces.push(space);
+                self.visited.push(visited);
+                continue;
+            };
+            let reason = match (&why, visited.refused.values().min()) {
+                (Empty::Infeasible(reason), _) => format!("infeasible: {reason}"),
+                (_, Some(&pruner)) => format!("heuristic: {}", self.method.pruners[pruner].name),
+                _ if self.recorded.is_some() => "not recorded".to_owned(),
+                _ => "heuristic: no feasible sizes found".to_owned(),
+            };
+            let (label, is_infeasible) = (space.family().label.clone(), matches!(why, Empty::Infeasible(_)));
+            self.discarded.push(Discarded { number: space.number, label, reason, is_infeasible, visited });
+        }
     }
 
     /// Searches harder, and makes sure that the best instance can be lowered.
@@ -87,8 +137,8 @@ impl Group {
             return;
         }
         let mut rng = Rng::with_seed(!seed);
-        for (space, visited) in self.spaces.iter().zip(&mut self.visited) {
-            space.sample(THOROUGH.samples, &mut rng, visited, target).ok();
+        for (space, visited) in self.spaces.iter().zip(&mut self.visited).filter(|(space, _)| space.listed.is_none()) {
+            space.sample(THOROUGH.samples, &mut rng, visited, target);
         }
         self.descend(THOROUGH, &mut rng, target);
         let ranked = self.ranked();
@@ -100,16 +150,40 @@ impl Group {
     fn descend(&mut self, effort: Effort, rng: &mut Rng, target: &Target) {
         let mut order: Vec<usize> = (0..self.spaces.len()).collect();
         order.sort_by(|&a, &b| self.visited[a].best_us().total_cmp(&self.visited[b].best_us()));
-        let mut best = f64::INFINITY;
+        order.retain(|&family| self.spaces[family].listed.is_none());
+        self.passed_over = order.iter().copied().collect();
+        let (mut best, within) = (f64::INFINITY, self.method.threshold(Builtin::SLOW_FAMILIES, effort.within));
         for family in order {
             let visited = &mut self.visited[family];
             for start in visited.ranked().into_iter().take(effort.starts) {
-                if visited.best_us() < effort.within * best {
+                if visited.best_us() < within * best {
                     self.spaces[family].descend(start, effort.steps, rng, visited, target);
+                    self.passed_over.remove(&family);
                 }
             }
             best = best.min(visited.best_us());
         }
+    }
+
+    pub fn slow_instances(&self) -> usize {
+        let count = |limit: f64| self.ranked().iter().filter(|choice| choice.predicted_us >= limit).count();
+        self.too_slow_us.map_or(0, count)
+    }
+
+    /// The name of the pruner that removed an instance of the family with this number, if one did.
+    pub fn remover(&self, number: usize, values: &[u64]) -> Option<&str> {
+        let refuser = |visited: &Visited| Some(self.method.pruners[*visited.refused.get(values)?].name.as_str());
+        if let Some(family) = self.discarded.iter().find(|family| family.number == number) {
+            return if family.is_infeasible { Some(Builtin::INFEASIBLE.name) } else { refuser(&family.visited) };
+        }
+        let family = self.spaces.iter().position(|space| space.number == number)?;
+        let is_slow = self.visited[family].us(values).zip(self.too_slow_us).is_some_and(|(us, limit)| us >= limit);
+        let builtin = if self.dominated.contains(&family) {
+            Some(Builtin::DOMINATED)
+        } else {
+            is_slow.then_some(Builtin::SLOW_INSTANCES)
+        };
+        refuser(&self.visited[family]).or(builtin.map(|pruner| pruner.name))
     }
 
     /// Every instance that has been costed, fastest first.

@@ -1,18 +1,27 @@
 //! Internal to superopt: families, pruning, the cost model and the tuning loop.
 
+mod concrete;
 mod cost;
 mod family;
 mod floor;
 mod fuse;
 mod group;
+mod ledger;
+mod method;
 mod outcome;
 mod outline;
 mod planner;
+pub mod recording;
+mod replay;
 mod search;
 mod settings;
 mod space;
+mod sweep;
 mod tune;
 
-pub use outcome::{KernelSummary, Outcome, Proof, Statistics, StopReason};
+pub use method::{Builtin, Custom, Method, Strategy, View};
+pub use outcome::{Attempt, KernelSummary, Outcome, Proof, Statistics, StopReason};
+pub use replay::{Measured, NoTimer, Replay};
 pub use search::{Search, optimize};
 pub use settings::{Event, Settings, Timer, Trial};
+pub use sweep::sweep;

@@ -46,12 +46,33 @@ pub struct Statistics {
     pub seconds: f64,
     pub stop_reason: StopReason,
     pub variants: usize,
+    /// Distinct fusions that were expanded into families.
+    pub fusions: usize,
+    /// Ways to cut a variant into kernels that were kept for timing.
+    pub plans: usize,
     pub families: usize,
+    /// The combinations of sizes that the families have, whether they fit or not, and how many were gone through in turn.
+    pub combinations: f64,
+    pub enumerated: usize,
+    /// Instances that got a prediction.
+    pub costed: usize,
+    /// By pruner, each in its own unit.
+    pub removed: BTreeMap<String, usize>,
     /// Discarded families, by reason.
     pub pruned: BTreeMap<String, usize>,
     pub timed: usize,
     /// Candidates that gave wrong results or failed, which are bugs of the generator.
     pub faults: Vec<String>,
+    /// In the order of timing.
+    pub attempts: Vec<Attempt>,
+}
+
+/// A candidate that was timed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attempt {
+    pub candidate: String,
+    pub predicted_us: f64,
+    pub us: f64,
 }
 
 /// The status is "proved" only if nothing is left unproved.

@@ -2,12 +2,12 @@
 //!
 //! An edge costs its floor until a path uses it, and only then is it fused and solved.
 
-use crate::Settings;
 use crate::cost::OVERLAPPED_LAUNCH;
 use crate::floor::Floor;
 use crate::fuse::{Fused, Liveness};
 use crate::group::{Group, Key};
 use crate::outline::{Outline, Slot};
+use crate::{Builtin, Settings, ledger};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use std::ops::Range;
@@ -28,6 +28,8 @@ const MOST_DETOURS: usize = 48;
 pub struct Groups {
     pub all: Vec<Group>,
     by_key: FxHashMap<Key, usize>,
+    /// How many runs were never fused, because of their floor.
+    pub unsolved: usize,
 }
 
 enum State {
@@ -61,8 +63,11 @@ pub fn outlines(variants: &[Variant], groups: &mut Groups, settings: &Settings, 
     let mut found: Vec<Outline> = Vec::new();
     let limit = |found: &[Outline], groups: &Groups| {
         let best = found.iter().map(|outline| outline.predicted_us(groups)).fold(f64::INFINITY, f64::min);
-        if only_best { best * 1.1 } else { best * SLACK.0 + SLACK.1 }
+        settings.method.threshold(Builtin::SLOW_PLANS, if only_best { best * 1.1 } else { best * SLACK.0 + SLACK.1 })
     };
+    if !settings.method.uses(Builtin::FLOOR) {
+        planners.iter_mut().for_each(|planner| planner.solve_all(groups, settings));
+    }
     // Rewritten variants tend to be faster, and so to spare work on the rest.
     for planner in planners.iter_mut().rev() {
         let limit = limit(&found, groups);
@@ -74,18 +79,23 @@ pub fn outlines(variants: &[Variant], groups: &mut Groups, settings: &Settings, 
             found.extend(planner.detours(limit, groups, settings).iter().map(|path| planner.outline(path)));
         }
     }
+    planners.iter().for_each(|planner| planner.account(groups, settings));
+    found.retain(|outline| settings.method.replay.as_ref().is_none_or(|replay| replay.has(outline, groups)));
     let rank = |found: &mut Vec<Outline>, groups: &Groups, most: usize| {
         let limit = limit(found, groups);
         found.sort_by(|a, b| a.predicted_us(groups).total_cmp(&b.predicted_us(groups)));
         let mut seen = rustc_hash::FxHashSet::default();
-        found.retain(|outline| outline.predicted_us(groups) < limit && seen.insert(outline.groups_in_order()));
-        found.truncate(most);
+        found.retain(|outline| seen.insert(outline.groups_in_order()));
+        let most = if settings.method.uses(Builtin::SLOW_PLANS) { most } else { usize::MAX };
+        let kept = found.partition_point(|outline| outline.predicted_us(groups) < limit).min(most);
+        found.drain(kept..).for_each(|outline| settings.trace(|| ledger::plan(&outline, groups, None)));
     };
     rank(&mut found, groups, 2 * MOST_OUTLINES);
     let is_used = |group: usize| found.iter().any(|outline| outline.slots.iter().any(|slot| slot.group == group));
     let used = groups.all.par_iter_mut().enumerate().filter(|(at, _)| is_used(*at));
     used.for_each(|(_, group)| group.refine(&settings.target, settings.seed));
     rank(&mut found, groups, MOST_OUTLINES);
+    found.iter().enumerate().for_each(|(at, outline)| settings.trace(|| ledger::plan(outline, groups, Some(at))));
     found
 }
 
@@ -200,23 +210,45 @@ impl<'a> Planner<'a> {
         }
     }
 
+    fn solve_all(&mut self, groups: &mut Groups, settings: &Settings) {
+        for edges in Vec::from_iter(0..self.edges.len()).chunks(16).take_while(|_| settings.must_stop().is_none()) {
+            self.solve(edges, groups, settings);
+        }
+    }
+
+    fn account(&self, groups: &mut Groups, settings: &Settings) {
+        groups.unsolved += (0..self.edges.len()).filter(|&edge| self.is_open(edge)).count();
+        for Edge { run, state, .. } in &self.edges {
+            let group = match *state {
+                State::Solved(group, _) => Ok((group, &groups.all[group])),
+                State::Open => Err(Builtin::FLOOR.name),
+                State::Impossible if settings.method.replay.is_some() => Err("not recorded"),
+                State::Impossible => Err("too much for one kernel"),
+                State::Empty => continue,
+            };
+            settings.trace(|| ledger::fusion(self.variant, run, group));
+        }
+    }
+
     /// Solves those of the edges that are open, and tells if there were any.
     fn solve(&mut self, edges: &[usize], groups: &mut Groups, settings: &Settings) -> bool {
         let open: Vec<usize> = edges.iter().copied().filter(|&edge| self.is_open(edge)).collect();
         let fuse =
             |&edge: &usize| self.liveness.fuse(&self.edges[edge].run).map(|fused| (Key::of(&fused.fusion), fused));
         let fused: Vec<_> = open.par_iter().map(fuse).collect();
-        let mut new = Vec::new();
+        let (mut new, replay) = (Vec::new(), settings.method.replay.as_ref());
         for (&edge, fused) in open.iter().zip(fused) {
+            let recorded = replay.zip(fused.as_ref()).and_then(|(replay, (key, _))| replay.kernel(key));
+            let fused = fused.filter(|_| replay.is_none() || recorded.is_some());
             self.edges[edge].state = fused.map_or(State::Impossible, |(key, Fused { fusion, tensors })| {
                 let group = groups.by_key.entry(key).or_insert_with(|| {
-                    new.push(fusion);
+                    new.push((fusion, recorded));
                     groups.all.len() + new.len() - 1
                 });
                 State::Solved(*group, tensors)
             });
         }
-        groups.all.par_extend(new.into_par_iter().map(|fusion| Group::solve(fusion, &settings.target, settings.seed)));
+        groups.all.par_extend(new.into_par_iter().map(|(fusion, recorded)| Group::solve(fusion, recorded, settings)));
         !open.is_empty()
     }
 

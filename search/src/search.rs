@@ -6,7 +6,7 @@ use crate::group::Choice;
 use crate::outline::{Outline, plain_summaries};
 use crate::planner::{Groups, outlines};
 use crate::tune::{Candidate, Tuner};
-use crate::{Event, Outcome, Proof, Settings, Statistics, StopReason, Timer, Trial};
+use crate::{Event, Measured, Outcome, Proof, Settings, Statistics, StopReason, Timer, Trial, ledger};
 use fastrand::Rng;
 use rayon::prelude::*;
 use std::time::Instant;
@@ -48,22 +48,11 @@ impl<'a> Search<'a> {
             let replayed = superopt_verify::replay(&input, &variant.program, &variant.derivation, &settings.rules);
             replayed.map_err(|error| statistics.faults.push(format!("variant {:?}: {error}", variant.label))).is_ok()
         });
+        variants.iter().enumerate().for_each(|(at, variant)| settings.trace(|| ledger::variant(at, variant)));
 
         (settings.observer)(&Event::Phase("planning".to_owned()));
         let mut groups = Groups::default();
         let outlines = outlines(&variants, &mut groups, settings, only_best);
-        let mut is_used = vec![false; groups.all.len()];
-        outlines.iter().flat_map(|outline| &outline.slots).for_each(|slot| is_used[slot.group] = true);
-        for (group, is_used) in groups.all.iter().zip(is_used) {
-            statistics.families += group.spaces.len() + group.pruned.len();
-            let outranked = vec![
-                "heuristic: in no plan that is predicted to be fast";
-                if is_used { 0 } else { group.spaces.len() }
-            ];
-            for reason in group.pruned.iter().map(String::as_str).chain(outranked) {
-                *statistics.pruned.entry(reason.to_owned()).or_default() += 1;
-            }
-        }
         Search { settings, input, variants, groups, outlines, statistics }
     }
 
@@ -87,13 +76,18 @@ impl<'a> Search<'a> {
         rng.choice(&sampled).map_or_else(|| self.plain_recipe(), |candidate| self.recipe(candidate))
     }
 
-    pub fn finish(mut self, timer: Option<&mut dyn Timer>) -> Outcome {
+    /// The candidates of the replay, if there is one, and what the pruners have done to each.
+    pub fn audit(&self) -> Vec<Measured> {
+        self.settings.method.replay.iter().flat_map(|replay| replay.audit(&self.groups, &self.outlines)).collect()
+    }
+
+    pub fn finish(&mut self, timer: Option<&mut dyn Timer>) -> Outcome {
         let Some(timer) = timer else {
             let predicted = self.outlines.first().and_then(|outline| outline.predicted(&self.groups));
             self.statistics.stop_reason = self.settings.must_stop().unwrap_or(StopReason::Untimed);
             return self.outcome(predicted.map(|choices| Candidate { outline: 0, choices }));
         };
-        let Search { settings, variants, groups, outlines, statistics, .. } = &mut self;
+        let Search { settings, variants, groups, outlines, statistics, .. } = self;
         match (Tuner { variants, outlines, groups, settings, statistics }).run(timer) {
             Some((candidate, us)) => Outcome { time_us: Some(us), ..self.outcome(Some(candidate)) },
             None if self.statistics.faults.is_empty() && !self.outlines.is_empty() => self.finish(None),
@@ -120,7 +114,7 @@ impl<'a> Search<'a> {
     }
 
     /// The outcome with a candidate's plan, or else with the plain lowering.
-    fn outcome(self, candidate: Option<Candidate>) -> Outcome {
+    fn outcome(&self, candidate: Option<Candidate>) -> Outcome {
         let target = &self.settings.target;
         let built = candidate.and_then(|candidate| {
             let (outline, recipe) = (&self.outlines[candidate.outline], self.recipe(&candidate));
@@ -136,16 +130,9 @@ impl<'a> Search<'a> {
             let plan = naive(&self.input, target.arch, false);
             (plain_summaries(&plan), plan, self.plain_recipe(), floor_us)
         });
-        Outcome {
-            plan,
-            recipe,
-            kernels,
-            time_us: None,
-            predicted_us,
-            floor_us,
-            search: self.statistics,
-            proof: Proof::default(),
-        }
+        let mut search = self.statistics.clone();
+        search.account(&self.groups, &self.outlines, self.settings);
+        Outcome { plan, recipe, kernels, time_us: None, predicted_us, floor_us, search, proof: Proof::default() }
     }
 
     /// One launch that moves the inputs and outputs once, or the products of the plan that has fewest.

@@ -10,7 +10,7 @@ use superopt_graph::launch::Plan;
 use superopt_graph::rule::Rule;
 use superopt_graph::target::Target;
 
-use crate::StopReason;
+use crate::{Method, StopReason};
 
 #[derive(Clone)]
 pub struct Settings {
@@ -21,6 +21,7 @@ pub struct Settings {
     pub rules: Vec<Rule>,
     /// Pairs of an input and an output. The input may only be read by a later kernel than the one that writes the output.
     pub waits: Vec<(usize, usize)>,
+    pub method: Arc<Method>,
     /// The search ends with the best plan so far at the deadline, or once `interrupted` is set.
     pub deadline: Option<Instant>,
     pub interrupted: Arc<AtomicBool>,
@@ -61,6 +62,8 @@ pub enum Event {
     Best {
         us: f64,
     },
+    /// Only sent if the method asks for a trace.
+    Decided(serde_json::Value),
 }
 
 impl Settings {
@@ -71,6 +74,7 @@ impl Settings {
             seed: 0,
             rules: superopt_rewrite::builtin_rules(),
             waits: Vec::new(),
+            method: Arc::default(),
             deadline: None,
             interrupted: Arc::default(),
             observer: Arc::new(|_| {}),
@@ -96,6 +100,7 @@ impl fmt::Display for Event {
                 Trial::Failed(cause) => write!(f, "failed ({cause}) {candidate}"),
             },
             Self::Best { us } => write!(f, "best so far: {us:.2} us"),
+            Self::Decided(decision) => decision.fmt(f),
         }
     }
 }

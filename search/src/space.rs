@@ -2,8 +2,11 @@
 
 use crate::cost::Model;
 use crate::family::Expanded;
+use crate::{Builtin, Method, Settings, View};
 use fastrand::Rng;
 use rustc_hash::FxHashMap;
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use superopt_graph::family::Family;
 use superopt_graph::formula::Constraint;
 use superopt_graph::target::Target;
@@ -14,7 +17,19 @@ const DRAWS: usize = 8;
 
 pub struct Space {
     pub expanded: Expanded,
+    /// The family's place among all that its fusion expands to.
+    pub number: usize,
+    /// If given, the only points that may be visited.
+    pub listed: Option<BTreeSet<Vec<u64>>>,
     model: Model,
+    method: Arc<Method>,
+}
+
+/// Why a family has no instance to offer.
+pub enum Empty {
+    /// With the constraints that cannot hold together.
+    Infeasible(String),
+    NoneFound,
 }
 
 /// Values for a family's symbols, and the time predicted for them.
@@ -26,60 +41,127 @@ pub struct Point {
 
 /// The points of a family that have been costed.
 #[derive(Clone, Default)]
-pub struct Visited(FxHashMap<Vec<u64>, f64>);
+pub struct Visited {
+    costed: FxHashMap<Vec<u64>, f64>,
+    /// Each with the position of the pruner from outside that discarded it.
+    pub refused: FxHashMap<Vec<u64>, usize>,
+}
 
 impl Visited {
+    pub fn count(&self) -> usize {
+        self.costed.len()
+    }
+
+    pub fn us(&self, values: &[u64]) -> Option<f64> {
+        self.costed.get(values).copied()
+    }
+
     /// Fastest first.
     pub fn ranked(&self) -> Vec<Point> {
-        let mut points: Vec<Point> = self.0.iter().map(|(values, &us)| Point { values: values.clone(), us }).collect();
+        let mut points: Vec<Point> =
+            self.costed.iter().map(|(values, &us)| Point { values: values.clone(), us }).collect();
         points.sort_by(|a, b| a.us.total_cmp(&b.us).then_with(|| a.values.cmp(&b.values)));
         points
     }
 
     pub fn best_us(&self) -> f64 {
-        self.0.values().copied().fold(f64::INFINITY, f64::min)
+        self.costed.values().copied().fold(f64::INFINITY, f64::min)
     }
 }
 
 impl Space {
-    pub fn new(expanded: Expanded) -> Space {
-        Space { model: Model::new(&expanded), expanded }
+    pub fn new(expanded: Expanded, number: usize, method: Arc<Method>) -> Space {
+        Space { model: Model::new(&expanded), expanded, number, listed: None, method }
     }
 
     pub fn family(&self) -> &Family {
         &self.expanded.family
     }
 
-    /// The predicted time, if the values meet the constraints.
+    /// The values must meet the constraints.
+    pub fn view<'a>(&'a self, values: &'a [u64], target: &Target) -> View<'a> {
+        View { expanded: &self.expanded, values, predicted_us: self.model.us(&self.expanded, values, target) }
+    }
+
+    /// The predicted time, if the values meet the constraints and no pruner discards them.
     pub fn visit(&self, values: &[u64], visited: &mut Visited, target: &Target) -> Option<f64> {
-        if let Some(&known) = visited.0.get(values) {
+        if let Some(known) = visited.us(values) {
             return Some(known);
         }
-        let us = self.family().admits(values).then(|| self.model.us(&self.expanded, values, target))?;
-        visited.0.insert(values.to_vec(), us);
+        let is_open = self.listed.as_ref().is_none_or(|listed| listed.contains(values));
+        if !is_open || visited.refused.contains_key(values) || !self.family().admits(values) {
+            return None;
+        }
+        let view = self.view(values, target);
+        if let Some(pruner) = self.method.discarder(view) {
+            visited.refused.insert(values.to_vec(), pruner);
+            return None;
+        }
+        let us = self.method.predict(view);
+        visited.costed.insert(values.to_vec(), us);
         Some(us)
     }
 
-    /// Visits up to `count` random points. If it finds none, the solver finds one or says why there is none.
-    pub fn sample(&self, count: usize, rng: &mut Rng, visited: &mut Visited, target: &Target) -> Result<(), String> {
-        let Family { symbols, constraints, .. } = self.family();
-        let wanted = visited.0.len() + count;
+    /// Visits up to `count` random points.
+    pub fn sample(&self, count: usize, rng: &mut Rng, visited: &mut Visited, target: &Target) {
+        let wanted = visited.count() + count;
         for _ in 0..count * DRAWS {
             // Small values are likelier to fit.
             let mut draw = |values: &[u64]| values[(rng.f64().powf(1.5) * values.len() as f64) as usize];
-            self.visit(&Vec::from_iter(symbols.iter().map(|symbol| draw(&symbol.values))), visited, target);
-            if visited.0.len() >= wanted {
+            let values = Vec::from_iter(self.family().symbols.iter().map(|symbol| draw(&symbol.values)));
+            self.visit(&values, visited, target);
+            if visited.count() >= wanted {
                 break;
             }
         }
-        if !visited.0.is_empty() {
-            return Ok(());
+    }
+
+    /// Visits some points. If chance finds none, the solver finds one or says why there is none.
+    pub fn start(&self, count: usize, rng: &mut Rng, visited: &mut Visited, settings: &Settings) -> Result<(), Empty> {
+        let target = &settings.target;
+        if self.listed.is_none() {
+            self.sample(count, rng, visited, target);
         }
-        match feasible(symbols, constraints) {
-            Feasibility::Feasible(values) => self.visit(&values, visited, target).map(drop).ok_or_else(String::new),
-            Feasibility::Infeasible { reason } => Err(format!("infeasible: {reason}")),
-            Feasibility::Unknown => Err("heuristic: no feasible sizes found".to_owned()),
+        let Family { symbols, constraints, .. } = self.family();
+        if visited.count() == 0 && self.method.uses(Builtin::INFEASIBLE) {
+            match feasible(symbols, constraints) {
+                Feasibility::Feasible(values) => drop(self.visit(&values, visited, target)),
+                Feasibility::Infeasible { reason } => return Err(Empty::Infeasible(reason)),
+                Feasibility::Unknown => {}
+            }
+        } else if visited.count() == 0 {
+            let mut in_turn = self.combinations(settings.seed).take_while(|_| settings.must_stop().is_none());
+            in_turn.find_map(|values| self.visit(&values, visited, target));
         }
+        for values in self.listed.iter().flatten() {
+            self.visit(values, visited, target);
+        }
+        if visited.count() == 0 { Err(Empty::NoneFound) } else { Ok(()) }
+    }
+
+    /// How many combinations of values there are, whether they meet the constraints or not.
+    pub fn size(&self) -> u64 {
+        let all = self.family().symbols.iter().fold(1, |size: u64, own| size.saturating_mul(own.values.len() as u64));
+        self.listed.as_ref().map_or(all, |listed| listed.len() as u64)
+    }
+
+    /// Each combination once, in an order that spreads them out.
+    pub fn combinations(&self, seed: u64) -> Box<dyn Iterator<Item = Vec<u64>>> {
+        // A prime above the number of any symbol's values, so that it shares no factor with the size.
+        const STRIDE: u128 = 2_654_435_761;
+        if let Some(listed) = &self.listed {
+            return Box::new(listed.clone().into_iter());
+        }
+        let (size, symbols) = (self.size(), self.family().symbols.clone());
+        Box::new((0..size).map(move |step| {
+            let mut rest = ((u128::from(step) + u128::from(seed)) * STRIDE % u128::from(size)) as usize;
+            let mut digit = |values: &[u64]| {
+                let value = values[rest % values.len()];
+                rest /= values.len();
+                value
+            };
+            symbols.iter().map(|symbol| digit(&symbol.values)).collect()
+        }))
     }
 
     /// Whether it is proved that no instance can be faster than `us`.

@@ -32,6 +32,9 @@ pub(super) struct SearchArguments {
     /// Adds the rewrite rules of this file, after proving each
     #[arg(long, value_name = "FILE")]
     rules: Option<PathBuf>,
+    /// Switches a built-in pruner off
+    #[arg(long, value_name = "NAME")]
+    without_pruner: Vec<String>,
     /// Neither reads nor writes the cache
     #[arg(long)]
     no_cache: bool,
@@ -57,6 +60,7 @@ impl SearchArguments {
         options = self.target.into_iter().fold(options, Options::target);
         options = self.budget.into_iter().fold(options, Options::budget);
         options = self.rules.iter().try_fold(options, Options::rules)?;
+        options = self.without_pruner.iter().try_fold(options, |options, name| options.without_pruner(name))?;
 
         let interrupted = catch_interrupt();
         let bar = if self.verbose { ProgressBar::hidden() } else { spinner() };

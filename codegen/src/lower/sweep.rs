@@ -76,7 +76,8 @@ impl Lowering<'_, '_> {
             let is_open = |a: &Axis| self.context.scopes.iter().any(|s| s.along.is_some_and(|(along, _)| along == *a));
             if self.looped(&axes).iter().all(is_open) {
                 // Outside a view, a dot's columns and its contracted axis share their lanes, which would cancel.
-                let dot = self.context.stage.dots.iter().find(|dot| dot.contracted == axis && mask.mentions(dot.columns));
+                let dot =
+                    self.context.stage.dots.iter().find(|dot| dot.contracted == axis && mask.mentions(dot.columns));
                 conditions.push(self.place(mask, dot.map(|dot| dot.columns)));
             }
         }

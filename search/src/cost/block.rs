@@ -99,7 +99,10 @@ impl Tiles<'_> {
                 Action::Move(movement) => {
                     self.transfer(operation, movement, times, &mut demand);
                     match movement.place {
-                        Place::Global => loads[operation.nest] = self.miss_share(work, operation, movement).max(loads[operation.nest]),
+                        Place::Global => {
+                            loads[operation.nest] =
+                                self.miss_share(work, operation, movement).max(loads[operation.nest])
+                        }
                         Place::Ring(ring) if !fills.contains(&(ring, operation.nest)) => {
                             fills.push((ring, operation.nest))
                         }
@@ -120,7 +123,9 @@ impl Tiles<'_> {
     /// The share of a load's steps that do not find their data in L1.
     fn miss_share(&self, work: &Work, operation: &Operation, movement: &Move) -> f64 {
         let along = movement.divided.filter(|(axis, _)| work.nests[operation.nest].loops.last() == Some(axis));
-        along.map_or(1.0, |(axis, by)| (self.span(axis) * movement.element_bytes as f64 / by as f64 / 32.0).clamp(0.05, 1.0))
+        along.map_or(1.0, |(axis, by)| {
+            (self.span(axis) * movement.element_bytes as f64 / by as f64 / 32.0).clamp(0.05, 1.0)
+        })
     }
 
     fn merge(&self, axis: usize, elements: f64, times: f64, demand: &mut Demand) {
@@ -195,9 +200,12 @@ impl Tiles<'_> {
             return;
         }
         let tile: f64 = operation.axes.iter().map(|&axis| self.span(axis)).product();
- let block_bytes = times * bytes * tile / sharing(Self::span);
+        let block_bytes = times * bytes * tile / sharing(Self::span);
         let mut width = bytes * movement.contiguous.map_or(1.0, |axis| self.span(axis));
-        if along.is_some_and(|(tiling, _)| tiling.tile() >= tiling.axis.extent) || tile == 1.0 || movement.divided.is_some() {
+        if along.is_some_and(|(tiling, _)| tiling.tile() >= tiling.axis.extent)
+            || tile == 1.0
+            || movement.divided.is_some()
+        {
             width = width.max(128.0);
         }
         // Loads that fill less than a sector find the rest of it in L1, but stores do not.

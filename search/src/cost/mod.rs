@@ -243,7 +243,8 @@ impl Card<'_> {
         let start = if !demand.rings.is_empty() && !is_prefetched { FILL_US } else { 0.0 };
         // A stage is filled, then read, and with `wgmma` held for a further step.
         let held = if self.engine == Engine::Wgmma { 1.7 } else { 1.0 };
-        let circling = |&(fills, stages): &(f64, f64)| (fills - stages).max(0.0) / stages * (FILL_US + held * compute / fills);
+        let circling =
+            |&(fills, stages): &(f64, f64)| (fills - stages).max(0.0) / stages * (FILL_US + held * compute / fills);
         let streaming = slowest([compute, demand.rings.iter().map(circling).fold(0.0, f64::max)]);
         let waits = demand.direct_rounds * LOAD_US + demand.cluster_merges * CLUSTER_BARRIER_US;
         start + streaming + waits + us(demand.stored_bytes / 32.0)

@@ -257,7 +257,13 @@ impl Walk<'_> {
         });
         let divided = access.offset.parts().iter().find_map(|(atom, _)| {
             let Atom::Div(inner, by) = atom else { return None };
-            let is_only = |&axis: &Axis| access.offset.parts().iter().all(|(other, _)| other == atom || !Index::from(other.clone()).mentions(axis));
+            let is_only = |&axis: &Axis| {
+                access
+                    .offset
+                    .parts()
+                    .iter()
+                    .all(|(other, _)| other == atom || !Index::from(other.clone()).mentions(axis))
+            };
             inner.as_axis().filter(is_only).map(|axis| (self.position(axis), *by as u64))
         });
         let dots = &self.schedule.dots;
@@ -268,7 +274,9 @@ impl Walk<'_> {
             element_bytes,
             bytes: self.fusion.bytes(access),
             contiguous: contiguous.map(|axis| self.position(axis)),
-            divided, is_aligned, is_bypassed: self.schedule.engine == Engine::Wgmma
+            divided,
+            is_aligned,
+            is_bypassed: self.schedule.engine == Engine::Wgmma
                 && matches!(place, Place::Ring(_))
                 && access.read.is_some_and(is_operand),
         })

@@ -167,7 +167,9 @@ fn layouts_agree(fusion: &Fusion, stores: &[Store], dots: &[Dot]) -> bool {
         match dots.iter().find(|dot| dot.term == term) {
             Some(_) if view.is_some() => return false,
             // A sum is rescaled in its own layout, so the max that it streams with cannot be a right operand's.
-            Some(dot) if terms.reachable([dot.right]).into_iter().any(|part| is_max_over(part, dot.contracted)) => return false,
+            Some(dot) if terms.reachable([dot.right]).into_iter().any(|part| is_max_over(part, dot.contracted)) => {
+                return false;
+            }
             Some(dot) => open.extend([(dot.left, None), (dot.right, Some(dot.columns))]),
             None => {
                 axes.extend(if let Term::Reduce(_, binder, _) = terms[term] { Some(binder) } else { None });

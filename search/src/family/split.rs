@@ -1,13 +1,13 @@
 //! Chooses the inner axis that blocks and warps share, and what is left of a piece when its merge is deferred.
 
 use super::sizes::{Sizes, up_to};
+use rustc_hash::FxHashSet;
 use superopt_graph::family::{Merge, Split};
 use superopt_graph::formula::Formula;
 use superopt_graph::fusion::{Fusion, Piece, Store};
 use superopt_graph::index::{Axis, Index};
 use superopt_graph::passes::{deferrable, reductions};
 use superopt_graph::target::Target;
-use rustc_hash::FxHashSet;
 use superopt_graph::term::{Term, TermId};
 
 const CLUSTER_PARTS: [u64; 9] = [1, 2, 3, 4, 5, 6, 7, 8, 16];
@@ -36,7 +36,9 @@ pub fn split(
     let needs_prologue = || {
         let merged: Vec<TermId> = over_axis.iter().map(|r| r.term).collect();
         let is_home = |tensor| piece.prologue.iter().any(|store| store.tensor == tensor);
-        epilogue(fusion, piece, &merged).into_iter().any(|term| matches!(fusion.terms[term], Term::Read(tensor, ..) if is_home(tensor)))
+        epilogue(fusion, piece, &merged)
+            .into_iter()
+            .any(|term| matches!(fusion.terms[term], Term::Read(tensor, ..) if is_home(tensor)))
     };
     let parts = match merge {
         Merge::Everywhere if in_no_loop && !all_wait && in_cluster.len() > 1 => &in_cluster[1..],

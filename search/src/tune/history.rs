@@ -1,6 +1,7 @@
 //! What tuning has learnt about one group, and which of its instances are worth a look next.
 
 use super::belief::Belief;
+use crate::Builtin;
 use crate::group::{Choice, Group};
 use rustc_hash::FxHashSet;
 use superopt_graph::family::Mapping;
@@ -18,7 +19,6 @@ pub struct History {
     /// The time that each instance adds to a plan, fastest first.
     pub measured: Vec<(Choice, f64)>,
     tried: FxHashSet<(usize, Mapping<u64>)>,
-    pub dominated: FxHashSet<usize>,
 }
 
 /// Different values can give one kernel, as when a ring has more stages than steps.
@@ -43,22 +43,24 @@ impl History {
 
     pub fn belief(&self, group: &mut Group, target: &Target) -> Belief {
         let mut pool: Vec<Choice> = Vec::new();
+        let within = group.method.threshold(Builtin::SLOW_INSTANCES, WITHIN);
         for (parent, _) in self.measured.iter().take(PARENTS) {
             let (space, visited) = (&group.spaces[parent.family], &mut group.visited[parent.family]);
             pool.extend(space.neighbours(&parent.values, true).into_iter().filter_map(|values| {
                 let predicted_us =
-                    space.visit(&values, visited, target).filter(|&us| us < WITHIN * parent.predicted_us)?;
+                    space.visit(&values, visited, target).filter(|&us| us < within * parent.predicted_us)?;
                 Some(Choice { family: parent.family, values, predicted_us })
             }));
         }
         let ranked = group.ranked();
+        group.too_slow_us = ranked.first().map(|best| within * best.predicted_us);
         let mut counts = vec![0; group.spaces.len()];
-        for choice in ranked.iter().take_while(|choice| choice.predicted_us < WITHIN * ranked[0].predicted_us) {
+        for choice in ranked.iter().take_while(|choice| choice.predicted_us < within * ranked[0].predicted_us) {
             counts[choice.family] += 1;
             pool.extend((counts[choice.family] <= FROM_FAMILY).then(|| choice.clone()));
         }
         let mut seen = self.tried.clone();
-        pool.retain(|choice| !self.dominated.contains(&choice.family) && seen.insert(identity(group, choice)));
+        pool.retain(|choice| !group.dominated.contains(&choice.family) && seen.insert(identity(group, choice)));
         pool.truncate(LARGEST_POOL);
         Belief::new(group, pool, &self.measured)
     }

@@ -7,7 +7,7 @@ mod history;
 use crate::group::Choice;
 use crate::outline::Outline;
 use crate::planner::Groups;
-use crate::{Event, Settings, Statistics, StopReason, Timer, Trial};
+use crate::{Attempt, Builtin, Event, Settings, Statistics, StopReason, Timer, Trial};
 use belief::Belief;
 use history::History;
 use rayon::prelude::*;
@@ -77,7 +77,7 @@ impl Tuner<'_> {
             let before = progress.best_us();
             let experiments = self.propose(&mut progress, optimism, if stop.is_some() { 0 } else { ROUND.1 });
             self.screen(&experiments, &mut progress, timer);
-            self.prune(&mut progress);
+            self.prune(&progress);
             idle_rounds = if progress.best_us() < before * (1.0 - NEGLIGIBLE) { 0 } else { idle_rounds + 1 };
         }
         self.statistics.stop_reason = self.settings.must_stop().unwrap_or(StopReason::Converged);
@@ -195,12 +195,21 @@ impl Tuner<'_> {
         experiments.par_iter().enumerate().map(plan).collect()
     }
 
-    /// Runs the experiments that fit the GPU, and gives the times of those that were right.
-    fn try_out(&mut self, experiments: &[Experiment], run: impl FnOnce(&[Plan]) -> Vec<Trial>) -> Vec<Option<f64>> {
+    /// What became of the experiments that fit the GPU or, in a replay, that were recorded, each with its position.
+    fn trials(&self, experiments: &[Experiment], run: impl FnOnce(&[Plan]) -> Vec<Trial>) -> Vec<(usize, Trial)> {
+        if let Some(replay) = &self.settings.method.replay {
+            let trial = |own: &Candidate| replay.trial(&self.outlines[own.outline], &own.choices, self.groups);
+            return experiments.iter().enumerate().filter_map(|(at, own)| Some((at, trial(&own.candidate)?))).collect();
+        }
         let (fitting, plans): (Vec<usize>, Vec<Plan>) =
             self.plans(experiments).into_iter().enumerate().filter_map(|(at, plan)| Some((at, plan?))).unzip();
+        fitting.into_iter().zip(run(&plans)).collect()
+    }
+
+    /// Runs the experiments, and gives the times of those that were right.
+    fn try_out(&mut self, experiments: &[Experiment], run: impl FnOnce(&[Plan]) -> Vec<Trial>) -> Vec<Option<f64>> {
         let mut times = vec![None; experiments.len()];
-        for (at, trial) in fitting.into_iter().zip(run(&plans)) {
+        for (at, trial) in self.trials(experiments, run) {
             let Experiment { candidate, changed } = &experiments[at];
             let description = self.describe(candidate, *changed);
             match &trial {
@@ -210,6 +219,11 @@ impl Tuner<'_> {
                 }
             }
             let predicted_us = self.outlines[candidate.outline].us(&candidate.choices);
+            self.statistics.attempts.extend(times[at].map(|us| Attempt {
+                candidate: description.clone(),
+                predicted_us,
+                us,
+            }));
             (self.settings.observer)(&Event::Tried { candidate: description, predicted_us, trial });
         }
         times
@@ -260,18 +274,17 @@ impl Tuner<'_> {
     }
 
     /// Discards the families that cannot beat the best plan even with the other kernels taking no time.
-    fn prune(&mut self, progress: &mut Progress) {
-        let best_us = progress.best_us();
-        for (&group, history) in progress.histories.iter_mut().filter(|_| best_us.is_finite()) {
-            let group = &self.groups.all[group];
+    fn prune(&mut self, progress: &Progress) {
+        let best_us = self.settings.method.threshold(Builtin::DOMINATED, progress.best_us());
+        for &group in progress.histories.keys().filter(|_| best_us.is_finite()) {
+            let group = &mut self.groups.all[group];
             let is_dominated = |&family: &usize| {
-                !history.dominated.contains(&family)
+                !group.dominated.contains(&family)
                     && group.visited[family].best_us() > best_us
                     && group.spaces[family].is_dominated(best_us)
             };
             let dominated: Vec<usize> = (0..group.spaces.len()).into_par_iter().filter(is_dominated).collect();
-            dominated.iter().for_each(|_| *self.statistics.pruned.entry("dominated".to_owned()).or_default() += 1);
-            history.dominated.extend(dominated);
+            group.dominated.extend(dominated);
         }
     }
 

@@ -14,7 +14,7 @@ pub fn problems(case: &Case, samples: u64) -> Vec<String> {
     for arch in [Arch::Sm90a, Arch::Sm80] {
         // Few multiprocessors, so that small graphs have persistent blocks too.
         let settings = Settings::new(Target { multiprocessors: 4, ..Target::typical(arch) });
-        let search = Search::new(&case.graph, &settings, false);
+        let mut search = Search::new(&case.graph, &settings, false);
         let mut recipes: Vec<Recipe> =
             (0..samples).map(|seed| search.sample(&mut fastrand::Rng::with_seed(seed))).collect();
         recipes.push(search.finish(None).recipe);

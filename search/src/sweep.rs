@@ -1,0 +1,210 @@
+//! Times every candidate of a bounded space, which neither the cost model nor any pruner has a say in.
+//!
+//! The space has every way to cut each variant into one kernel or two, and grows in layers. A layer adds, for a lone
+//! kernel, one instance of each family, drawn uniformly from the sizes that fit. For each kernel of a pair it adds one
+//! instance, taking the families in a random order, and every pairing of it with the other kernel's.
+
+use crate::fuse::{Fused, Liveness};
+use crate::group::{Choice, Group, Key};
+use crate::outline::{Outline, Slot};
+use crate::planner::Groups;
+use crate::recording::{self, Sweep};
+use crate::{Event, Settings, Timer, Trial};
+use fastrand::Rng;
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
+use std::ops::Range;
+use std::time::Instant;
+use superopt_codegen::generate::link;
+use superopt_codegen::lower::{Lowered, lower};
+use superopt_graph::Graph;
+use superopt_graph::recipe::Cut;
+use superopt_rewrite::{Variant, variants};
+
+/// The kernels of a pair grow for this many layers, since pairings grow with its square.
+const PAIR_LAYERS: usize = 8;
+/// A family is left out once this many draws in a row give nothing new that fits.
+const MOST_MISSES: usize = 20_000;
+const MOST_LOWERINGS: usize = 8;
+/// Layers are timed together until they have this many new kernels, which keeps all cores compiling.
+const BATCH: usize = 64;
+
+/// The instances drawn for one group.
+struct Drawn {
+    /// The outline and slot in which it first occurs.
+    place: (usize, usize),
+    rng: Rng,
+    /// The families that may have more, with the one whose turn it is first.
+    open: Vec<usize>,
+    instances: Vec<(Choice, Lowered)>,
+}
+
+struct Sweeper<'a> {
+    settings: &'a Settings,
+    variants: Vec<Variant>,
+    groups: Groups,
+    outlines: Vec<Outline>,
+}
+
+/// Sweeps `draws` layers, or as many as are likely to end before the deadline. Also gives the candidates' faults.
+pub fn sweep(graph: &Graph, settings: &Settings, draws: usize, timer: &mut dyn Timer) -> (Sweep, Vec<String>) {
+    let (sweeper, start) = (Sweeper::new(graph, settings), Instant::now());
+    let mut drawn = sweeper.nothing_drawn();
+    let plan = |outline: &Outline| recording::Plan { kernels: outline.groups_in_order(), times: Vec::new() };
+    let mut sweep = Sweep { plans: sweeper.outlines.iter().map(plan).collect(), ..Sweep::default() };
+    let mut faults = Vec::new();
+    while sweep.draws < draws {
+        let (began, before) = (Instant::now(), Vec::from_iter(drawn.iter().map(|own| own.instances.len())));
+        let count = |drawn: &[Drawn]| drawn.iter().map(|own| own.instances.len()).sum::<usize>();
+        while sweep.draws < draws && count(&drawn) < before.iter().sum::<usize>() + BATCH {
+            drawn.par_iter_mut().for_each(|own| sweeper.add_layer(own, sweep.draws));
+            sweep.draws += 1;
+        }
+        let candidates = sweeper.new_candidates(&drawn, &before);
+        let plans: Vec<_> = candidates.par_iter().map(|(at, picks)| sweeper.link(*at, picks, &drawn)).collect();
+        for ((at, picks), trial) in candidates.into_iter().zip(timer.screen(&plans)) {
+            let us = match trial {
+                Trial::Timed { us } => Some((us * 1000.0).round() / 1000.0),
+                Trial::Wrong(cause) | Trial::Failed(cause) => {
+                    faults.push(format!("{}: {cause}", sweeper.describe(at, &picks, &drawn)));
+                    None
+                }
+            };
+            sweep.plans[at].times.push((picks, us));
+        }
+        (settings.observer)(&Event::Phase(format!("{} draws, {} candidates", sweep.draws, sweep.candidates())));
+        let would_overrun = settings.deadline.is_some_and(|end| Instant::now() + began.elapsed() / 2 > end);
+        if would_overrun || settings.must_stop().is_some() {
+            break;
+        }
+    }
+    sweep.seconds = start.elapsed().as_secs_f64();
+    sweep.graph = serde_json::from_str(&graph.to_json()).expect("a graph prints as JSON");
+    sweep.kernels = drawn.iter().enumerate().map(|(group, own)| sweeper.kernel(group, own)).collect();
+    (sweep, faults)
+}
+
+impl<'a> Sweeper<'a> {
+    fn new(graph: &Graph, settings: &'a Settings) -> Self {
+        let input = superopt_graph::normalise(&superopt_graph::lower(graph, settings.numerics));
+        let variants = variants(&input, &settings.rules, settings.numerics);
+        let (mut fusions, mut by_key, mut outlines) = (Vec::new(), FxHashMap::default(), Vec::<Outline>::new());
+        for (variant, Variant { program, .. }) in variants.iter().enumerate() {
+            let (liveness, count) = (Liveness::new(program), program.definitions.len());
+            for cut in 0..count {
+                let runs = [0..cut, cut..count].into_iter().filter(|run| !run.is_empty());
+                let fuse = |run: Range<usize>| {
+                    Some((liveness.stored(&run).next().and_then(|_| liveness.fuse(&run))?, run.clone()))
+                };
+                let Some(fused) = runs.map(fuse).collect::<Option<Vec<_>>>() else { continue };
+                let mut outline = Outline { variant, cuts: Vec::new(), slots: Vec::new() };
+                for (instance, (Fused { fusion, tensors }, definitions)) in fused.into_iter().enumerate() {
+                    let group = *by_key.entry(Key::of(&fusion)).or_insert_with(|| {
+                        fusions.push(fusion);
+                        fusions.len() - 1
+                    });
+                    outline.slots.push(Slot { group, first_cut: instance, uses: 1 });
+                    outline.cuts.push(Cut { definitions, instance, tensors });
+                }
+                if outlines.iter().all(|other| other.groups_in_order() != outline.groups_in_order()) {
+                    outlines.push(outline);
+                }
+            }
+        }
+        let mut groups = Groups::default();
+        groups.all = fusions.into_par_iter().map(|fusion| Group::unsolved(fusion, settings)).collect();
+        Sweeper { settings, variants, groups, outlines }
+    }
+
+    fn nothing_drawn(&self) -> Vec<Drawn> {
+        let mut rng = Rng::with_seed(self.settings.seed);
+        let mut drawn = Vec::new();
+        for (at, outline) in self.outlines.iter().enumerate() {
+            for (slot, own) in outline.slots.iter().enumerate() {
+                // Groups are numbered in the order in which they first occur.
+                if own.group == drawn.len() {
+                    let mut open = Vec::from_iter(0..self.groups.all[own.group].spaces.len());
+                    rng.shuffle(&mut open);
+                    drawn.push(Drawn { place: (at, slot), rng: rng.fork(), open, instances: Vec::new() });
+                }
+            }
+        }
+        drawn
+    }
+
+    fn add_layer(&self, drawn: &mut Drawn, layer: usize) {
+        let is_lone = self.outlines[drawn.place.0].slots.len() == 1;
+        let wanted = drawn.instances.len() + if is_lone { usize::MAX / 2 } else { usize::from(layer < PAIR_LAYERS) };
+        for _ in 0..drawn.open.len() {
+            if drawn.instances.len() < wanted {
+                let family = drawn.open.remove(0);
+                if let Some(instance) = self.draw(drawn, family) {
+                    drawn.instances.push(instance);
+                    drawn.open.push(family);
+                }
+            }
+        }
+    }
+
+    fn draw(&self, Drawn { place, rng, instances, .. }: &mut Drawn, family: usize) -> Option<(Choice, Lowered)> {
+        let (outline, slot) = (&self.outlines[place.0], place.1);
+        let own = self.groups.all[outline.slots[slot].group].spaces[family].family();
+        let known = instances.iter().filter(|(choice, _)| choice.family == family);
+        let known: Vec<_> = known.map(|(choice, _)| own.instance(&choice.values)).collect();
+        let draws = (0..MOST_MISSES).filter_map(|_| {
+            let values: Vec<u64> = own.symbols.iter().map(|s| rng.choice(&s.values).copied()).collect::<Option<_>>()?;
+            (own.admits(&values) && !known.contains(&own.instance(&values))).then_some(values)
+        });
+        draws.take(MOST_LOWERINGS).find_map(|values| {
+            let choice = Choice { family, values, predicted_us: 0.0 };
+            let instance = outline.instance(&self.variants[outline.variant].program, &self.groups, slot, &choice);
+            Some((choice, lower(&instance, &self.settings.target).ok()?))
+        })
+    }
+
+    /// Each outline with an instance for each slot, of which at least one is not among the first `before`.
+    fn new_candidates(&self, drawn: &[Drawn], before: &[usize]) -> Vec<(usize, Vec<usize>)> {
+        let mut candidates = Vec::new();
+        for (at, outline) in self.outlines.iter().enumerate() {
+            let mut all: Vec<Vec<usize>> = vec![Vec::new()];
+            for slot in &outline.slots {
+                let picks = 0..drawn[slot.group].instances.len();
+                all = all.iter().flat_map(|head| picks.clone().map(|pick| [&head[..], &[pick]].concat())).collect();
+            }
+            all.retain(|picks| picks.iter().zip(&outline.slots).any(|(&pick, slot)| pick >= before[slot.group]));
+            candidates.extend(all.into_iter().map(|picks| (at, picks)));
+        }
+        candidates
+    }
+
+    fn link(&self, outline: usize, picks: &[usize], drawn: &[Drawn]) -> superopt_graph::launch::Plan {
+        let Outline { variant, cuts, slots } = &self.outlines[outline];
+        let lowered: Vec<_> =
+            slots.iter().zip(picks).map(|(slot, &pick)| &drawn[slot.group].instances[pick].1).collect();
+        link(&self.variants[*variant].program, cuts, &lowered, self.settings.target.arch)
+    }
+
+    fn describe(&self, outline: usize, picks: &[usize], drawn: &[Drawn]) -> String {
+        let Outline { variant, cuts, slots } = &self.outlines[outline];
+        let kernel = |((slot, cut), &pick): ((&Slot, &Cut), &usize)| {
+            let instance = self.groups.all[slot.group].instance(&drawn[slot.group].instances[pick].0);
+            format!("[{:?}] {}", cut.definitions, instance.description)
+        };
+        let kernels: Vec<String> = slots.iter().zip(cuts).zip(picks).map(kernel).collect();
+        format!("({}) {}", self.variants[*variant].label, kernels.join("; "))
+    }
+
+    fn kernel(&self, group: usize, drawn: &Drawn) -> recording::Kernel {
+        let (outline, group) = (&self.outlines[drawn.place.0], &self.groups.all[group]);
+        let (mut families, mut instances) = (Vec::new(), Vec::new());
+        for (choice, _) in &drawn.instances {
+            let (names, values) = group.sizes(choice).map(|(name, value)| (name.to_owned(), value)).unzip();
+            let family = (group.spaces[choice.family].family().label.clone(), names);
+            let position = families.iter().position(|other| *other == family).unwrap_or(families.len());
+            families.extend((position == families.len()).then_some(family));
+            instances.push((position, values));
+        }
+        let (variant, definitions) = (&self.variants[outline.variant].label, &outline.cuts[drawn.place.1].definitions);
+        recording::Kernel { variant: variant.clone(), definitions: definitions.clone(), families, instances }
+    }
+}
