@@ -29,7 +29,7 @@ impl Executable {
 
     /// Copies the inputs to the GPU, runs the kernels, and copies the outputs back.
     pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        self.run_at(&self.graph.dims_of(inputs)?, inputs)
+        self.run_at(&self.graph.dims_for(inputs.iter().map(Tensor::shape))?, inputs)
     }
 
     /// As [`run`](Self::run), with a value for each of the graph's [`dims`](Graph::dims).

@@ -68,10 +68,9 @@ impl Graph {
         Ok(Graph { inner: Arc::new(self.inner.at(dims).map_err(Error::from_graph)?), ..self.clone() })
     }
 
-    /// The sizes that give the inputs these tensors' shapes.
-    pub(crate) fn dims_of(&self, inputs: &[Tensor]) -> Result<Vec<u64>> {
-        let shapes =
-            self.inner.input_values().zip(inputs).map(|(value, got)| (value.name.clone(), got.shape().to_vec()));
+    /// The values of its [`dims`](Self::dims) that the inputs' shapes imply.
+    pub fn dims_for<'a>(&self, shapes: impl IntoIterator<Item = &'a [u64]>) -> Result<Vec<u64>> {
+        let shapes = self.inner.input_values().zip(shapes).map(|(value, shape)| (value.name.clone(), shape.to_vec()));
         self.inner.settle(&BTreeMap::new(), &shapes.collect()).map_err(Error::from_graph)
     }
 
@@ -130,7 +129,7 @@ impl Graph {
 
     /// Evaluates the graph as written on the CPU, rounding each node's result to its type.
     pub fn evaluate(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let graph = self.at(&self.dims_of(inputs)?)?;
+        let graph = self.at(&self.dims_for(inputs.iter().map(Tensor::shape))?)?;
         let outputs = superopt_graph::interpret(&graph.inner, &graph.arrays(inputs)?, Precision::OpByOp);
         outputs.map(tensors).map_err(Error::from_graph)
     }

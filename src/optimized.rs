@@ -134,7 +134,7 @@ impl Optimized {
 
     /// Runs the kernels on the CPU, with a GPU's semantics. This is slow, and meant for small tensors.
     pub fn emulate(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        self.emulate_at(&self.graph.dims_of(inputs)?, inputs)
+        self.emulate_at(&self.graph.dims_for(inputs.iter().map(Tensor::shape))?, inputs)
     }
 
     /// As [`emulate`](Self::emulate), with a value for each of the graph's [`dims`](Graph::dims).

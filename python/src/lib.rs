@@ -59,7 +59,9 @@ struct Optimized(superopt::Optimized);
 #[pyclass(frozen)]
 struct Executable(superopt::Executable);
 
-fn described(specs: Vec<TensorSpec>) -> Vec<(String, Vec<u64>, String)> {
+type Described = Vec<(String, Vec<u64>, String)>;
+
+fn described(specs: Vec<TensorSpec>) -> Described {
     specs.into_iter().map(|spec| (spec.name, spec.shape, spec.dtype.to_string())).collect()
 }
 
@@ -69,12 +71,19 @@ impl Optimized {
         self.0.graph().to_json()
     }
 
-    fn inputs(&self) -> Vec<(String, Vec<u64>, String)> {
+    fn inputs(&self) -> Described {
         described(self.0.graph().inputs())
     }
 
-    fn outputs(&self) -> Vec<(String, Vec<u64>, String)> {
+    fn outputs(&self) -> Described {
         described(self.0.graph().outputs())
+    }
+
+    /// The run-time sizes, inputs and outputs of a call with inputs of these shapes.
+    fn sized(&self, shapes: Vec<Vec<u64>>) -> PyResult<(Vec<u64>, Described, Described)> {
+        let dims = self.0.graph().dims_for(shapes.iter().map(Vec::as_slice)).map_err(raised)?;
+        let graph = self.0.graph().at(&dims).map_err(raised)?;
+        Ok((dims, described(graph.inputs()), described(graph.outputs())))
     }
 
     fn has_weight(&self, name: &str) -> bool {
@@ -105,11 +114,16 @@ impl Optimized {
         py.detach(|| self.0.write(folder)).map_err(raised)
     }
 
-    fn emulate<'py>(&self, py: Python<'py>, inputs: Vec<Bound<'py, PyBytes>>) -> PyResult<Vec<Bound<'py, PyBytes>>> {
-        let inputs = self.0.graph().inputs().into_iter().zip(inputs);
+    fn emulate<'py>(
+        &self,
+        py: Python<'py>,
+        dims: Vec<u64>,
+        inputs: Vec<Bound<'py, PyBytes>>,
+    ) -> PyResult<Vec<Bound<'py, PyBytes>>> {
+        let inputs = self.0.graph().at(&dims).map_err(raised)?.inputs().into_iter().zip(inputs);
         let inputs = inputs.map(|(spec, bytes)| Tensor::from_bytes(&spec.shape, spec.dtype, bytes.as_bytes().into()));
         let inputs = inputs.collect::<Result<Vec<_>, _>>().map_err(raised)?;
-        let outputs = py.detach(|| self.0.emulate(&inputs)).map_err(raised)?;
+        let outputs = py.detach(|| self.0.emulate_at(&dims, &inputs)).map_err(raised)?;
         Ok(outputs.iter().map(|tensor| PyBytes::new(py, tensor.bytes())).collect())
     }
 
@@ -125,9 +139,17 @@ impl Executable {
     }
 
     #[allow(unsafe_code)]
-    fn launch(&self, py: Python, inputs: Vec<u64>, outputs: Vec<u64>, workspace: u64, stream: usize) -> PyResult<()> {
+    fn launch(
+        &self,
+        py: Python,
+        dims: Vec<u64>,
+        inputs: Vec<u64>,
+        outputs: Vec<u64>,
+        workspace: u64,
+        stream: usize,
+    ) -> PyResult<()> {
         // SAFETY: the one caller, in `_launch.py`, passes tensors that it has checked and PyTorch's current stream.
-        py.detach(|| unsafe { self.0.launch(&inputs, &outputs, workspace, stream as _) }).map_err(raised)
+        py.detach(|| unsafe { self.0.launch_at(&dims, &inputs, &outputs, workspace, stream as _) }).map_err(raised)
     }
 }
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -15,15 +16,29 @@ _ALIGNMENT = 16
 _BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
 
 
+class Signature(NamedTuple):
+    """What a call takes and gives, at some run-time sizes."""
+
+    dims: list[int]
+    inputs: dict[str, Spec]
+    outputs: list[Spec]
+
+
+def _signature(dims: list[int], inputs: "native.Described", outputs: "native.Described") -> Signature:
+    named = {name: Spec(tuple(shape), _BY_NAME[dtype]) for name, shape, dtype in inputs}
+    return Signature(dims, named, [Spec(tuple(shape), _BY_NAME[dtype]) for _, shape, dtype in outputs])
+
+
 class Launcher:
     """It keeps nothing between calls but loaded kernels and weights, so threads and streams can share it."""
 
     def __init__(self, optimized: native.Optimized, emulated: bool) -> None:
         self.optimized = optimized
         self.emulated = emulated
-        self.inputs = {name: Spec(tuple(shape), _BY_NAME[dtype]) for name, shape, dtype in optimized.inputs()}
-        self.outputs = [Spec(tuple(shape), _BY_NAME[dtype]) for _, shape, dtype in optimized.outputs()]
+        self._fixed = _signature([], optimized.inputs(), optimized.outputs())
+        _, self.inputs, self.outputs = self._fixed
         graph = json.loads(optimized.graph_json())
+        self._has_dims = "dims" in graph
         self._constants = [at for at, declared in enumerate(graph["inputs"]) if declared.get("constant")]
         position = {name: at for at, name in enumerate(self.inputs)}
         homes = graph.get("in_place", {})
@@ -65,15 +80,23 @@ class Launcher:
             raise Error(f"input {missing[0]!r} is missing")
         device = self._device_of(given)
         given = self._weights(device) | given
-        fresh = (spec for at, spec in enumerate(self.outputs) if at not in self._in_place)
+        inputs, signature = [given[name] for name in self.inputs], self._fixed
+        if self._has_dims:
+            signature = _signature(*self.optimized.sized([list(getattr(tensor, "shape", ())) for tensor in inputs]))
+        fresh = (spec for at, spec in enumerate(signature.outputs) if at not in self._in_place)
         outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in fresh]
-        return self.launch([given[name] for name in self.inputs], outputs, device)
+        return self.launch(inputs, outputs, device, signature)
 
     def launch(
-        self, inputs: Sequence[torch.Tensor], fresh: Sequence[torch.Tensor], device: torch.device
+        self,
+        inputs: Sequence[torch.Tensor],
+        fresh: Sequence[torch.Tensor],
+        device: torch.device,
+        signature: Signature | None = None,
     ) -> list[torch.Tensor]:
         """Gives all the outputs. `fresh` has room for those that do not live in an input."""
-        _check(self.inputs, inputs, device)
+        dims, specs, _ = signature or self._fixed
+        _check(specs, inputs, device)
         dense, rest = [_dense(tensor) for tensor in inputs], iter(fresh)
         outputs = [dense[self._in_place[at]] if at in self._in_place else next(rest) for at in range(len(self.outputs))]
         if executable := self.load(device):
@@ -83,9 +106,10 @@ class Launcher:
             # PyTorch's allocator ties it to this stream or capture. Kernels write each part before they read it.
             workspace = torch.empty(executable.workspace_bytes(), dtype=torch.uint8, device=device)
             stream = torch.cuda.current_stream(device).cuda_stream
-            executable.launch(_addresses(dense), _addresses(outputs), workspace.data_ptr(), stream)
+            executable.launch(dims, _addresses(dense), _addresses(outputs), workspace.data_ptr(), stream)
         else:
-            results = self.optimized.emulate([ctypes.string_at(tensor.data_ptr(), tensor.nbytes) for tensor in dense])
+            contents = [ctypes.string_at(tensor.data_ptr(), tensor.nbytes) for tensor in dense]
+            results = self.optimized.emulate(dims, contents)
             for tensor, result in zip(outputs, results, strict=True):
                 ctypes.memmove(tensor.data_ptr(), result, tensor.nbytes)
         for at, own in self._in_place.items():

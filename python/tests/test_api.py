@@ -125,3 +125,13 @@ def test_export_names_every_unsupported_operator():
 
     with pytest.raises(superopt.Error, match="aten.sort.*aten.lgamma"):
         superopt.export(Model(), torch.ones(3))
+
+
+def test_run_time_sizes_follow_from_the_inputs(engine):
+    inputs = [{**GRAPH["inputs"][0], "shape": ["rows", 16]}, GRAPH["inputs"][1]]
+    graph = GRAPH | {"dims": [{"name": "rows", "min": 0, "max": 6, "tune": [3]}], "inputs": inputs}
+    program, w = superopt.optimize(graph, device=engine, tune=False), torch.randn(8, 16)
+    for x in (torch.randn(rows, 16) for rows in range(7)):
+        assert_close(program(x, w), project(x, w))
+    with pytest.raises(superopt.Error, match="rows must be from 0 to 6, and is 7"):
+        program(torch.randn(7, 16), w)

@@ -139,7 +139,7 @@ impl Graph {
         let value = |(name, value): (&str, Option<u64>)| match value {
             Some(value) => Ok(value),
             None => {
-                fail!(Shape, "the size {name} does not follow from the inputs' shapes; give it, as in --dim {name}=N")
+                fail!(Shape, "the size {name} does not follow from the inputs' shapes, so it must be given")
             }
         };
         let values = names().zip(known).map(value).collect::<Result<Vec<_>>>()?;
