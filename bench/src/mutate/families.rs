@@ -48,7 +48,8 @@ fn change_term(instance: &mut Instance, rng: &mut Rng, change: fn(&Term) -> Opti
     let fusion = &mut instance.fusion;
     let stores = fusion.pieces.iter().flat_map(|piece| piece.prologue.iter().chain(&piece.stores));
     let needed = fusion.terms.reachable(stores.map(|store| store.value));
-    let changes: Vec<(TermId, Term)> = needed.into_iter().filter_map(|id| Some((id, change(&fusion.terms[id])?))).collect();
+    let changes: Vec<(TermId, Term)> =
+        needed.into_iter().filter_map(|id| Some((id, change(&fusion.terms[id])?))).collect();
     let (id, term) = rng.choice(changes)?;
     let mut terms: Vec<Term> = fusion.terms.clone().into();
     terms[id.0 as usize] = term;

@@ -101,7 +101,9 @@ impl Subject {
 
     pub fn judge(&self, plan: &Plan, judgement: &mut Judgement) {
         match data_flow(plan) {
-            Verdict::Refuted(finding) if finding.claim == Claim::Plan => return judgement.caught(Layer::Validity, finding),
+            Verdict::Refuted(finding) if finding.claim == Claim::Plan => {
+                return judgement.caught(Layer::Validity, finding);
+            }
             Verdict::Refuted(finding) => judgement.caught(Layer::DataFlow(finding.claim), finding),
             verdict => judgement.remarks.push(format!("data flow: {verdict}")),
         }

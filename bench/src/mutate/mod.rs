@@ -72,7 +72,9 @@ impl Mutant<'_> {
             Self::Family(subject, recipe) => {
                 subject.check_unchanged()?;
                 judgement.remarks.push(subject.name());
-                match survive(|| generate(recipe, &subject.settings.target).map_err(|error| error.to_string())).flatten() {
+                match survive(|| generate(recipe, &subject.settings.target).map_err(|error| error.to_string()))
+                    .flatten()
+                {
                     Ok(plan) => subject.judge(&plan, &mut judgement),
                     Err(refusal) => judgement.caught(Layer::Validity, refusal),
                 }
@@ -124,9 +126,11 @@ fn plant<'s>(
 }
 
 fn rows(options: &Options) -> Result<Vec<Row>, Box<dyn std::error::Error>> {
-    let graphs = options.graphs.iter().map(|path| superopt_graph::load(path).map(Arc::new)).collect::<Result<Vec<_>, _>>()?;
+    let graphs =
+        options.graphs.iter().map(|path| superopt_graph::load(path).map(Arc::new)).collect::<Result<Vec<_>, _>>()?;
     let pairs: Vec<_> = graphs.iter().flat_map(|graph| ARCHES.map(|arch| (graph.clone(), arch))).collect();
-    let subjects: Vec<Subject> = pairs.into_par_iter().flat_map(|(graph, arch)| Subject::all(graph, arch, options.samples)).collect();
+    let subjects: Vec<Subject> =
+        pairs.into_par_iter().flat_map(|(graph, arch)| Subject::all(graph, arch, options.samples)).collect();
     let (rng, mut planted) = (&mut Rng::with_seed(options.seed), Vec::new());
     for (kind, change) in rules::KINDS {
         let mut all: Vec<Rule> = superopt_rewrite::builtin_rules().iter().flat_map(change).collect();
@@ -134,10 +138,18 @@ fn rows(options: &Options) -> Result<Vec<Row>, Box<dyn std::error::Error>> {
         planted.push(("rule", kind, all.into_iter().take(options.each).map(Mutant::Rule).collect()));
     }
     for (kind, change) in families::KINDS {
-        planted.push(("family", kind, plant(&subjects, options.each, rng, |subject, rng| in_family(subject, change, rng))));
+        planted.push((
+            "family",
+            kind,
+            plant(&subjects, options.each, rng, |subject, rng| in_family(subject, change, rng)),
+        ));
     }
     for (kind, change) in threads::KINDS {
-        planted.push(("thread", kind, plant(&subjects, options.each, rng, |subject, rng| in_threads(subject, change, rng))));
+        planted.push((
+            "thread",
+            kind,
+            plant(&subjects, options.each, rng, |subject, rng| in_threads(subject, change, rng)),
+        ));
     }
     // Not nested in rayon's pool, where a task could come to wait for inputs that its own thread is preparing.
     let judged = planted.into_iter().map(|(level, kind, mutants): (_, _, Vec<Mutant>)| {
@@ -164,6 +176,13 @@ fn table(rows: &[Row]) -> String {
 }
 
 pub fn run(options: &Options) -> Outcome {
+    // The lowering refuses some faulty families by panicking, which is counted and is no news.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if panic.location().is_none_or(|place| !place.file().starts_with("codegen/src/lower")) {
+            report(panic);
+        }
+    }));
     let rows = rows(options)?;
     for (_, kind, judgements) in &rows {
         for judgement in judgements.iter().filter(|judgement| options.verbose || judgement.is_missed) {

@@ -54,7 +54,10 @@ fn first_changed(stmt: &Stmt, change: impl Fn(&Expr) -> Option<Expr>) -> Option<
 
 fn is_access(stmt: &Stmt) -> bool {
     use Stmt::*;
-    matches!(stmt, Load { .. } | Store { .. } | LoadMatrix { .. } | StoreMatrix { .. } | CopyAsync { .. } | Wgmma { .. })
+    matches!(
+        stmt,
+        Load { .. } | Store { .. } | LoadMatrix { .. } | StoreMatrix { .. } | CopyAsync { .. } | Wgmma { .. }
+    )
 }
 
 fn loosen_guard(kernel: &Kernel, stmt: &Stmt) -> Option<Stmt> {
@@ -122,7 +125,9 @@ fn wrong_fragment(_: &Kernel, stmt: &Stmt) -> Option<Stmt> {
     match &mut stmt {
         Stmt::Mma { right, .. } => right.swap(0, 1),
         Stmt::LoadMatrix { transposed, .. } => *transposed ^= true,
-        Stmt::Wgmma { left: WgmmaLeft::Shared(matrix), .. } | Stmt::Wgmma { right: matrix, .. } => matrix.transposed ^= true,
+        Stmt::Wgmma { left: WgmmaLeft::Shared(matrix), .. } | Stmt::Wgmma { right: matrix, .. } => {
+            matrix.transposed ^= true
+        }
         _ => return None,
     }
     Some(stmt)
@@ -138,9 +143,10 @@ fn wait_less(_: &Kernel, stmt: &Stmt) -> Option<Stmt> {
 
 fn wrong_phase(_: &Kernel, stmt: &Stmt) -> Option<Stmt> {
     match stmt {
-        Stmt::MbarrierWait { barrier, parity } => {
-            Some(Stmt::MbarrierWait { barrier: barrier.clone(), parity: Expr::Xor(parity.clone().into(), Expr::I32(1).into()) })
-        }
+        Stmt::MbarrierWait { barrier, parity } => Some(Stmt::MbarrierWait {
+            barrier: barrier.clone(),
+            parity: Expr::Xor(parity.clone().into(), Expr::I32(1).into()),
+        }),
         _ => removed(matches!(stmt, Stmt::Assign(_, Expr::Xor(..)))),
     }
 }

@@ -45,6 +45,7 @@ pub(super) struct Footprint<'k> {
     pub site: Site,
     pub shape: Shape<'k>,
     pub effect: Effect,
+    pub is_noted: bool,
     /// The block's rank, the warp's number in it, and the lanes that run the instruction.
     pub rank: u32,
     pub warp: u32,
@@ -62,6 +63,7 @@ pub(super) struct Footprint<'k> {
 
 pub(super) struct Request<'k, 'a> {
     pub stmt: &'k Stmt,
+    pub is_noted: bool,
     pub operand: u8,
     pub shape: Shape<'k>,
     pub effect: Effect,
@@ -117,7 +119,7 @@ pub(super) fn within_block(address: u32) -> u32 {
 
 impl<'k> Footprints<'k> {
     pub fn find(&mut self, kernel: &Kernel, walker: &Walker, request: Request<'k, '_>) -> Checked<'k, FootprintId> {
-        let Request { stmt, operand, shape, effect, address, peer } = request;
+        let Request { stmt, is_noted, operand, shape, effect, address, peer } = request;
         let Some(copy) = walker.copy else { return unknown(stmt, "the unrolled loops are too long or too deep") };
         let (site, rank): (Site, _) = ((stmt, copy, operand), walker.block % kernel.cluster);
         let key = (site, [rank, walker.warp, walker.active], address.clone(), peer.cloned());
@@ -137,6 +139,7 @@ impl<'k> Footprints<'k> {
             site,
             shape,
             effect,
+            is_noted,
             rank,
             warp,
             lanes,

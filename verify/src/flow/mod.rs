@@ -5,6 +5,7 @@
 //! writes each read sees. `tags` follows coordinates through every thread, with blocks and counters symbolic again.
 
 mod affine;
+mod batch;
 mod bounds;
 mod buffers;
 mod clock;

@@ -44,8 +44,8 @@ pub(super) struct Move<'k> {
 
 #[derive(Clone)]
 pub(super) struct Context {
-    /// The open loops that are not unrolled.
-    pub loops: Vec<Axis>,
+    /// How many loops that are not unrolled are open.
+    pub depth: usize,
     /// The threads that may get here.
     pub threads: Vec<bool>,
 }
@@ -79,9 +79,9 @@ pub(super) fn thread_axis(kernel: &Kernel) -> Axis {
     Axis { name: 1, extent: kernel.threads.into() }
 }
 
-/// Loops with one variable share a symbol, whatever their bounds.
-pub(super) fn counter_axis(var: VarId) -> Axis {
-    Axis { name: var.0 + 2, extent: 1 << 31 }
+/// The counter of whichever loop is open at this depth. A producer's loops then match its consumers'.
+pub(super) fn counter_axis(depth: usize) -> Axis {
+    Axis { name: depth as u32 + 2, extent: 1 << 31 }
 }
 
 struct Unroller<'k> {
@@ -103,7 +103,7 @@ pub(super) fn moves(kernel: &Kernel) -> Checked<'_, Moves<'_>> {
         result: Moves { kernel, grain, cells: vec![CellUse::default()], moves: Vec::new() },
         bindings: vec![Binding::Cells(PADDING); kernel.vars.len()],
         assigned: kernel.assigned(),
-        context: Rc::new(Context { loops: Vec::new(), threads: vec![true; kernel.threads as usize] }),
+        context: Rc::new(Context { depth: 0, threads: vec![true; kernel.threads as usize] }),
         copy: 0,
     };
     unroller.body(&kernel.body)?;
@@ -121,7 +121,7 @@ impl<'k> Unroller<'k> {
         if end.max(self.result.moves.len()) > MOST_CELLS {
             return unknown(stmt, "the kernel unrolls to too many registers");
         }
-        self.result.cells.resize(end, CellUse { depth: self.context.loops.len(), total: None });
+        self.result.cells.resize(end, CellUse { depth: self.context.depth, total: None });
         self.bindings[var.0 as usize] = Binding::Cells(first);
         Ok(first..end)
     }
@@ -233,7 +233,7 @@ impl<'k> Unroller<'k> {
                 Expr::Element(array, index) => cells.extend(self.registers(stmt, *array, index, 1)?),
                 _ => {
                     let fresh = self.result.cells.len()..self.result.cells.len() + per_word;
-                    self.result.cells.resize(fresh.end, CellUse { depth: self.context.loops.len(), total: None });
+                    self.result.cells.resize(fresh.end, CellUse { depth: self.context.depth, total: None });
                     self.compute(stmt, fresh.clone(), word, 0)?;
                     cells.extend(fresh);
                 }
@@ -291,8 +291,8 @@ impl<'k> Unroller<'k> {
                 self.copy = outer;
             }
             Stmt::For { var, body, .. } => {
-                self.bindings[var.0 as usize] = Binding::Index(counter_axis(*var).into());
-                self.within(|context| context.loops.push(counter_axis(*var)), body)?;
+                self.bindings[var.0 as usize] = Binding::Index(counter_axis(self.context.depth).into());
+                self.within(|context| context.depth += 1, body)?;
             }
             Stmt::If { condition, then, otherwise } => match self.thread_test(condition) {
                 None => [then, otherwise].into_iter().try_for_each(|body| self.body(body))?,

@@ -4,11 +4,12 @@
 //! of its barrier's previous phase, and each wait after the end of the phase before the one that it waits for, so every
 //! schedule matches arrivals, phases and waits alike, and has the same happens-before order.
 
+use super::batch::Batch;
 use super::clock::{Clock, Epoch, Knowledge, Phases};
-use super::footprint::{Effect, Footprint, FootprintId, Footprints, Shape};
+use super::footprint::{Effect, Footprint, FootprintId, Shape};
 use super::lanes::{ALL, LANES};
 use super::sources::{Flows, Sources};
-use super::trace::{Event, Tracer};
+use super::trace::{Accesses, Event, Tracer};
 use super::verdict::{Checked, describe, refuted, unknown};
 use super::walk::place;
 use rustc_hash::FxHashMap;
@@ -50,7 +51,8 @@ struct Cluster<'a, 'k> {
     kernel: &'k Kernel,
     number: u32,
     footprints: &'a [Footprint<'k>],
-    /// For each footprint, the end of its latest access; at time 0 if there has been none.
+    batches: &'a [Batch],
+    /// For each batch, the end of its latest access; at time 0 if there has been none.
     last: Vec<Epoch>,
     sources: &'a mut Sources,
     /// By the block's rank and the address or the name.
@@ -64,10 +66,10 @@ pub(super) fn check(kernel: &Kernel) -> Checked<'_, Flows<'_>> {
     let (mut tracer, mut sources) = (Tracer::new(kernel)?, Sources::default());
     for class in tracer.classes()? {
         let (number, traces) = (class[0], tracer.trace(class[0])?);
-        sources.start(class, tracer.footprints.all.len());
-        Cluster::new(kernel, number, &tracer.footprints, &mut sources, traces.len()).run(&traces)?;
+        sources.start(class, tracer.accesses.batches.all.len());
+        Cluster::new(kernel, number, &tracer.accesses, &mut sources, traces.len()).run(&traces)?;
     }
-    Ok(sources.into_flows(tracer.footprints.all))
+    Ok(sources.into_flows(&tracer.accesses.batches.all, tracer.accesses.footprints.all))
 }
 
 impl Warp<'_, '_> {
@@ -107,16 +109,18 @@ impl<'a, 'k> Cluster<'a, 'k> {
     fn new(
         kernel: &'k Kernel,
         number: u32,
-        footprints: &'a Footprints<'k>,
+        accesses: &'a Accesses<'k>,
         sources: &'a mut Sources,
         warps: usize,
     ) -> Self {
-        let (last, cluster) = (vec![Epoch::default(); footprints.all.len()], Phases::new(warps * QUEUES, warps as u32));
+        let (footprints, batches) = (&accesses.footprints.all, &accesses.batches.all);
+        let (last, cluster) = (vec![Epoch::default(); batches.len()], Phases::new(warps * QUEUES, warps as u32));
         let (mbarriers, named) = Default::default();
         Cluster {
             kernel,
             number,
-            footprints: &footprints.all,
+            footprints,
+            batches,
             last,
             sources,
             mbarriers,
@@ -298,8 +302,9 @@ impl<'a, 'k> Cluster<'a, 'k> {
                     }
                     _ => {
                         *copy_ends = Some(barrier.end_of(barrier.completed + 1));
-                        let box_of = event.footprints[0].map(|id| &self.footprints[id as usize]);
-                        (0, -i64::from(box_of.map_or(0, |footprint| footprint.runs.len() as u32 * footprint.run_bytes)))
+                        let boxes = event.batch.iter().flat_map(|&batch| &self.batches[batch as usize].members);
+                        let boxes = boxes.map(|&id| &self.footprints[id as usize]);
+                        (0, -boxes.map(|own| own.runs.len() as i64 * i64::from(own.run_bytes)).sum::<i64>())
                     }
                 };
                 barrier.count(arrivals, bytes).map(|()| true)
@@ -309,31 +314,29 @@ impl<'a, 'k> Cluster<'a, 'k> {
 
     /// Holds the event's accesses, which last until `end`, against the latest of each that they conflict with.
     fn access(&mut self, warp: &Warp, event: &Event<'k>, end: Epoch) -> Checked<'k> {
-        let past = warp.knowledge.of(event.lanes);
-        for id in event.footprints.into_iter().flatten() {
-            let own = &self.footprints[id as usize];
-            for &other_id in &own.conflicts {
-                let (other, earlier) = (&self.footprints[other_id as usize], self.last[other_id as usize]);
-                let complaint = if earlier.time == 0 {
-                    continue;
-                } else if other.effect == Effect::Barrier && own.effect != Effect::Barrier {
-                    "but holds the mbarrier of"
-                } else if !past.follows(earlier) && !in_program_order(warp, own, other, earlier) {
-                    "with nothing to order that after"
-                } else if own.is_async()
-                    && other.effect == Effect::Write
-                    && !other.is_async()
-                    && !past.follows_fence_of(earlier)
-                {
-                    "asynchronously, with no proxy fence after"
-                } else {
-                    continue;
-                };
-                return self.clash(warp, event, [id, other_id], complaint);
-            }
-            self.last[id as usize] = end;
-            self.sources.record(self.footprints, id, event);
+        let Some(id) = event.batch else { return Ok(()) };
+        let (own, past) = (&self.batches[id as usize], warp.knowledge.of(event.lanes));
+        for &other in &own.conflicts {
+            let (other, earlier) = (&self.batches[other as usize], self.last[other as usize]);
+            let is_unordered =
+                |ids: &[FootprintId; 2]| !in_program_order(warp, ids.map(|id| &self.footprints[id as usize]), earlier);
+            let needs_fence = own.is_async && other.effect == Effect::Write && !other.is_async;
+            let mut clashes = own.clashes(other, self.footprints);
+            let (found, complaint) = if earlier.time == 0 {
+                continue;
+            } else if other.effect == Effect::Barrier && own.effect != Effect::Barrier {
+                (clashes.next(), "but holds the mbarrier of")
+            } else if !past.follows(earlier) {
+                (clashes.find(is_unordered), "with nothing to order that after")
+            } else if needs_fence && !past.follows_fence_of(earlier) {
+                (clashes.next(), "asynchronously, with no proxy fence after")
+            } else {
+                continue;
+            };
+            found.map_or(Ok(()), |ids| self.clash(warp, event, ids, complaint))?;
         }
+        self.last[id as usize] = end;
+        self.sources.record(own, id, &event.counters);
         Ok(())
     }
 
@@ -344,12 +347,12 @@ impl<'a, 'k> Cluster<'a, 'k> {
         let verb = if own.effect == Effect::Read { "read" } else { "written" };
         let (place, stmt) = (self.place(warp, event, own.thread(run)), describe(self.kernel, other.stmt));
         let other = format!("{stmt} by thread {} of the cluster's block {}", other.thread(other_run), other.rank);
-        refuted(event.stmt, format!("byte {byte} of shared memory is {verb} in {place}, {complaint} {other}"))
+        refuted(own.stmt, format!("byte {byte} of shared memory is {verb} in {place}, {complaint} {other}"))
     }
 }
 
 /// Whether each byte that the two footprints share belongs to one lane in both, which has finished with it.
-fn in_program_order(warp: &Warp, own: &Footprint, other: &Footprint, earlier: Epoch) -> bool {
+fn in_program_order(warp: &Warp, [own, other]: [&Footprint; 2], earlier: Epoch) -> bool {
     earlier.agent == warp.epoch(Queue::Lanes, 0).agent
         && matches!(own.shape, Shape::PerLane { .. })
         && own.overlaps(other).all(|(lane, other_lane, _)| lane == other_lane)

@@ -1,6 +1,8 @@
 //! Cuts a kernel down to some statements of interest and the integer arithmetic that leads to them.
 
 use super::verdict::{Checked, unknown};
+use std::collections::BTreeSet;
+use std::mem::discriminant;
 use superopt_graph::scalar::Func;
 use superopt_graph::thread::{Element, Expr, Kernel, Stmt, Ty};
 use superopt_graph::thread_walk::noted;
@@ -71,6 +73,8 @@ pub(super) struct Node<'k> {
     /// The slots that each operand reads.
     reads: Vec<Vec<usize>>,
     pub bodies: Vec<Vec<Node<'k>>>,
+    /// An unrolled loop that this node stands for. Its operands are then all the values that the loop depends on.
+    pub folded: Option<Box<Node<'k>>>,
 }
 
 /// The operands of a statement of interest, which must be a loop's bounds or a branch's condition if it is one.
@@ -121,20 +125,55 @@ fn prune<'k>(
         let operands = exprs.iter().zip(&mut reads).map(|(expr, read)| Code::new(kernel, expr, read)).collect();
         let Some(operands) = operands else { return unknown(stmt, DATA) };
         reads.iter().flatten().for_each(|&slot| needed[slot] = true);
-        nodes.push(Node { stmt, note, is_wanted, operands, reads, bodies });
+        nodes.push(Node { stmt, note, is_wanted, operands, reads, bodies, folded: None });
     }
     nodes.reverse();
     Ok(nodes)
 }
 
-/// The statements of a slice, other than declarations, that have an operand computed from the block's number.
-pub(super) fn depending_on_block<'k>(kernel: &Kernel, slice: &[Node<'k>]) -> Vec<&'k Stmt> {
-    let mut nodes: Vec<&Node> = slice.iter().collect();
+/// The node and all below it, each before its own.
+fn descendants<'a, 'k>(roots: &'a [Node<'k>]) -> Vec<&'a Node<'k>> {
+    let mut nodes: Vec<&Node> = roots.iter().collect();
     let mut next = 0;
     while let Some(node) = nodes.get(next) {
-        nodes.extend(node.bodies.iter().flatten());
+        nodes.extend(node.bodies.iter().flatten().chain(node.folded.as_deref()));
         next += 1;
     }
+    nodes
+}
+
+/// Makes one wanted node of each unrolled loop that changes nothing outside itself and holds wanted statements of just
+/// one kind, which `may_fold` accepts. The node has the first of them as its statement.
+pub(super) fn fold_loops(nodes: &mut [Node], may_fold: fn(&Stmt) -> bool) {
+    for node in nodes {
+        let inside = descendants(std::slice::from_ref(node));
+        let (wanted, others): (Vec<&Node>, Vec<&Node>) = inside.iter().partition(|node| node.is_wanted);
+        let is_pure =
+            |node: &&Node| matches!(node.stmt, Stmt::Let(..) | Stmt::If { .. } | Stmt::For { unroll: true, .. });
+        let first = wanted.first().map(|node| node.stmt).filter(|&first| {
+            let is_alike = |node: &&Node| discriminant(node.stmt) == discriminant(first);
+            matches!(node.stmt, Stmt::For { .. })
+                && may_fold(first)
+                && wanted.iter().all(is_alike)
+                && others.iter().all(is_pure)
+        });
+        let Some(stmt) = first else {
+            node.bodies.iter_mut().for_each(|body| fold_loops(body, may_fold));
+            continue;
+        };
+        let declares = |node: &&Node, slot| matches!(node.stmt, Stmt::Let(var, _) | Stmt::For { var, .. } if var.0 as usize == slot);
+        let read: BTreeSet<usize> = inside.iter().flat_map(|node| node.reads.iter().flatten().copied()).collect();
+        let free = read.into_iter().filter(|&slot| !others.iter().any(|node| declares(node, slot)));
+        let (operands, reads, bodies) = (free.map(Code::Slot).collect(), Vec::new(), Vec::new());
+        let whole = Node { stmt, note: None, is_wanted: true, operands, reads, bodies, folded: None };
+        let folded = std::mem::replace(node, whole);
+        node.folded = Some(folded.into());
+    }
+}
+
+/// The statements of a slice, other than declarations, that have an operand computed from the block's number.
+pub(super) fn depending_on_block<'k>(kernel: &Kernel, slice: &[Node<'k>]) -> Vec<&'k Stmt> {
+    let mut nodes = descendants(slice);
     let mut depends: Vec<bool> = (0..kernel.vars.len() + 3).map(|slot| slot == kernel.vars.len() + 1).collect();
     while let Some(var) = nodes.iter().find_map(|node| match node.stmt {
         Stmt::Let(var, _) | Stmt::Assign(var, _) | Stmt::For { var, .. } if !depends[var.0 as usize] => {

@@ -1,19 +1,19 @@
 //! Which writes each read of shared memory sees, in the few distinct ways in which that happens.
 
+use super::batch::{Batch, BatchId};
 use super::footprint::{Effect, Footprint, FootprintId, Site, within_block};
-use super::trace::Event;
 use super::verdict::{Checked, refuted};
 use super::walk::Counter;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
-/// A read, and the writes that it may see, oldest first.
+/// A read, and the writes that it may see, oldest first: batches while clusters run, and footprints afterwards.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub(super) struct Sighting {
     pub read: FootprintId,
     /// Counters of the reader that have these values. The others may have any.
     pub counters: Vec<Counter>,
-    /// Each with its counters, apart from those that the reader has at the same value.
+    /// Each with its counters, apart from those that the reader has at the same depth and value.
     pub writes: Vec<(FootprintId, Vec<Counter>)>,
 }
 
@@ -23,9 +23,8 @@ pub(super) struct Sources {
     live: Vec<Option<(u64, Rc<[Counter]>)>>,
     writes: u64,
     classes: Vec<Vec<u32>>,
-    /// Each with the classes in which it occurs.
-    seen: FxHashMap<Sighting, Vec<u32>>,
-    by_site: FxHashMap<Site, Vec<Sighting>>,
+    /// Each with its number and the classes in which it occurs.
+    seen: FxHashMap<Sighting, (usize, Vec<u32>)>,
 }
 
 pub(super) struct Flows<'k> {
@@ -51,41 +50,59 @@ fn general(counter: &Counter) -> Counter {
 
 impl Sources {
     /// Begins the run that stands for these clusters, in which nothing is written yet.
-    pub fn start(&mut self, class: Vec<u32>, footprints: usize) {
+    pub fn start(&mut self, class: Vec<u32>, batches: usize) {
         self.classes.push(class);
-        self.live = vec![None; footprints];
+        self.live = vec![None; batches];
     }
 
-    pub fn record(&mut self, footprints: &[Footprint], id: FootprintId, event: &Event) {
-        let footprint = &footprints[id as usize];
-        if footprint.effect != Effect::Read {
-            footprint.covers.iter().for_each(|&covered| self.live[covered as usize] = None);
+    pub fn record(&mut self, batch: &Batch, id: BatchId, counters: &Rc<[Counter]>) {
+        if batch.effect != Effect::Read {
+            batch.covers.iter().for_each(|&covered| self.live[covered as usize] = None);
             self.writes += 1;
-            self.live[id as usize] = Some((self.writes, event.counters.clone()));
+            self.live[id as usize] = Some((self.writes, counters.clone()));
             return;
         }
-        let live = |&write: &FootprintId| Some((write, self.live[write as usize].as_ref()?));
-        let mut writes: Vec<_> = footprint.conflicts.iter().filter_map(live).collect();
+        let live = |&write: &BatchId| Some((write, self.live[write as usize].as_ref()?));
+        let mut writes: Vec<_> = batch.conflicts.iter().filter_map(live).collect();
         writes.sort_unstable_by_key(|(_, (when, _))| *when);
-        let is_among = |counter: &Counter, others: &[Counter]| counter.value.is_some() && others.contains(counter);
-        let own =
-            |counters: &[Counter]| counters.iter().filter(|c| !is_among(c, &event.counters)).map(general).collect();
-        let is_pinned = |c: &&Counter| event.is_noted && !writes.iter().all(|(_, (_, counters))| is_among(c, counters));
-        let sighting = Sighting {
-            read: footprint.twin,
-            counters: event.counters.iter().filter(is_pinned).map(general).filter(|c| c.value.is_some()).collect(),
-            writes: writes.iter().map(|(write, (_, counters))| (*write, own(counters))).collect(),
+        let is_among = |own: &Counter, others: &[Counter]| {
+            own.value.is_some()
+                && others.get(own.depth).is_some_and(|other| (other.value, other.strides) == (own.value, own.strides))
         };
-        let classes = self.seen.entry(sighting).or_insert_with_key(|sighting| {
-            self.by_site.entry(footprint.site).or_default().push(sighting.clone());
-            Vec::new()
-        });
-        let class = self.classes.len() as u32 - 1;
+        let own = |theirs: &[Counter]| theirs.iter().filter(|c| !is_among(c, counters)).map(general).collect();
+        let is_pinned = |c: &&Counter| batch.is_noted && !writes.iter().all(|(_, (_, theirs))| is_among(c, theirs));
+        let sighting = Sighting {
+            read: id,
+            counters: counters.iter().filter(is_pinned).map(general).filter(|c| c.value.is_some()).collect(),
+            writes: writes.iter().map(|(write, (_, theirs))| (*write, own(theirs))).collect(),
+        };
+        let (number, class) = (self.seen.len(), self.classes.len() as u32 - 1);
+        let (_, classes) = self.seen.entry(sighting).or_insert((number, Vec::new()));
         classes.extend((classes.last() != Some(&class)).then_some(class));
     }
 
-    pub fn into_flows(self, footprints: Vec<Footprint>) -> Flows {
-        Flows { footprints, by_site: self.by_site, classes: self.classes, seen: self.seen }
+    pub fn into_flows<'k>(self, batches: &[Batch], footprints: Vec<Footprint<'k>>) -> Flows<'k> {
+        let mut of_batches: Vec<_> = self.seen.into_iter().collect();
+        of_batches.sort_unstable_by_key(|(_, (number, _))| *number);
+        let (mut by_site, mut seen) = (FxHashMap::<_, Vec<_>>::default(), FxHashMap::<_, Vec<_>>::default());
+        for (Sighting { read, counters, writes }, (_, classes)) in of_batches {
+            for read in batches[read as usize].members.iter().map(|&member| &footprints[member as usize]) {
+                let writes = writes.iter().flat_map(|(write, counters)| {
+                    let is_member = |id: &&FootprintId| batches[*write as usize].members.binary_search(id).is_ok();
+                    read.conflicts.iter().filter(is_member).map(|&id| (id, counters.clone()))
+                });
+                let counters = if read.is_noted { counters.clone() } else { Vec::new() };
+                let own = seen.entry(Sighting { read: read.twin, counters, writes: writes.collect() });
+                let own = own.or_insert_with_key(|sighting| {
+                    by_site.entry(read.site).or_default().push(sighting.clone());
+                    Vec::new()
+                });
+                own.extend(&classes);
+                own.sort_unstable();
+                own.dedup();
+            }
+        }
+        Flows { footprints, by_site, classes: self.classes, seen }
     }
 }
 

@@ -92,9 +92,9 @@ impl<'k> Tags<'k> {
     /// The tag at these values of some counters. It is free if it needs one that has no value.
     pub fn pinned(&mut self, tag: Tag, counters: &[Counter]) -> Tag {
         counters.iter().fold(tag, |tag, counter| match (tag, counter.value) {
-            _ if !self.mentions(tag, counter_axis(counter.var)) => tag,
+            _ if !self.mentions(tag, counter_axis(counter.depth)) => tag,
             (Tag::At(base, offset), Some(value)) => {
-                self.of(self.bases[base as usize].with(counter_axis(counter.var), &value.into()) + offset)
+                self.of(self.bases[base as usize].with(counter_axis(counter.depth), &value.into()) + offset)
             }
             _ => Tag::Free,
         })
@@ -131,7 +131,7 @@ impl<'k> Tags<'k> {
 
     fn show(&self, index: &Index) -> String {
         let name = |axis: &Axis| match axis.name.checked_sub(2) {
-            Some(var) => self.kernel.vars[var as usize].name.clone(),
+            Some(depth) => format!("loop{depth}"),
             None => "block".into(),
         };
         let operand =

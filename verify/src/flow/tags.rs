@@ -5,7 +5,7 @@
 
 use super::footprint::{Footprint, Shape, Site};
 use super::lanes::LANES;
-use super::moves::{Action, Cell, Meant, Move, Moves, PADDING, moves};
+use super::moves::{Action, Cell, Meant, Move, Moves, PADDING, counter_axis, moves};
 use super::sources::{Chunks, Flows, Origin, Sighting};
 use super::tag::{Column, Tag, Tags};
 use super::verdict::{Checked, Failure};
@@ -130,7 +130,7 @@ impl<'a, 'k> Follower<'a, 'k> {
         if usage.total == Some(self.axis) {
             return;
         }
-        for &counter in step.context.loops.iter().skip(usage.depth) {
+        for counter in (usage.depth..step.context.depth).map(counter_axis) {
             if let Some(thread) = new.iter().position(|&tag| self.tags.mentions(tag, counter)) {
                 new = vec![self.tags.clash([new[thread]; 2], step.stmt, thread); new.len()].into();
             }

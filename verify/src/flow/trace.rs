@@ -1,10 +1,11 @@
 //! What each warp of a cluster does to shared memory and barriers. None of it depends on data.
 
+use super::batch::{BatchId, Batches};
 use super::footprint::{Effect, FootprintId, Footprints, Request, Shape};
 use super::lanes::{ALL, LANES, Lanes};
-use super::slice::{Node, control_operands, depending_on_block, slice};
+use super::slice::{Node, control_operands, depending_on_block, fold_loops, slice};
 use super::verdict::{Checked, refuted, unknown};
-use super::walk::{Counter, Walker};
+use super::walk::{Counter, Instance, Walker};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::rc::Rc;
 use superopt_graph::thread::{Expr, Kernel, Space, Stmt, WgmmaLeft};
@@ -14,8 +15,7 @@ const MOST_BLOCKS: u32 = 1 << 24;
 pub(super) struct Event<'k> {
     pub stmt: &'k Stmt,
     pub lanes: u32,
-    pub is_noted: bool,
-    pub footprints: [Option<FootprintId>; 2],
+    pub batch: Option<BatchId>,
     /// The mbarrier's address, and the parity waited for.
     pub barrier: i32,
     pub parity: i32,
@@ -50,17 +50,27 @@ pub(super) struct Tracer<'k> {
     kernel: &'k Kernel,
     nodes: Vec<Node<'k>>,
     walker: Walker<'k>,
+    pub accesses: Accesses<'k>,
+}
+
+/// A node, its copy, and the rank, the warp and the lanes that run it.
+type Occasion = (*const (), Option<Instance>, [u32; 3]);
+
+#[derive(Default)]
+pub(super) struct Accesses<'k> {
     pub footprints: Footprints<'k>,
+    pub batches: Batches,
+    /// By the values of the node's operands.
+    known: FxHashMap<Occasion, FxHashMap<Vec<Lanes>, Option<BatchId>>>,
 }
 
 impl<'k> Tracer<'k> {
     pub fn new(kernel: &'k Kernel) -> Checked<'k, Self> {
-        Ok(Tracer {
-            kernel,
-            nodes: slice(kernel, &operands)?,
-            walker: Walker::new(kernel),
-            footprints: Footprints::default(),
-        })
+        let mut nodes = slice(kernel, &operands)?;
+        fold_loops(&mut nodes, |stmt| {
+            matches!(stmt, Stmt::Load { .. } | Stmt::LoadMatrix { .. } | Stmt::CopyAsync { .. } | Stmt::Wgmma { .. })
+        });
+        Ok(Tracer { kernel, nodes, walker: Walker::new(kernel), accesses: Accesses::default() })
     }
 
     /// The clusters, in classes that have the same traces.
@@ -91,12 +101,13 @@ impl<'k> Tracer<'k> {
                         (Stmt::If { .. }, _) => {
                             signature.push((values[0].lanes_where(|v| v != 0) & walker.active).into())
                         }
-                        (
-                            Stmt::For { var, step: step @ 2.., unroll: false, .. },
-                            [Lanes::Same(from), Lanes::Same(to)],
-                        ) => {
+                        (Stmt::For { step: step @ 2.., unroll: false, .. }, [Lanes::Same(from), Lanes::Same(to)]) => {
                             let turns = (to.saturating_sub(*from).max(0) as u64).div_ceil((*step).into());
-                            signature.extend([0, turns as i64, from - *origins.entry(*var).or_insert(*from)]);
+                            signature.extend([
+                                0,
+                                turns as i64,
+                                from - *origins.entry(walker.counters.len()).or_insert(*from),
+                            ]);
                         }
                         _ => values.iter().for_each(|value| match value {
                             Lanes::Same(value) => signature.extend([1, *value]),
@@ -115,7 +126,7 @@ impl<'k> Tracer<'k> {
 
     /// The events of each warp of each of the cluster's blocks.
     pub fn trace(&mut self, cluster: u32) -> Checked<'k, Vec<Vec<Event<'k>>>> {
-        let Tracer { kernel, nodes, walker, footprints } = self;
+        let Tracer { kernel, nodes, walker, accesses } = self;
         let warps = kernel.threads / LANES as u32;
         let mut traces: Vec<Vec<Event>> = (0..kernel.cluster * warps).map(|_| Vec::new()).collect();
         let mut counters: Rc<[Counter]> = Rc::new([]);
@@ -124,7 +135,10 @@ impl<'k> Tracer<'k> {
                 if *counters != *walker.counters {
                     counters = walker.counters.as_slice().into();
                 }
-                let event = event(kernel, footprints, walker, node, values, counters.clone())?;
+                let mut event = event(walker, node.stmt, values, counters.clone())?;
+                if shapes(node.stmt, 0).next().is_some() {
+                    event.batch = accesses.find(kernel, walker, node, values)?;
+                }
                 traces[(rank * warps + walker.warp) as usize].push(event);
                 Ok(())
             })?;
@@ -133,60 +147,106 @@ impl<'k> Tracer<'k> {
     }
 }
 
-fn event<'k>(
-    kernel: &Kernel,
-    footprints: &mut Footprints<'k>,
-    walker: &Walker,
-    node: &Node<'k>,
-    values: &[Lanes],
-    counters: Rc<[Counter]>,
-) -> Checked<'k, Event<'k>> {
+/// For each operand of a statement in shared memory, its number, its shape, and where `operands` has its address.
+fn shapes(stmt: &Stmt, warp: u32) -> impl Iterator<Item = (u8, Shape<'_>, Effect, usize)> {
     use Stmt::*;
-    let (stmt, lanes) = (node.stmt, walker.active);
-    let by_warp = matches!(stmt, LoadMatrix { .. } | StoreMatrix { .. } | Wgmma { .. } | WgmmaCommit | WgmmaWait(_))
-        || matches!(stmt, SyncWarp | Barrier { .. } | ClusterArrive { .. } | ClusterWait);
-    if by_warp && lanes != ALL {
-        let place = walker.place(lanes.trailing_ones() as usize);
-        return refuted(stmt, format!("the whole warp must run this, but it is skipped in {place}"));
+    let only = |shape, effect| [Some((0, shape, effect, 0)), None];
+    let shapes = match stmt {
+        Load { bytes, .. } => only(Shape::PerLane { bytes: *bytes }, Effect::Read),
+        Store { bytes, .. } => only(Shape::PerLane { bytes: *bytes }, Effect::Write),
+        CopyAsync { .. } => only(Shape::PerLane { bytes: 16 }, Effect::Write),
+        MbarrierInit { .. } => only(Shape::PerLane { bytes: 8 }, Effect::Barrier),
+        LoadMatrix { count, .. } => only(Shape::Rows(8 * count), Effect::Read),
+        StoreMatrix { count, .. } => only(Shape::Rows(8 * count), Effect::Write),
+        TmaLoad { map, .. } => only(Shape::Box { map: *map }, Effect::Write),
+        TmaStore { map, .. } => only(Shape::Box { map: *map }, Effect::Read),
+        Wgmma { left, right, n, .. } => {
+            let left = match left {
+                WgmmaLeft::Shared(matrix) => {
+                    Some((0, Shape::Operand { matrix, first: warp % 4 * 16, count: 16 }, Effect::Read, 1))
+                }
+                WgmmaLeft::Registers(_) => None,
+            };
+            [left, Some((1, Shape::Operand { matrix: right, first: 0, count: *n }, Effect::Read, 0))]
+        }
+        _ => [None; 2],
+    };
+    shapes.into_iter().flatten()
+}
+
+impl<'k> Accesses<'k> {
+    fn find(
+        &mut self,
+        kernel: &Kernel,
+        walker: &Walker<'k>,
+        node: &Node<'k>,
+        values: &[Lanes],
+    ) -> Checked<'k, Option<BatchId>> {
+        let occasion =
+            (std::ptr::from_ref(node).cast(), walker.copy, [walker.block % kernel.cluster, walker.warp, walker.active]);
+        let known = self.known.entry(occasion).or_default();
+        if let Some(&batch) = known.get(values) {
+            return Ok(batch);
+        }
+        let mut members: Vec<FootprintId> = Vec::new();
+        let mut add = |walker: &Walker<'k>, node: &Node<'k>, values: &[Lanes]| {
+            let (stmt, is_noted) = (node.stmt, node.note.is_some());
+            require_lanes(walker, stmt)?;
+            for (operand, shape, effect, at) in shapes(stmt, walker.warp) {
+                if let Shape::Operand { .. } = shape {
+                    uniform(walker, stmt, &values[at])?;
+                }
+                let peer = values.get(1).filter(|_| matches!(stmt, Stmt::Load { .. } | Stmt::Store { .. }));
+                let request = Request { stmt, is_noted, operand, shape, effect, address: &values[at], peer };
+                let id = self.footprints.find(kernel, walker, request)?;
+                if self.footprints.all[id as usize].conflicts.iter().any(|other| members.contains(other)) {
+                    return refuted(stmt, format!("two copies in flight write the same bytes, in {}", walker.place(0)));
+                }
+                members.push(id);
+            }
+            Ok(())
+        };
+        match &node.folded {
+            Some(inner) => walker.clone().body(std::slice::from_ref(inner), &mut add)?,
+            None => add(walker, node, values)?,
+        }
+        let batch = self.batches.find(members, &self.footprints.all);
+        known.insert(values.to_vec(), batch);
+        Ok(batch)
     }
-    if matches!(stmt, TmaLoad { .. } | TmaStore { .. }) && !lanes.is_power_of_two() {
-        return unknown(stmt, "several lanes of a warp start a TMA copy");
-    }
-    let uniform = |at: usize| match values[at].uniform(lanes) {
+}
+
+fn uniform<'k>(walker: &Walker, stmt: &'k Stmt, values: &Lanes) -> Checked<'k, i32> {
+    match values.uniform(walker.active) {
         Some(value) => Ok(value as i32),
         None => unknown(stmt, "the lanes of a warp name different barriers, parities or descriptors"),
-    };
-    let mut find = |operand, shape, effect, at: usize| {
-        let peer = values.get(1).filter(|_| matches!(stmt, Load { .. } | Store { .. }));
-        footprints.find(kernel, walker, Request { stmt, operand, shape, effect, address: &values[at], peer }).map(Some)
-    };
-    let mut event =
-        Event { stmt, lanes, is_noted: node.note.is_some(), footprints: [None; 2], barrier: 0, parity: 0, counters };
-    event.footprints[0] = match stmt {
-        Load { bytes, .. } => find(0, Shape::PerLane { bytes: *bytes }, Effect::Read, 0)?,
-        Store { bytes, .. } => find(0, Shape::PerLane { bytes: *bytes }, Effect::Write, 0)?,
-        CopyAsync { .. } => find(0, Shape::PerLane { bytes: 16 }, Effect::Write, 0)?,
-        MbarrierInit { .. } => find(0, Shape::PerLane { bytes: 8 }, Effect::Barrier, 0)?,
-        LoadMatrix { count, .. } => find(0, Shape::Rows(8 * count), Effect::Read, 0)?,
-        StoreMatrix { count, .. } => find(0, Shape::Rows(8 * count), Effect::Write, 0)?,
-        TmaLoad { map, .. } => find(0, Shape::Box { map: *map }, Effect::Write, 0)?,
-        TmaStore { map, .. } => find(0, Shape::Box { map: *map }, Effect::Read, 0)?,
-        Wgmma { left: WgmmaLeft::Shared(matrix), .. } => {
-            uniform(1)?;
-            find(0, Shape::Operand { matrix, first: walker.warp % 4 * 16, count: 16 }, Effect::Read, 1)?
-        }
-        _ => None,
-    };
-    match stmt {
-        Wgmma { right, n, .. } => {
-            uniform(0)?;
-            event.footprints[1] = find(1, Shape::Operand { matrix: right, first: 0, count: *n }, Effect::Read, 0)?;
-        }
-        MbarrierWait { .. } => (event.parity, event.barrier) = (uniform(0)?, uniform(1)?),
-        TmaLoad { .. } | MbarrierInit { .. } | MbarrierArrive { .. } | CopyAsyncArrive { .. } => {
-            event.barrier = uniform(values.len() - 1)?;
-        }
-        _ => {}
     }
-    Ok(event)
+}
+
+fn require_lanes<'k>(walker: &Walker, stmt: &'k Stmt) -> Checked<'k> {
+    use Stmt::*;
+    let by_warp = matches!(stmt, LoadMatrix { .. } | StoreMatrix { .. } | Wgmma { .. } | WgmmaCommit | WgmmaWait(_))
+        || matches!(stmt, SyncWarp | Barrier { .. } | ClusterArrive { .. } | ClusterWait);
+    if by_warp && walker.active != ALL {
+        let place = walker.place(walker.active.trailing_ones() as usize);
+        return refuted(stmt, format!("the whole warp must run this, but it is skipped in {place}"));
+    }
+    if matches!(stmt, TmaLoad { .. } | TmaStore { .. }) && !walker.active.is_power_of_two() {
+        return unknown(stmt, "several lanes of a warp start a TMA copy");
+    }
+    Ok(())
+}
+
+/// The event, as yet without its accesses.
+fn event<'k>(walker: &Walker, stmt: &'k Stmt, values: &[Lanes], counters: Rc<[Counter]>) -> Checked<'k, Event<'k>> {
+    use Stmt::*;
+    require_lanes(walker, stmt)?;
+    let (parity, barrier) = match (stmt, values) {
+        (MbarrierWait { .. }, [parity, barrier]) => (uniform(walker, stmt, parity)?, uniform(walker, stmt, barrier)?),
+        (TmaLoad { .. } | MbarrierInit { .. } | MbarrierArrive { .. } | CopyAsyncArrive { .. }, [.., barrier]) => {
+            (0, uniform(walker, stmt, barrier)?)
+        }
+        _ => (0, 0),
+    };
+    Ok(Event { stmt, lanes: walker.active, batch: None, barrier, parity, counters })
 }

@@ -13,6 +13,8 @@ const MOST_STEPS: u64 = 1 << 27;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Counter {
     pub var: VarId,
+    /// How many such loops are around it.
+    pub depth: usize,
     /// `None` if the lanes differ.
     pub value: Option<i64>,
     /// It steps by more than 1, as a loop over a block's tiles does.
@@ -27,11 +29,14 @@ pub(super) fn copy_within(outer: Instance, value: i64) -> Option<Instance> {
     outer.checked_mul(1 << 10).filter(|_| (0..1 << 10).contains(&value)).map(|outer| outer + value as u64)
 }
 
+#[derive(Clone)]
 pub(super) struct Walker<'k> {
     kernel: &'k Kernel,
     /// Each value, and the lanes that declared it.
     slots: Vec<(Lanes, u32)>,
     steps: u64,
+    /// Kept for its capacity.
+    operands: Vec<Lanes>,
     pub block: u32,
     pub warp: u32,
     pub active: u32,
@@ -46,7 +51,17 @@ pub(super) type Visit<'k, 'v> = &'v mut dyn FnMut(&Walker<'k>, &Node<'k>, &[Lane
 impl<'k> Walker<'k> {
     pub fn new(kernel: &'k Kernel) -> Self {
         let slots = vec![(Lanes::Same(0), ALL); kernel.vars.len() + 3];
-        Walker { kernel, slots, steps: 0, block: 0, warp: 0, active: ALL, counters: Vec::new(), copy: Some(0) }
+        Walker {
+            kernel,
+            slots,
+            steps: 0,
+            operands: Vec::new(),
+            block: 0,
+            warp: 0,
+            active: ALL,
+            counters: Vec::new(),
+            copy: Some(0),
+        }
     }
 
     /// Runs each warp of a block in turn.
@@ -66,16 +81,20 @@ impl<'k> Walker<'k> {
         place(self.kernel, self.block, self.warp as usize * LANES + lane, &self.counters)
     }
 
-    fn body(&mut self, nodes: &[Node<'k>], visit: Visit<'k, '_>) -> Checked<'k> {
+    pub fn body(&mut self, nodes: &[Node<'k>], visit: Visit<'k, '_>) -> Checked<'k> {
         for node in nodes {
             self.steps += 1;
             if self.steps > MOST_STEPS {
                 return unknown(None, format!("the grid runs more than {MOST_STEPS} statements that matter here"));
             }
             if node.is_wanted {
-                let values =
-                    node.operands.iter().map(|code| self.value(node.stmt, code)).collect::<Checked<Vec<_>>>()?;
+                let mut values = std::mem::take(&mut self.operands);
+                for code in &node.operands {
+                    values.push(self.value(node.stmt, code)?);
+                }
                 visit(self, node, &values)?;
+                values.clear();
+                self.operands = values;
             }
             match node.stmt {
                 Stmt::Let(var, _) => {
@@ -124,7 +143,7 @@ impl<'k> Walker<'k> {
             if unroll {
                 self.copy = copy.zip(value).and_then(|(copy, value)| copy_within(copy, value));
             } else {
-                self.counters.push(Counter { var, value, strides: step > 1 });
+                self.counters.push(Counter { var, depth, value, strides: step > 1 });
             }
             self.slots[var.0 as usize] = (counter.clone(), self.active);
             self.body(&node.bodies[0], visit)?;
