@@ -29,7 +29,7 @@ TYPES = {"F32": "FLOAT", "F16": "FLOAT16", "BF16": "BFLOAT16", "I64": "INT64", "
          "U8": "UINT8", "BOOL": "BOOL"}
 NUMPY_TYPES = {name: onnx.helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, t)) for name, t in TYPES.items()}
 OLDEST_OPSET = 11
-EXPLAINED = r"test_logsoftmax_small_log_probability_float(16|32)_|test_attention_4d_(causal_)?fp16"
+EXPLAINED = r"test_logsoftmax_small_log_probability_float32_|test_attention_4d_(causal_)?fp16"
 
 
 def documented_operators() -> set[str]:
