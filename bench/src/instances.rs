@@ -20,7 +20,7 @@ pub fn small_target(arch: Arch) -> Target {
 
 /// The cost model's winner, and `count` random instances, of different families as far as there are any.
 pub fn instances(graph: &Graph, settings: &Settings, count: usize) -> (Outcome, Vec<Recipe>) {
-    let (search, mut rng) = (Search::new(graph, settings, count == 0), Rng::with_seed(settings.seed));
+    let (mut search, mut rng) = (Search::new(graph, settings, count == 0), Rng::with_seed(settings.seed));
     let mut seen = BTreeSet::new();
     let draws = (0..count * DRAWS).map(|_| search.sample(&mut rng));
     let (new, repeated): (Vec<Recipe>, Vec<Recipe>) = draws.partition(|recipe| seen.insert(families(recipe)));
