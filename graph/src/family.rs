@@ -45,6 +45,7 @@ pub enum Engine {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Dot {
     pub term: TermId,
+    /// With f32, each operand is cut into three of bf16.
     pub dtype: DType,
     /// Depends on `rows` and not on `columns`; `right` is the other way round.
     pub left: TermId,
@@ -106,6 +107,8 @@ pub struct Mapping<S> {
     pub resident: S,
     /// A switch: request data before the previous kernel has ended, and load it before it is needed.
     pub early: S,
+    /// A switch: where one dot feeds another, the second runs a step late, beside the next step's pointwise work.
+    pub overlap: S,
     /// A switch: a fixed number of blocks loop over the tiles.
     pub persistent: S,
     /// At most this many tiles along the rows of the dots are visited before the other axes advance.
@@ -212,6 +215,7 @@ impl Family {
             threads: size(&mapping.threads),
             resident: size(&mapping.resident),
             early: size(&mapping.early),
+ overlap: size(&mapping.overlap),
             persistent: size(&mapping.persistent),
             band: size(&mapping.band),
             schedules: mapping.schedules.iter().map(|s| s.as_ref().map(schedule)).collect(),

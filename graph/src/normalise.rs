@@ -16,6 +16,9 @@ const MERGED_COPIES: usize = 3;
 /// The most operations that decoding a product's operand may take.
 const DECODING_STEPS: usize = 8;
 
+const MUCH_LARGER: u64 = 4;
+const MOST_PASSED: usize = 8;
+
 /// `term` with every read of the definition's tensor replaced by its body.
 pub fn inline(terms: &mut Terms, term: TermId, definition: &Definition) -> TermId {
     inline_all(terms, term, |tensor| (tensor == definition.tensor).then_some(definition))
@@ -47,7 +50,7 @@ pub fn inline_all<'a>(
 }
 
 /// An equal program in which the definitions left are reductions, shared values, operands of products
-/// and outputs, in their old order. It takes time linear in the program's size.
+/// and outputs. It takes time linear in the program's size.
 pub fn normalise(program: &Program) -> Program {
     let mut program = program.clone();
     inline_trivial(&mut program);
@@ -56,7 +59,25 @@ pub fn normalise(program: &Program) -> Program {
         program = program.pruned();
         merge_into_sole_readers(&mut program);
     }
-    program.pruned()
+    program = program.pruned();
+    hoist_small(&mut program);
+    program
+}
+
+/// Moves each definition before much larger ones that it does not read. Kernels are made of consecutive definitions,
+/// and a large tensor can only stay on chip if it is next to its readers.
+fn hoist_small(program: &mut Program) {
+    for position in 1..program.definitions.len() {
+        let Definition { tensor, body, .. } = program.definitions[position];
+        let read = |term| if let Term::Read(tensor, ..) = program.terms[term] { Some(tensor) } else { None };
+        let reads: Vec<TensorId> = program.terms.reachable([body]).into_iter().filter_map(read).collect();
+        let is_passed = |earlier: &&Definition| {
+            let is_larger = program.tensor(earlier.tensor).elements() / MUCH_LARGER > program.tensor(tensor).elements();
+            is_larger && !reads.contains(&earlier.tensor) && !program.outputs.contains(&earlier.tensor)
+        };
+        let passed = program.definitions[..position].iter().rev().take(MOST_PASSED).take_while(is_passed).count();
+        program.definitions[position - passed..=position].rotate_right(1);
+    }
 }
 
 /// A body, and what inlining asks about it.

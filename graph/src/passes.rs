@@ -73,12 +73,14 @@ fn shifts(terms: &Terms, term: TermId, max: &Reduction) -> Option<u32> {
 
 /// The last reductions over `axis`, with the maxima that they stream with, if nothing needs their
 /// results before they end. Parts of the axis can then be reduced apart and merged afterwards.
+/// Stores along the axis need no merge, and must need no reduction over it.
 pub fn deferrable(fusion: &Fusion, stores: &[Store], axis: Axis) -> Option<Vec<Reduction>> {
     let terms = &fusion.terms;
-    if stores.iter().any(|store| store.offset.mentions(axis)) {
+    let all = reductions(fusion, stores, |_, over| over == axis);
+    let waits = |store: &Store| all.iter().any(|r| r.axis == axis && terms.contains(store.value, r.term));
+    if stores.iter().any(|store| store.offset.mentions(axis) && waits(store)) {
         return None;
     }
-    let all = reductions(fusion, stores, |_, over| over == axis);
     let mut last = Vec::new();
     let mut stack: Vec<TermId> = stores.iter().map(|store| store.value).collect();
     let mut seen = rustc_hash::FxHashSet::default();

@@ -26,6 +26,9 @@ pub struct Target {
     pub matrix_flops_per_us: f64,
     /// What a launch costs beyond its traffic.
     pub launch_us: f64,
+    /// Candidates are checked on the card, which some choices of arithmetic rely on.
+    #[serde(default)]
+    pub is_checked: bool,
 }
 
 impl Arch {
@@ -56,7 +59,7 @@ impl Target {
                 cycles_per_us: 1410.0,
                 memory_bytes_per_us: 1.8e6,
                 matrix_flops_per_us: 300e6,
-                launch_us: 2.0,
+                launch_us: 2.0, is_checked: false,
             },
             Arch::Sm90a => Target {
                 arch,
@@ -67,7 +70,7 @@ impl Target {
                 cycles_per_us: 1750.0,
                 memory_bytes_per_us: 3.15e6,
                 matrix_flops_per_us: 800e6,
-                launch_us: 1.6,
+                launch_us: 1.6, is_checked: false,
             },
         }
     }

@@ -10,10 +10,13 @@ use superopt_graph::passes::reductions;
 use superopt_graph::target::Target;
 use superopt_graph::term::{TensorId, Term, TermId, Terms};
 
+/// A product of f32 takes this many of bf16.
+pub const PIECE_PRODUCTS: f64 = 6.0;
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Floor {
     pub bytes: f64,
-    /// Of products that tensor cores can do, and of the others.
+    /// Of products of 16-bit floats, and of f32.
     pub matrix_flops: f64,
     pub scalar_flops: f64,
 }
@@ -108,8 +111,7 @@ impl Floor {
     }
 
     pub fn products_us(&self, target: &Target) -> f64 {
-        let scalar_rate = 256.0 * target.multiprocessors as f64 * target.cycles_per_us;
-        self.matrix_flops / target.matrix_flops_per_us + self.scalar_flops / scalar_rate
+        (self.matrix_flops + PIECE_PRODUCTS * self.scalar_flops) / target.matrix_flops_per_us
     }
 }
 

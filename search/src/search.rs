@@ -31,7 +31,9 @@ pub struct Search<'a> {
 /// The fastest plan found. Without a timer, the cost model chooses.
 pub fn optimize(graph: &Graph, settings: &Settings, timer: Option<&mut dyn Timer>) -> Result<Outcome, Error> {
     let start = Instant::now();
-    let mut outcome = Search::new(graph, settings, timer.is_none()).finish(timer);
+    let mut settings = settings.clone();
+    settings.target.is_checked = timer.is_some();
+    let mut outcome = Search::new(graph, &settings, timer.is_none()).finish(timer);
     outcome.search.seconds = start.elapsed().as_secs_f64();
     Ok(outcome)
 }

@@ -6,16 +6,21 @@
 use super::builder::{Role, apply, int};
 use super::scope::{Lowering, View};
 use super::value::{Array, Value};
+use superopt_graph::dtype::{DType, Kind};
 use superopt_graph::family::{Digit, Dot, Engine};
 use superopt_graph::index::{Axis, Index};
 use superopt_graph::scalar::{Func, Scalar};
 use superopt_graph::term::{Term, TermId};
-use superopt_graph::thread::{Expr, SharedMatrix, Stmt, Ty, VarId, WgmmaLeft};
+use superopt_graph::thread::{Expr, SharedMatrix, Stmt, Ty, WgmmaLeft};
+
+/// The pairs of 16-bit pieces whose products make up an f32 product, smallest first. The rest are below f32's rounding.
+const PIECE_PAIRS: [(usize, usize); 6] = [(2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0)];
+const LARGEST_BF16: f64 = 3.3895313892515355e38;
 
 /// An operand as words of two elements each: `word` numbers them along the contracted axis.
 #[derive(Clone)]
-struct Operand {
-    array: Array,
+pub struct Operand {
+    pub array: Array,
     word: Axis,
 }
 
@@ -47,35 +52,69 @@ impl Lowering<'_, '_> {
         self.shared.engine == Engine::Wgmma && self.plain(dot, dot.left).is_some_and(|read| self.is_staged(read))
     }
 
-    /// Rounds an operand into words. Past the end of the contracted axis it is 0, as a read already is.
-    fn operand(&mut self, dot: &Dot, term: TermId, view: View) -> Operand {
-        let mut value = self.evaluate(term, view);
-        if self.plain(dot, term).is_none() {
-            value = value.masked(&self.inside(&[dot.contracted], view), Scalar::real(0.0));
+    /// Past the end of the contracted axis an operand is 0, as a read already is.
+    pub fn operand_value(&mut self, dot: &Dot, term: TermId, view: View) -> Value {
+        let value = self.evaluate(term, view);
+        match self.plain(dot, term) {
+            Some(_) => value,
+            None => value.masked(&self.inside(&[dot.contracted], view), Scalar::real(0.0)),
         }
-        let [repeat, place] = self.registers_of(dot.contracted);
-        let [group, _] = self.registers_of(view.unwrap_or(dot.rows));
-        let per_vector = place.extent as i64 / 2;
-        let word = self.builder.axis("word", repeat.extent * place.extent / 2, Role::Register);
-        let value = value.with(repeat, &Index::from(word).floor_div(per_vector));
-        let packed = value.pack(self.builder, dot.dtype, place, &(Index::from(word).modulo(per_vector) * 2), 2);
-        let axes = if view.is_some() { [group, word] } else { [word, group] };
-        let array = self.declare(if view.is_some() { "right" } else { "left" }, Ty::Word, &axes, None);
-        self.emit_unrolled(&axes, vec![Stmt::Set(self.builder.registers(array.var, &array.slot), packed)]);
-        Operand { array, word }
     }
 
-    /// The left operands of some dots, each computed once.
-    fn left_operands(&mut self, dots: &[(Dot, Array)]) -> Vec<Option<Operand>> {
-        let mut operands: Vec<Option<Operand>> = Vec::new();
+    /// The left operand or, in the view of the columns, the right one.
+    pub fn declare_operand(&mut self, dot: &Dot, view: View) -> Operand {
+        let [repeat, place] = self.registers_of(dot.contracted);
+        let [group, _] = self.registers_of(view.unwrap_or(dot.rows));
+        let word = self.builder.axis("word", repeat.extent * place.extent / 2, Role::Register);
+        let axes = if view.is_some() { [group, word] } else { [word, group] };
+        let zero = self.shared.overlap.then_some(Expr::Word(0));
+        Operand { array: self.declare(if view.is_some() { "right" } else { "left" }, Ty::Word, &axes, zero), word }
+    }
+
+    pub fn fill_operand(&mut self, dot: &Dot, operand: &Operand, value: &Value, dtype: DType) {
+        let [repeat, place] = self.registers_of(dot.contracted);
+        let (word, per_vector) = (Index::from(operand.word), place.extent as i64 / 2);
+        let value = value.with(repeat, &word.floor_div(per_vector));
+        let packed = value.pack(self.builder, dtype, place, &(word.modulo(per_vector) * 2), 2);
+        let set = Stmt::Set(self.builder.registers(operand.array.var, &operand.array.slot), packed);
+        self.emit_unrolled(&self.builder.register_axes([&operand.array.slot]), vec![set]);
+    }
+
+    /// An operand rounded into words. One of f32 is cut into three of bf16, each holding what those before it left.
+    fn pieces(&mut self, dot: &Dot, term: TermId, view: View) -> Vec<Operand> {
+        let mut rest = self.operand_value(dot, term, view);
+        let operand = self.declare_operand(dot, view);
+        if dot.dtype != DType::F32 {
+            self.fill_operand(dot, &operand, &rest, dot.dtype);
+            return vec![operand];
+        }
+        let below = Value::Apply(Func::Min, vec![rest.clone(), Value::real(LARGEST_BF16)]);
+        self.fill_operand(dot, &operand, &Value::Apply(Func::Max, vec![below, Value::real(-LARGEST_BF16)]), DType::Bf16);
+        let mut pieces = vec![operand];
+        let [repeat, place] = self.registers_of(dot.contracted);
+        for taken in 0..2 {
+            let Operand { array, word } = &pieces[taken];
+            let own = Index::from(repeat) * (place.extent as i64 / 2) + Index::from(place).floor_div(2);
+            let array = Array { var: array.var, slot: array.slot.with(*word, &own) * 2 + Index::from(place).modulo(2) };
+            let rounded = Value::Packed { array, dtype: DType::Bf16, per_word: 2, ty: Ty::F32 };
+            rest = Value::Array(self.keep("rest", Kind::Real, &Value::Apply(Func::Sub, vec![rest, rounded])));
+            pieces.push(self.declare_operand(dot, view));
+            self.fill_operand(dot, &pieces[taken + 1], &rest, DType::Bf16);
+        }
+        pieces
+    }
+
+    /// The pieces of some dots' left operands, each computed once. One that stays in shared memory has none.
+    fn left_operands(&mut self, dots: &[(Dot, Array)]) -> Vec<Vec<Operand>> {
+        let mut operands: Vec<Vec<Operand>> = Vec::new();
         for (dot, _) in dots {
             let earlier = dots[..operands.len()].iter().position(|(d, _)| (d.left, d.dtype) == (dot.left, dot.dtype));
             operands.push(match earlier {
                 Some(at) => operands[at].clone(),
-                None if self.runs_from_shared(dot) => None,
+                None if self.runs_from_shared(dot) => Vec::new(),
                 None => {
                     let level = self.level(self.free(dot.left));
-                    Some(self.hoisted(level, |this| this.operand(dot, dot.left, None)))
+                    self.hoisted(level, |this| this.pieces(dot, dot.left, None))
                 }
             });
         }
@@ -83,16 +122,31 @@ impl Lowering<'_, '_> {
     }
 
     pub fn mma(&mut self, dots: &[(Dot, Array)]) {
-        for ((dot, total), left) in dots.iter().zip(self.left_operands(dots).into_iter().flatten()) {
-            let right = self.operand(dot, dot.right, Some(dot.columns));
-            let ([row, _], [column, place]) = (self.registers_of(dot.rows), self.registers_of(dot.columns));
-            let step = self.builder.axis("k16", left.word.extent / 2, Role::Register);
-            let tile = self.builder.axis("m16", row.extent.div_ceil(2), Role::Register);
-            // A tile of eight rows leaves the instruction's other eight at zero.
-            let unused = (row.extent == 1).then(|| self.builder.var("unused_rows", Ty::F32, Some(2)));
-            self.emit(unused.map(|var| Stmt::Declare(var, Some(Expr::float(0.0)))));
-            let word = |half: usize| Index::from(step) * 2 + half as i64;
-            let row_of = |half: usize| Index::from(tile) * 2 + half as i64;
+        for ((dot, total), left) in dots.iter().zip(self.left_operands(dots)) {
+            let right = self.pieces(dot, dot.right, Some(dot.columns));
+            if dot.dtype != DType::F32 {
+                self.multiply(dot, dot.dtype, total, &[(&left[0], &right[0])]);
+                continue;
+            }
+            // Tensor cores truncate as they add, so they only add within a tile.
+            let tile_sum = self.declare_accumulator(dot, true);
+            self.multiply(dot, DType::Bf16, &tile_sum, &PIECE_PAIRS.map(|(a, b)| (&left[a], &right[b])));
+            let update = total.update(self.builder, Func::Add, Value::Array(tile_sum).expr(self.builder));
+            self.emit_unrolled(&self.builder.register_axes([&total.slot]), vec![update]);
+        }
+    }
+
+    /// Adds the products of pairs of operands to `total`, by `mma.sync`.
+    fn multiply(&mut self, dot: &Dot, dtype: DType, total: &Array, pairs: &[(&Operand, &Operand)]) {
+        let ([row, _], [column, place]) = (self.registers_of(dot.rows), self.registers_of(dot.columns));
+        let step = self.builder.axis("k16", pairs[0].0.word.extent / 2, Role::Register);
+        let tile = self.builder.axis("m16", row.extent.div_ceil(2), Role::Register);
+        // A tile of eight rows leaves the instruction's other eight at zero.
+        let unused = (row.extent == 1).then(|| self.builder.var("unused_rows", Ty::F32, Some(2)));
+        self.emit(unused.map(|var| Stmt::Declare(var, Some(Expr::float(0.0)))));
+        let word = |half: usize| Index::from(step) * 2 + half as i64;
+        let row_of = |half: usize| Index::from(tile) * 2 + half as i64;
+        for (left, right) in pairs {
             let sum = [0, 1, 2, 3].map(|at: usize| match unused {
                 Some(var) if at >= 2 => self.builder.registers(var, &(at as i64 % 2).into()),
                 _ => {
@@ -105,13 +159,14 @@ impl Lowering<'_, '_> {
                 _ => left.at(self, row, &row_of(at % 2), word(at / 2)),
             });
             let right = [0, 1].map(|at| right.at(self, column, &column.into(), word(at)));
-            self.emit_unrolled(&[step, tile, column], vec![Stmt::Mma { dtype: dot.dtype, sum, left, right }]);
+            self.emit_unrolled(&[step, tile, column], vec![Stmt::Mma { dtype, sum, left, right }]);
         }
     }
 
     /// The descriptor of 16 steps of a staged operand along the contracted axis, from `start` on along its other axis.
-    fn describe(&mut self, read: TermId, contracted: Axis, step: Axis, start: Index) -> SharedMatrix {
-        let (window, base) = self.acquire(read).expect("a wgmma family stages its operands");
+    fn describe(&mut self, read: TermId, contracted: Axis, step: Axis, start: Index, previous: bool) -> SharedMatrix {
+        let staged = if previous { self.previous_stage(read) } else { self.acquire(read) };
+        let (window, base) = staged.expect("a wgmma family stages its operands");
         let (along, transposed) = (Index::from(step) * 16, window.axes[0] != contracted);
         let (row, column) = if transposed { (along, start) } else { (start, along) };
         let address = self.builder.narrow(&(base + window.panels.linear(&row, &(column * 2))));
@@ -119,18 +174,16 @@ impl Lowering<'_, '_> {
         SharedMatrix { address, leading, stride: 1024, transposed }
     }
 
-    /// Starts the products as one group, which the caller waits for.
-    pub fn wgmma(&mut self, dots: &[(Dot, Array)], is_looped: bool) {
+    /// A fence and the `wgmma` instructions of some dots, on the current stages or on those of the `previous` step.
+    pub fn products(&mut self, dots: &[(Dot, Array)], lefts: &[Option<Operand>], adds: bool, previous: bool) -> Vec<Stmt> {
         let contracted = dots[0].0.contracted;
         let step = self.builder.axis("k16", self.layout(contracted).tiling.tile() / 16, Role::Register);
         let warpgroup = self.builder.digit(Digit { stride: 128, size: self.shared.threads / 128 });
-        let mut pinned: Vec<VarId> = Vec::new();
         let mut products = Vec::new();
-        for ((dot, total), left) in dots.iter().zip(self.left_operands(dots)) {
-            pinned.extend(left.iter().map(|left| left.array.var).chain([total.var]));
+        for ((dot, total), left) in dots.iter().zip(lefts) {
             let left = match left {
                 Some(left) => WgmmaLeft::Registers(self.builder.registers(left.array.var, &(Index::from(step) * 4))),
-                None => WgmmaLeft::Shared(self.describe(dot.left, contracted, step, Index::from(warpgroup) * 64)),
+                None => WgmmaLeft::Shared(self.describe(dot.left, contracted, step, Index::from(warpgroup) * 64, previous)),
             };
             let later_step = apply(Func::Lt, [int(0), self.builder.narrow(&step.into())]);
             products.push(Stmt::Wgmma {
@@ -138,15 +191,22 @@ impl Lowering<'_, '_> {
                 n: self.layout(dot.columns).tiling.tile() as u32,
                 sum: self.builder.registers(total.var, &0.into()),
                 left,
-                right: self.describe(dot.right, contracted, step, 0.into()),
-                accumulate: if is_looped { Expr::Bool(true) } else { later_step },
+                right: self.describe(dot.right, contracted, step, 0.into(), previous),
+                accumulate: if adds { Expr::Bool(true) } else { later_step },
             });
         }
-        if !dots.iter().all(|(dot, _)| self.runs_from_shared(dot)) {
-            self.emit(pinned.into_iter().map(Stmt::Pin));
+        [vec![Stmt::WgmmaFence], self.builder.unrolled(&[step], products)].concat()
+    }
+
+    /// Starts the products as one group, which the caller waits for.
+    pub fn wgmma(&mut self, dots: &[(Dot, Array)], is_looped: bool) {
+        let lefts: Vec<Option<Operand>> = self.left_operands(dots).into_iter().map(|mut pieces| pieces.pop()).collect();
+        let products = self.products(dots, &lefts, is_looped, false);
+        if lefts.iter().any(Option::is_some) {
+            let operands = lefts.iter().flatten().map(|left| left.array.var);
+            self.emit(operands.chain(dots.iter().map(|(_, total)| total.var)).map(Stmt::Pin));
         }
-        self.emit([Stmt::WgmmaFence]);
-        self.emit_unrolled(&[step], products);
+        self.emit(products);
         self.emit([Stmt::WgmmaCommit]);
     }
 }

@@ -86,7 +86,9 @@ impl Lowering<'_, '_> {
         let owner: Vec<Index> = repeated.map(|&axis| -Index::from(axis)).collect();
 
         let builder = &*self.builder;
-        let alternates = (down.extent * across.extent).is_multiple_of(2);
+        let stage = &self.context.stage;
+        let are_alike = stage.staged_stores.iter().all(|&at| stage.stores[at].offset.stride(columns) == Some(1));
+        let alternates = are_alike && (down.extent * across.extent).is_multiple_of(2);
         let number = (Index::from(down) * across.extent as i64 + across).modulo(2);
         let base = (Index::from(warp) * 2 + number) * window.panels.bytes() as i64 + buffers as i64;
         let mut fill = vec![Stmt::Declare(out, None)];
@@ -103,7 +105,7 @@ impl Lowering<'_, '_> {
         let note = Meaning::in_window(&window, &corner).note(builder, dtype.bytes());
         let coordinates = corner.iter().map(|at| builder.narrow(at)).collect();
         let body = [
-            first_lane(vec![Stmt::TmaStoreWait(u32::from(alternates && self.context.stage.staged_stores.len() == 1))]),
+            first_lane(vec![Stmt::TmaStoreWait(u32::from(alternates))]),
             vec![Stmt::SyncWarp],
             builder.unrolled(&[turn], fill),
             vec![Stmt::AsyncFence, Stmt::SyncWarp],

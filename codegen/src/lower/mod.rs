@@ -11,6 +11,7 @@ mod grid;
 mod memory;
 mod merge;
 mod note;
+mod overlap;
 mod piece;
 mod producer;
 mod reduce;
@@ -65,7 +66,7 @@ pub fn lower(instance: &Instance, target: &Target) -> Result<Lowered, TooLarge> 
     let mut kernels = vec![first];
     if !merges.is_empty() {
         let schedules = vec![None; merges.len()];
-        let mapping = Mapping { threads: MERGE_THREADS, resident: 1, early: 1, persistent: 1, band: 1, schedules };
+        let mapping = Mapping { threads: MERGE_THREADS, resident: 1, early: 2, overlap: 1, persistent: 1, band: 1, schedules };
         fusion.pieces = merges;
         kernels.push(lower_kernel(&mut fusion, &mapping, target, approximate)?.0);
     }

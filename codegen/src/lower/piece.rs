@@ -1,6 +1,6 @@
 //! Lowers one piece: sets up its shared memory, runs its stages in the consumer warps, and adds the producers.
 
-use super::builder::{Builder, apply, int, only_if};
+use super::builder::{Builder, apply, int, only_if, volume};
 use super::fragments::staging_bytes;
 use super::grid::Grid;
 use super::memory::Home;
@@ -16,6 +16,9 @@ use superopt_graph::scalar::Func;
 use superopt_graph::target::Arch;
 use superopt_graph::term::{TensorId, Term, TermId};
 use superopt_graph::thread::{Expr, Stmt};
+
+/// So many elements may wait in a thread's registers while a loop of products runs.
+const FEW_ELEMENTS: u64 = 32;
 
 /// What all pieces of a kernel share.
 pub struct Settings<'a> {
@@ -63,14 +66,16 @@ pub fn lower_piece(
         rings,
         coordinates: grid.coordinates.clone(),
         persistent: grid.is_persistent(),
+ overlap: settings.mapping.overlap > 1 && schedule.engine == Engine::Wgmma,
         awaits_peers,
     };
-    let early = settings.mapping.early > 1 && !grid.is_persistent();
+    let early = settings.mapping.early > 1;
+    let requests = early && !grid.is_persistent() && settings.arch == Arch::Sm90a;
     let mut consumer: Vec<Stmt> = shared.rings.iter().flat_map(|ring| ring.start_counting(builder)).collect();
     consumer.extend(awaits_peers.then_some(Stmt::ClusterArrive { release: false }));
     let mut contexts: Vec<Context> =
         stages.stages.into_iter().map(|stage| Context::new(builder, fusion, stage)).collect();
-    if early && settings.arch == Arch::Sm90a {
+    if requests {
         consumer.extend(in_each(builder, &mut shared, &mut contexts, |this| this.request_early()));
     }
     consumer.extend((settings.arch == Arch::Sm90a).then_some(Stmt::WaitForPrevious));
@@ -88,7 +93,7 @@ pub fn lower_piece(
     let mut producers = Vec::new();
     for (number, ring) in shared.rings.iter().enumerate() {
         let mut producer = Producer { builder, arch: settings.arch, ring, number, coordinates: &grid.coordinates };
-        let feed = producer.run(&feeds, early, &|builder, body| grid.per_tile(builder, body));
+        let feed = producer.run(&feeds, requests, &|builder, body| grid.per_tile(builder, body));
         producers.extend(only_if(apply(Func::Eq, [Expr::Warp, int(threads / 32 + number as u64)]), feed));
     }
     if schedule.engine == Engine::Wgmma && settings.mapping.resident == 1 && threads > 128 {
@@ -171,16 +176,23 @@ impl Lowering<'_, '_> {
     /// What may happen while the previous kernel still runs: constants are loaded, and other data brought into L2.
     fn request_early(&mut self) {
         for (read, view, constant) in self.early_reads() {
-            if constant {
-                self.evaluate(read, view);
-            } else {
-                self.prefetch(read, view);
-            }
+            if constant { self.fetch(read, view) } else { self.prefetch(read, view) }
         }
     }
 
     fn load_early(&mut self) {
         for (read, view, _) in self.early_reads() {
+            self.fetch(read, view);
+        }
+    }
+
+    /// Loads a read, or only brings it into L2 if it would crowd the registers of a loop of products that does not need it.
+    fn fetch(&mut self, read: TermId, view: View) {
+        let (terms, dots) = (&self.fusion().terms, &self.context.stage.dots);
+        let waits = dots.iter().any(|dot| self.layout(dot.contracted).steps() > 1) && dots.iter().all(|dot| !terms.contains(dot.term, read));
+        if waits && volume(&self.register_axes(self.free(read), view)) > FEW_ELEMENTS {
+            self.prefetch(read, view);
+        } else {
             self.evaluate(read, view);
         }
     }
@@ -198,13 +210,17 @@ impl Lowering<'_, '_> {
             .collect();
         let loops_of =
             |this: &Self, store: &Store| this.looped(&this.fusion().terms.free_in(std::slice::from_ref(&store.offset)));
-        if stage.partial.across_warps && !self.shared.rings.is_empty() {
-            for (store, _) in &stores {
-                if loops_of(self, store).is_empty() {
-                    self.evaluate(store.value, None);
-                }
+        let overwrites_rings = stage.partial.across_warps && !self.shared.rings.is_empty();
+        // The producers can start on the next tile while this one is stored.
+        let releases_first = self.shared.persistent && stores.iter().all(|(store, _)| loops_of(self, store).is_empty());
+        for (store, _) in stores.iter().filter(|_| overwrites_rings || releases_first) {
+            if loops_of(self, store).is_empty() {
+                self.evaluate(store.value, None);
             }
-            self.emit([self.barrier()]);
+        }
+        self.emit(overwrites_rings.then(|| self.barrier()));
+        if releases_first {
+            self.release_stages();
         }
         let mut nests: Vec<Vec<Axis>> = Vec::new();
         for (store, _) in &stores {
@@ -215,7 +231,7 @@ impl Lowering<'_, '_> {
                 nests.push(loops);
             }
         }
-        if self.shared.persistent || self.shared.arch == Arch::Sm80 {
+        if !releases_first && (self.shared.persistent || self.shared.arch == Arch::Sm80) {
             self.release_stages();
         }
         if stage.reads_peers {

@@ -74,8 +74,8 @@ impl Producer<'_> {
         let mut copies = Vec::new();
         for ((_, window, start), corner) in ring.tiles.iter().zip(corners) {
             copies.extend(match self.arch {
-                Arch::Sm90a => self.copy_boxes(window, corner, ring.tile_base(*start), prefetch),
-                Arch::Sm80 => self.copy_chunks(window, corner, ring.tile_base(*start)),
+                Arch::Sm90a => self.copy_boxes(window, corner, ring.tile_base(*start, false), prefetch),
+                Arch::Sm80 => self.copy_chunks(window, corner, ring.tile_base(*start, false)),
             });
         }
         if prefetch {

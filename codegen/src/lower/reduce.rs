@@ -50,7 +50,7 @@ impl Lowering<'_, '_> {
             self.loop_over(&pass, view);
         } else {
             self.accumulate(&pass, view);
-            self.await_dots(&pass, 0);
+ if !self.start_delayed(&pass) { self.await_dots(&pass, 0); }
         }
         let results = self.finish(&pass, view);
         for (member, result) in members.iter().zip(&results) {
@@ -94,7 +94,10 @@ impl Lowering<'_, '_> {
     fn loop_over(&mut self, pass: &[Running], view: View) {
         let members: Vec<Reduction> = pass.iter().map(|running| running.reduction).collect();
         let masks = if view.is_none() { masks::required(&self.fusion().terms, &members) } else { Vec::new() };
-        let peel = pass.iter().any(|running| running.dot.is_none());
+        if self.can_overlap(pass) {
+ return self.loop_overlapped(pass, &masks);
+ }
+ let peel = pass.iter().any(|running| running.dot.is_none());
         // Products straight from shared memory run on while the next step starts, so its stages are released a step late.
         let lags = pass.iter().all(|running| running.dot.is_some_and(|dot| self.runs_from_shared(&dot)));
         let mut rings = Vec::new();
@@ -120,7 +123,20 @@ impl Lowering<'_, '_> {
 
     /// Adds one tile to every total.
     fn accumulate(&mut self, pass: &[Running], view: View) {
+        let rescales = self.accumulate_scalars(pass, view);
+        self.emit(rescales);
+        let dots: Vec<(Dot, Array)> = pass.iter().filter_map(|r| Some((r.dot?, r.total.clone()))).collect();
+        match self.shared.engine {
+            _ if dots.is_empty() => {}
+            Engine::Wgmma => self.wgmma(&dots, self.layout(pass[0].reduction.axis).steps() > 1),
+            _ => self.mma(&dots),
+        }
+    }
+
+    /// Adds one tile to the totals that are no dots, and gives the statements that rescale those that are.
+    pub fn accumulate_scalars(&mut self, pass: &[Running], view: View) -> Vec<Stmt> {
         let is_looped = self.layout(pass[0].reduction.axis).steps() > 1;
+        let mut rescales = Vec::new();
         for running in pass.iter().filter(|running| running.dot.is_none()) {
             if streams_with(pass, running).next().is_none() {
                 self.fold(running, view, is_looped);
@@ -133,16 +149,11 @@ impl Lowering<'_, '_> {
             }
             let shift = self.keep("shift", Kind::Real, &finite_or_zero((&running.total).into()));
             if let Some(previous) = previous {
-                self.rescale(pass, running, &previous, (&shift).into());
+                rescales.extend(self.rescale(pass, running, &previous, (&shift).into()));
             }
             self.scope().known.insert((running.reduction.term, view), (&shift).into());
-        }
-        let dots: Vec<(Dot, Array)> = pass.iter().filter_map(|r| Some((r.dot?, r.total.clone()))).collect();
-        match self.shared.engine {
-            _ if dots.is_empty() => {}
-            Engine::Wgmma => self.wgmma(&dots, is_looped),
-            _ => self.mma(&dots),
-        }
+ }
+ rescales
     }
 
     /// Combines the thread's own elements of the tile.
@@ -166,15 +177,17 @@ impl Lowering<'_, '_> {
         }
     }
 
-    /// Moves the sums that stream with `max` from one shift to another.
-    fn rescale(&mut self, pass: &[Running], max: &Running, from: &Array, to: Value) {
+    /// Moves the sums that stream with `max` from one shift to another. For dots, it only gives the statements.
+    fn rescale(&mut self, pass: &[Running], max: &Running, from: &Array, to: Value) -> Vec<Stmt> {
+ let mut of_dots = Vec::new();
         let correction = self.apply(Func::Exp, vec![Value::Apply(Func::Sub, vec![from.into(), to])]);
         let correction = Value::Array(self.keep("correction", Kind::Real, &correction)).expr(self.builder);
         for sum in streams_with(pass, max) {
             let power = sum.reduction.stream.map_or(0, |stream| stream.power);
             let body = vec![sum.total.update(self.builder, Func::Mul, correction.clone()); power as usize];
-            self.emit_unrolled(&self.builder.register_axes([&sum.total.slot]), body);
-        }
+            let body = self.builder.unrolled(&self.builder.register_axes([&sum.total.slot]), body);
+ if sum.dot.is_some() { of_dots.extend(body) } else { self.emit(body) } }
+ of_dots
     }
 
     /// Merges the threads' totals, as far as the stage does not leave that to a later one.
@@ -187,7 +200,8 @@ impl Lowering<'_, '_> {
             // A finished row of nothing but -inf turns NaN here, as it does op by op.
             let is_partial = self.context.stage.partial.terms.contains(&max.reduction.term);
             let merged = Value::from(&max.total);
-            self.rescale(pass, max, own, if is_partial { finite_or_zero(merged) } else { merged });
+            let of_dots = self.rescale(pass, max, own, if is_partial { finite_or_zero(merged) } else { merged });
+ self.emit(of_dots);
         }
         self.merge(&sums, view);
         pass.iter().map(|running| running.total.clone()).collect()

@@ -111,9 +111,10 @@ impl RingState {
         }
     }
 
-    /// The start of a tile in the current stage.
-    pub fn tile_base(&self, within_stage: u64) -> Index {
-        Index::from(self.slot) * self.stage_bytes as i64 + (self.base + within_stage) as i64
+    /// The start of a tile in the current stage, or in that of the `previous` step.
+    pub fn tile_base(&self, within_stage: u64, previous: bool) -> Index {
+        let slot = (Index::from(self.slot) - i64::from(previous)).modulo(self.stages as i64);
+        slot * self.stage_bytes as i64 + (self.base + within_stage) as i64
     }
 
     pub fn full(&self, builder: &Builder) -> Expr {
@@ -158,15 +159,30 @@ impl RingState {
 }
 
 impl Lowering<'_, '_> {
+    /// The ring that holds a read, its window, and where that lies in a stage.
+    fn tile_of(&self, read: TermId) -> Option<(usize, Window, u64)> {
+        let mut rings = self.shared.rings.iter().enumerate().filter(|_| self.context.stage.is_main);
+        rings.find_map(|(number, ring)| {
+            ring.tiles.iter().find(|tile| tile.0 == read).map(|(_, window, start)| (number, window.clone(), *start))
+        })
+    }
+
+    pub fn ring_of(&self, read: TermId) -> Option<usize> {
+        self.tile_of(read).map(|(number, ..)| number)
+    }
+
     pub fn is_staged(&self, read: TermId) -> bool {
-        self.context.stage.is_main && self.shared.rings.iter().flat_map(|ring| &ring.tiles).any(|tile| tile.0 == read)
+        self.ring_of(read).is_some()
+    }
+
+    /// A read's window and base in the stage that the previous step acquired.
+    pub fn previous_stage(&self, read: TermId) -> Option<(Window, Index)> {
+        self.tile_of(read).map(|(number, window, start)| (window, self.shared.rings[number].tile_base(start, true)))
     }
 
     /// Waits, if that is still to do, for the stage that holds a read, and gives its window and base.
     pub fn acquire(&mut self, read: TermId) -> Option<(Window, Index)> {
-        let mut rings = self.shared.rings.iter().enumerate().filter(|_| self.context.stage.is_main);
-        let (number, (_, window, start)) =
-            rings.find_map(|(number, ring)| Some((number, ring.tiles.iter().find(|tile| tile.0 == read)?.clone())))?;
+        let (number, window, start) = self.tile_of(read)?;
         self.hoisted(self.level(self.free(read)), |this| {
             if !this.acquired().contains(&number) {
                 let ring = &this.shared.rings[number];
@@ -177,7 +193,7 @@ impl Lowering<'_, '_> {
                 this.emit([wait]);
             }
         });
-        Some((window, self.shared.rings[number].tile_base(start)))
+        Some((window, self.shared.rings[number].tile_base(start, false)))
     }
 
     /// The place of the thread's elements of a read that comes through a ring.

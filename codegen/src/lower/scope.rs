@@ -2,6 +2,7 @@
 
 use super::builder::{Builder, Role};
 use super::memory::Home;
+use super::overlap::Delayed;
 use super::ring::{Feed, RingState};
 use super::stage::{Layout, Stage};
 use super::value::Value;
@@ -31,6 +32,7 @@ pub struct Shared<'a> {
     /// The coordinates of the block.
     pub coordinates: Vec<Axis>,
     pub persistent: bool,
+    pub overlap: bool,
     /// A cluster barrier, opened at the start, has yet to confirm that all peers are running.
     pub awaits_peers: bool,
 }
@@ -46,6 +48,8 @@ pub struct Scope {
     pub assumed: Vec<Index>,
     /// What the producers must do to match the body.
     pub feeds: Vec<Feed>,
+    /// The rings whose stages were handed back before the end of the body.
+    pub released: Vec<usize>,
 }
 
 /// One stage's own state.
@@ -53,6 +57,7 @@ pub struct Context {
     pub stage: Stage,
     pub scopes: Vec<Scope>,
     pub reductions: Vec<Reduction>,
+    pub delayed: Option<Delayed>,
     pub uses: FxHashMap<TermId, u32>,
     /// The terms that are needed outside any view.
     pub unviewed: FxHashSet<TermId>,
@@ -95,7 +100,7 @@ impl Context {
                 (axis, [repeat, builder.axis(&format!("{letter}v"), tiling.vector, Role::Register)])
             })
             .collect();
-        Context { stage, scopes: vec![Scope::default()], reductions, uses, unviewed, registers }
+        Context { stage, scopes: vec![Scope::default()], reductions, delayed: None, uses, unviewed, registers }
     }
 
     pub fn axis_name(&self, axis: Axis) -> char {

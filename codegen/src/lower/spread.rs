@@ -6,6 +6,8 @@ use superopt_graph::index::Axis;
 
 /// The most elements of one value that a thread holds at a time.
 const REGISTER_BUDGET: u64 = 128;
+/// Work with reductions is shared among this many blocks before it is vectorised.
+const BLOCKS: u64 = 64;
 /// A reduction no longer than this stays within one thread.
 const SHORT: u64 = 16;
 
@@ -44,7 +46,9 @@ pub fn spread(
         let mut vector = widest.map_or(1, |access| 16 / fusion.tensor(access.tensor).dtype.bytes());
         vector = vector.min(1 << span(axis).trailing_zeros()).min(1 << budget.ilog2());
         if !is_inner {
-            vector = vector.min(outputs.div_ceil(threads).next_power_of_two());
+            // Latency decides minor work, so more threads with less to do are faster.
+            let sharers = if on_grid && !axes.inner.is_empty() { threads * BLOCKS } else { threads };
+            vector = vector.min(outputs.div_ceil(sharers).next_power_of_two());
         }
         let wanted = match span(axis).div_ceil(vector).next_power_of_two() {
             _ if is_inner && span(axis) <= SHORT => 1,

@@ -164,6 +164,9 @@ impl Block {
         {
             let across_blocks = split.parts > 1 && split.merge != Merge::Everywhere;
             let across_warps = split.defer_warps && warp.extent > 1;
+            let (finished, waiting): (Vec<Store>, Vec<Store>) =
+                piece.stores.iter().cloned().partition(|store| store.offset.mentions(split.axis));
+            main.stores = waiting;
             if across_blocks {
                 let Deferred { part, partials, merged } = defer(fusion, &main.stores, &reductions, split.parts, true);
                 if split.merge == Merge::Slices {
@@ -187,8 +190,10 @@ impl Block {
             if across_blocks || across_warps {
                 main.partial =
                     Partial { terms: reductions.iter().map(|r| r.term).collect(), across_warps, across_blocks };
-                main.staged_stores.clear();
-            }
+                }
+            let place = |&at: &usize| finished.iter().position(|store| *store == piece.stores[at]);
+            main.staged_stores = main.staged_stores.iter().filter_map(place).collect();
+            main.stores.splice(0..0, finished);
         }
         if !piece.prologue.is_empty() {
             result.stages.push(self.minor_stage(fusion, "prologue", piece.prologue.clone(), false));

@@ -12,6 +12,8 @@ use superopt_graph::index::{Axis, Index};
 use superopt_graph::term::{Term, TermId};
 use superopt_graph::thread::{Expr, Stmt, Ty};
 
+const LINE_BYTES: i64 = 128;
+
 /// How a thread moves its elements of a tile: one vector for each value of `outer` and `chunk`.
 struct Transfer {
     place: Place,
@@ -167,8 +169,13 @@ impl Lowering<'_, '_> {
     /// Asks for the thread's elements of a read to be brought into L2.
     pub fn prefetch(&mut self, read: TermId, view: View) {
         let (transfer, _) = self.plan_load(read, view);
-        let body =
-            only_if(self.builder.all_hold(&transfer.inside_at(0)), vec![Stmt::Prefetch(self.address(&transfer, 0))]);
+        // One request fetches a whole line, so registers that stay within one skip theirs.
+        let starts_line = transfer.outer.iter().filter_map(|&register| {
+            let bytes = transfer.place.indices().0.stride(register)? * transfer.dtype.bytes() as i64;
+            (bytes > 0 && bytes < LINE_BYTES).then(|| -Index::from(register).modulo(LINE_BYTES / bytes))
+        });
+        let wanted: Vec<Index> = starts_line.chain(transfer.inside_at(0)).collect();
+        let body = only_if(self.builder.all_hold(&wanted), vec![Stmt::Prefetch(self.address(&transfer, 0))]);
         self.emit_unrolled(&transfer.loops(), body);
     }
 

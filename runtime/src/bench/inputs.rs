@@ -67,12 +67,14 @@ impl Inputs {
 
     /// What an output is allowed where op-by-op evaluation has these errors, or nothing if it cannot be judged.
     pub(super) fn allowance(self, op_by_op: Errors, dtype: DType) -> Option<Errors> {
-        let usual @ Errors { whole, worst_row } = op_by_op.allowance(dtype);
+        let usual = op_by_op.allowance(dtype);
         if !self.is_harsh() {
             return Some(usual);
         }
         let judged = dtype.kind() == Kind::Real && op_by_op.whole.max(op_by_op.worst_row) < ILL_CONDITIONED;
-        judged.then_some(Errors { whole: HARSH_MARGIN * whole, worst_row: HARSH_MARGIN * worst_row })
+        // Harsh inputs make a few rows ill-conditioned, such as near ties among huge scores, where any two orders of
+        // f32 sums disagree. So a single row counts only if it is grossly wrong.
+        judged.then_some(Errors { whole: HARSH_MARGIN * usual.whole, worst_row: ILL_CONDITIONED })
     }
 }
 

@@ -144,7 +144,7 @@ impl PieceModel {
         let mut second_kernel = 0.0;
         if let Some(split) = schedule.split.as_ref().filter(|split| split.defer_warps) {
             let volume = |store: &Store| fusion.terms.free(store.value).iter().map(|&axis| span(axis)).product::<f64>();
-            let partials: f64 = self.main.iter().map(volume).sum();
+            let partials: f64 = self.main.iter().filter(|store| !store.offset.mentions(split.axis)).map(volume).sum();
             let tiling = schedule.tiling(split.axis);
             let warps = ((tiling.lanes.stride * tiling.lanes.size).div_ceil(32).min(tiling.lanes.size)
                 * tiling.warps.size) as f64;

@@ -1,6 +1,7 @@
 //! Which operations a stage runs inside which loops. It follows the lowering's rule: each term is evaluated once, in
 //! the outermost loop that it can be in.
 
+use crate::floor::PIECE_PRODUCTS;
 use rustc_hash::FxHashSet;
 use superopt_graph::dtype::Kind;
 use superopt_graph::family::{Dot, Engine, Schedule};
@@ -117,15 +118,15 @@ impl Work {
             work: Work { operations: Vec::new(), nests: vec![Nest { loops: Vec::new(), share: 1.0, narrowed: None }] },
         };
         let written: Vec<Access> = walk.accesses.iter().filter(|access| access.read.is_none()).cloned().collect();
-        for (position, (store, access)) in stores.iter().zip(&written).enumerate() {
+        for (store, access) in stores.iter().zip(&written) {
             let loops: Vec<usize> = walk.positions(&walk.looped_among(&access.axes));
             if walk.work.nests[walk.open[walk.open.len() - 1].0].loops != loops {
                 walk.open.truncate(1);
                 walk.looped_among(&access.axes).into_iter().for_each(|axis| walk.enter(axis, 1.0));
             }
             walk.evaluate(store.value, None);
-            let is_staged = schedule.staged_stores.contains(&position);
-            if stores == piece.stores {
+            if let Some(position) = piece.stores.iter().position(|own| own == store) {
+ let is_staged = schedule.staged_stores.contains(&position);
                 let action = walk.movement(access, if is_staged { Place::StagedOutput } else { Place::Output });
                 walk.push(&access.axes, None, action);
             }
@@ -223,13 +224,17 @@ impl Walk<'_> {
         let terms = &self.fusion.terms;
         for (operand, view) in [(dot.left, None), (dot.right, Some(dot.columns))] {
             self.evaluate(operand, view);
-            if !matches!(terms[operand], Term::Read(..)) {
+            if !dot.dtype.is_half() {
+                self.push(terms.free(operand), view, Action::Arithmetic(7.5));
+            } else if !matches!(terms[operand], Term::Read(..)) {
                 self.push(terms.free(operand), view, Action::Arithmetic(0.5));
             }
         }
         let [rows, columns, contracted] = [dot.rows, dot.columns, dot.contracted].map(|axis| self.position(axis));
         let left_is_shared = self.schedule.rings.iter().any(|ring| ring.reads.contains(&dot.left));
-        self.push(&[], None, Action::Dot { rows, columns, contracted, left_is_shared });
+        for _ in 0..if dot.dtype.is_half() { 1 } else { PIECE_PRODUCTS as usize } {
+            self.push(&[], None, Action::Dot { rows, columns, contracted, left_is_shared });
+        }
     }
 
     fn source(&self, access: &Access, read: TermId) -> Place {

@@ -57,10 +57,12 @@ pub fn rings(
         return None;
     }
     let stages = sizes.symbol("stages", &STAGES);
+    // A persistent block has the next tile to load as well.
+    let tiles = sizes.symbol("persistent", &[1]);
     let steps = |axis: Axis| Formula::from(axis.extent).ceil_div(schedule.tiling(axis).tile() * schedule.parts(axis));
     let ring = |((along, _), reads): ((Vec<Axis>, bool), _)| Ring {
         reads,
-        stages: stages.clone().min(product(along.into_iter().map(steps))),
+        stages: stages.clone().min(product(along.into_iter().map(steps)) * tiles.clone()),
     };
     Some(groups.into_iter().map(ring).collect())
 }
@@ -72,6 +74,7 @@ pub fn staged_stores(fusion: &Fusion, piece: &Piece, schedule: &Schedule<Formula
     for (position, store) in stores.enumerate() {
         if let Some([columns, rows]) = box_axes(fusion, schedule, &store).as_deref()
             && *rows == schedule.dots[0].rows
+ && schedule.split.as_ref().is_none_or(|split| split.axis == *columns)
             && fusion.tensor(store.tensor).dtype.is_half()
         {
             sizes.require_multiple("alignment", schedule.tiling(*columns).tile(), 64);

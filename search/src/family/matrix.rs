@@ -31,12 +31,13 @@ pub fn sketch(
     };
     let stores = main_stores(fusion, piece, split.as_ref());
     let axes = fusion.axes(&piece.stores);
-    let candidates = axes.outer.iter().map(|&rows| dots(fusion, &stores, rows));
+    let splits_f32 = structure.engine == Engine::Mma && target.is_checked;
+    let candidates = axes.outer.iter().map(|&rows| dots(fusion, &stores, rows, splits_f32));
     let dots =
         candidates.filter(|dots| !dots.is_empty() && layouts_agree(fusion, &stores, dots)).nth(structure.lead)?;
     let rows = dots[0].rows;
     let mut paired: Vec<Axis> = axes.all().filter(|&axis| is_paired(&dots, axis)).collect();
-    paired.sort_by_key(|axis| std::cmp::Reverse(axis.extent));
+    paired.sort_by_key(|&axis| (split.as_ref().is_none_or(|split| split.axis != axis), std::cmp::Reverse(axis.extent)));
     let (columns, depths): (Vec<Axis>, Vec<Axis>) = paired.iter().partition(|axis| axes.outer.contains(axis));
     if split.as_ref().is_some_and(|split| split.axis != depths[0]) {
         return None;
@@ -85,7 +86,7 @@ pub fn sketch(
             let is_free = !is_wgmma
                 && dots.iter().all(|dot| dot.columns != axis)
                 && along.all(|access| access.offset.stride(axis).is_none_or(|stride| stride == 1));
-            tiling.vector = sizes.symbol(&format!("{name}_vector"), if is_free { &[2, 8, 16] } else { &[2] });
+            tiling.vector = sizes.symbol(&format!("{name}_vector"), if is_free { &[2, 4, 8, 16] } else { &[2] });
             let repeats: &[u64] = if is_free { &COLUMN_REPEATS } else { &CONTRACTED_REPEATS };
             tiling.repeats = sizes.symbol(&format!("{name}_repeats"), up_to(repeats, cover(axis, is_wgmma)));
             tiling.lanes = Digit::new(1, 4);
@@ -132,11 +133,11 @@ fn is_paired(dots: &[Dot], axis: Axis) -> bool {
     dots.iter().any(|dot| dot.columns == axis || dot.contracted == axis)
 }
 
-/// The 16-bit products in which just one operand depends on `rows`.
-fn dots(fusion: &Fusion, stores: &[Store], rows: Axis) -> Vec<Dot> {
+/// The products in which just one operand depends on `rows`.
+fn dots(fusion: &Fusion, stores: &[Store], rows: Axis, splits_f32: bool) -> Vec<Dot> {
     let free = |term| fusion.terms.free(term);
     let dot = |term| {
-        let product = Product::of(&fusion.terms, term).filter(|product| product.dtype.is_half())?;
+        let product = Product::of(&fusion.terms, term).filter(|product| product.dtype.is_half() || splits_f32)?;
         let [a, b] = product.operands;
         let (left, right) = if free(a).contains(&rows) { (a, b) } else { (b, a) };
         let columns =

@@ -62,7 +62,7 @@ pub fn expand(fusion: &Arc<Fusion>, target: &Target) -> Vec<Expanded> {
     for prologue in Prologue::ALL {
         let Some(fusion) = prologue.apply(fusion) else { continue };
         let structures = structures(target.arch).filter(|s| prologue == Prologue::None || s.engine != Engine::Fma);
-        let drafts = structures.filter_map(|structure| draft(&fusion, prologue, structure, target));
+        let drafts = structures.filter_map(|structure| draft(&fusion, prologue, structure, floor, target));
         families.extend(drafts.map(|draft| draft.finish(&fusion, floor, target)));
     }
     families
@@ -81,7 +81,7 @@ fn structures(arch: Arch) -> impl Iterator<Item = Structure> {
         let is_everywhere = s.merge == Some(Merge::Everywhere);
         (arch == Arch::Sm90a || !(s.engine == Engine::Wgmma || is_everywhere))
             && (s.engine != Engine::Wgmma || s.rings)
-            && (!s.staged_stores || (s.engine == Engine::Wgmma && s.merge.is_none()))
+            && (!s.staged_stores || (s.engine == Engine::Wgmma && s.merge != Some(Merge::Slices)))
             && (!is_everywhere || (s.engine == Engine::Fma && !s.rings))
     })
 }
@@ -91,21 +91,25 @@ fn plain(fusion: &Fusion) -> Draft {
     let mapping = Mapping {
         threads: sizes.symbol("threads", &[64, 128, 256]),
         resident: 1.into(),
-        early: sizes.symbol("early", &[1, 2]),
-        persistent: 1.into(),
+        early: sizes.symbol("early", &[1, 2]), overlap: 1.into(), persistent: 1.into(),
         band: 1.into(),
         schedules: vec![None; fusion.pieces.len()],
     };
     Draft { label: "fma, spread by the fixed rule".to_owned(), sizes, mapping }
 }
 
-fn draft(fusion: &Fusion, prologue: Prologue, structure: Structure, target: &Target) -> Option<Draft> {
+fn draft(fusion: &Fusion, prologue: Prologue, structure: Structure, floor: Floor, target: &Target) -> Option<Draft> {
     let sketch = |piece: &Piece, sizes: &mut Sizes| match structure.engine {
         Engine::Fma => scalar::sketch(fusion, piece, structure, sizes, target),
         _ => matrix::sketch(fusion, piece, structure, sizes, target),
     };
     let bytes = |piece: &Piece| fusion.accesses(&piece.stores).iter().map(|a| fusion.bytes(a)).max().unwrap_or(0);
+    let is_matrix = structure.engine != Engine::Fma;
+    // Warps that merge their partial results overwrite the rings.
+    let merges_warps = structure.merge.is_some_and(|merge| merge == Merge::Slices || structure.engine == Engine::Mma);
+    let may_persist = is_matrix && structure.rings && !merges_warps && fusion.pieces.len() == 1;
     let mut sizes = Sizes::default();
+    let persistent = sizes.symbol("persistent", if may_persist { &[1, 2] } else { &[1] });
     let first = sketch(&fusion.pieces[0], &mut sizes)?;
     let mut schedules = vec![Some(first.schedule)];
     for piece in &fusion.pieces[1..] {
@@ -117,14 +121,17 @@ fn draft(fusion: &Fusion, prologue: Prologue, structure: Structure, target: &Tar
         }
         schedules.push(own.map(|own| own.schedule));
     }
-    let is_matrix = structure.engine != Engine::Fma;
-    let may_persist = is_matrix && structure.rings && structure.merge.is_none() && schedules.len() == 1;
+    let dots: Vec<_> = schedules.iter().flatten().flat_map(|schedule| &schedule.dots).collect();
+    let is_chained = dots.iter().any(|dot| dots.iter().any(|first| first.columns == dot.contracted));
+    // The order of the tiles matters only if the operands are reused, and L2 cannot hold them all.
+    let is_banded = is_matrix && floor.bytes > 0.5 * target.l2_bytes as f64 && 2.0 * floor.products_us(target) > floor.memory_us(target);
     let mapping = Mapping {
         threads: first.threads,
         resident: sizes.symbol("resident", if is_matrix { &[1, 2, 3, 4] } else { &[1, 2, 3, 4, 6, 8, 12, 16] }),
         early: sizes.symbol("early", &[1, 2]),
-        persistent: sizes.symbol("persistent", if may_persist { &[1, 2] } else { &[1] }),
-        band: sizes.symbol("band", if is_matrix { &[1, 4, 8, 16, 64] } else { &[1] }),
+        overlap: sizes.symbol("overlap", if is_chained && structure.engine == Engine::Wgmma { &[1, 2] } else { &[1] }),
+ persistent,
+ band: sizes.symbol("band", if is_banded { &[1, 4, 16, 64] } else { &[1] }),
         schedules,
     };
     Some(Draft { label: structure.label(&first.lead, prologue), sizes, mapping })

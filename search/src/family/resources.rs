@@ -69,6 +69,23 @@ pub fn constrain(fusion: &Fusion, mapping: &Mapping<Formula>, sizes: &mut Sizes,
     for tiled in scheduled() {
         sizes.require("code size", tiled.operations(), MOST_OPERATIONS);
         sizes.require("blocks", tiled.blocks(), 1 << 30);
+        for dot in tiled.schedule.dots.iter().filter(|_| tiled.schedule.engine == Engine::Wgmma) {
+            // The assembler holds each instruction against the registers that the block starts with.
+            let instruction = rounded_up(tiled.schedule.tiling(dot.columns).registers() * 2 + SPARE_REGISTERS + 6, 8);
+            sizes.require("registers", instruction * needs.threads.clone() * mapping.resident.clone(), REGISTER_FILE);
+        }
+        // A loop would compute such stores a second time.
+        if let Some(split) = tiled.schedule.split.as_ref().filter(|split| split.defer_warps)
+            && tiled.piece.stores.iter().any(|store| store.offset.mentions(split.axis))
+        {
+            sizes.require("one step", split.axis.extent, tiled.schedule.tiling(split.axis).tile() * split.parts.clone());
+        }
+    }
+    // Values that would change nothing: room for more than this kernel and the next, and a loop over one tile.
+    if let Some(first) = scheduled().next().filter(|_| fusion.pieces.len() == 1) {
+        let room = mapping.resident.clone() * target.multiprocessors;
+        sizes.require("idle", mapping.resident.clone(), first.blocks().ceil_div(target.multiprocessors) * 2);
+        sizes.require("idle", mapping.persistent.clone() * room.clone() + 1, first.blocks() + room);
     }
     needs
 }
@@ -145,7 +162,11 @@ impl<'a> Tiled<'a> {
                 .dots
                 .iter()
                 .filter(|dot| !(self.schedule.engine == Engine::Wgmma && self.is_staged(dot.left)));
-            greatest(computed.map(|dot| self.elements(dot.left).ceil_div(2)))
+            // A product of f32 has three pieces of each operand, and a sum for the tile.
+            greatest(computed.map(|dot| match dot.dtype.is_half() {
+                true => self.elements(dot.left).ceil_div(2),
+                false => self.elements(dot.term) + ((self.elements(dot.left) + self.elements(dot.right)) * 3).ceil_div(2),
+            }))
         };
         sum(totals) + sum(loads).max(held)
     }
@@ -188,7 +209,8 @@ impl<'a> Tiled<'a> {
         let mut bytes =
             sum(schedule.rings.iter().map(|ring| (sum(ring.reads.iter().map(tile_bytes)) + 16) * ring.stages.clone()));
         if let Some(split) = schedule.split.as_ref().filter(|split| split.defer_warps) {
-            let partials = sum(self.stores.iter().map(|store| self.home_bytes(store, 4)));
+            let waiting = self.stores.iter().filter(|store| !store.offset.mentions(split.axis));
+ let partials = sum(waiting.map(|store| self.home_bytes(store, 4)));
             let tiling = schedule.tiling(split.axis);
             let across =
                 (tiling.lanes.stride.clone() * tiling.lanes.size.clone()).ceil_div(32).min(tiling.lanes.size.clone());

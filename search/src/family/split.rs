@@ -11,11 +11,11 @@ use superopt_graph::target::Target;
 use superopt_graph::term::{Term, TermId};
 
 const CLUSTER_PARTS: [u64; 9] = [1, 2, 3, 4, 5, 6, 7, 8, 16];
-const GRID_PARTS: [u64; 14] = [2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512];
+const GRID_PARTS: [u64; 17] = [2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 128, 256, 512];
 /// A part shorter than this costs more to merge than it saves.
 const SHORTEST_PART: u64 = 32;
 
-/// The split of the longest inner axis, if `merge` can finish it.
+/// The split of the longest inner axis that `merge` can finish.
 pub fn split(
     fusion: &Fusion,
     piece: &Piece,
@@ -24,7 +24,10 @@ pub fn split(
     target: &Target,
 ) -> Option<Split<Formula>> {
     let inner = fusion.axes(&piece.stores).inner;
-    let axis = inner.iter().copied().max_by_key(|axis| axis.extent).filter(|axis| axis.extent >= 2 * SHORTEST_PART)?;
+    let is_stored = |axis: Axis| piece.stores.iter().any(|store| store.offset.mentions(axis));
+    let is_last = |axis: Axis| deferrable(fusion, &piece.stores, axis).is_some();
+    let long = inner.iter().copied().filter(|axis| axis.extent >= 2 * SHORTEST_PART);
+    let axis = long.max_by_key(|&axis| (merge != Merge::Everywhere && is_last(axis), axis.extent))?;
     let over_axis: Vec<_> =
         reductions(fusion, &piece.stores, |_, _| true).into_iter().filter(|r| r.axis == axis).collect();
     let deferred = deferrable(fusion, &piece.stores, axis);
@@ -42,6 +45,7 @@ pub fn split(
     };
     let parts = match merge {
         Merge::Everywhere if in_no_loop && !all_wait && in_cluster.len() > 1 => &in_cluster[1..],
+ Merge::Slices if is_stored(axis) => return None,
         Merge::Slices if all_wait => in_cluster,
         Merge::Slices if deferred.is_some() => &[1],
         Merge::NextKernel if all_wait && !needs_prologue() => up_to(&GRID_PARTS, axis.extent / SHORTEST_PART),
@@ -53,7 +57,7 @@ pub fn split(
     Some(Split { axis, parts, merge, defer_warps: merge != Merge::Everywhere })
 }
 
-/// What the main stage stores: the partial results of a deferred split, else the piece's own stores.
+/// What the main stage stores: the piece's own stores, with partial results for those that a deferred merge finishes.
 pub fn main_stores<S>(fusion: &Fusion, piece: &Piece, split: Option<&Split<S>>) -> Vec<Store> {
     let deferred =
         split.filter(|split| split.defer_warps).and_then(|split| deferrable(fusion, &piece.stores, split.axis));
@@ -64,7 +68,8 @@ pub fn main_stores<S>(fusion: &Fusion, piece: &Piece, split: Option<&Split<S>>) 
         let offset = along.iter().fold(Index::from(0), |offset, &axis| offset * axis.extent as i64 + axis);
         Store { tensor: piece.stores[0].tensor, offset, value }
     };
-    deferred.iter().map(|reduction| store(reduction.term)).collect()
+    let finished = piece.stores.iter().filter(|store| store.offset.mentions(deferred[0].axis)).cloned();
+    finished.chain(deferred.iter().map(|reduction| store(reduction.term))).collect()
 }
 
 /// The terms that lead from the `merged` ones to the piece's stores.

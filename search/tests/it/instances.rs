@@ -13,7 +13,7 @@ pub fn problems(case: &Case, samples: u64) -> Vec<String> {
     let mut problems = Vec::new();
     for arch in [Arch::Sm90a, Arch::Sm80] {
         // Few multiprocessors, so that small graphs have persistent blocks too.
-        let settings = Settings::new(Target { multiprocessors: 4, ..Target::typical(arch) });
+        let settings = Settings::new(Target { multiprocessors: 4, is_checked: true, ..Target::typical(arch) });
         let mut search = Search::new(&case.graph, &settings, false);
         let mut recipes: Vec<Recipe> =
             (0..samples).map(|seed| search.sample(&mut fastrand::Rng::with_seed(seed))).collect();

@@ -1,0 +1,92 @@
+//! Overlaps a tile's pointwise work with a product, in a loop where one dot feeds another.
+//!
+//! Step n starts its own first dot and then the second dot of step n - 1, which runs while step n's operand is computed.
+
+use super::builder::{apply, only_if};
+use super::reduce::Running;
+use super::scope::Lowering;
+use super::sweep::Range;
+use super::value::{Array, Value};
+use superopt_graph::dtype::Kind;
+use superopt_graph::family::Dot;
+use superopt_graph::index::Index;
+use superopt_graph::scalar::Func;
+use superopt_graph::thread::Stmt;
+
+/// The previous step's products, waiting for this step's first dot to go ahead of them.
+pub struct Delayed {
+    scopes: usize,
+    start: Vec<Stmt>,
+}
+
+impl Lowering<'_, '_> {
+    /// Whether every dot of the pass has a left operand that another dot feeds.
+    pub fn can_overlap(&self, pass: &[Running]) -> bool {
+        let (terms, all) = (&self.fusion().terms, &self.context.stage.dots);
+        let is_fed = |dot: &Dot| all.iter().any(|first| first.columns == dot.contracted && terms.contains(dot.left, first.term));
+        let mut dots = pass.iter().filter_map(|running| running.dot).peekable();
+        self.shared.overlap && self.context.delayed.is_none() && dots.peek().is_some() && dots.all(|dot| is_fed(&dot))
+    }
+
+    /// Starts the delayed products behind those of `pass`, if this is their place, and waits for `pass` alone.
+    pub fn start_delayed(&mut self, pass: &[Running]) -> bool {
+        let scopes = self.context.scopes.len();
+        let is_place = |delayed: &mut Delayed| delayed.scopes == scopes && pass.iter().all(|own| own.dot.is_some());
+        let Some(delayed) = self.context.delayed.take_if(is_place) else { return false };
+        self.emit(delayed.start);
+        self.emit([Stmt::WgmmaWait(1)]);
+        self.emit(pass.iter().map(|running| Stmt::Pin(running.total.var)));
+        // A stage that held nothing but these operands is free already.
+        let operands: Vec<_> = pass.iter().filter_map(|running| running.dot).flat_map(|dot| [dot.left, dot.right]).collect();
+        let is_spent = |this: &Self, ring: usize| {
+            this.shared.rings[ring].tiles.iter().all(|(read, ..)| operands.contains(read) && this.context.uses[read] == 1)
+        };
+        let spent: Vec<usize> = self.acquired().into_iter().filter(|&ring| is_spent(self, ring)).collect();
+        let release = self.release(&spent, false);
+        self.emit(release);
+        self.scope().released = spent;
+        true
+    }
+
+    pub fn loop_overlapped(&mut self, pass: &[Running], masks: &[Index]) {
+        let dots: Vec<(Dot, Array)> = pass.iter().filter_map(|r| Some((r.dot?, r.total.clone()))).collect();
+        let lefts: Vec<_> = dots.iter().map(|(dot, _)| self.declare_operand(dot, None)).collect();
+        let held = dots.iter().map(|(_, total)| total.var).chain(lefts.iter().map(|left| left.array.var));
+        let pins: Vec<Stmt> = held.map(Stmt::Pin).collect();
+        let products = self.products(&dots, &Vec::from_iter(lefts.iter().cloned().map(Some)), true, true);
+        let mut late: Vec<usize> = dots.iter().filter_map(|(dot, _)| self.ring_of(dot.right)).collect();
+        late.sort_unstable();
+        late.dedup();
+        let release_late = self.release(&late, true);
+
+        let range = self.sweep(pass[0].reduction.axis, masks, true, &mut |this, range: &Range| {
+            let started = apply(Func::Lt, [range.from.clone(), this.builder.narrow(&range.step.into())]);
+            let start = [only_if(started.clone(), products.clone()), vec![Stmt::WgmmaCommit]].concat();
+            this.context.delayed = Some(Delayed { scopes: this.context.scopes.len(), start });
+            let rescales = this.accumulate_scalars(pass, None);
+            let mut values: Vec<Value> = Vec::new();
+            for (dot, _) in &dots {
+                let value = this.operand_value(dot, dot.left, None);
+                let kept = this.keep("next_left", Kind::Real, &value);
+                this.emit([Stmt::Pin(kept.var)]);
+                values.push(Value::Array(kept));
+            }
+            let unplaced = this.context.delayed.take().map(|delayed| delayed.start);
+            this.emit(unplaced.into_iter().flatten().chain([Stmt::WgmmaWait(0)]).chain(pins.clone()));
+            this.emit(only_if(started, release_late.clone()));
+            this.emit(rescales);
+            for (((dot, _), left), value) in dots.iter().zip(&lefts).zip(&values) {
+                this.fill_operand(dot, left, value, dot.dtype);
+                this.acquire(dot.right);
+            }
+            this.emit(pins.clone());
+            let (all, released) = (this.acquired(), this.scope().released.clone());
+            let left_over = all.iter().copied().filter(|ring| !late.contains(ring) && !released.contains(ring));
+            let release = this.release(&Vec::from_iter(left_over), false);
+            this.emit(release);
+            this.advance(&all);
+        });
+        let last = [products, vec![Stmt::WgmmaCommit, Stmt::WgmmaWait(0)], pins, release_late].concat();
+        self.emit(only_if(apply(Func::Lt, [range.from, range.to]), last));
+    }
+}
