@@ -59,10 +59,11 @@ struct Optimized(superopt::Optimized);
 #[pyclass(frozen)]
 struct Executable(superopt::Executable);
 
-type Described = Vec<(String, Vec<u64>, String)>;
+/// The shape and type of each tensor.
+type Described = Vec<(Vec<u64>, String)>;
 
 fn described(specs: Vec<TensorSpec>) -> Described {
-    specs.into_iter().map(|spec| (spec.name, spec.shape, spec.dtype.to_string())).collect()
+    specs.into_iter().map(|spec| (spec.shape, spec.dtype.to_string())).collect()
 }
 
 #[pymethods]
@@ -71,19 +72,13 @@ impl Optimized {
         self.0.graph().to_json()
     }
 
-    fn inputs(&self) -> Described {
-        described(self.0.graph().inputs())
-    }
-
-    fn outputs(&self) -> Described {
-        described(self.0.graph().outputs())
-    }
-
-    /// The run-time sizes, inputs and outputs of a call with inputs of these shapes.
-    fn sized(&self, shapes: Vec<Vec<u64>>) -> PyResult<(Vec<u64>, Described, Described)> {
-        let dims = self.0.graph().dims_for(shapes.iter().map(Vec::as_slice)).map_err(raised)?;
+    fn specs(&self, dims: Vec<u64>) -> PyResult<[Described; 2]> {
         let graph = self.0.graph().at(&dims).map_err(raised)?;
-        Ok((dims, described(graph.inputs()), described(graph.outputs())))
+        Ok([graph.inputs(), graph.outputs()].map(described))
+    }
+
+    fn dims_for(&self, shapes: Vec<Vec<u64>>) -> PyResult<Vec<u64>> {
+        self.0.graph().dims_for(shapes.iter().map(Vec::as_slice)).map_err(raised)
     }
 
     fn has_weight(&self, name: &str) -> bool {

@@ -39,7 +39,8 @@ class Program:
     def __call__(self, /, *tensors: torch.Tensor, **named: torch.Tensor) -> Any:
         """Queues the kernels on the current stream, and gives the output, or a tuple if there is not just one.
 
-        The inputs come in the graph's order or by name; an ONNX model brings its weights. Autograd records nothing.
+        The inputs come in the graph's order or by name; an ONNX model brings its weights.
+        Run-time sizes follow from the shapes. Autograd records nothing.
         """
         outputs = self._launcher.call(tensors, named)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -109,6 +110,7 @@ def export(
     """The contents of a graph file that computes `module(*example_inputs)`. With a `path`, it is also written there.
 
     The graph's inputs are the tensors among the examples, then the module's parameters and buffers under their names.
+    What the module changes in place follows its outputs, as `in_place` ones.
     """
     from ._export import graph_of
 

@@ -8,7 +8,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_leaves
 
 from ._aten import Node, Unsupported, describe, document, is_bookkeeping, source, translate
-from ._aten.nodes import constant, spec_of
+from ._aten.nodes import constant, spec_of, specs_of
 from ._error import Error
 from ._samples import sample_like
 
@@ -20,9 +20,7 @@ def graph_of(module: torch.nn.Module, example_inputs: Sequence[Any] | torch.Tens
     signature = exported.graph_signature
     given = iter(tree_leaves(examples))
     stored = {**exported.state_dict, **exported.constants}
-    changed = [spec.target for spec in signature.output_specs if spec.kind != OutputKind.USER_OUTPUT]
-    if changed:
-        raise Error(f"the module changes {changed[0]}, which a graph file cannot say", "unsupported")
+    changed = {spec.target for spec in signature.output_specs if spec.kind != OutputKind.USER_OUTPUT}
 
     values: dict[torch.fx.Node, Any] = {}
     declared: dict[Node, dict[str, Any]] = {}
@@ -31,10 +29,12 @@ def graph_of(module: torch.nn.Module, example_inputs: Sequence[Any] | torch.Tens
         value = next(given) if spec.kind == InputKind.USER_INPUT else stored[spec.target or ""]
         name = spec.target or placeholder.name
         try:
-            if spec.kind == InputKind.CONSTANT_TENSOR and (small := constant(value)):
+            if spec.kind == InputKind.CONSTANT_TENSOR and name not in changed and (small := constant(value)):
                 value = small
-            elif isinstance(value, torch.Tensor) and (placeholder.users or spec.kind == InputKind.USER_INPUT):
-                frozen = spec.kind == InputKind.PARAMETER and not value.requires_grad
+            elif isinstance(value, torch.Tensor) and (
+                placeholder.users or name in changed or spec.kind == InputKind.USER_INPUT
+            ):
+                frozen = spec.kind == InputKind.PARAMETER and not value.requires_grad and name not in changed
                 fields = {"name": name, **({"constant": True} if frozen else {}), **sample_like(value)}
                 value = source(spec_of(value)).usable()
                 declared[value] = fields
@@ -47,16 +47,19 @@ def graph_of(module: torch.nn.Module, example_inputs: Sequence[Any] | torch.Tens
         if node.op in ("placeholder", "output") or is_bookkeeping(node):
             continue
         try:
-            operands = torch.fx.map_arg((node.args, node.kwargs), lambda operand: values.get(operand, operand))
-            values[node] = translate(node, *operands)
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda operand: values.get(operand, operand))
+            values[node] = translate(node, args, kwargs, specs_of(node.meta.get("val")))
         except Unsupported as cause:
             problems[f"{describe(node)} ({cause})"] = None
             values[node] = torch.fx.node.map_aggregate(node.meta.get("val"), _stand_in)
-    outputs = [values[node] for node in exported.graph.output_node().args[0] if isinstance(node, torch.fx.Node)]
-    problems |= {output.flaw: None for output in outputs if isinstance(output, Node) and output.flaw}
+    returned = zip(signature.output_specs, exported.graph.output_node().args[0], strict=True)
+    results = [(spec.target, values[node]) for spec, node in returned if isinstance(values.get(node), Node)]
+    problems |= {result.flaw: None for _, result in results if result.flaw}
     if problems:
         raise Error("a graph file cannot hold " + ", ".join(problems), "unsupported")
-    return document(type(module).__name__, declared, [output for output in outputs if isinstance(output, Node)], {})
+    homes = {fields["name"]: node for node, fields in declared.items()}
+    updates = {homes[target]: result for target, result in results if target}
+    return document(type(module).__name__, declared, [result for target, result in results if not target], updates)
 
 
 def _stand_in(value: Any) -> Any:

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import json
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -15,18 +14,7 @@ from ._library import native
 _ALIGNMENT = 16
 _BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
 
-
-class Signature(NamedTuple):
-    """What a call takes and gives, at some run-time sizes."""
-
-    dims: list[int]
-    inputs: dict[str, Spec]
-    outputs: list[Spec]
-
-
-def _signature(dims: list[int], inputs: "native.Described", outputs: "native.Described") -> Signature:
-    named = {name: Spec(tuple(shape), _BY_NAME[dtype]) for name, shape, dtype in inputs}
-    return Signature(dims, named, [Spec(tuple(shape), _BY_NAME[dtype]) for _, shape, dtype in outputs])
+Dims = tuple[int, ...]
 
 
 class Launcher:
@@ -35,16 +23,15 @@ class Launcher:
     def __init__(self, optimized: native.Optimized, emulated: bool) -> None:
         self.optimized = optimized
         self.emulated = emulated
-        self._fixed = _signature([], optimized.inputs(), optimized.outputs())
-        _, self.inputs, self.outputs = self._fixed
         graph = json.loads(optimized.graph_json())
+        self._names = [declared["name"] for declared in graph["inputs"]]
         self._has_dims = "dims" in graph
+        self._specs: dict[Dims, tuple[list[Spec], list[Spec]]] = {}
         self._constants = [at for at, declared in enumerate(graph["inputs"]) if declared.get("constant")]
-        position = {name: at for at, name in enumerate(self.inputs)}
         homes = graph.get("in_place", {})
         # For each output that lives in an input, that input.
-        self._in_place = {graph["outputs"].index(output): position[home] for output, home in homes.items()}
-        self._needed = [name for name in self.inputs if not optimized.has_weight(name)]
+        self._in_place = {graph["outputs"].index(output): self._names.index(home) for output, home in homes.items()}
+        self._needed = [name for name in self._names if not optimized.has_weight(name)]
         self._uploaded: dict[torch.device, dict[str, torch.Tensor]] = {}
         self._executables: dict[int, native.Executable] = {}
 
@@ -59,11 +46,21 @@ class Launcher:
             self.load(device := torch.device("cuda", ordinal))
             self._weights(device)
 
+    def specs(self, dims: Dims) -> tuple[list[Spec], list[Spec]]:
+        """Those of the inputs and of the outputs."""
+        if dims not in self._specs:
+            inputs, outputs = (
+                [Spec(tuple(shape), _BY_NAME[dtype]) for shape, dtype in side] for side in self.optimized.specs(dims)
+            )
+            self._specs[dims] = inputs, outputs
+        return self._specs[dims]
+
     def _weights(self, device: torch.device) -> dict[str, torch.Tensor]:
         if device not in self._uploaded:
-            stored = {name: self.optimized.weight(name) for name in self.inputs if name not in self._needed}
+            # Only graphs with fixed sizes have weights.
+            stored = [(at, name) for at, name in enumerate(self._names) if self.optimized.has_weight(name)]
             self._uploaded[device] = {
-                name: _from_bytes(data, self.inputs[name]).to(device) for name, data in stored.items()
+                name: _from_bytes(self.optimized.weight(name), self.specs(())[0][at]).to(device) for at, name in stored
             }
         return self._uploaded[device]
 
@@ -73,32 +70,30 @@ class Launcher:
             raise Error(f"expected {len(self._needed)} inputs, and got {len(tensors)}")
         given = dict(zip(self._needed, tensors, strict=False))
         for name in named:
-            if name in given or name not in self.inputs:
+            if name in given or name not in self._names:
                 raise Error(f"input {name!r} is given twice" if name in given else f"there is no input {name!r}")
         given |= named
         if missing := [name for name in self._needed if name not in given]:
             raise Error(f"input {missing[0]!r} is missing")
+        for name, tensor in given.items():
+            if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_nested:
+                raise Error(f"input {name!r} must be a dense tensor, and is a {type(tensor).__name__}")
         device = self._device_of(given)
         given = self._weights(device) | given
-        inputs, signature = [given[name] for name in self.inputs], self._fixed
-        if self._has_dims:
-            signature = _signature(*self.optimized.sized([list(getattr(tensor, "shape", ())) for tensor in inputs]))
-        fresh = (spec for at, spec in enumerate(signature.outputs) if at not in self._in_place)
+        inputs = [given[name] for name in self._names]
+        dims = tuple(self.optimized.dims_for([tensor.shape for tensor in inputs])) if self._has_dims else ()
+        fresh = (spec for at, spec in enumerate(self.specs(dims)[1]) if at not in self._in_place)
         outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in fresh]
-        return self.launch(inputs, outputs, device, signature)
+        return self.launch(dims, inputs, outputs, device)
 
     def launch(
-        self,
-        inputs: Sequence[torch.Tensor],
-        fresh: Sequence[torch.Tensor],
-        device: torch.device,
-        signature: Signature | None = None,
+        self, dims: Dims, inputs: Sequence[torch.Tensor], fresh: Sequence[torch.Tensor], device: torch.device
     ) -> list[torch.Tensor]:
         """Gives all the outputs. `fresh` has room for those that do not live in an input."""
-        dims, specs, _ = signature or self._fixed
-        _check(specs, inputs, device)
+        wanted, results = self.specs(dims)
+        _check(self._names, wanted, inputs, device)
         dense, rest = [_dense(tensor) for tensor in inputs], iter(fresh)
-        outputs = [dense[self._in_place[at]] if at in self._in_place else next(rest) for at in range(len(self.outputs))]
+        outputs = [dense[self._in_place[at]] if at in self._in_place else next(rest) for at in range(len(results))]
         if executable := self.load(device):
             if any(dense[at] is not inputs[at] for at in self._constants):
                 # A kernel may read a constant while the work just before it runs, so that must not be the copy.
@@ -108,9 +103,10 @@ class Launcher:
             stream = torch.cuda.current_stream(device).cuda_stream
             executable.launch(dims, _addresses(dense), _addresses(outputs), workspace.data_ptr(), stream)
         else:
-            contents = [ctypes.string_at(tensor.data_ptr(), tensor.nbytes) for tensor in dense]
-            results = self.optimized.emulate(dims, contents)
-            for tensor, result in zip(outputs, results, strict=True):
+            computed = self.optimized.emulate(
+                dims, [ctypes.string_at(tensor.data_ptr(), tensor.nbytes) for tensor in dense]
+            )
+            for tensor, result in zip(outputs, computed, strict=True):
                 ctypes.memmove(tensor.data_ptr(), result, tensor.nbytes)
         for at, own in self._in_place.items():
             outputs[at] = inputs[own]
@@ -119,7 +115,7 @@ class Launcher:
         return outputs
 
     def _device_of(self, given: Mapping[str, torch.Tensor]) -> torch.device:
-        device = next((tensor.device for tensor in given.values() if isinstance(tensor, torch.Tensor)), None)
+        device = next((tensor.device for tensor in given.values()), None)
         if device is None and not self.emulated and not torch.cuda.is_available():
             raise Error('there is no GPU; device="emulator" needs none', "unavailable")
         device = device or (torch.device("cpu") if self.emulated else torch.device("cuda", torch.cuda.current_device()))
@@ -129,10 +125,8 @@ class Launcher:
         return device
 
 
-def _check(specs: Mapping[str, Spec], tensors: Sequence[torch.Tensor], device: torch.device) -> None:
-    for (name, (shape, dtype)), tensor in zip(specs.items(), tensors, strict=True):
-        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
-            raise Error(f"input {name!r} must be a dense tensor, and is a {type(tensor).__name__}")
+def _check(names: Sequence[str], specs: Sequence[Spec], tensors: Sequence[torch.Tensor], device: torch.device) -> None:
+    for name, (shape, dtype), tensor in zip(names, specs, tensors, strict=True):
         if tensor.shape != shape or tensor.dtype != dtype:
             raise Error(f"input {name!r} must be {dtype}{list(shape)}, and is {tensor.dtype}{list(tensor.shape)}")
         if tensor.device != device:

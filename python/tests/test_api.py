@@ -118,6 +118,21 @@ def test_an_exported_module_gives_its_results(tmp_path, engine):
     assert_close(program(x, mask, **module.state_dict()), module(x, mask))
 
 
+def test_a_module_that_changes_a_buffer_exports_in_place(engine):
+    class Counter(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.total = torch.nn.Buffer(torch.ones(3))
+
+        def forward(self, x):
+            return self.total.add_(x) * 2
+
+    program = superopt.optimize(superopt.export(Counter(), torch.ones(3)), device=engine, tune=False)
+    base = torch.ones(6)
+    doubled, total = program(torch.arange(3.0), base[::2])
+    assert doubled.tolist() == [2, 4, 6] and base.tolist() == [1, 1, 2, 1, 3, 1] and total.data_ptr() == base.data_ptr()
+
+
 def test_export_names_every_unsupported_operator():
     class Model(torch.nn.Module):
         def forward(self, x):

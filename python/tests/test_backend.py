@@ -8,17 +8,17 @@ import sys
 import pytest
 import superopt
 import torch
-from superopt._backend import region, timing
+from superopt._backend import kernels, timing
 from torch.testing import assert_close
 
 
 @pytest.fixture
 def searched(monkeypatch):
     """The graph files that reach the search."""
-    graphs, optimize = [], region.native.optimize_text
-    monkeypatch.setattr(region, "_SOLVED", {})
+    graphs, optimize = [], kernels.native.optimize_text
+    monkeypatch.setattr(kernels, "_SOLVED", {})
     monkeypatch.setattr(
-        region.native, "optimize_text", lambda text, how: graphs.append(json.loads(text)) or optimize(text, how)
+        kernels.native, "optimize_text", lambda text, how: graphs.append(json.loads(text)) or optimize(text, how)
     )
     return graphs
 
@@ -90,8 +90,8 @@ def test_a_slower_region_stays_with_pytorch(compiled, caplog, monkeypatch, fallb
     monkeypatch.setattr(timing, "race", lambda calls, device: [call() for call in calls] and [ours, 2.0])
     function, count = compiled(step, fallback=fallback), torch.zeros(2)
     assert function(count, torch.ones(2)).tolist() == [1, 1]
-    launches, launch = [], region.Launcher.launch
-    monkeypatch.setattr(region.Launcher, "launch", lambda *args: launches.append(1) or launch(*args))
+    launches, launch = [], kernels.Launcher.launch
+    monkeypatch.setattr(kernels.Launcher, "launch", lambda *args: launches.append(1) or launch(*args))
     assert function(count, torch.ones(2)).tolist() == [2, 2]
     assert bool(launches) == kept and ("3.0 us against PyTorch's 2.0 us: slower" in caplog.text) != kept
 
@@ -169,6 +169,11 @@ def test_mutation(compiled, function, untimed):
             assert_close(mine, theirs)
 
 
+def test_a_cache_is_updated_in_place(compiled, searched):
+    compiled(update)(torch.randn(6, 4), torch.tensor([1]), torch.randn(4))
+    assert searched[0]["in_place"].keys() == {"scatter_0", "add_0"}
+
+
 def test_a_mutated_input_that_overlaps_another(compiled, untimed):
     def function(a, b):
         a.mul_(2)
@@ -197,15 +202,34 @@ def test_only_frozen_parameters_are_constant(compiled, searched):
     assert constant == {2: True, 3: False, 4: False, 5: False, 6: False}
 
 
-def test_sizes_may_change(compiled, caplog, untimed):
-    def function(x, y):
-        return torch.cat([x, y]).softmax(0) / x.shape[0], x.shape[0] + 1
+def test_a_marked_range_of_sizes_is_built_once(compiled, caplog, untimed):
+    def function(x, row):
+        longer = torch.cat([x, row]).T.softmax(1) / x.shape[0] + torch.arange(x.shape[0] + 1)
+        return longer[:, -1], longer.flatten().sort().values[: x.shape[0]], x.shape[0] + 1
 
-    ours = compiled(function, dynamic=True, fallback=True)
-    for rows in range(2, 13):
-        x, y = torch.randn(rows, 3), torch.randn(20, 3)
-        assert_close(ours(x, y), function(x, y))
-    assert caplog.text.count("region 1") == 8 and caplog.text.count("others are left to PyTorch") == 1
+    ours = compiled(function, fallback=True)
+    for rows in (5, 2, 4, 7):
+        x, row = torch.randn(rows, 3), torch.randn(1, 3)
+        torch._dynamo.mark_dynamic(x, 0, min=2, max=7)
+        assert_close(ours(x, row), function(x, row), check_stride=True)
+    assert caplog.text.count("forward graph") == 1 and "from 2 to 7" in caplog.text
+
+
+def test_other_sizes_are_built_by_octaves(compiled, caplog):
+    ours = compiled(lambda x: x.exp().mean(0), dynamic=True)
+    for rows in range(5, 17):
+        x = torch.randn(rows)
+        assert_close(ours(x), x.exp().mean(0))
+    assert caplog.text.count("forward graph") == 2 and "from 5 to 8" in caplog.text and "from 9 to 16" in caplog.text
+
+
+def test_sizes_that_cannot_stay_open_are_built_one_by_one_up_to_a_limit(compiled, caplog, monkeypatch, untimed):
+    monkeypatch.setattr(superopt._backend, "_MOST_BUILDS", 2)
+    ours = compiled(lambda x: x[::2] * 2, dynamic=True, fallback=True)
+    for rows in range(9, 14):
+        x = torch.randn(rows)
+        assert_close(ours(x), x[::2] * 2)
+    assert caplog.text.count("region 1") == 2 and caplog.text.count("other sizes are left to PyTorch") == 1
 
 
 def test_training_with_changing_sizes_and_an_optimizer(compiled, untimed):
@@ -227,9 +251,9 @@ def test_a_later_process_finds_the_search_in_the_cache_whatever_its_data(compile
     reports = []
     for scale in (1, 100):
         torch.compiler.reset()
-        region._SOLVED.clear()
+        kernels._SOLVED.clear()
         compiled(lambda x: x.cos().sum(0) * 0.37)(torch.randn(3, 11) * scale)
-        reports += [json.loads(launcher.optimized.report_json()) for launcher in region._SOLVED.values()]
+        reports += [json.loads(launcher.optimized.report_json()) for launcher in kernels._SOLVED.values()]
     assert [report["cached"] for report in reports] == [False, True] and searched[0] != searched[1]
 
 

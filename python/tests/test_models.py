@@ -50,6 +50,22 @@ def test_decoding_with_a_static_cache_compiles_once(compiled, caplog):
     assert caplog.text.count("forward graph") == 1
 
 
+@torch.no_grad()
+def test_a_growing_cache_needs_no_build_for_each_length(compiled, caplog):
+    model, prompt = MODELS["llama"]().eval(), torch.randint(0, 50, (1, 13))
+    ours, theirs = (model(prompt[:, :9]).past_key_values for _ in range(2))
+    for layer in ours.layers:
+        for tensor in (layer.keys, layer.values):
+            torch._dynamo.maybe_mark_dynamic(tensor, 2)
+    step = compiled(model)
+    for token in prompt[0, 9:]:
+        token = token.clone().view(1, 1)
+        assert_close(
+            step(token, past_key_values=ours).logits, model(token, past_key_values=theirs).logits, rtol=1e-4, atol=1e-4
+        )
+    assert caplog.text.count("forward graph") == 1
+
+
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_a_training_step_gives_the_gradients_of_pytorch(compiled, caplog, name):
     model, ids = MODELS[name]().eval(), tokens()["input_ids"]

@@ -17,13 +17,18 @@ def _constant(node: Any) -> Any:
     return node.attributes["value"] if isinstance(node, Node) and node.op == "literal" else node
 
 
+def _unexpanded(mask: Node) -> Node:
+    return mask.under("broadcast") or mask
+
+
 def _as_condition(mask: Node) -> Node | None:
     """The boolean mask that PyTorch has turned into this sum of zeros and -inf."""
-    mask = mask.under("broadcast") or mask
+    mask = _unexpanded(mask)
     if mask.dtype == torch.bool:
         return mask
     is_converted = mask.op == "where" and [_constant(branch) for branch in mask.inputs[1:]] == [0, -math.inf]
-    return mask.under("where") if is_converted else None
+    condition = mask.under("where") if is_converted else None
+    return condition and _unexpanded(condition)
 
 
 class _Attention:

@@ -1,5 +1,6 @@
 """Rules for operators whose positions are data. A position out of range reads 0 and writes nothing."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -82,7 +83,8 @@ class _Indexing:
         self._rest = [x.shape[axis] for axis in others]
         self.merged = reshape(self.arranged, self.around([math.prod(x.shape[axis] for axis in given)]))
         self.given = [(cast(index, torch.int64), x.shape[axis]) for axis, index in given.items()]
-        self.shape = torch.broadcast_shapes(*(index.shape for index in given.values()))
+        columns = itertools.zip_longest(*(index.shape[::-1] for index in given.values()), fillvalue=1)
+        self.shape = [next((extent for extent in column if extent != 1), 1) for column in columns][::-1]
 
     def around(self, middle: Sequence[int]) -> list[int]:
         return [*self._rest[: self.axis], *middle, *self._rest[self.axis :]]

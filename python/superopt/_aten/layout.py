@@ -6,9 +6,24 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import sympy
 import torch
 
-from .nodes import Node, Number, Spec, Unsupported, broadcast, cast, filled, permute, positions, reshape, where
+from .nodes import (
+    Extent,
+    Node,
+    Number,
+    Spec,
+    Unsupported,
+    broadcast,
+    cast,
+    filled,
+    permute,
+    positions,
+    reshape,
+    simplified,
+    where,
+)
 from .translate import rule
 
 
@@ -35,39 +50,38 @@ def _transpose(out: Spec, x: Node, first: int = 0, second: int = -1) -> Node:
     return permute(x, order)
 
 
-def _range(x: Node, dim: int, start: int | None, end: int | None, step: int = 1) -> range:
-    if not all(isinstance(bound, int | None) for bound in (start, end, step)):
-        raise Unsupported("a bound depends on data")
-    return range(x.shape[dim])[start:end:step]
-
-
 def _resized(shape: Sequence[int], dim: int, extent: int) -> list[int]:
     return [extent if axis == dim % len(shape) else old for axis, old in enumerate(shape)]
 
 
-def sliced(x: Node, dim: int, start: int | None, end: int | None, step: int = 1) -> Node:
-    taken = _range(x, dim, start, end, step)
-    if len(taken) == x.shape[dim]:
+def _start(x: Node, dim: int, start: Extent | None) -> Extent:
+    if not isinstance(start, int | sympy.Expr | None):
+        raise Unsupported("a bound depends on data")
+    return max(start + x.shape[dim], 0) if start and start < 0 else start or 0
+
+
+def sliced(x: Node, dim: int, start: Extent | None, count: Extent, step: int = 1) -> Node:
+    if simplified(count) == x.shape[dim]:
         return x
-    node = Node("slice", x, axis=dim, start=taken.start, stop=taken.stop, step=step)
-    return node.having(_resized(x.shape, dim, len(taken)), x.dtype)
+    start = 0 if count == 0 else _start(x, dim, start)
+    node = Node("slice", x, axis=dim, start=start, stop=count and start + (count - 1) * step + 1, step=step)
+    return node.having(_resized(x.shape, dim, count), x.dtype)
 
 
 @rule("slice.Tensor")
-def _slice(out: Spec, x: Node, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Node:
-    return sliced(x, dim, start, end, step)
+def _slice(out: Spec, x: Node, dim: int = 0, start: Extent = None, end: Extent = None, step: int = 1) -> Node:
+    return sliced(x, dim, start, out.shape[dim], step)
 
 
 @rule("select.int")
-def _select(out: Spec, x: Node, dim: int, index: int) -> Node:
-    start = _range(x, dim, index, None).start
-    return reshape(sliced(x, dim, start, start + 1), out.shape)
+def _select(out: Spec, x: Node, dim: int, index: Extent) -> Node:
+    return reshape(sliced(x, dim, index, 1), out.shape)
 
 
 @rule("split.Tensor split_with_sizes unsafe_split.Tensor")
 def _split(out: list[Spec], x: Node, sizes: Any, dim: int = 0) -> list[Node]:
-    bounds = itertools.accumulate((spec.shape[dim] for spec in out), initial=0)
-    return [sliced(x, dim, start, end) for start, end in itertools.pairwise(bounds)]
+    counts = [spec.shape[dim] for spec in out]
+    return [sliced(x, dim, *part) for part in zip(itertools.accumulate(counts, initial=0), counts, strict=False)]
 
 
 @rule("unbind.int")
@@ -116,24 +130,27 @@ def _roll(out: Spec, x: Node, shifts: Sequence[int], dims: Sequence[int] = ()) -
     x = x if dims else reshape(x, [math.prod(x.shape)])
     for shift, dim in zip(shifts, dims or [0], strict=True):
         cut, spec = -shift % max(x.shape[dim], 1), Spec(x.shape, x.dtype)
-        x = _cat(spec, [sliced(x, dim, cut, None), sliced(x, dim, 0, cut)], dim).having(*spec)
+        x = _cat(spec, [sliced(x, dim, cut, x.shape[dim] - cut), sliced(x, dim, 0, cut)], dim).having(*spec)
     return reshape(x, out.shape)
 
 
 @rule("slice_scatter")
 def _slice_scatter(
-    out: Spec, x: Node, part: Node, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+    out: Spec, x: Node, part: Node, dim: int = 0, start: Extent = None, end: Extent = None, step: int = 1
 ) -> Node:
-    taken, part = _range(x, dim, start, end, step), cast(part, out.dtype)
-    if step == 1 or not taken:
-        return _cat(out, [sliced(x, dim, 0, taken.start), part, sliced(x, dim, taken.start + len(taken), None)], dim)
-    return Node("scatter", x, positions([len(taken)], 0) * step + taken.start, part, axis=dim)
+    start, count, part = _start(x, dim, start), part.shape[dim], cast(part, out.dtype)
+    if count == 0:
+        return x
+    if step == 1:
+        return _cat(
+            out, [sliced(x, dim, 0, start), part, sliced(x, dim, start + count, x.shape[dim] - start - count)], dim
+        )
+    return Node("scatter", x, positions([count], 0) * step + start, part, axis=dim)
 
 
 @rule("select_scatter")
-def _select_scatter(out: Spec, x: Node, part: Node, dim: int, index: int) -> Node:
-    start = _range(x, dim, index, None).start
-    return _slice_scatter(out, x, reshape(part, _resized(x.shape, dim, 1)), dim, start, start + 1)
+def _select_scatter(out: Spec, x: Node, part: Node, dim: int, index: Extent) -> Node:
+    return _slice_scatter(out, x, reshape(part, _resized(x.shape, dim, 1)), dim, index)
 
 
 def _triangle(keeps: str, out: Spec, x: Node, diagonal: int = 0) -> Node:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import itertools
 import json
 import math
+import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 
 DTYPES = {
@@ -26,6 +28,8 @@ MOST_AXES = 8
 _MOST_LITERAL_ELEMENTS = 64
 
 Number = bool | int | float
+# A whole number, or a SymPy formula in run-time sizes. Ordering two formulas raises a TypeError where it depends on them.
+Extent = Any
 
 
 class Unsupported(Exception):
@@ -33,7 +37,7 @@ class Unsupported(Exception):
 
 
 class Spec(NamedTuple):
-    shape: tuple[int, ...]
+    shape: tuple[Extent, ...]
     dtype: torch.dtype
 
     def flaw(self) -> str | None:
@@ -42,12 +46,27 @@ class Spec(NamedTuple):
         return f"a tensor has more than {MOST_AXES} axes" if len(self.shape) > MOST_AXES else None
 
 
-def spec_of(tensor: torch.Tensor) -> Spec:
+def simplified(extent: Extent) -> Extent:
+    if not isinstance(extent, sympy.Expr):
+        return extent
+    return int(extent) if (extent := extent.expand()).is_Integer else extent
+
+
+def spec_of(tensor: torch.Tensor, resolve: Callable[[Any], Extent] = lambda extent: extent) -> Spec:
+    """`resolve` turns PyTorch's symbolic sizes into extents where it can."""
     if tensor.layout != torch.strided or tensor.is_nested:
         raise Unsupported("a tensor is sparse or nested")
-    if not all(isinstance(extent, int) for extent in tensor.shape):
+    shape = tuple(map(resolve, tensor.shape))
+    if not all(isinstance(extent, int | sympy.Expr) for extent in shape):
         raise Unsupported("a size depends on data")
-    return Spec(tuple(tensor.shape), tensor.dtype)
+    return Spec(shape, tensor.dtype)
+
+
+def specs_of(result: Any, resolve: Callable[[Any], Extent] = lambda extent: extent) -> Any:
+    """A spec, a list of them, or `None` for what is no tensor."""
+    if isinstance(result, list | tuple):
+        return [specs_of(part, resolve) for part in result]
+    return spec_of(result, resolve) if isinstance(result, torch.Tensor) else None
 
 
 class Node:
@@ -59,12 +78,7 @@ class Node:
     _serials = itertools.count()
 
     def __init__(self, op: str, *inputs: Operand, **attributes: Any) -> None:
-        for operand in inputs:
-            if isinstance(operand, Node):
-                operand.usable()
-            elif not isinstance(operand, Number):
-                raise Unsupported("an operand depends on data, or is no real number")
-        self.op, self.inputs, self.attributes = op, inputs, attributes
+        self.op, self.inputs, self.attributes = op, tuple(map(_operand, inputs)), attributes
         self.spec: Spec | None = None
         self.flaw: str | None = None
         self.serial = next(self._serials)
@@ -75,12 +89,12 @@ class Node:
         return self
 
     def having(self, shape: Iterable[int], dtype: torch.dtype) -> Node:
-        self.spec = Spec(tuple(shape), dtype)
+        self.spec = Spec(tuple(map(simplified, shape)), dtype)
         self.flaw = self.flaw or self.spec.flaw()
         return self
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> tuple[Extent, ...]:
         assert self.spec
         return self.spec.shape
 
@@ -111,6 +125,16 @@ class Node:
 
 
 Operand = Node | Number
+
+
+def _operand(value: Any) -> Operand:
+    if isinstance(value := simplified(value), sympy.Expr):
+        # A file has no operand for a run-time size, but it is the last of so many positions.
+        last = Node("slice", Node("iota", size=value + 1, dtype="i64"), axis=0, start=value)
+        return reshape(last.having([1], torch.int64), [])
+    if not isinstance(value, Node | Number):
+        raise Unsupported("an operand depends on data, or is no real number")
+    return value.usable() if isinstance(value, Node) else value
 
 
 def source(spec: Spec) -> Node:
@@ -180,10 +204,10 @@ def reduced(op: str, x: Node, axes: Sequence[int] = (-1,), keepdims: bool = True
 
 
 def filled(spec: Spec, value: Number) -> Node:
-    if not isinstance(value, Number):
-        raise Unsupported("an operand depends on data, or is no real number")
-    name = type_name(spec.dtype)
-    value = float(value) if spec.dtype.is_floating_point else torch.tensor(value).to(spec.dtype).item()
+    name, number = type_name(spec.dtype), _operand(value)
+    if isinstance(number, Node):
+        return broadcast(cast(number, spec.dtype), spec.shape)
+    value = float(number) if spec.dtype.is_floating_point else torch.tensor(number, device="cpu").to(spec.dtype).item()
     return broadcast(Node("literal", value=value, dtype=name).having((), spec.dtype), spec.shape)
 
 
@@ -205,44 +229,67 @@ def reachable(roots: Iterable[Node]) -> list[Node]:
 
 
 def _plain(value: Any) -> Any:
+    """As JSON can hold it."""
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, sympy.Expr):
+        if not value.is_polynomial():
+            raise Unsupported("a size is no sum of products")
+        return int(value) if value.is_Integer else re.sub(r"(\w+)\*\*(\d+)", _product, str(value.expand()))
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _product(power: re.Match[str]) -> str:
+    return "*".join([power[1]] * int(power[2]))
+
+
+class _Rows:
+    """The nodes of a file. Equal ones become one, and names depend on nothing but the structure."""
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self.by_text: dict[str, dict[str, Any]] = {}
+        self._taken = set(taken)
+        self._counts: Counter[str] = Counter()
+
+    def add(self, op: str, inputs: list[Any], attributes: Mapping[str, Any]) -> str:
+        row = {"op": op, "inputs": _plain(inputs)} | {key: _plain(value) for key, value in attributes.items()}
+        if (text := json.dumps(row)) not in self.by_text:
+            while (name := f"{op}_{self._counts[op]}") in self._taken:
+                self._counts[op] += 1
+            self._taken.add(name)
+            self.by_text[text] = {"name": name, **row}
+        return str(self.by_text[text]["name"])
 
 
 def document(
     name: str, inputs: Mapping[Node, Mapping[str, Any]], outputs: Sequence[Node], updates: Mapping[Node, Node]
 ) -> dict[str, Any]:
-    """The graph file, with `updates` as further outputs that each overwrite an input.
-
-    Equal nodes become one, and names depend on nothing but the structure.
-    """
-    # An output has one home, so each update is a node of its own.
-    homes = {Node("reshape", update, shape=list(update.shape)): home for home, update in updates.items()}
-    outputs = [*outputs, *homes]
+    """The graph file, with `updates` as further outputs that each overwrite an input."""
     names = {node: fields["name"] for node, fields in inputs.items()}
-    taken = set(names.values())
-    counts: Counter[str] = Counter()
-    rows: dict[str, dict[str, Any]] = {}
-    for node in reachable(outputs):
-        if node in names:
-            continue
-        operands = [names[operand] if isinstance(operand, Node) else _plain(operand) for operand in node.inputs]
-        row = {"op": node.op, "inputs": operands} | {key: _plain(value) for key, value in node.attributes.items()}
-        if (key := json.dumps([row, node in homes and node.serial])) not in rows:
-            while (fresh := f"{node.op}_{counts[node.op]}") in taken:
-                counts[node.op] += 1
-            taken.add(fresh)
-            rows[key] = {"name": fresh, **row}
-        names[node] = rows[key]["name"]
+    rows = _Rows(names.values())
+    for node in reachable([*outputs, *updates.values()]):
+        if node not in names:
+            operands = [names[operand] if isinstance(operand, Node) else operand for operand in node.inputs]
+            names[node] = rows.add(node.op, operands, node.attributes)
+    homes: dict[str, str] = {}
+
+    def homeless(node: Node) -> str:
+        """A name that says nothing yet about where the value lives."""
+        name = names[node]
+        while name in homes:
+            name = rows.add("reshape", [name], {"shape": node.shape})
+        return name
+
+    for home, update in updates.items():
+        homes[homeless(update)] = names[home]
+    listed = [*map(homeless, outputs), *homes]
     return {
         "version": 1,
         "name": name,
         "inputs": [
-            {"name": names[node], "shape": list(node.shape), "dtype": DTYPES[node.dtype], **fields}
+            {"name": names[node], "shape": _plain(node.shape), "dtype": DTYPES[node.dtype], **fields}
             for node, fields in inputs.items()
         ],
-        "nodes": list(rows.values()),
-        "outputs": [names[node] for node in outputs],
-        **({"in_place": {names[update]: names[home] for update, home in homes.items()}} if homes else {}),
-    }
+        "nodes": list(rows.by_text.values()),
+        "outputs": listed,
+    } | ({"in_place": homes} if homes else {})

@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .nodes import Node, Spec, Unsupported, constant, filled, missing, spec_of
+from .nodes import Node, Spec, Unsupported, constant, filled, missing, specs_of
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -41,20 +41,13 @@ def is_bookkeeping(node: torch.fx.Node) -> bool:
     return node.target is torch.ops.aten._assert_tensor_metadata.default
 
 
-def translate(node: torch.fx.Node, args: Any, kwargs: Any, result: Any = None) -> Any:
-    """The node, or list of nodes, for a call of a traced graph. `result` is an example of its value."""
+def translate(node: torch.fx.Node, args: Any, kwargs: Any, out: Any) -> Any:
+    """The node, or list of nodes, for a call of a traced graph. `out` is what `specs_of` gives for its value."""
     if node.target is operator.getitem and isinstance(args[0], list | tuple):
         return args[0][args[1]]
     if not isinstance(node.target, OpOverload):
         raise Unsupported("it is no ATen operator")
-    result = node.meta.get("val") if result is None else result
-    return _apply(node.target, args, kwargs, _specs(result), ())
-
-
-def _specs(result: Any) -> Any:
-    if isinstance(result, list | tuple):
-        return [_specs(part) for part in result]
-    return spec_of(result) if isinstance(result, torch.Tensor) else None
+    return _apply(node.target, args, kwargs, out, ())
 
 
 def _rule_for(op: OpOverload) -> tuple[Callable[..., Any], inspect.Signature] | None:
@@ -139,5 +132,5 @@ class _Tracer(TorchDispatchMode):
         if not _rule_for(func):
             return self.decompose(func, args, kwargs or {})
         args, kwargs = map_aggregate(operands, self.tensor)
-        result = _apply(func, *operands, _specs(func(*args, **kwargs)), self._enclosing)
+        result = _apply(func, *operands, specs_of(func(*args, **kwargs)), self._enclosing)
         return [self.tensor(part) for part in result] if isinstance(result, list) else self.tensor(result)

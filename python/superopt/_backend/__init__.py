@@ -1,5 +1,6 @@
 """The `torch.compile` back end. Each graph is cut into regions at its first call, when sizes and data are known."""
 
+import json
 import logging
 import threading
 from collections import Counter
@@ -11,16 +12,18 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 
+from .._aten import Unsupported
 from .._error import Error
+from .._library import native
 from .._settings import Settings
-from .partition import Partition
+from .partition import Part, Partition
 from .region import Region
-from .sizes import Sizes, varying
+from .sizes import Sizes, ranges_around, varying
 
 _LOG = logging.getLogger("superopt")
 _OPTIONS = ("device", "fallback", "target", "budget", "tune", "seed", "numerics", "cache")
-# Each set of sizes costs a search, so those that come after this many are left to PyTorch.
-_MOST_SIZES = 8
+# Each build costs a search, so sizes that would need more than this many of one graph are left to PyTorch.
+_MOST_BUILDS = 16
 
 
 def backend(
@@ -46,7 +49,7 @@ def backend(
 
 
 class _Graph:
-    """One ATen graph, with a compiled form for each set of sizes that it has met."""
+    """One ATen graph, with a compiled form for each set or range of sizes that it has met."""
 
     def __init__(
         self, module: torch.fx.GraphModule, examples: Any, role: str, settings: Settings, fallback: bool
@@ -61,6 +64,9 @@ class _Graph:
             at for at, info in enumerate(metadata.input_info if metadata else ()) if not info.mutates_data
         }
         self._compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        self._ranged: dict[str, Callable[..., Any]] = {}
+        self._builds = 0
+        self._device_type = "cpu" if settings.emulated else "cuda"
         self._compiling = threading.Lock()
 
     def __call__(self, boxed: list[Any]) -> Any:
@@ -74,29 +80,57 @@ class _Graph:
         return self._compiled[key](*args)
 
     def _first_call(self, key: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
-        if self._fallback and len(self._compiled) >= _MOST_SIZES:
-            if len(self._compiled) == _MOST_SIZES:
+        arguments = list(zip(self._placeholders, args, strict=True))
+        open_sizes = Sizes(arguments, ranges_around(arguments))
+        ranges = json.dumps(open_sizes.dims)
+        if ranges in self._ranged:
+            return self._compiled.setdefault(key, self._ranged[ranges])(*args)
+        if self._fallback and self._builds >= _MOST_BUILDS:
+            if self._builds == _MOST_BUILDS:
                 _LOG.warning(
-                    "superopt: a %s graph has met %d sets of sizes; others are left to PyTorch", self._role, _MOST_SIZES
+                    "superopt: a %s graph was built %d times; other sizes are left to PyTorch", self._role, _MOST_BUILDS
                 )
-            self._compiled[key] = self._module.forward
-            return self._module(*args)
+            self._builds += 1
+            return self._compiled.setdefault(key, self._module.forward)(*args)
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise Error("the first call compiles, so it cannot be captured in a CUDA graph; call once before")
+
         frozen = {self._placeholders[at] for at in self._unwritten if _is_frozen(args[at])}
-        sizes = Sizes(zip(self._placeholders, args, strict=True))
-        partition = Partition(self._module, sizes, "cpu" if self._settings.emulated else "cuda")
+        partition = Partition(self._module, Sizes(arguments, {}), self._device_type)
         if partition.left and not self._fallback:
             raise Error(f"not supported: {'; '.join(_counted(partition.left))}", "unsupported")
-        regions = {part: Region(part, frozen, self._settings, self._fallback) for part in partition.parts}
+        ranged = self._over_range(open_sizes, partition.left, frozen) if open_sizes.all_open else None
+        partition, regions = ranged or (partition, self._regions(partition, frozen))
         compiled = partition.stitched(regions).forward
         results = compiled(*args)
-        self._compiled[key] = compiled
-        self._summarise(list(regions.values()), partition.left)
+        self._compiled[key], self._builds = compiled, self._builds + 1
+        self._ranged |= {ranges: compiled} if ranged else {}
+        self._summarise(partition, list(regions.values()))
         return results
 
-    def _summarise(self, regions: list[Region], left: list[str]) -> None:
-        lines = [f"superopt: {self._role} graph"]
+    def _regions(self, partition: Partition, frozen: set[torch.fx.Node]) -> dict[Part, Region]:
+        return {part: Region(part, frozen, self._settings, self._fallback) for part in partition.parts}
+
+    def _over_range(
+        self, sizes: Sizes, left: list[str], frozen: set[torch.fx.Node]
+    ) -> tuple[Partition, dict[Part, Region]] | None:
+        """Nothing if open sizes would leave more to PyTorch, or if a rule or a graph file needs numbers for them."""
+        try:
+            partition = Partition(self._module, sizes, self._device_type)
+            regions = self._regions(partition, frozen)
+            for region in regions.values():
+                native.check_graph(region.kernels.text)
+        except (TypeError, Unsupported, Error):
+            _LOG.debug("superopt: the sizes cannot stay open", exc_info=True)
+            return None
+        return (partition, regions) if partition.left == left else None
+
+    def _summarise(self, partition: Partition, regions: list[Region]) -> None:
+        left, ranges = (
+            partition.left,
+            (f", {dim['name']} from {dim['min']} to {dim['max']}" for dim in partition.sizes.dims),
+        )
+        lines = [f"superopt: {self._role} graph" + "".join(ranges)]
         lines += [f"region {number}: {region.verdict}" for number, region in enumerate(regions, 1)]
         lines += [f"left to PyTorch: {line}" for line in _counted(left)]
         is_whole = not left and all(region.optimized for region in regions)

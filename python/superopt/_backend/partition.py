@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from .._aten import Node, Unsupported, describe, is_bookkeeping, source, translate
-from .._aten.nodes import constant, missing, permute, spec_of
+from .._aten.nodes import Number, constant, missing, permute
 from .sizes import Sizes
 
 aten = torch.ops.aten
@@ -51,7 +52,7 @@ class Part:
         self._values: dict[fx.Node, Any] = {}
 
     def translated(self, node: fx.Node) -> Any:
-        return translate(node, *fx.map_arg((node.args, node.kwargs), self.value), self.whole.sizes.example(node))
+        return translate(node, *fx.map_arg((node.args, node.kwargs), self.value), self.whole.sizes.specs(node))
 
     def value(self, node: fx.Node) -> Any:
         if node in self.members:
@@ -68,7 +69,7 @@ class Part:
         example = self.whole.sizes.example(node)
         if not isinstance(example, torch.Tensor):
             raise Unsupported("an operand depends on data, or is no tensor")
-        shape, dtype = spec = spec_of(example)
+        shape, dtype = spec = self.whole.sizes.specs(node)
         if device_of(node) != self.device:
             return missing(f"an operand is on {device_of(node)}").having(shape, dtype)
         order = memory_order(example) or list(range(len(shape)))
@@ -78,7 +79,7 @@ class Part:
 
     def inputs(self) -> list[fx.Node]:
         read = (root for member in self.members for root in self.whole.roots(member))
-        return [node for node in dict.fromkeys(read) if node not in self.members]
+        return [node for node in dict.fromkeys(read) if node not in self.members] + self.whole.sizes.placeholders
 
     def as_traced(self) -> fx.GraphModule:
         """The part for PyTorch to run."""
@@ -101,6 +102,7 @@ class Partition:
         self._open: Part | None = None
         for node in module.graph.nodes:
             self._place(node)
+        self._find_write_backs()
         for step in [*self._steps, module.graph.output_node()]:
             for node in step.inputs() if isinstance(step, Part) else self.roots(step):
                 if node in self._owners:
@@ -163,7 +165,7 @@ class Partition:
         part = self._open if self._open and self._open.device == device else Part(self, device)
         value = part.translated(node)
         used = (
-            [translate(user, (value, user.args[1]), {}) for user in node.users if user.users]
+            [translate(user, (value, user.args[1]), {}, None) for user in node.users if user.users]
             if isinstance(value, list)
             else [value]
         )
@@ -199,7 +201,7 @@ class Partition:
             target, new = node.args[:2]
             *_, root = self.roots(node)
             part = self._owners.get(root)
-            if not part or target not in part.sources or target.op != "placeholder":
+            if not part or target not in part.sources or target.op != "placeholder" or part.value(new) is None:
                 continue
             same_form = part.value(new).spec == part.value(target).spec
             if same_form and readers(target) == {node, part} and memory_order(self.sizes.example(target)) is not None:
@@ -233,7 +235,12 @@ class _Copier:
 
     def operand(self, node: fx.Node) -> Any:
         number = self._whole.sizes.number(node)
-        return number if number is not None else self.copies.get(node) or self.copy(node)
+        if isinstance(number, sympy.Expr) and node not in self.copies:
+            sizes = self._whole.sizes
+            self.copies[node] = self.graph.call_function(
+                sizes.function(number), tuple(map(self.operand, sizes.placeholders))
+            )
+        return number if isinstance(number, Number) else self.copies.get(node) or self.copy(node)
 
     def copy(self, node: fx.Node) -> fx.Node:
         self.copies[node] = self.graph.node_copy(node, self.operand)
