@@ -105,6 +105,8 @@ class _Tracer(TorchDispatchMode):
             return _META
         if not isinstance(value, Node):
             return value
+        if not all(isinstance(extent, int) for extent in value.shape):
+            raise Unsupported("no graph operator computes it at run-time sizes")
         tensor = torch.empty(value.shape, dtype=value.dtype, device=_META)
         self._nodes[id(tensor)] = tensor, value
         return tensor

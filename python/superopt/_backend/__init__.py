@@ -123,7 +123,7 @@ class _Graph:
         except (TypeError, Unsupported, Error):
             _LOG.debug("superopt: the sizes cannot stay open", exc_info=True)
             return None
-        return (partition, regions) if partition.left == left else None
+        return (partition, regions) if len(partition.left) == len(left) else None
 
     def _summarise(self, partition: Partition, regions: list[Region]) -> None:
         left, ranges = (

@@ -79,8 +79,11 @@ class Sizes:
 
     def function(self, formulas: Any) -> Callable[..., Any]:
         """Evaluates a formula, or tuples of them, given the open sizes."""
-        function: Callable[..., Any] = sympy.lambdify(self._open, formulas, "math") if self._open else lambda: formulas
-        return function
+        if not self._open:
+            return lambda: formulas
+        function = sympy.lambdify(self._open, formulas, "math")
+        # FX can only call a function that has a module.
+        return lambda *sizes: function(*sizes)
 
     def example(self, node: fx.Node) -> Any:
         """A node's value in this call. A tensor has no data."""
