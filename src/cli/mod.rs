@@ -2,6 +2,7 @@
 
 mod dims;
 mod doctor;
+mod equiv;
 mod rules;
 mod run;
 mod search;
@@ -48,6 +49,8 @@ struct Arguments {
 enum Command {
     /// Runs a graph on tensors in safetensors files
     Run(run::Arguments),
+    /// Proves two graphs equal over the reals, or gives inputs on which they differ
+    Equiv(equiv::Arguments),
     /// Lists the rewrite rules and proves each
     Rules(rules::Arguments),
     /// Says which GPU, driver, NVRTC and Z3 it finds, and how to get what is missing
@@ -69,6 +72,7 @@ pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
     };
     let status = match arguments.command {
         Some(Command::Run(arguments)) => run::main(&arguments),
+        Some(Command::Equiv(arguments)) => equiv::main(&arguments),
         Some(Command::Rules(arguments)) => rules::main(&arguments),
         Some(Command::Doctor) => doctor::main(),
         None => (arguments.dims.load(&arguments.graph.unwrap_or_default()))

@@ -31,3 +31,33 @@ fn only_proved_rules_are_used() {
     home.fails("rules --rules absent.txt", 2, "cannot read absent.txt");
     assert!(!home.path("out").exists());
 }
+
+#[test]
+fn equiv_answers_with_its_status_and_saves_inputs_that_show_the_difference() {
+    let home = Home::new();
+    let write = |file: &str, shape: &str, nodes: &str| {
+        let input = format!(r#"{{"name": "x", "shape": {shape}, "dtype": "bf16"}}"#);
+        fs::write(home.path(file), format!(r#"{{"inputs": [{input}], "nodes": [{nodes}], "outputs": ["y"]}}"#)).unwrap();
+    };
+    write("default.json", "[4, 64]", r#"{"name": "y", "op": "rms_norm", "inputs": ["x"]}"#);
+    write("same.json", "[4, 64]", r#"{"name": "y", "op": "rms_norm", "inputs": ["x"], "eps": 1e-6}"#);
+    write("other.json", "[4, 64]", r#"{"name": "y", "op": "rms_norm", "inputs": ["x"], "eps": 1e-5}"#);
+    write("wider.json", "[4, 65]", r#"{"name": "y", "op": "rms_norm", "inputs": ["x"]}"#);
+    write("once.json", "[4]", r#"{"name": "y", "op": "floor", "inputs": ["x"]}"#);
+    write("twice.json", "[4]", r#"{"name": "f", "op": "floor", "inputs": ["x"]}, {"name": "y", "op": "round", "inputs": ["f"]}"#);
+    assert!(home.succeeds("equiv default.json same.json").starts_with("proved"));
+    let undecided = home.run("equiv once.json twice.json");
+    assert!(undecided.status == 3 && undecided.out.starts_with("undecided"), "{undecided:?}");
+    home.fails("equiv default.json wider.json", 2, "output 1 is bf16[4, 64] in the first graph, and bf16[4, 65]");
+
+    for file in ["counterexample.safetensors", "counterexample-2.safetensors"] {
+        let refuted = home.run("equiv default.json other.json");
+        assert!(refuted.status == 1 && refuted.out.contains(&format!("wrote the inputs to {file}")), "{refuted:?}");
+    }
+    let [a, b] = ["default", "other"].map(|name| {
+        home.succeeds(&format!("run {name}.json --inputs counterexample.safetensors --outputs y --on reference"));
+        let graph = superopt_graph::load(&home.path("default.json")).unwrap();
+        superopt_graph::tensor_file::read(&home.path("y"), graph.output_values()).unwrap().remove(0)
+    });
+    assert!(superopt_graph::compare::errors(&a, &b).whole > 0.05);
+}

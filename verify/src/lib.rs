@@ -1,5 +1,6 @@
 //! Internal to superopt: proofs and refutations.
 
+mod equiv;
 mod error;
 mod feasible;
 mod flow;
@@ -9,7 +10,9 @@ mod replay;
 mod rules;
 mod script;
 mod solver;
+mod stack;
 
+pub use equiv::{Counterexample, Equivalence, equivalence};
 pub use error::{Error, Layer};
 pub use feasible::{Feasibility, feasible};
 pub use flow::{Claim, Finding, Verdict, data_flow};

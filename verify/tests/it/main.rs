@@ -3,3 +3,5 @@
 mod feasible;
 mod lemmas;
 mod rules;
+mod equiv;
+mod graphs;

@@ -1,0 +1,63 @@
+//! From a program to the forms of its outputs.
+
+use super::forms::{Factor, Form, Forms, ZERO};
+use rustc_hash::FxHashMap;
+use superopt_graph::dtype::Kind;
+use superopt_graph::index::{Atom, Axis, Index};
+use superopt_graph::program::Program;
+use superopt_graph::scalar::Func;
+use superopt_graph::term::{TensorId, Term, TermId};
+
+impl Forms {
+    /// The outputs at these positions, over axes that are named by their dimension.
+    pub fn outputs(&mut self, program: &Program, positions: &[usize]) -> Vec<Form> {
+        let outputs = positions.iter().map(|&position| program.outputs[position]).collect();
+        let program = Program { outputs, ..program.clone() }.pruned();
+        let mut defined: FxHashMap<TensorId, Form> = FxHashMap::default();
+        let mut forms: FxHashMap<TermId, Form> = FxHashMap::default();
+        for definition in &program.definitions {
+            for term in program.terms.reachable([definition.body]) {
+                if !forms.contains_key(&term) {
+                    let form = if self.is_exhausted() { ZERO } else { self.translate(&program, term, &forms, &defined) };
+                    forms.insert(term, form);
+                }
+            }
+            let standard = super::reductions::renaming(&definition.axes, &dimensions(&program, definition.tensor));
+            defined.insert(definition.tensor, self.substitute(forms[&definition.body], &standard));
+        }
+        program.outputs.iter().map(|output| defined[output]).collect()
+    }
+
+    fn translate(
+        &mut self,
+        program: &Program,
+        term: TermId,
+        forms: &FxHashMap<TermId, Form>,
+        defined: &FxHashMap<TensorId, Form>,
+    ) -> Form {
+        let data = |atom: &Atom| if let Atom::Data(term, n) = atom { Some(self.as_index(forms[term], *n)) } else { None };
+        let mut indices: Vec<Index> = program.terms[term].indices().iter().map(|i| i.substitute(&mut &data)).collect();
+        match &program.terms[term] {
+            Term::Const(value) => self.scalar(*value),
+            Term::Index(_) => self.position(indices.remove(0)),
+            Term::Test(_) => self.test(indices.remove(0), true),
+            Term::Read(tensor, ..) if let Some(&form) = defined.get(tensor) => {
+                self.substitute(form, &dimensions(program, *tensor).into_iter().zip(indices).collect::<Vec<_>>())
+            }
+            Term::Read(tensor, _, kind) => {
+                let tensor = program.tensor(*tensor);
+                let element = self.of(Factor::Input(tensor.name.as_str().into(), Index::flatten(&indices, &tensor.shape)));
+                if *kind == Kind::Bool { self.compare(Func::Eq, Kind::Int, [element, ZERO], false) } else { element }
+            }
+            Term::Map(func, args) => {
+                let kind = program.terms.kind(args[args.len() - 1]);
+                self.apply(*func, kind, &args.iter().map(|arg| forms[arg]).collect::<Vec<_>>())
+            }
+            Term::Reduce(monoid, axis, body) => self.reduce(*monoid, program.terms.kind(term), &[*axis], forms[body]),
+        }
+    }
+}
+
+fn dimensions(program: &Program, tensor: TensorId) -> Vec<Axis> {
+    (0..).zip(&program.tensor(tensor).shape).map(|(name, &extent)| Axis { name, extent }).collect()
+}

@@ -1,0 +1,217 @@
+//! Equal graphs are proved, unequal ones refuted, and nothing unequal is ever proved.
+
+use crate::graphs::{graph, workloads};
+use superopt_graph::compare::errors;
+use superopt_graph::graph::Operand;
+use superopt_graph::testing::Case;
+use superopt_graph::{Graph, Precision, interpret};
+use superopt_verify::{Equivalence, equivalence};
+
+const MATRICES: &str = "x:16,16 a:16,16 b:16,16 c:16,16 g:16,1";
+const LARGE: &str = "x:16,4096:bf16 g:4096:bf16 w:4096,4096:bf16 u:4096,1024:bf16";
+const HEADS: &str = "q:8,40,32 k:2,40,32 v:2,40,32 w:256,24";
+const MASK: &str = "i = iota size=16; j = reshape i shape=[16,1]; m = le i j";
+
+fn answer(inputs: &str, a: &str, b: &str) -> Equivalence {
+    let [a, b] = [a, b].map(|nodes| graph(inputs, &nodes.replace("MASK", MASK)));
+    equivalence(&a, &b, 0).unwrap()
+}
+
+fn assert_proved(cases: &[(&str, &str, &str)]) {
+    let open = cases.iter().filter(|(inputs, a, b)| !matches!(answer(inputs, a, b), Equivalence::Proved));
+    assert_eq!(open.collect::<Vec<_>>(), Vec::<&(&str, &str, &str)>::new());
+}
+
+#[test]
+fn rearranged_products_are_proved() {
+    assert_proved(&[
+        (MATRICES, "s = mul x g; y = matmul s a", "p = matmul x a; y = mul g p"),
+        (
+            LARGE,
+            "n = rms_norm x g; y = matmul n w",
+            "s = pow x 2; m = mean s axes=[1] keepdims=true; e = add m 1e-6; r = sqrt e; t = mul g x; p = matmul t w; y = div p r",
+        ),
+        (LARGE, "p = matmul x w; y = matmul p u", "p = matmul w u; y = matmul x p"),
+        (MATRICES, "p = matmul x a; q = matmul p b; y = matmul q c", "p = matmul b c; q = matmul a p; y = matmul x q"),
+        (MATRICES, "p = matmul a b; y = transpose p", "s = transpose a; t = transpose b; y = matmul t s"),
+        (MATRICES, "p = matmul x a; q = matmul x b; y = add p q", "s = add b a; y = einsum s x equation=kn,mk->mn"),
+        (MATRICES, "p = matmul x a; y = sum p axes=[1]", "s = sum a axes=[1]; y = matmul x s"),
+        (
+            MATRICES,
+            "p = matmul x a; r = matmul p b; q = matmul x c; y = add q r",
+            "p = matmul a b; s = add c p; y = matmul x s",
+        ),
+    ]);
+}
+
+#[test]
+fn concatenated_and_split_products_are_proved() {
+    assert_proved(&[
+        (LARGE, "p = matmul x w; q = matmul x u; y = concat p q axis=1", "c = concat w u axis=1; y = matmul x c"),
+        (
+            MATRICES,
+            "p = matmul x a; q = matmul x b; s = silu p; y = mul s q",
+            "w = concat a b axis=1; r = matmul x w; p = slice r axis=1 stop=16; q = slice r axis=1 start=16; s = silu p; y = mul q s",
+        ),
+        (
+            MATRICES,
+            "p = matmul x a; q = matmul b c; y = add p q",
+            "l = concat x b axis=1; r = concat a c axis=0; y = matmul l r",
+        ),
+        (MATRICES, "s = gelu a; t = gelu b; y = concat s t axis=0", "s = concat a b axis=0; y = gelu s"),
+        (
+            LARGE,
+            "y = matmul x u",
+            "s = reshape x shape=[16,8,512]; t = reshape u shape=[8,512,1024]; p = einsum s t equation=mpk,pkn->pmn; y = sum p axes=[0]",
+        ),
+        (
+            LARGE,
+            "y = matmul x u",
+            "s = slice x axis=1 stop=1000; t = slice u axis=0 stop=1000; p = matmul s t; \
+             l = slice x axis=1 start=1000; r = slice u axis=0 start=1000; q = matmul l r; y = add p q",
+        ),
+    ]);
+}
+
+#[test]
+fn softmax_and_norms_in_other_words_are_proved() {
+    assert_proved(&[
+        (
+            MATRICES,
+            "p = softmax x; y = matmul p a",
+            "m = max x axes=[1] keepdims=true; d = sub x m; e = exp d; s = sum e axes=[1] keepdims=true; p = matmul e a; y = div p s",
+        ),
+        (MATRICES, "y = softmax x", "e = exp x; s = sum e axes=[1] keepdims=true; y = div e s"),
+        (MATRICES, "y = softmax x", "s = add x g; y = softmax s"),
+        (MATRICES, "y = log_softmax x", "p = softmax x; y = log p"),
+        (MATRICES, "y = log_softmax x", "l = logsumexp x axes=[1] keepdims=true; y = sub x l"),
+        (
+            MATRICES,
+            "y = layer_norm x",
+            "m = mean x axes=[1] keepdims=true; s = mul x x; t = mean s axes=[1] keepdims=true; u = mul m m; \
+             v = sub t u; e = add v 1e-5; r = rsqrt e; d = sub x m; y = mul d r",
+        ),
+        (
+            "q:1,16,8 k:1,16,8 v:1,16,8",
+            "y = attention q k v causal=true scale=0.3",
+            "MASK; bias = where m 0.0 -inf; t = mul q 0.3; s = einsum t k equation=hsd,htd->hst; z = add s bias; p = softmax z; y = matmul p v",
+        ),
+        (
+            HEADS,
+            "o = attention q k v; t = transpose o perm=[1,0,2]; r = reshape t shape=[40,256]; y = matmul r w",
+            "r = reshape q shape=[2,4,40,32]; s = einsum r k equation=ghsd,gtd->ghst; z = div s 5.656854249492381; p = softmax z; \
+             o = einsum p v equation=ghst,gtd->ghsd; u = reshape w shape=[2,4,32,24]; y = einsum o u equation=ghsd,ghde->se",
+        ),
+    ]);
+}
+
+#[test]
+fn pointwise_laws_and_maxima_are_proved() {
+    assert_proved(&[
+        (MATRICES, "e = exp g; s = mul x e; y = max s axes=[1] keepdims=true", "e = exp g; m = max x axes=[1] keepdims=true; y = mul m e"),
+        (MATRICES, "e = abs g; s = mul x e; y = min s axes=[1] keepdims=true", "e = abs g; m = min x axes=[1] keepdims=true; y = mul m e"),
+        (MATRICES, "y = max x", "m = max x axes=[0]; y = max m"),
+        (MATRICES, "s = mul x 3; y = relu s", "s = relu x; y = mul s 3"),
+        (MATRICES, "y = relu x", "m = gt x 0; y = where m x 0.0"),
+        (MATRICES, "s = maximum x a; y = maximum s b", "s = maximum b a; y = maximum x s"),
+        (MATRICES, "y = sigmoid x", "h = mul x 0.5; t = tanh h; s = add t 1; y = div s 2"),
+        (MATRICES, "s = sigmoid x; y = sub 1 s", "n = neg x; y = sigmoid n"),
+        (MATRICES, "s = div x a; t = div b c; y = add s t", "s = mul x c; t = mul b a; n = add s t; d = mul a c; y = div n d"),
+        (MATRICES, "s = div x 3; y = mul s 3", "h = cast x dtype=f16; y = cast h dtype=f32"),
+        ("x:9,4 n:5:i64", "e = exp x; y = gather e n", "e = exp x; t = transpose e; r = gather t n axis=1; y = transpose r"),
+    ]);
+}
+
+#[test]
+fn mistakes_are_refuted_by_inputs_that_show_them() {
+    for (inputs, a, b) in [
+        (MATRICES, "y = softmax x axis=0", "y = softmax x axis=1"),
+        (MATRICES, "y = matmul x a", "y = linear x a"),
+        (MATRICES, "p = matmul x a; y = matmul p b", "p = matmul x b; y = matmul p a"),
+        (MATRICES, "y = rms_norm x eps=1e-6", "y = rms_norm x eps=1e-5"),
+        (MATRICES, "y = layer_norm x eps=1e-12", "y = layer_norm x eps=1e-11"),
+        (MATRICES, "s = mul x g; y = max s axes=[1] keepdims=true", "m = max x axes=[1] keepdims=true; y = mul m g"),
+        (MATRICES, "s = mul x g; y = relu s", "s = relu x; y = mul s g"),
+        (MATRICES, "s = mul x x; y = sqrt s", "y = mul x 1"),
+        (MATRICES, "y = gelu x", "y = gelu x approximate=tanh"),
+        (MATRICES, "y = minimum x 500", "y = mul x 1"),
+        (MATRICES, "y = log x", "s = add x 1; y = log s"),
+        (MATRICES, "MASK; y = where m x -inf", "MASK; y = where m x 0.0"),
+        (MATRICES, "MASK; s = where m x -inf; y = softmax s", "MASK; n = lt i j; s = where n x -inf; y = softmax s"),
+        (MATRICES, "m = gt x 0; d = where m a 0.0; r = div 1 d; y = where m r 0.0", "y = div 1 a"),
+        ("n:64:i8", "s = mul n 64; y = floor_div s 64", "y = mul n 1"),
+        ("n:64:i32", "s = mul n n; y = cast s dtype=f32", "s = cast n dtype=f32; y = mul s s"),
+    ] {
+        let Equivalence::Refuted(found) = answer(inputs, a, b) else { panic!("{a} and {b} were not refuted") };
+        let run = |nodes: &str| interpret(&graph(inputs, &nodes.replace("MASK", MASK)), &found.arrays, Precision::Exact);
+        assert_ne!(run(a), run(b));
+    }
+}
+
+#[test]
+fn rounding_refutes_nothing() {
+    let sine = "s = add x a; t = sin s";
+    let expanded = "sx = sin x; cx = cos x; sa = sin a; ca = cos a; p = mul sx ca; q = mul cx sa; u = add p q";
+    let found = answer(MATRICES, &format!("{sine}; {expanded}; y = sub t u"), "y = mul x 0");
+    assert!(matches!(found, Equivalence::Undecided(_)), "{found:?}");
+}
+
+#[test]
+fn graphs_that_cannot_be_compared_are_an_error() {
+    let error = |inputs, nodes| equivalence(&graph("x:4", "y = exp x"), &graph(inputs, nodes), 0).unwrap_err().cause;
+    assert!(error("z:4", "y = exp z").contains("only the first graph has an input called \"x\""));
+    assert!(error("x:4:f16", "y = exp x").contains("input \"x\" is f32[4] in the first graph, and f16[4]"));
+    assert!(error("x:4", "y = sum x").contains("output 1 is f32[4] in the first graph, and f32[]"));
+}
+
+#[test]
+fn every_workload_and_a_deep_network_equal_themselves() {
+    let layer = |n: usize| {
+        let m = n + 1;
+        format!("n{n} = rms_norm x{n}; p{n} = matmul n{n} a; s{n} = softmax p{n}; q{n} = matmul s{n} n{n}; x{m} = add x{n} q{n}")
+    };
+    let deep = graph("x0:16,16 a:16,16", &(0..60).map(layer).collect::<Vec<_>>().join("; "));
+    for graph in workloads().iter().chain([&deep]) {
+        assert!(matches!(equivalence(graph, graph, 0), Ok(Equivalence::Proved)), "{}", graph.name);
+    }
+}
+
+/// The graph with one operand replaced by another, if that leaves it valid.
+fn mutated(original: &Graph, rng: &mut fastrand::Rng) -> Option<Graph> {
+    let mut graph = Graph::new("mutated");
+    for value in original.values() {
+        let Some(node) = original.nodes().iter().find(|node| original.value(node.value) == value) else {
+            graph.add_input(value.clone(), false, None).ok()?;
+            continue;
+        };
+        let mut operands = node.operands.clone();
+        if !operands.is_empty() && rng.usize(..original.nodes().len()) < 2 {
+            let (at, other) = (rng.usize(..operands.len()), graph.find(&rng.choice(graph.values())?.name)?);
+            if rng.bool() { operands.reverse() } else { operands[at] = Operand::Value(other) }
+        }
+        graph.add_node(&value.name, node.op.clone(), &operands).ok()?;
+    }
+    original.outputs().iter().try_for_each(|&output| graph.add_output(output)).ok()?;
+    (graph.nodes() != original.nodes()).then_some(graph)
+}
+
+#[test]
+fn what_is_proved_of_random_graphs_is_true() {
+    let (mut rng, mut proved, mut refuted) = (fastrand::Rng::with_seed(1), 0, 0);
+    for case in (0..500).map(Case::random) {
+        assert!(matches!(equivalence(&case.graph, &case.graph, 0), Ok(Equivalence::Proved)), "{}", case.graph.name);
+        eprintln!("{} {:?}", case.graph.name, std::time::SystemTime::now());
+        let Some(other) = (0..10).find_map(|_| mutated(&case.graph, &mut rng)) else { continue };
+        match equivalence(&case.graph, &other, 0) {
+            Ok(Equivalence::Proved) => {
+                let [a, b] = [&case.graph, &other].map(|graph| interpret(graph, &case.inputs, Precision::Exact).unwrap());
+                let is_defined = b.iter().all(|array| array.values().all(|value| !value.to_f64().is_nan()));
+                assert!(!is_defined || a.iter().zip(&b).all(|(a, b)| errors(a, b).whole < 1e-5), "{}", other.to_json());
+                proved += 1;
+            }
+            Ok(Equivalence::Refuted(_)) => refuted += 1,
+            _ => {}
+        }
+    }
+    assert!(proved > 50 && refuted > 100, "{proved} proved, {refuted} refuted");
+}
