@@ -3,12 +3,14 @@
 use std::fmt;
 
 /// The claim that a check is about.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Layer {
     Rules,
     Derivation,
-    Cut,
+    Cuts,
     Schedule,
+    SecondOpinion,
+    DataFlow,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -18,8 +20,25 @@ pub struct Error {
     pub cause: String,
 }
 
+impl Layer {
+    pub(crate) fn error(self, cause: impl ToString) -> Error {
+        Error { layer: self, cause: cause.to_string() }
+    }
+}
+
 impl fmt::Display for Layer {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
+        f.write_str(match self {
+            Self::Rules => "rules",
+            Self::Derivation => "derivation",
+            Self::Cuts => "cuts",
+            Self::Schedule => "schedule",
+            Self::SecondOpinion => "second opinion",
+            Self::DataFlow => "data flow",
+        })
     }
+}
+
+pub(crate) fn ensure(holds: bool, fault: impl FnOnce() -> String) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(fault()) }
 }

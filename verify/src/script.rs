@@ -1,10 +1,11 @@
-//! Writes SMT-LIB about reals.
+//! Writes SMT-LIB about reals and indices.
 //!
 //! Z3 decides polynomials, and gets lost in functions with axioms. So each call of another function is a fresh real,
 //! and the function's laws are stated for just those calls. Every law is true, so a proof is sound; a model may not be.
 
 use crate::obligation::Obligation;
 use rustc_hash::FxHashMap;
+use superopt_graph::index::{Atom, Axis, Index};
 use superopt_graph::scalar::Func;
 
 /// With more exponentials than this, the law for sums is left out: it has an instance for every three.
@@ -59,6 +60,28 @@ impl Script {
         self.lines.push(line(&name));
         self.names.insert(key, name.clone());
         (name, true)
+    }
+
+    /// An index as an integer. Each of its axes and data lies in its range.
+    pub fn index(&mut self, index: &Index) -> String {
+        let integer = |value: i64| if value < 0 { format!("(- {})", value.unsigned_abs()) } else { value.to_string() };
+        let mut sum = format!("(+ 0 {}", integer(index.constant()));
+        for (atom, coefficient) in index.parts() {
+            let value = match atom {
+                Atom::Div(inner, by) => format!("(div {} {by})", self.index(inner)),
+                Atom::Mod(inner, by) => format!("(mod {} {by})", self.index(inner)),
+                Atom::Axis(Axis { extent, .. }) | Atom::Data(_, extent) => {
+                    let hint = if let Atom::Axis(axis) = atom { axis.to_string() } else { "data".into() };
+                    let (name, is_new) = self.unknown(&hint, "Int", format!("{atom:?}"));
+                    if is_new {
+                        self.assume(format!("(and (<= 0 {name}) (< {name} {extent}))"));
+                    }
+                    name
+                }
+            };
+            sum += &format!(" (* {} {value})", integer(*coefficient));
+        }
+        sum + ")"
     }
 
     /// The value of a function from reals to a real. Where it is undefined, nothing is known of it.

@@ -81,6 +81,8 @@ pub struct Summary {
 pub struct Forms {
     pub effort: Effort,
     pub substituted: FxHashMap<(FactorId, Vec<(Axis, Index)>), Form>,
+    /// What each real constant stands for, by the bits of its size.
+    pub fractions: BTreeMap<u64, Number>,
     work: usize,
     forms: Vec<(Terms, Summary)>,
     /// By a hash of their terms.
@@ -140,8 +142,8 @@ impl Factor {
 
 impl Forms {
     pub fn new(effort: Effort) -> Self {
-        let (substituted, form_handles, factor_handles) = Default::default();
-        let mut forms = Forms { effort, substituted, work: 0, forms: vec![], form_handles, factors: vec![], factor_handles };
+        let (substituted, fractions, form_handles, factor_handles) = Default::default();
+        let mut forms = Forms { effort, substituted, fractions, work: 0, forms: vec![], form_handles, factors: vec![], factor_handles };
         let handles = [Number::zero(), Number::one()].map(|value| forms.constant(value));
         assert_eq!(handles, [ZERO, ONE]);
         forms

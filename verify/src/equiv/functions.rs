@@ -10,13 +10,13 @@ use superopt_graph::scalar::{Func, Scalar};
 /// Constants were folded in f64, so a number stands for a simple fraction within this many bits of it.
 const TRUSTED_BITS: u32 = 50;
 
-/// The first convergent of the number's continued fraction that is close enough.
+/// The first convergent of a positive number's continued fraction that is close enough.
 fn fraction(exact: Number) -> Number {
-    let tolerance = exact.abs() / whole(1 << TRUSTED_BITS);
-    let (mut before, mut last, mut rest) = ([Number::zero(), Number::one()], [Number::one(), Number::zero()], exact.abs());
+    let tolerance = &exact / whole(1 << TRUSTED_BITS);
+    let (mut before, mut last, mut rest) = ([Number::zero(), Number::one()], [Number::one(), Number::zero()], exact.clone());
     loop {
         let next = [0, 1].map(|part| rest.floor() * &last[part] + &before[part]);
-        let value = &next[0] / &next[1] * exact.signum();
+        let value = &next[0] / &next[1];
         if (&value - &exact).abs() <= tolerance {
             return value;
         }
@@ -27,7 +27,11 @@ fn fraction(exact: Number) -> Number {
 impl Forms {
     pub fn scalar(&mut self, value: Scalar) -> Form {
         match (value, Number::from_float(value.to_f64())) {
-            (Scalar::Real(_), Some(exact)) => self.constant(fraction(exact)),
+            (Scalar::Real(_), Some(exact)) if exact.is_integer() => self.constant(exact),
+            (Scalar::Real(_), Some(exact)) => {
+                let size = self.fraction_for(value.to_f64().abs(), exact.abs());
+                self.constant(size * exact.signum())
+            }
             (Scalar::Real(_), None) if value.to_f64().is_nan() => self.of(Factor::Nan),
             (Scalar::Real(_), None) => {
                 let infinity = self.of(Factor::Infinity);
@@ -35,6 +39,18 @@ impl Forms {
             }
             _ => self.constant(whole(value.to_i64())),
         }
+    }
+
+    /// Numbers that differ only in their last bits get one fraction, and reciprocals get reciprocal ones.
+    fn fraction_for(&mut self, size: f64, exact: Number) -> Number {
+        let ulps = 1 << (f64::MANTISSA_DIGITS - TRUSTED_BITS - 1);
+        let mut near = self.fractions.range(size.to_bits().saturating_sub(ulps)..=size.to_bits() + ulps);
+        if let Some((_, known)) = near.next().filter(|_| size.is_normal()) {
+            return known.clone();
+        }
+        let found = fraction(exact);
+        self.fractions.extend([(size.to_bits(), found.clone()), (size.recip().to_bits(), found.recip())]);
+        found
     }
 
     pub fn as_integer(&self, form: Form) -> Option<i64> {

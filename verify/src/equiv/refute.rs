@@ -10,8 +10,8 @@ use superopt_graph::{Error, Graph, Precision, interpret, sample};
 
 /// Multiply-adds in one evaluation of both graphs, and in all of them; an element counts as several.
 const MOST_STEPS_AT_ONCE: f64 = 4e11;
-const MOST_STEPS: f64 = 4e10;
-const STEPS_PER_ELEMENT: f64 = 30.0;
+const MOST_STEPS: f64 = 1e10;
+const STEPS_PER_ELEMENT: f64 = 100.0;
 const MOST_ELEMENTS: u64 = 1 << 28;
 const MOST_DRAWS: usize = 60;
 
@@ -55,7 +55,7 @@ pub fn search(graphs: [&Graph; 2], programs: &[Program; 2], inputs: &Graph, seed
     if steps > MOST_STEPS_AT_ONCE || graphs.iter().any(is_huge) {
         return Err("the graphs are too large to evaluate".into());
     }
-    let draws = ((MOST_STEPS / steps) as usize).clamp(2, MOST_DRAWS);
+    let draws = ((MOST_STEPS / steps) as usize).clamp(3, MOST_DRAWS);
     let mut best: Option<(f64, Counterexample)> = None;
     for draw in 0..draws {
         let found = try_draw(graphs, inputs, draw, seed).map_err(|error| format!("evaluating them failed: {error}"))?;

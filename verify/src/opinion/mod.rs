@@ -1,0 +1,71 @@
+//! A second opinion that owes nothing to the rules, the replay or Z3: the input and the tiled recipe are run at reduced
+//! sizes on a random point of a large finite field. `docs/verification.md` gives the chance that it misses a difference.
+
+mod field;
+mod machine;
+
+use crate::stack::on_deep_stack;
+use machine::{Machine, REDUCED_EXTENT};
+use rustc_hash::FxHashSet;
+use superopt_graph::program::Program;
+use superopt_graph::recipe::Recipe;
+use superopt_graph::rule::{Pattern, Rule};
+use superopt_graph::scalar::{Func, Monoid, Scalar};
+use superopt_graph::term::TermId;
+
+/// Terms evaluated on each side: the most in all, and the most before which a further round starts.
+const MOST_STEPS: u64 = 8_000_000;
+const USUAL_STEPS: u64 = 300_000;
+/// Elements compared of each output.
+const MOST_ROUNDS: usize = 24;
+
+/// What agreed, or else what did not or could not be compared. The recipe's cuts name what exists.
+pub fn second_opinion(input: &Program, recipe: &Recipe, rules: &[Rule]) -> Result<String, String> {
+    on_deep_stack(|| match compare(input, recipe, "the graph") {
+        // A true rule about roots, or a constant that was folded with a rounding, need not hold in the fields.
+        Err(_) if !rules.iter().all(is_algebraic) || !constants(&recipe.program).is_subset(&constants(input)) => {
+            compare(&recipe.program, recipe, "the variant")
+        }
+        other => other,
+    })
+}
+
+fn is_algebraic(rule: &Rule) -> bool {
+    [&rule.from, &rule.to].into_iter().flat_map(Pattern::parts).all(|part| {
+        matches!(part, Pattern::Value(_) | Pattern::Fit(..) | Pattern::Map(Func::Add | Func::Mul, _) | Pattern::Reduce(Monoid::Sum, ..))
+    })
+}
+
+fn constants(program: &Program) -> FxHashSet<Scalar> {
+    (0..program.terms.len() as u32).filter_map(|term| program.terms.as_constant(TermId(term))).collect()
+}
+
+fn compare(program: &Program, recipe: &Recipe, name: &str) -> Result<String, String> {
+    let (mut plain, mut tiled) = (Machine::of_program(program, MOST_STEPS), Machine::of_recipe(recipe, MOST_STEPS));
+    let outputs: Vec<_> = program.outputs.iter().copied().filter(|&output| program.tensor(output).elements() > 0).collect();
+    let (mut rng, mut agreed) = (fastrand::Rng::with_seed(0), FxHashSet::default());
+    for round in 0..MOST_ROUNDS {
+        for &output in &outputs {
+            // Near the origin, masks cut through the reduced axes.
+            let (tensor, reach) = (program.tensor(output), if round % 2 == 0 { REDUCED_EXTENT } else { u64::MAX });
+            let at: Vec<u64> = tensor.shape.iter().map(|&extent| rng.u64(..extent.min(reach))).collect();
+            let offset = at.iter().zip(&tensor.shape).fold(0, |offset, (at, extent)| offset * extent + at) as i64;
+            let (wanted, got) = (plain.element(output, offset), tiled.element(output, offset));
+            if plain.steps_left == 0 || tiled.steps_left == 0 {
+                return Err("the program is too large to run, even at reduced sizes".into());
+            }
+            if wanted.key() == got.key() {
+                agreed.insert((output, offset));
+            } else if !wanted.is(f64::NAN) {
+                return Err(format!("the tiled program differs from {name} in {:?} at {at:?}", tensor.name));
+            }
+        }
+        if !agreed.is_empty() && tiled.steps_left.min(plain.steps_left) < MOST_STEPS - USUAL_STEPS {
+            break;
+        }
+    }
+    if agreed.is_empty() && !outputs.is_empty() {
+        return Err(format!("{name} is undefined at every element that was tried"));
+    }
+    Ok(format!("the tiled program agrees with {name} in a finite field, at {} of the outputs' elements", agreed.len()))
+}

@@ -1,0 +1,143 @@
+//! The proof that a recipe's kernels compute a program, layer by layer. Nothing in the recipe is trusted.
+
+use crate::error::{Error, Layer};
+use crate::flow::{Verdict, data_flow_recorded};
+use crate::lemmas::Lemma;
+use crate::obligation::{Answer, Obligation};
+use crate::opinion::second_opinion;
+use crate::recipe::{check_cuts, check_form, check_schedule, pass_obligations};
+use crate::{prove_rule, replay, rule_obligations};
+use rayon::prelude::*;
+use std::collections::BTreeSet;
+use superopt_graph::Numerics;
+use superopt_graph::launch::Plan;
+use superopt_graph::program::Program;
+use superopt_graph::recipe::Recipe;
+use superopt_graph::rule::Rule;
+use superopt_graph::target::Target;
+
+/// What is claimed: the recipe computes `input`, a normalised program, within what `numerics` allows.
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub input: &'a Program,
+    pub numerics: Numerics,
+    pub rules: &'a [Rule],
+    pub recipe: &'a Recipe,
+    pub target: &'a Target,
+}
+
+/// The layers of which nothing was found wrong. Each entry starts with its layer's name.
+#[derive(Clone, Debug, Default)]
+pub struct Proof {
+    pub proved: Vec<String>,
+    pub not_proved: Vec<String>,
+    /// Everything that Z3 was asked.
+    pub obligations: Vec<Obligation>,
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+impl Proof {
+    /// Every layer but the data flow. Only a recipe that passes is fit to be lowered.
+    pub fn of_recipe(subject: Subject) -> Result<Proof, Error> {
+        let mut proof = Proof::default();
+        let rules = proof.add_rules(subject)?;
+        proof.add_derivation(subject, &rules)?;
+        proof.add_cuts(subject.recipe)?;
+        proof.add_schedules(subject)?;
+        let opinion = second_opinion(subject.input, subject.recipe, &rules);
+        let list = if opinion.is_ok() { &mut proof.proved } else { &mut proof.not_proved };
+        list.push(format!("{}: {}", Layer::SecondOpinion, opinion.unwrap_or_else(|doubt| doubt)));
+        Ok(proof)
+    }
+
+    /// `plan` is what the recipe generates.
+    pub fn with_data_flow(mut self, plan: &Plan) -> Result<Proof, Error> {
+        let (verdict, obligations) = data_flow_recorded(plan);
+        self.obligations.extend(obligations);
+        let claims = "bounds, single writers, barriers and index tags";
+        match verdict {
+            Verdict::Proved => self.record(Layer::DataFlow, format!("{claims} of {}", counted(plan.launches.len(), "kernel"))),
+            Verdict::Unknown(finding) => self.not_proved.push(format!("{}: {finding}", Layer::DataFlow)),
+            Verdict::Refuted(finding) => return Err(Layer::DataFlow.error(finding)),
+        }
+        Ok(self)
+    }
+
+    /// Lists a layer as proved, unless a part of it is not.
+    fn record(&mut self, layer: Layer, claim: String) {
+        if !self.not_proved.iter().any(|entry| entry.starts_with(&format!("{layer}: "))) {
+            self.proved.push(format!("{layer}: {claim}"));
+        }
+    }
+
+    /// Gives the rules that the derivation uses.
+    fn add_rules(&mut self, subject: Subject) -> Result<Vec<Rule>, Error> {
+        let used: Vec<Rule> = subject.recipe.derivation.uses(subject.rules).cloned().collect();
+        for (rule, answer) in used.iter().zip(used.par_iter().map(prove_rule).collect::<Vec<_>>()) {
+            let name = &rule.name;
+            match answer {
+                _ if !rule.tier.is_allowed(subject.numerics) => {
+                    return Err(Layer::Rules.error(format!("{name:?} is {}, which these numerics forbid", rule.tier.name())));
+                }
+                Answer::Refuted(values) => return Err(Layer::Rules.error(format!("{name:?} is false: {values}"))),
+                Answer::Unknown => self.not_proved.push(format!("{}: Z3 did not decide {name:?}", Layer::Rules)),
+                Answer::Proved => {}
+            }
+            self.obligations.extend(rule_obligations(rule));
+        }
+        let names: Vec<&str> = used.iter().map(|rule| rule.name.as_str()).collect();
+        self.record(Layer::Rules, if names.is_empty() { "none is used".into() } else { names.join(", ") });
+        Ok(used)
+    }
+
+    fn add_derivation(&mut self, Subject { input, recipe, .. }: Subject, rules: &[Rule]) -> Result<(), Error> {
+        check_form(&recipe.program.terms, &recipe.program.tensors).map_err(|fault| Layer::Derivation.error(fault))?;
+        replay(input, &recipe.program, &recipe.derivation, rules)?;
+        let steps = recipe.derivation.chains.iter().map(|chain| chain.steps.len()).sum();
+        self.record(Layer::Derivation, format!("the variant follows from the graph in {}", counted(steps, "step")));
+        Ok(())
+    }
+
+    fn add_cuts(&mut self, recipe: &Recipe) -> Result<(), Error> {
+        let obligations = check_cuts(recipe).map_err(|fault| Layer::Cuts.error(fault))?;
+        self.discharge(Layer::Cuts, obligations, true)?;
+        let claim = match &recipe.cuts {
+            Some(cuts) => format!("the variant's definitions equal the stores of {}", counted(cuts.len(), "fusion")),
+            None => "each definition is a kernel as it stands".into(),
+        };
+        self.record(Layer::Cuts, claim);
+        Ok(())
+    }
+
+    fn add_schedules(&mut self, Subject { recipe, target, .. }: Subject) -> Result<(), Error> {
+        let mut lemmas = BTreeSet::from([Lemma::Cover, Lemma::Merge]);
+        let mut premises = Vec::new();
+        for (number, instance) in recipe.instances.iter().enumerate() {
+            let relied_on = check_schedule(instance, target);
+            lemmas.extend(relied_on.map_err(|fault| Layer::Schedule.error(format!("instance {number}: {fault}")))?);
+            premises.extend(pass_obligations(&instance.fusion, number));
+        }
+        self.discharge(Layer::Schedule, lemmas.iter().flat_map(|lemma| lemma.obligations()).collect(), true)?;
+        self.discharge(Layer::Schedule, premises, false)?;
+        let names: Vec<String> = lemmas.into_iter().map(Lemma::name).collect();
+        self.record(Layer::Schedule, format!("the mappings meet the premises of the lemmas {}", names.join(", ")));
+        Ok(())
+    }
+
+    /// Unless the obligations are `exact`, they leave facts out, and a model of one refutes nothing.
+    fn discharge(&mut self, layer: Layer, obligations: Vec<Obligation>, exact: bool) -> Result<(), Error> {
+        let answers: Vec<Answer> = obligations.par_iter().map(Obligation::prove).collect();
+        for (Obligation { name, .. }, answer) in obligations.iter().zip(answers) {
+            match answer {
+                Answer::Proved => {}
+                Answer::Refuted(values) if exact => return Err(layer.error(format!("{name}: false for {values}"))),
+                _ => self.not_proved.push(format!("{layer}: Z3 did not prove {name}")),
+            }
+        }
+        self.obligations.extend(obligations);
+        Ok(())
+    }
+}
