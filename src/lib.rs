@@ -19,6 +19,7 @@
 #![warn(missing_docs)]
 
 mod cache;
+mod certificate;
 #[doc(hidden)]
 pub mod cli;
 mod error;

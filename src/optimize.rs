@@ -88,7 +88,7 @@ fn search(
     device: &std::result::Result<Device, String>,
 ) -> Result<Found> {
     let search = |timer| superopt_search::optimize(graph, settings, timer).map_err(Error::from_graph);
-    let numerics = settings.numerics;
+    let (numerics, target) = (settings.numerics, settings.target.clone());
     let idle = Err("the graph only moves rows".to_owned());
     let device = match if graph.outputs().is_empty() { &idle } else { device } {
         Ok(device) => device,
@@ -96,6 +96,7 @@ fn search(
             return Ok(Found {
                 outcome: search(None)?,
                 numerics,
+                target,
                 gpu: Err(reason.clone()),
                 accuracy: Vec::new(),
                 compiled: None,
@@ -118,6 +119,7 @@ fn search(
     Ok(Found {
         outcome,
         numerics,
+        target,
         gpu,
         accuracy,
         compiled: Some((device.chip(), compiled)),

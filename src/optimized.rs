@@ -6,7 +6,7 @@ use crate::graph::{Graph, tensors};
 use crate::options::Target;
 use crate::parts::Searched;
 use crate::tensor::Tensor;
-use crate::{folder, report, sealed};
+use crate::{certificate, folder, report, sealed};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::path::Path;
@@ -15,15 +15,16 @@ use superopt_codegen::{cuda, emulator};
 use superopt_runtime::{Accuracy, Compiled};
 use superopt_search::Outcome;
 
-const GRAPH_FILE: &str = "input.graph.json";
+pub(crate) const GRAPH_FILE: &str = "input.graph.json";
 const WEIGHTS_FILE: &str = "weights.safetensors";
-const PLAN_FILE: &str = "plan.bin";
+pub(crate) const PLAN_FILE: &str = "plan.bin";
 
 /// What the cache and an output folder keep of a search.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Found {
     pub outcome: Outcome,
     pub numerics: superopt_graph::Numerics,
+    pub target: superopt_graph::target::Target,
     /// The GPU that timed it, or why none did.
     pub gpu: std::result::Result<String, String>,
     /// Empty unless a GPU ran it.
@@ -31,6 +32,13 @@ pub(crate) struct Found {
     /// Machine code, and the chip that it is for.
     pub compiled: Option<(String, Compiled)>,
     pub searched: Searched,
+}
+
+impl Found {
+    /// The search of each plain graph that the graph comes down to.
+    pub fn parts(&self) -> &[Outcome] {
+        if self.searched.outcomes.is_empty() { std::slice::from_ref(&self.outcome) } else { &self.searched.outcomes }
+    }
 }
 
 /// Kernels that compute a graph. It displays as a short summary, and is cheap to clone.
@@ -106,9 +114,10 @@ impl Optimized {
 
     /// The files of the output folder, apart from the report.
     fn files(&self) -> Result<Vec<(&'static str, Vec<u8>)>> {
-        let graph = self.graph.to_json();
+        let (graph, source) = (self.graph.to_json(), self.cuda_source());
         let mut files = vec![
-            ("kernel.cu", self.cuda_source().into()),
+            (certificate::FILE, certificate::json(self, &source).into()),
+            ("kernel.cu", source.into()),
             ("kernel.h", cuda::header(&self.found.outcome.plan, self.graph.name()).into()),
             (PLAN_FILE, sealed::seal(&(&graph, &*self.found)).unwrap_or_default()),
             (GRAPH_FILE, graph.into()),

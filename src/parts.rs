@@ -21,16 +21,19 @@ pub(crate) struct Searched {
     pub shown: usize,
 }
 
+/// Nothing for a plain graph.
+pub(crate) fn of(graph: &Graph) -> Result<Option<Parts>> {
+    let is_plain = graph.dims().is_empty() && graph.in_place().is_empty();
+    (!is_plain).then(|| Parts::of(graph).map_err(Error::from_graph)).transpose()
+}
+
 /// `search` handles a plain graph. The result has no machine code unless the graph is plain.
 pub(crate) fn search(
     graph: &Graph,
     settings: &Settings,
     search: impl Fn(&Graph, &Settings) -> Result<Found>,
 ) -> Result<Found> {
-    if graph.dims().is_empty() && graph.in_place().is_empty() {
-        return search(graph, settings);
-    }
-    let parts = Parts::of(graph).map_err(Error::from_graph)?;
+    let Some(parts) = of(graph)? else { return search(graph, settings) };
     let mut all = Vec::new();
     for (done, opened) in parts.opened.iter().enumerate() {
         let (now, left) = (Instant::now(), (parts.opened.len() - done) as u32);
@@ -44,7 +47,7 @@ pub(crate) fn search(
     let searched = Searched { outcomes: all.into_iter().map(|found| found.outcome).collect(), of_instances, shown };
     let mut outcome = join(graph, &parts, &searched)?;
     outcome.time_us.take_if(|_| gpu.is_err());
-    Ok(Found { outcome, numerics: settings.numerics, gpu, accuracy, compiled: None, searched })
+    Ok(Found { outcome, numerics: settings.numerics, target: settings.target.clone(), gpu, accuracy, compiled: None, searched })
 }
 
 fn join(graph: &Graph, parts: &Parts, Searched { outcomes, of_instances, shown }: &Searched) -> Result<Outcome> {
@@ -81,10 +84,7 @@ fn join(graph: &Graph, parts: &Parts, Searched { outcomes, of_instances, shown }
         {
             total.stop_reason = search.stop_reason;
         }
-        whole.proof.proved.retain(|claim| proof.proved.contains(claim));
-        whole.proof.not_proved.extend(Vec::from_iter(
-            proof.not_proved.iter().filter(|gap| !whole.proof.not_proved.contains(gap)).cloned(),
-        ));
+        whole.proof.absorb(proof.clone());
     }
     whole.proof.not_proved.extend(parts.not_proved(graph));
     Ok(whole)

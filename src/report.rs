@@ -13,6 +13,7 @@ use superopt_graph::dims::Size;
 use superopt_graph::graph::ValueId;
 use superopt_graph::in_place::InPlace;
 use superopt_graph::launch::Instance;
+use superopt_graph::roundings::{Rounding, moved};
 use superopt_graph::thread::Kernel;
 use superopt_runtime::bench::Inputs;
 use superopt_search::{KernelSummary, Outcome, StopReason};
@@ -106,11 +107,20 @@ pub(crate) fn json(optimized: &Optimized, files: &[(&str, Vec<u8>)]) -> String {
         "kernels": Value::from_iter(kernels(outcome).map(kernel)),
         "workspace_bytes": outcome.plan.workspace_bytes,
         "accuracy": found.accuracy,
+        "roundings": roundings(optimized),
         "search": outcome.search,
         "proof": with(json!(outcome.proof), "status", status(outcome).into()),
         "files": Value::from_iter(files.iter().map(|(name, bytes)| (*name, digest(bytes)))),
     });
     format!("{report:#}\n")
+}
+
+/// Those of the instance that the time is of.
+fn roundings(optimized: &Optimized) -> Vec<Rounding> {
+    let (graph, found) = (&*optimized.graph().inner, &optimized.found);
+    let parts = crate::parts::of(graph).ok().flatten();
+    let plain = parts.as_ref().map_or(graph, |parts| &parts.opened[parts.boxes[found.searched.shown].part].graph);
+    moved(plain, found.numerics, &found.outcome.recipe)
 }
 
 fn with(mut object: Value, key: &str, value: Value) -> Value {
@@ -187,7 +197,7 @@ pub(crate) fn summary(optimized: &Optimized, f: &mut fmt::Formatter) -> fmt::Res
     }
     if let Some(first) = search.faults.first() {
         let faults = counted(search.faults.len(), "candidate", "candidates");
-        write!(f, "\nbug:    {faults} failed on the GPU, the first so: {}", printable(first))?;
+        write!(f, "\nbug:    {faults} failed, the first so: {}", printable(first))?;
     }
     Ok(())
 }

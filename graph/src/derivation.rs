@@ -53,6 +53,16 @@ pub struct Context<'a> {
     definitions: FxHashMap<TensorId, &'a Definition>,
 }
 
+impl Derivation {
+    /// Those of `rules` that a step names.
+    pub fn uses<'a>(&self, rules: &'a [Rule]) -> impl Iterator<Item = &'a Rule> {
+        let steps = || self.chains.iter().flat_map(|chain| &chain.steps);
+        rules.iter().filter(move |rule| {
+            steps().any(|step| matches!(&step.by, Reason::Rule(name) | Reason::Reversed(name) if *name == rule.name))
+        })
+    }
+}
+
 impl<'a> Context<'a> {
     pub fn new(program: &'a Program) -> Self {
         let mut terms = program.terms.clone();

@@ -26,6 +26,7 @@ pub mod print;
 pub mod program;
 mod prune;
 pub mod recipe;
+pub mod roundings;
 pub mod rule;
 pub mod sample;
 pub mod scalar;

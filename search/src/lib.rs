@@ -13,6 +13,7 @@ mod outline;
 mod planner;
 pub mod recording;
 mod replay;
+mod proof;
 mod search;
 mod settings;
 mod space;
@@ -20,8 +21,9 @@ mod sweep;
 mod tune;
 
 pub use method::{Builtin, Custom, Method, Strategy, View};
-pub use outcome::{Attempt, KernelSummary, Outcome, Proof, Statistics, StopReason};
+pub use outcome::{Attempt, KernelSummary, Outcome, Statistics, StopReason};
 pub use replay::{Measured, NoTimer, Replay};
 pub use search::{Search, optimize};
 pub use settings::{Event, Settings, Timer, Trial};
 pub use sweep::sweep;
+pub use superopt_verify::Proof;

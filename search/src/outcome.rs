@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use superopt_graph::launch::Plan;
 use superopt_graph::recipe::Recipe;
+use superopt_verify::Proof;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Outcome {
@@ -73,11 +74,4 @@ pub struct Attempt {
     pub candidate: String,
     pub predicted_us: f64,
     pub us: f64,
-}
-
-/// The status is "proved" only if nothing is left unproved.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Proof {
-    pub proved: Vec<String>,
-    pub not_proved: Vec<String>,
 }

@@ -28,14 +28,15 @@ pub struct Search<'a> {
     statistics: Statistics,
 }
 
-/// The fastest plan found. Without a timer, the cost model chooses.
+/// The fastest plan found, with its proof. Without a timer, the cost model chooses.
 pub fn optimize(graph: &Graph, settings: &Settings, timer: Option<&mut dyn Timer>) -> Result<Outcome, Error> {
     let start = Instant::now();
     let mut settings = settings.clone();
     settings.target.is_checked = timer.is_some();
-    let mut outcome = Search::new(graph, &settings, timer.is_none()).finish(timer);
+    let mut search = Search::new(graph, &settings, timer.is_none());
+    let mut outcome = search.finish(timer);
     outcome.search.seconds = start.elapsed().as_secs_f64();
-    Ok(outcome)
+    Ok(crate::proof::proved(outcome, &search.input, &settings))
 }
 
 impl<'a> Search<'a> {

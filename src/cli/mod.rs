@@ -1,5 +1,6 @@
 //! The `superopt` command. It is public only for the binary and the Python package to call.
 
+mod check;
 mod dims;
 mod doctor;
 mod equiv;
@@ -49,6 +50,8 @@ struct Arguments {
 enum Command {
     /// Runs a graph on tensors in safetensors files
     Run(run::Arguments),
+    /// Proves afresh, from its certificate, that an output folder's kernels compute its graph
+    Check(check::Arguments),
     /// Proves two graphs equal over the reals, or gives inputs on which they differ
     Equiv(equiv::Arguments),
     /// Lists the rewrite rules and proves each
@@ -72,6 +75,7 @@ pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
     };
     let status = match arguments.command {
         Some(Command::Run(arguments)) => run::main(&arguments),
+        Some(Command::Check(arguments)) => check::main(&arguments),
         Some(Command::Equiv(arguments)) => equiv::main(&arguments),
         Some(Command::Rules(arguments)) => rules::main(&arguments),
         Some(Command::Doctor) => doctor::main(),

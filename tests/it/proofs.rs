@@ -1,7 +1,9 @@
 //! `superopt rules`, `equiv` and `check`, as a user meets them.
 
 use crate::command::Home;
+use serde_json::{Value, json};
 use std::fs;
+use superopt_verify::{Answer, Obligation};
 
 #[test]
 fn rules_lists_every_rule_and_lemma_as_proved() {

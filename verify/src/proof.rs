@@ -8,6 +8,7 @@ use crate::opinion::second_opinion;
 use crate::recipe::{check_cuts, check_form, check_schedule, pass_obligations};
 use crate::{prove_rule, replay, rule_obligations};
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use superopt_graph::Numerics;
 use superopt_graph::launch::Plan;
@@ -27,11 +28,18 @@ pub struct Subject<'a> {
 }
 
 /// The layers of which nothing was found wrong. Each entry starts with its layer's name.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Proof {
     pub proved: Vec<String>,
+    /// What a test confirmed, beside the proof.
+    pub passed: Vec<String>,
     pub not_proved: Vec<String>,
+    /// The rules that it relies on, as lines of a rule file.
+    pub rules: Vec<String>,
+    /// For the caller to fill in.
+    pub seconds: f64,
     /// Everything that Z3 was asked.
+    #[serde(skip)]
     pub obligations: Vec<Obligation>,
 }
 
@@ -48,7 +56,7 @@ impl Proof {
         proof.add_cuts(subject.recipe)?;
         proof.add_schedules(subject)?;
         let opinion = second_opinion(subject.input, subject.recipe, &rules);
-        let list = if opinion.is_ok() { &mut proof.proved } else { &mut proof.not_proved };
+        let list = if opinion.is_ok() { &mut proof.passed } else { &mut proof.not_proved };
         list.push(format!("{}: {}", Layer::SecondOpinion, opinion.unwrap_or_else(|doubt| doubt)));
         Ok(proof)
     }
@@ -64,6 +72,18 @@ impl Proof {
             Verdict::Refuted(finding) => return Err(Layer::DataFlow.error(finding)),
         }
         Ok(self)
+    }
+
+    /// Adds the proof of another part of one program.
+    pub fn absorb(&mut self, other: Proof) {
+        let lists = [&mut self.proved, &mut self.passed, &mut self.not_proved, &mut self.rules];
+        for (own, more) in lists.into_iter().zip([other.proved, other.passed, other.not_proved, other.rules]) {
+            own.extend(Vec::from_iter(more.into_iter().filter(|entry| !own.contains(entry))));
+        }
+        let layer = |entry: &String| entry.split(':').next().map(str::to_owned);
+        self.proved.retain(|claim| self.not_proved.iter().all(|gap| layer(gap) != layer(claim)));
+        self.seconds += other.seconds;
+        self.obligations.extend(other.obligations);
     }
 
     /// Lists a layer as proved, unless a part of it is not.
@@ -86,6 +106,7 @@ impl Proof {
                 Answer::Unknown => self.not_proved.push(format!("{}: Z3 did not decide {name:?}", Layer::Rules)),
                 Answer::Proved => {}
             }
+            self.rules.push(rule.text.clone());
             self.obligations.extend(rule_obligations(rule));
         }
         let names: Vec<&str> = used.iter().map(|rule| rule.name.as_str()).collect();

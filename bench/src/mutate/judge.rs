@@ -1,6 +1,6 @@
 //! Which layers catch a faulty plan, and whether a fault that none catches matters.
 
-use crate::instances::{describe, instances, small_target};
+use crate::instances::{describe, instances, small_target, survive};
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 use superopt_codegen::{emulator, generate::generate};
@@ -13,7 +13,7 @@ use superopt_graph::scalar::Scalar;
 use superopt_graph::target::Arch;
 use superopt_graph::testing::Case;
 use superopt_search::Settings;
-use superopt_verify::{Claim, Verdict, data_flow};
+use superopt_verify::{Claim, Proof, Verdict, data_flow, second_opinion};
 
 /// Factors and shifts for the float inputs that are not constant. The first leaves them as they are.
 const DISTORTIONS: [(f64, f64); 4] = [(1.0, 0.0), (64.0, 0.0), (1.0, 100.0), (1.0, -100.0)];
@@ -22,7 +22,8 @@ const SEEDS: u64 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Layer {
-    Rules,
+    /// Of a rule, or of a recipe before it is lowered.
+    Proof(superopt_verify::Layer),
     /// The lowering refuses the instance, or the plan is not valid.
     Validity,
     DataFlow(Claim),
@@ -74,6 +75,11 @@ impl Subject {
 
     /// A layer that rejected the plan as it is would seem to catch every fault.
     pub fn check_unchanged(&self) -> Result<(), String> {
+        let mut judgement = Judgement::default();
+        self.judge_recipe(&self.recipe, &mut judgement);
+        if let Some(remark) = judgement.remarks.first() {
+            return Err(format!("{} fails with no fault planted: {remark}", self.name()));
+        }
         match data_flow(&self.plan) {
             Verdict::Proved if self.case(0, 0).is_some() => Ok(()),
             Verdict::Proved => Err(format!("{} is wrong with no fault planted", self.name())),
@@ -97,6 +103,18 @@ impl Subject {
 
     fn objection_with_seed(&self, plan: &Plan, seed: u64) -> Option<(Layer, String)> {
         (0..DISTORTIONS.len()).find_map(|distortion| objection(plan, self.case(seed, distortion)?))
+    }
+
+    /// The proof stops at its first layer that fails, so the second opinion is asked apart from it.
+    pub fn judge_recipe(&self, recipe: &Recipe, judgement: &mut Judgement) {
+        let Settings { numerics, rules, target, .. } = &self.settings;
+        let input = &superopt_graph::normalise(&superopt_graph::lower(&self.graph, *numerics));
+        if let Err(error) = Proof::of_recipe(superopt_verify::Subject { input, numerics: *numerics, rules, recipe, target }) {
+            judgement.caught(Layer::Proof(error.layer), error);
+        }
+        if let Ok(Err(doubt)) = survive(|| second_opinion(input, recipe, &[])) {
+            judgement.caught(Layer::Proof(superopt_verify::Layer::SecondOpinion), doubt);
+        }
     }
 
     pub fn judge(&self, plan: &Plan, judgement: &mut Judgement) {

@@ -1,5 +1,6 @@
-//! The mutation suite: plants faults in rules, families and thread programs, and counts which layers catch them.
+//! The mutation suite: plants faults in rules, derivations, families and thread programs, and counts which layers catch them.
 
+mod derivations;
 mod families;
 mod judge;
 mod rules;
@@ -17,10 +18,14 @@ use superopt_graph::launch::Plan;
 use superopt_graph::recipe::Recipe;
 use superopt_graph::rule::Rule;
 use superopt_graph::thread_walk::statements;
-use superopt_verify::{Answer, Claim, prove_rule};
+use superopt_verify::{Answer, Claim, Layer as ProofLayer, prove_rule};
 
-const COLUMNS: [(&str, Layer); 8] = [
-    ("rules", Layer::Rules),
+const COLUMNS: [(&str, Layer); 12] = [
+    ("rules", Layer::Proof(ProofLayer::Rules)),
+    ("replay", Layer::Proof(ProofLayer::Derivation)),
+    ("cuts", Layer::Proof(ProofLayer::Cuts)),
+    ("schedule", Layer::Proof(ProofLayer::Schedule)),
+    ("field", Layer::Proof(ProofLayer::SecondOpinion)),
     ("validity", Layer::Validity),
     ("bounds", Layer::DataFlow(Claim::Bounds)),
     ("writers", Layer::DataFlow(Claim::Writers)),
@@ -66,15 +71,14 @@ impl Mutant<'_> {
                 judgement.remarks.push(format!("{}: {:?} if {:?}", rule.name, rule.to, rule.conditions));
                 match prove_rule(rule) {
                     Answer::Proved => {}
-                    refusal => judgement.caught(Layer::Rules, format!("{refusal:?}")),
+                    refusal => judgement.caught(Layer::Proof(ProofLayer::Rules), format!("{refusal:?}")),
                 }
             }
             Self::Family(subject, recipe) => {
                 subject.check_unchanged()?;
                 judgement.remarks.push(subject.name());
-                match survive(|| generate(recipe, &subject.settings.target).map_err(|error| error.to_string()))
-                    .flatten()
-                {
+                subject.judge_recipe(recipe, &mut judgement);
+                match survive(|| generate(recipe, &subject.settings.target).map_err(|error| error.to_string())).flatten() {
                     Ok(plan) => subject.judge(&plan, &mut judgement),
                     Err(refusal) => judgement.caught(Layer::Validity, refusal),
                 }
@@ -89,6 +93,11 @@ impl Mutant<'_> {
         }
         Ok(judgement)
     }
+}
+
+fn in_derivation<'s>(subject: &'s Subject, change: derivations::Change, rng: &mut Rng) -> Option<Mutant<'s>> {
+    let mut recipe = subject.recipe.clone();
+    change(&mut recipe, rng).map(|()| Mutant::Family(subject, recipe))
 }
 
 fn in_family<'s>(subject: &'s Subject, change: families::Change, rng: &mut Rng) -> Option<Mutant<'s>> {
@@ -136,6 +145,9 @@ fn rows(options: &Options) -> Result<Vec<Row>, Box<dyn std::error::Error>> {
         let mut all: Vec<Rule> = superopt_rewrite::builtin_rules().iter().flat_map(change).collect();
         rng.shuffle(&mut all);
         planted.push(("rule", kind, all.into_iter().take(options.each).map(Mutant::Rule).collect()));
+    }
+    for (kind, change) in derivations::KINDS {
+        planted.push(("derivation", kind, plant(&subjects, options.each, rng, |subject, rng| in_derivation(subject, change, rng))));
     }
     for (kind, change) in families::KINDS {
         planted.push((

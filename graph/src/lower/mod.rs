@@ -15,6 +15,8 @@ mod product;
 mod reduce;
 mod rounding;
 
+pub(crate) use rounding::unrounded;
+
 use crate::dtype::{DType, Kind};
 use crate::graph::{Graph, Node, Numerics, Operand};
 use crate::op::Op;

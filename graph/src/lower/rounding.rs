@@ -1,7 +1,7 @@
 //! Decides which results are rounded to their declared types.
 
 use crate::dtype::{DType, Kind};
-use crate::graph::{Graph, Node, Numerics, Value};
+use crate::graph::{Graph, Node, Numerics, Value, ValueId};
 use crate::op::{Binary, Op, Reduction, Unary};
 
 /// What the readers of a value need of it, from least to most.
@@ -76,4 +76,19 @@ pub(super) fn needs_cast(graph: &Graph, node: &Node, demand: Demand) -> bool {
         (dtype, _) if dtype.kind() == Kind::Real => demand == Demand::Rounded,
         (_, op) => !matches!(op, Op::Where | Op::Binary(Mod | Maximum | Minimum | And | Or | Shr)),
     }
+}
+
+/// The 16-bit results that op-by-op evaluation rounds, and the lowered program leaves to its plan.
+pub(crate) fn unrounded(graph: &Graph, numerics: Numerics) -> Vec<ValueId> {
+    let demands = demands(graph, numerics);
+    let is_unrounded = |node: &&Node| {
+        let (dtype, demand) = (graph.value(node.value).dtype, demands[node.value.0 as usize]);
+        let operand = || graph.dtype(node.operands[0]);
+        dtype.is_half()
+            && match node.op {
+                Op::Cast(_) => demand == Demand::Factor && operand().kind() == Kind::Real && operand() != dtype,
+                _ => !keeps_values(&node.op) && !needs_cast(graph, node, demand),
+            }
+    };
+    graph.nodes().iter().filter(is_unrounded).map(|node| node.value).collect()
 }

@@ -15,7 +15,7 @@ struct Bounds<'k, 's> {
     changes: Vec<u32>,
 }
 
-pub(super) fn check<'k>(kernel: &'k Kernel, sizes: &[u64]) -> Checked<'k> {
+pub(super) fn check<'k>(kernel: &'k Kernel, sizes: &[u64], asked: &mut Vec<crate::Obligation>) -> Checked<'k> {
     for map in &kernel.maps {
         let last = map
             .extents
@@ -38,7 +38,7 @@ pub(super) fn check<'k>(kernel: &'k Kernel, sizes: &[u64]) -> Checked<'k> {
     }
     let mut bounds = Bounds { known: Symbolic::new(kernel), sizes, changes };
     let visited = bounds.body(&kernel.body);
-    discharge(&bounds.known.obligations, &bounds.known.symbols, bounds.known.block_and_thread).and(visited)
+    discharge(&bounds.known.obligations, &bounds.known.symbols, bounds.known.block_and_thread, asked).and(visited)
 }
 
 impl<'k> Bounds<'k, '_> {

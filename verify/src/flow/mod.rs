@@ -26,6 +26,7 @@ mod writers;
 
 pub use verdict::{Claim, Finding, Verdict};
 
+use crate::obligation::Obligation;
 use rustc_hash::FxHashSet;
 use superopt_graph::launch::Plan;
 use superopt_graph::thread::Kernel;
@@ -33,6 +34,16 @@ use verdict::Failure;
 
 /// Proves the plan's data flow, or says what is wrong or what could not be decided. The answer is repeatable.
 pub fn data_flow(plan: &Plan) -> Verdict {
+    prove(plan, &mut Vec::new())
+}
+
+/// Also gives what Z3 proved on the way.
+pub(crate) fn data_flow_recorded(plan: &Plan) -> (Verdict, Vec<Obligation>) {
+    let mut asked = Vec::new();
+    (prove(plan, &mut asked), asked)
+}
+
+fn prove(plan: &Plan, asked: &mut Vec<Obligation>) -> Verdict {
     let sizes = match buffers::check(plan) {
         Ok(sizes) => sizes,
         Err(verdict) => return verdict,
@@ -43,7 +54,7 @@ pub fn data_flow(plan: &Plan) -> Verdict {
         if !seen.insert((&launch.kernel, sizes)) {
             continue;
         }
-        for (claim, failure) in failures(&launch.kernel, sizes) {
+        for (claim, failure) in failures(&launch.kernel, sizes, asked) {
             match failure.verdict(claim, number, &launch.kernel) {
                 refuted @ Verdict::Refuted(_) => return refuted,
                 unknown if verdict == Verdict::Proved => verdict = unknown,
@@ -55,10 +66,10 @@ pub fn data_flow(plan: &Plan) -> Verdict {
 }
 
 /// The claims that a valid kernel is not proved to meet, given the bytes of each of its buffers.
-fn failures<'k>(kernel: &'k Kernel, sizes: &[u64]) -> Vec<(Claim, Failure<'k>)> {
+fn failures<'k>(kernel: &'k Kernel, sizes: &[u64], asked: &mut Vec<Obligation>) -> Vec<(Claim, Failure<'k>)> {
     let failure = |claim, outcome: verdict::Checked<'k>| outcome.err().map(|failure| (claim, *failure));
     let of_global_memory = || {
-        [failure(Claim::Bounds, bounds::check(kernel, sizes)), failure(Claim::Writers, writers::check(kernel, sizes))]
+        [failure(Claim::Bounds, bounds::check(kernel, sizes, asked)), failure(Claim::Writers, writers::check(kernel, sizes))]
     };
     let of_the_chip = || match order::check(kernel) {
         Ok(flows) => failure(Claim::Tags, tags::check(kernel, &flows)),

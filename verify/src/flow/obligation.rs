@@ -147,7 +147,7 @@ impl Query<'_> {
 }
 
 impl<'k> Obligation<'k> {
-    fn decide(&self, symbols: &[Symbol], always_named: [Axis; 2]) -> Checked<'k> {
+    fn decide(&self, symbols: &[Symbol], always_named: [Axis; 2], asked: &mut Vec<crate::Obligation>) -> Checked<'k> {
         let solver = limited("smt", MOST_Z3_STEPS);
         let mut query = Query { symbols, solver, variables: BTreeMap::new(), depends_on_data: false };
         let broken = query.condition(&Condition::All([self.facts.clone(), vec![self.goal.clone().not()]].concat()));
@@ -155,6 +155,8 @@ impl<'k> Obligation<'k> {
         always_named.into_iter().for_each(|axis| _ = query.axis(axis));
         query.solver.assert(broken);
         let complaint = &self.complaint;
+        let name = format!("data flow: never {noun} that {complaint}");
+        asked.push(crate::Obligation { name, script: query.solver.to_string() });
         let model = match query.solver.check() {
             SatResult::Unsat => return Ok(()),
             SatResult::Sat if query.depends_on_data => {
@@ -183,6 +185,7 @@ pub(super) fn discharge<'k>(
     obligations: &[Obligation<'k>],
     symbols: &[Symbol],
     always_named: [Axis; 2],
+    asked: &mut Vec<crate::Obligation>,
 ) -> Checked<'k> {
     if obligations.is_empty() {
         return Ok(());
@@ -190,7 +193,7 @@ pub(super) fn discharge<'k>(
     isolated(|| {
         let mut outcome = Ok(());
         for obligation in obligations {
-            match obligation.decide(symbols, always_named) {
+            match obligation.decide(symbols, always_named, asked) {
                 Err(failure) if failure.is_refuted => return Err(failure),
                 other => outcome = outcome.and(other),
             }

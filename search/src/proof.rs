@@ -1,0 +1,27 @@
+//! Proves the winner. One that fails its proof is a bug of the generator, and gives way to the plain lowering.
+
+use crate::outline::plain_summaries;
+use crate::{Event, Outcome, Settings};
+use std::time::Instant;
+use superopt_codegen::naive::naive;
+use superopt_graph::program::Program;
+use superopt_graph::recipe::Recipe;
+use superopt_verify::{Proof, Subject};
+
+pub fn proved(mut outcome: Outcome, input: &Program, settings: &Settings) -> Outcome {
+    (settings.observer)(&Event::Phase("proving".to_owned()));
+    let (start, Settings { numerics, rules, target, .. }) = (Instant::now(), settings);
+    let subject = Subject { input, numerics: *numerics, rules, recipe: &outcome.recipe, target };
+    match Proof::of_recipe(subject).and_then(|proof| proof.with_data_flow(&outcome.plan)) {
+        Ok(proof) => outcome.proof = Proof { seconds: start.elapsed().as_secs_f64(), obligations: Vec::new(), ..proof },
+        Err(error) if outcome.recipe.cuts.is_none() => outcome.proof.not_proved.push(error.to_string()),
+        Err(error) => {
+            outcome.search.faults.insert(0, format!("the winner failed its proof; {error}"));
+            let plan = naive(input, target.arch, false);
+            let recipe = Recipe { program: input.clone(), derivation: Default::default(), cuts: None, instances: Vec::new() };
+            let plain = Outcome { kernels: plain_summaries(&plan), plan, recipe, time_us: None, ..outcome };
+            return proved(plain, input, settings);
+        }
+    }
+    outcome
+}
