@@ -63,3 +63,109 @@ fn equiv_answers_with_its_status_and_saves_inputs_that_show_the_difference() {
     });
     assert!(superopt_graph::compare::errors(&a, &b).whole > 0.05);
 }
+
+#[test]
+fn equiv_proves_run_time_sizes_only_if_it_can_try_them_all() {
+    let home = Home::new();
+    let write = |file: &str, most: u64, node: &str| {
+        let head = format!(r#""dims": [{{"name": "n", "min": 1, "max": {most}}}], "inputs": [{{"name": "x", "shape": ["n"], "dtype": "f32"}}]"#);
+        let nodes = format!(r#"[{{"name": "s", "op": "sum", "inputs": ["x"]}}, {{"name": "y", {node}}}]"#);
+        fs::write(home.path(file), format!(r#"{{{head}, "nodes": {nodes}, "outputs": ["y"]}}"#)).unwrap();
+    };
+    write("mean.json", 8, r#""op": "mean", "inputs": ["x"]"#);
+    write("eighth.json", 8, r#""op": "div", "inputs": ["s", 8]"#);
+    write("long.json", 5000, r#""op": "mean", "inputs": ["x"]"#);
+    home.succeeds("equiv mean.json mean.json");
+    home.succeeds("equiv mean.json eighth.json --dim n=8");
+    let refuted = home.run("equiv mean.json eighth.json");
+    assert!(refuted.status == 1 && refuted.out.contains("n=1"), "{refuted:?}");
+    assert_eq!(home.run("equiv long.json long.json").status, 3);
+    home.fails("equiv mean.json long.json", 2, "different run-time sizes");
+}
+
+const NORM_PRODUCT: &str = r#"{
+    "inputs": [{"name": "x", "shape": [8, 256], "dtype": "bf16"}, {"name": "g", "shape": [256], "dtype": "bf16"},
+               {"name": "w", "shape": [512, 256], "dtype": "bf16"}],
+    "nodes": [{"name": "n", "op": "rms_norm", "inputs": ["x", "g"], "eps": 1e-6}, {"name": "y", "op": "linear", "inputs": ["n", "w"]}],
+    "outputs": ["y"]
+}"#;
+
+#[test]
+fn a_folder_is_proved_afresh_and_its_obligations_are_written() {
+    let home = Home::new();
+    fs::write(home.path("n.json"), NORM_PRODUCT).unwrap();
+    let report: Value = serde_json::from_str(&home.succeeds("n.json -o out --json")).unwrap();
+    assert_eq!(report["proof"]["status"], "proved", "{report}");
+    assert_eq!((&report["roundings"][0]["tensor"], &report["roundings"][0]["dtype"]), (&"n".into(), &"bf16".into()));
+    let checked = home.succeeds("check out --smtlib smt");
+    assert!(["derivation", "cuts", "schedule", "data flow"].iter().all(|layer| checked.contains(layer)), "{checked}");
+
+    let files: Vec<_> = home.path("smt").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+    assert!(files.len() > 10 && checked.contains(&format!("wrote {} obligations", files.len())));
+    for file in files {
+        let script = fs::read_to_string(&file).unwrap().replace("(check-sat)", "");
+        assert_eq!(Obligation { name: String::new(), script }.prove(), Answer::Proved, "{file:?}");
+    }
+}
+
+#[test]
+fn check_names_what_was_changed() {
+    let home = Home::new();
+    fs::write(home.path("n.json"), NORM_PRODUCT.replace("512", "4096").replace("256", "4096")).unwrap();
+    home.succeeds("n.json -o out");
+    let with_text = |file: &str, change: &dyn Fn(String) -> String, status, cause: &str| {
+        let path = home.path(&format!("out/{file}"));
+        let old = fs::read_to_string(&path).unwrap();
+        fs::write(&path, change(old.clone())).unwrap();
+        home.fails("check out", status, cause);
+        fs::write(&path, old).unwrap();
+    };
+    let with_value = |pointer: &str, value: Value, cause: &str| {
+        let change = |text: String| {
+            let mut certificate: Value = serde_json::from_str(&text).unwrap();
+            *certificate.pointer_mut(pointer).unwrap() = value.clone();
+            certificate.to_string()
+        };
+        with_text("certificate.json", &change, 1, cause);
+    };
+    let (step, mapping) = ("/recipes/0/derivation/chains/0/steps/0", "/recipes/0/instances/0/mapping");
+    with_value(&format!("{step}/path"), json!([0, 1, 1, 1]), "derivation: step 1");
+    with_value(&format!("{step}/by"), json!({"rule": "made-up"}), "derivation: step 1 (made-up)");
+    with_value("/recipes/0/derivation/chains", json!([]), "derivation: the steps for");
+    with_text("certificate.json", &|text| text.replace("free(c, i), ", ""), 1, "is false: with");
+    with_value("/numerics", json!("strict"), "rules: ");
+    with_value("/graph/nodes/0/eps", json!(1e-5), "derivation: the steps for");
+    with_value("/graph/inputs/0/shape/0", json!(9), "derivation: the variant has other inputs");
+    with_value("/recipes/0/cuts", json!([]), "cuts: ");
+    with_value(&format!("{mapping}/threads"), json!(48), "schedule: instance 0: 48 threads");
+    with_value(&format!("{mapping}/resident"), json!(31), "kernel.cu is not what the certificate generates");
+    with_value("/kernel_sha256", json!("00"), "kernel.cu does not have the certificate's hash");
+    with_text("kernel.cu", &|text| text.replacen(" + ", " - ", 1), 1, "kernel.cu is not what the certificate generates");
+    with_text("kernel.h", &|text| text + " ", 1, "kernel.h is not what");
+    with_text("input.graph.json", &|text| text.replace("1e-6", "1e-5"), 1, "input.graph.json is not");
+    with_text("certificate.json", &|text| text[..text.len() / 2].into(), 2, "not a certificate");
+    with_text("certificate.json", &|text| text.replacen("\"version\": 1", "\"version\": 2", 1), 2, "of version 2");
+    home.fails("check nowhere", 2, "cannot read nowhere/certificate.json");
+    home.succeeds("check out");
+}
+
+#[test]
+fn strict_numerics_keep_the_roundings_that_the_report_lists() {
+    let home = Home::new();
+    let text = r#"{
+        "inputs": [{"name": "x", "shape": [3, 70], "dtype": "bf16"}],
+        "nodes": [{"name": "up", "op": "add", "inputs": ["x", 64]}, {"name": "y", "op": "sub", "inputs": ["up", 64]}],
+        "outputs": ["y"]
+    }"#;
+    fs::write(home.path("r.json"), text).unwrap();
+    let graph: superopt::Graph = text.parse().unwrap();
+    let inputs = graph.sample(0).unwrap();
+    let removed = json!([{"tensor": "up", "dtype": "bf16", "change": "removed"}]);
+    for (numerics, roundings) in [("stable", removed), ("strict", json!([]))] {
+        let report: Value = serde_json::from_str(&home.succeeds(&format!("r.json -o out --json --numerics {numerics}"))).unwrap();
+        assert_eq!(report["roundings"], roundings);
+        home.succeeds("check out");
+        let outputs = superopt::Optimized::read(home.path("out")).unwrap().emulate(&inputs).unwrap();
+        assert_eq!(outputs == graph.evaluate(&inputs).unwrap(), numerics == "strict");
+    }
+}

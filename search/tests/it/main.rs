@@ -1,1 +1,2 @@
 mod instances;
+mod proofs;
