@@ -4,8 +4,8 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::optimized::{Found, GRAPH_FILE, Optimized, PLAN_FILE};
 use crate::sealed::{digest, unseal};
 use serde::Deserialize;
-use serde_json::value::RawValue;
 use serde_json::json;
+use serde_json::value::RawValue;
 use std::path::Path;
 use superopt_codegen::{cuda, generate::generate, wrap::Parts};
 use superopt_graph::launch::Plan;
@@ -69,7 +69,11 @@ pub(crate) fn check(folder: &Path) -> Result<Proof> {
     let parts = crate::parts::of(&graph).map_err(|cause| broken(format!("graph: {cause}")))?;
     let plain = parts.as_ref().map_or(vec![&graph], |parts| parts.opened.iter().map(|part| &part.graph).collect());
     if plain.len() != certificate.recipes.len() {
-        return Err(broken(format!("graph: it needs {} recipe(s), and has {}", plain.len(), certificate.recipes.len())));
+        return Err(broken(format!(
+            "graph: it needs {} recipe(s), and has {}",
+            plain.len(),
+            certificate.recipes.len()
+        )));
     }
     let proved = plain.iter().zip(&certificate.recipes).map(|(graph, recipe)| certificate.prove(graph, recipe, &rules));
     let (proofs, plans): (Vec<Proof>, Vec<Plan>) = proved.collect::<Result<_>>()?;
@@ -100,7 +104,8 @@ impl Certificate {
         match header.map_err(|cause| Error::new(ErrorKind::Invalid, format!("not a certificate: {cause}"))) {
             Ok(Header { version: VERSION }) => serde_json::from_slice(&bytes).map_err(broken),
             Ok(Header { version }) => {
-                let cause = format!("the certificate is of version {version}, and this superopt reads version {VERSION}");
+                let cause =
+                    format!("the certificate is of version {version}, and this superopt reads version {VERSION}");
                 Err(Error::new(ErrorKind::Unsupported, cause))
             }
             Err(error) => Err(error),
@@ -111,7 +116,8 @@ impl Certificate {
     /// All layers but the data flow, and the plan that the recipe generates.
     fn prove(&self, graph: &Graph, recipe: &Recipe, rules: &[Rule]) -> Result<(Proof, Plan)> {
         let (input, target) = (&normalise(&lower(graph, self.numerics)), &self.target);
-        let proof = Proof::of_recipe(Subject { input, numerics: self.numerics, rules, recipe, target }).map_err(broken)?;
+        let proof =
+            Proof::of_recipe(Subject { input, numerics: self.numerics, rules, recipe, target }).map_err(broken)?;
         Ok((proof, generate(recipe, target).map_err(|cause| broken(format!("schedule: {cause}")))?))
     }
 
@@ -129,7 +135,9 @@ impl Certificate {
             if found != generated.as_bytes() {
                 let same = generated.bytes().zip(found).take_while(|(a, b)| a == b);
                 let line = 1 + same.filter(|(byte, _)| *byte == b'\n').count();
-                return Err(broken(format!("files: from line {line}, {name} is not what the certificate generates; {hint}")));
+                return Err(broken(format!(
+                    "files: from line {line}, {name} is not what the certificate generates; {hint}"
+                )));
             }
         }
         if !is_as_certified {

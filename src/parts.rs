@@ -47,7 +47,15 @@ pub(crate) fn search(
     let searched = Searched { outcomes: all.into_iter().map(|found| found.outcome).collect(), of_instances, shown };
     let mut outcome = join(graph, &parts, &searched)?;
     outcome.time_us.take_if(|_| gpu.is_err());
-    Ok(Found { outcome, numerics: settings.numerics, target: settings.target.clone(), gpu, accuracy, compiled: None, searched })
+    Ok(Found {
+        outcome,
+        numerics: settings.numerics,
+        target: settings.target.clone(),
+        gpu,
+        accuracy,
+        compiled: None,
+        searched,
+    })
 }
 
 fn join(graph: &Graph, parts: &Parts, Searched { outcomes, of_instances, shown }: &Searched) -> Result<Outcome> {

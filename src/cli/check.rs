@@ -18,7 +18,9 @@ pub(super) struct Arguments {
 
 pub(super) fn main(arguments: &Arguments) -> Result<u8> {
     let proof = guarded(&arguments.folder)?;
-    for (word, claims) in [("proved    ", &proof.proved), ("passed    ", &proof.passed), ("not proved", &proof.not_proved)] {
+    for (word, claims) in
+        [("proved    ", &proof.proved), ("passed    ", &proof.passed), ("not proved", &proof.not_proved)]
+    {
         claims.iter().try_for_each(|claim| say(format_args!("{word}  {}", printable(claim))))?;
     }
     if let Some(folder) = &arguments.smtlib {
@@ -40,7 +42,8 @@ fn guarded(folder: &Path) -> Result<Proof> {
     std::panic::set_hook(hook);
     checked.unwrap_or_else(|panic| {
         let cause = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        let cause = format!("the certificate describes kernels that cannot be generated: {}", cause.unwrap_or_default());
+        let cause =
+            format!("the certificate describes kernels that cannot be generated: {}", cause.unwrap_or_default());
         Err(Error::new(ErrorKind::Refuted, cause))
     })
 }

@@ -31,7 +31,8 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
     let (a, b) = (arguments.dims.load(&arguments.a)?, arguments.dims.load(&arguments.b)?);
     check_comparable(&a, &b)?;
     let (all_sizes, is_every_size) = sizes(&a);
-    let mut doubt = (!is_every_size).then(|| "only the least and greatest run-time sizes were proved; --dim gives one".into());
+    let mut doubt =
+        (!is_every_size).then(|| "only the least and greatest run-time sizes were proved; --dim gives one".into());
     for sizes in all_sizes {
         let at: String = a.dims().iter().zip(&sizes).map(|(dim, size)| format!("at {}={size}, ", dim.name)).collect();
         match equivalence(&a.at(&sizes)?.inner, &b.at(&sizes)?.inner, arguments.seed).map_err(Error::from_graph)? {
@@ -52,7 +53,9 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
 fn check_comparable(a: &Graph, b: &Graph) -> Result<()> {
     let differs = |name: &&String| a.weight(name).zip(b.weight(name)).is_some_and(|(x, y)| x != y);
     let cause = match a.inner.input_values().map(|value| &value.name).find(differs) {
-        Some(name) => format!("the models give the weight {name:?} different values, and weights are compared as inputs"),
+        Some(name) => {
+            format!("the models give the weight {name:?} different values, and weights are compared as inputs")
+        }
         None if a.dims() != b.dims() => "the graphs have different run-time sizes; --dim gives each a value".into(),
         None => return Ok(()),
     };

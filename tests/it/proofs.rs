@@ -39,14 +39,19 @@ fn equiv_answers_with_its_status_and_saves_inputs_that_show_the_difference() {
     let home = Home::new();
     let write = |file: &str, shape: &str, nodes: &str| {
         let input = format!(r#"{{"name": "x", "shape": {shape}, "dtype": "bf16"}}"#);
-        fs::write(home.path(file), format!(r#"{{"inputs": [{input}], "nodes": [{nodes}], "outputs": ["y"]}}"#)).unwrap();
+        fs::write(home.path(file), format!(r#"{{"inputs": [{input}], "nodes": [{nodes}], "outputs": ["y"]}}"#))
+            .unwrap();
     };
     write("default.json", "[4, 64]", r#"{"name": "y", "op": "rms_norm", "inputs": ["x"]}"#);
     write("same.json", "[4, 64]", r#"{"name": "y", "op": "rms_norm", "inputs": ["x"], "eps": 1e-6}"#);
     write("other.json", "[4, 64]", r#"{"name": "y", "op": "rms_norm", "inputs": ["x"], "eps": 1e-5}"#);
     write("wider.json", "[4, 65]", r#"{"name": "y", "op": "rms_norm", "inputs": ["x"]}"#);
     write("once.json", "[4]", r#"{"name": "y", "op": "floor", "inputs": ["x"]}"#);
-    write("twice.json", "[4]", r#"{"name": "f", "op": "floor", "inputs": ["x"]}, {"name": "y", "op": "round", "inputs": ["f"]}"#);
+    write(
+        "twice.json",
+        "[4]",
+        r#"{"name": "f", "op": "floor", "inputs": ["x"]}, {"name": "y", "op": "round", "inputs": ["f"]}"#,
+    );
     assert!(home.succeeds("equiv default.json same.json").starts_with("proved"));
     let undecided = home.run("equiv once.json twice.json");
     assert!(undecided.status == 3 && undecided.out.starts_with("undecided"), "{undecided:?}");
@@ -68,7 +73,9 @@ fn equiv_answers_with_its_status_and_saves_inputs_that_show_the_difference() {
 fn equiv_proves_run_time_sizes_only_if_it_can_try_them_all() {
     let home = Home::new();
     let write = |file: &str, most: u64, node: &str| {
-        let head = format!(r#""dims": [{{"name": "n", "min": 1, "max": {most}}}], "inputs": [{{"name": "x", "shape": ["n"], "dtype": "f32"}}]"#);
+        let head = format!(
+            r#""dims": [{{"name": "n", "min": 1, "max": {most}}}], "inputs": [{{"name": "x", "shape": ["n"], "dtype": "f32"}}]"#
+        );
         let nodes = format!(r#"[{{"name": "s", "op": "sum", "inputs": ["x"]}}, {{"name": "y", {node}}}]"#);
         fs::write(home.path(file), format!(r#"{{{head}, "nodes": {nodes}, "outputs": ["y"]}}"#)).unwrap();
     };
@@ -140,7 +147,12 @@ fn check_names_what_was_changed() {
     with_value(&format!("{mapping}/threads"), json!(48), "schedule: instance 0: 48 threads");
     with_value(&format!("{mapping}/resident"), json!(31), "kernel.cu is not what the certificate generates");
     with_value("/kernel_sha256", json!("00"), "kernel.cu does not have the certificate's hash");
-    with_text("kernel.cu", &|text| text.replacen(" + ", " - ", 1), 1, "kernel.cu is not what the certificate generates");
+    with_text(
+        "kernel.cu",
+        &|text| text.replacen(" + ", " - ", 1),
+        1,
+        "kernel.cu is not what the certificate generates",
+    );
     with_text("kernel.h", &|text| text + " ", 1, "kernel.h is not what");
     with_text("input.graph.json", &|text| text.replace("1e-6", "1e-5"), 1, "input.graph.json is not");
     with_text("certificate.json", &|text| text[..text.len() / 2].into(), 2, "not a certificate");
@@ -162,7 +174,8 @@ fn strict_numerics_keep_the_roundings_that_the_report_lists() {
     let inputs = graph.sample(0).unwrap();
     let removed = json!([{"tensor": "up", "dtype": "bf16", "change": "removed"}]);
     for (numerics, roundings) in [("stable", removed), ("strict", json!([]))] {
-        let report: Value = serde_json::from_str(&home.succeeds(&format!("r.json -o out --json --numerics {numerics}"))).unwrap();
+        let report: Value =
+            serde_json::from_str(&home.succeeds(&format!("r.json -o out --json --numerics {numerics}"))).unwrap();
         assert_eq!(report["roundings"], roundings);
         home.succeeds("check out");
         let outputs = superopt::Optimized::read(home.path("out")).unwrap().emulate(&inputs).unwrap();

@@ -67,7 +67,9 @@ impl Proof {
         self.obligations.extend(obligations);
         let claims = "bounds, single writers, barriers and index tags";
         match verdict {
-            Verdict::Proved => self.record(Layer::DataFlow, format!("{claims} of {}", counted(plan.launches.len(), "kernel"))),
+            Verdict::Proved => {
+                self.record(Layer::DataFlow, format!("{claims} of {}", counted(plan.launches.len(), "kernel")))
+            }
             Verdict::Unknown(finding) => self.not_proved.push(format!("{}: {finding}", Layer::DataFlow)),
             Verdict::Refuted(finding) => return Err(Layer::DataFlow.error(finding)),
         }
@@ -100,7 +102,9 @@ impl Proof {
             let name = &rule.name;
             match answer {
                 _ if !rule.tier.is_allowed(subject.numerics) => {
-                    return Err(Layer::Rules.error(format!("{name:?} is {}, which these numerics forbid", rule.tier.name())));
+                    return Err(
+                        Layer::Rules.error(format!("{name:?} is {}, which these numerics forbid", rule.tier.name()))
+                    );
                 }
                 Answer::Refuted(values) => return Err(Layer::Rules.error(format!("{name:?} is false: {values}"))),
                 Answer::Unknown => self.not_proved.push(format!("{}: Z3 did not decide {name:?}", Layer::Rules)),

@@ -109,7 +109,9 @@ impl Subject {
     pub fn judge_recipe(&self, recipe: &Recipe, judgement: &mut Judgement) {
         let Settings { numerics, rules, target, .. } = &self.settings;
         let input = &superopt_graph::normalise(&superopt_graph::lower(&self.graph, *numerics));
-        if let Err(error) = Proof::of_recipe(superopt_verify::Subject { input, numerics: *numerics, rules, recipe, target }) {
+        if let Err(error) =
+            Proof::of_recipe(superopt_verify::Subject { input, numerics: *numerics, rules, recipe, target })
+        {
             judgement.caught(Layer::Proof(error.layer), error);
         }
         if let Ok(Err(doubt)) = survive(|| second_opinion(input, recipe, &[])) {

@@ -78,7 +78,9 @@ impl Mutant<'_> {
                 subject.check_unchanged()?;
                 judgement.remarks.push(subject.name());
                 subject.judge_recipe(recipe, &mut judgement);
-                match survive(|| generate(recipe, &subject.settings.target).map_err(|error| error.to_string())).flatten() {
+                match survive(|| generate(recipe, &subject.settings.target).map_err(|error| error.to_string()))
+                    .flatten()
+                {
                     Ok(plan) => subject.judge(&plan, &mut judgement),
                     Err(refusal) => judgement.caught(Layer::Validity, refusal),
                 }
@@ -147,7 +149,11 @@ fn rows(options: &Options) -> Result<Vec<Row>, Box<dyn std::error::Error>> {
         planted.push(("rule", kind, all.into_iter().take(options.each).map(Mutant::Rule).collect()));
     }
     for (kind, change) in derivations::KINDS {
-        planted.push(("derivation", kind, plant(&subjects, options.each, rng, |subject, rng| in_derivation(subject, change, rng))));
+        planted.push((
+            "derivation",
+            kind,
+            plant(&subjects, options.each, rng, |subject, rng| in_derivation(subject, change, rng)),
+        ));
     }
     for (kind, change) in families::KINDS {
         planted.push((

@@ -27,7 +27,7 @@ struct Searched {
 impl Searched {
     fn new(case: Case, numerics: Numerics, samples: u64) -> Self {
         let settings = Settings { numerics, ..Settings::new(Target::typical(Arch::Sm90a)) };
-        let search = Search::new(&case.graph, &settings, false);
+        let mut search = Search::new(&case.graph, &settings, false);
         let mut recipes: Vec<Recipe> = (0..samples).map(|seed| search.sample(&mut Rng::with_seed(seed))).collect();
         recipes.insert(0, search.finish(None).recipe);
         // The checker meets the graph as a file.
@@ -54,7 +54,8 @@ impl Searched {
 fn every_instance_is_proved() {
     let count = std::env::var("SUPEROPT_TEST_GRAPHS").map_or(100, |count| count.parse().unwrap());
     let cases: Vec<Case> = Case::all().into_iter().chain(tiled_cases()).chain((0..count).map(Case::random)).collect();
-    let gaps: Vec<String> = cases.into_par_iter().flat_map(|case| Searched::new(case, Numerics::Stable, 4).gaps()).collect();
+    let gaps: Vec<String> =
+        cases.into_par_iter().flat_map(|case| Searched::new(case, Numerics::Stable, 4).gaps()).collect();
     assert!(gaps.is_empty(), "{}", gaps.join("\n"));
 }
 
@@ -64,7 +65,8 @@ fn strict_kernels_are_proved_and_round_as_op_by_op_does() {
     let problems = |case| {
         let searched = Searched::new(case, Numerics::Strict, 0);
         let Case { graph, inputs, .. } = &searched.case;
-        let outputs = emulator::run(&generate(&searched.recipes[0], &searched.settings.target).unwrap(), inputs).unwrap();
+        let outputs =
+            emulator::run(&generate(&searched.recipes[0], &searched.settings.target).unwrap(), inputs).unwrap();
         let mut problems = searched.gaps();
         for (got, wanted) in outputs.iter().zip(interpret(graph, inputs, Precision::OpByOp).unwrap()) {
             // Sums in another order, and the weights inside an attention, are all that may round otherwise.
@@ -91,7 +93,9 @@ fn the_second_opinion_alone_sees_a_changed_fusion() {
         |term| if let Term::Test(index) = term { Some(Term::Test(index.clone() - 1000)) } else { None },
         |term| if let Term::Map(Func::Recip, args) = term { Some(Term::Map(Func::Neg, args.clone())) } else { None },
         |term| match term {
-            Term::Const(value) if value.to_f64().is_normal() => Some(Term::Const(Scalar::real(value.to_f64().next_up()))),
+            Term::Const(value) if value.to_f64().is_normal() => {
+                Some(Term::Const(Scalar::real(value.to_f64().next_up())))
+            }
             _ => None,
         },
     ];

@@ -134,7 +134,9 @@ impl Factor {
         match self {
             Self::Compare(_, _, pair, _) => pair,
             Self::Call(_, _, operands) => operands,
-            Self::Exp(form) | Self::Ramp(form) | Self::Group(form) | Self::Reduce(.., form) => std::slice::from_ref(form),
+            Self::Exp(form) | Self::Ramp(form) | Self::Group(form) | Self::Reduce(.., form) => {
+                std::slice::from_ref(form)
+            }
             _ => &[],
         }
     }
@@ -143,7 +145,16 @@ impl Factor {
 impl Forms {
     pub fn new(effort: Effort) -> Self {
         let (substituted, fractions, form_handles, factor_handles) = Default::default();
-        let mut forms = Forms { effort, substituted, fractions, work: 0, forms: vec![], form_handles, factors: vec![], factor_handles };
+        let mut forms = Forms {
+            effort,
+            substituted,
+            fractions,
+            work: 0,
+            forms: vec![],
+            form_handles,
+            factors: vec![],
+            factor_handles,
+        };
         let handles = [Number::zero(), Number::one()].map(|value| forms.constant(value));
         assert_eq!(handles, [ZERO, ONE]);
         forms
@@ -191,7 +202,9 @@ impl Forms {
     /// The factor, if the form is nothing else.
     pub fn as_factor(&self, form: Form) -> Option<FactorId> {
         match &self.terms(form)[..] {
-            [(monomial, weight)] if weight.is_one() && monomial.len() == 1 && monomial[0].1.is_one() => Some(monomial[0].0),
+            [(monomial, weight)] if weight.is_one() && monomial.len() == 1 && monomial[0].1.is_one() => {
+                Some(monomial[0].0)
+            }
             _ => None,
         }
     }
@@ -209,7 +222,9 @@ impl Forms {
         let mut collected: BTreeMap<Monomial, Number> = BTreeMap::new();
         for (monomial, weight) in terms {
             // Large numbers are as much work as many terms.
-            self.afford(1 + monomial.len() + (weight.numer().bits() + weight.denom().bits()).pow(2) as usize / (1 << 16));
+            self.afford(
+                1 + monomial.len() + (weight.numer().bits() + weight.denom().bits()).pow(2) as usize / (1 << 16),
+            );
             match collected.get_mut(&monomial) {
                 Some(known) => *known += weight,
                 None => _ = collected.insert(monomial, weight),

@@ -13,7 +13,8 @@ const TRUSTED_BITS: u32 = 50;
 /// The first convergent of a positive number's continued fraction that is close enough.
 fn fraction(exact: Number) -> Number {
     let tolerance = &exact / whole(1 << TRUSTED_BITS);
-    let (mut before, mut last, mut rest) = ([Number::zero(), Number::one()], [Number::one(), Number::zero()], exact.clone());
+    let (mut before, mut last, mut rest) =
+        ([Number::zero(), Number::one()], [Number::one(), Number::zero()], exact.clone());
     loop {
         let next = [0, 1].map(|part| rest.floor() * &last[part] + &before[part]);
         let value = &next[0] / &next[1];
@@ -75,7 +76,8 @@ impl Forms {
 
     /// `func` is `Lt` or `Eq`.
     pub fn compare(&mut self, func: Func, kind: Kind, mut pair: [Form; 2], truth: bool) -> Form {
-        let constant = |form| if kind == Kind::Real { self.as_constant(form) } else { self.as_integer(form).map(whole) };
+        let constant =
+            |form| if kind == Kind::Real { self.as_constant(form) } else { self.as_integer(form).map(whole) };
         if let (Some(a), Some(b)) = (constant(pair[0]), constant(pair[1])) {
             return truth_value(func.compare(a, b) == truth);
         }

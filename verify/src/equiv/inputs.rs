@@ -8,7 +8,8 @@ use superopt_graph::{Error, ErrorKind, Graph};
 pub fn matched(a: &Graph, b: &Graph) -> Result<Graph, Error> {
     let typed = |value: &Value| format!("{}{:?}", value.dtype, value.shape);
     if a.outputs().len() != b.outputs().len() {
-        let cause = format!("the first graph has {} output(s), and the second {}", a.outputs().len(), b.outputs().len());
+        let cause =
+            format!("the first graph has {} output(s), and the second {}", a.outputs().len(), b.outputs().len());
         return Err(Error::new(ErrorKind::Shape, cause));
     }
     for (number, (x, y)) in (1..).zip(a.output_values().zip(b.output_values())) {

@@ -66,7 +66,8 @@ impl Forms {
     pub fn distribute_all(&mut self, forms: &[Form], weight: &Number) -> Form {
         let (single, others): (Vec<Form>, Vec<Form>) = forms.iter().partition(|&&form| self.terms(form).len() == 1);
         let single: Vec<_> = single.into_iter().map(|form| self.terms(form)).collect();
-        let weight = single.iter().filter(|terms| !terms[0].1.is_one()).fold(weight.clone(), |all, terms| all * &terms[0].1);
+        let weight =
+            single.iter().filter(|terms| !terms[0].1.is_one()).fold(weight.clone(), |all, terms| all * &terms[0].1);
         let terms = self.product(single.iter().flat_map(|terms| terms[0].0.iter().cloned()), weight);
         let start = self.sum(terms);
         others.into_iter().fold(start, |product, form| self.distribute(product, form))
@@ -115,7 +116,10 @@ impl Forms {
     pub fn factor_out(&mut self, form: Form, wanted: impl Fn(&Self, &(FactorId, Number)) -> bool) -> Factored {
         let terms = self.terms(form);
         let mut powers: BTreeMap<FactorId, Vec<&Number>> = BTreeMap::new();
-        terms.iter().flat_map(|term| &term.0).for_each(|(factor, power)| powers.entry(*factor).or_default().push(power));
+        terms
+            .iter()
+            .flat_map(|term| &term.0)
+            .for_each(|(factor, power)| powers.entry(*factor).or_default().push(power));
         let zero = Number::zero();
         let shared = |(factor, mut found): (FactorId, Vec<_>)| {
             found.extend((found.len() < terms.len()).then_some(&zero));

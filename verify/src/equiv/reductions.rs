@@ -57,7 +57,8 @@ impl Forms {
         match (monoid, kind) {
             _ if binders.is_empty() || !self.afford(1) => body,
             (Monoid::Sum, _) => {
-                let sums = self.terms(body).iter().map(|term| self.sum_of_term(kind, &binders, term)).collect::<Vec<_>>();
+                let sums =
+                    self.terms(body).iter().map(|term| self.sum_of_term(kind, &binders, term)).collect::<Vec<_>>();
                 self.total(sums)
             }
             (Monoid::Max, Kind::Real) => self.peak(&binders, body),
@@ -130,7 +131,9 @@ impl Forms {
         let free = self.summary(rest).free.clone();
         let mut binders: Vec<Axis> = binders.iter().copied().filter(|axis| free.contains(axis)).collect();
         let mut body = rest;
-        if let Some(Factor::Reduce(Monoid::Max, Kind::Real, inner, inside)) = self.as_factor(rest).map(|f| self.factor(f).clone()) {
+        if let Some(Factor::Reduce(Monoid::Max, Kind::Real, inner, inside)) =
+            self.as_factor(rest).map(|f| self.factor(f).clone())
+        {
             let fresh = unused(&free, inner.iter().map(|axis| axis.extent));
             body = self.substitute(inside, &renaming(&inner, &fresh));
             binders.extend(fresh);
@@ -177,7 +180,8 @@ impl Forms {
         for (&slow, &fast) in binders.iter().flat_map(|slow| binders.iter().map(move |fast| (slow, fast))) {
             let agree = |power: &(FactorId, Number)| self.depends(power.0, &[slow]) == self.depends(power.0, &[fast]);
             let extent = slow.extent.saturating_mul(fast.extent);
-            if slow == fast || extent > u32::MAX.into() || !self.terms(body).iter().flat_map(|term| &term.0).all(agree) {
+            if slow == fast || extent > u32::MAX.into() || !self.terms(body).iter().flat_map(|term| &term.0).all(agree)
+            {
                 continue;
             }
             let joined = unused(taken, [extent])[0];

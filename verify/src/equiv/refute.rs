@@ -49,7 +49,12 @@ pub struct Counterexample {
 }
 
 /// The clearest difference found, or what was tried. `inputs` has the inputs of both graphs.
-pub fn search(graphs: [&Graph; 2], programs: &[Program; 2], inputs: &Graph, seed: u64) -> Result<Counterexample, String> {
+pub fn search(
+    graphs: [&Graph; 2],
+    programs: &[Program; 2],
+    inputs: &Graph,
+    seed: u64,
+) -> Result<Counterexample, String> {
     let steps: f64 = programs.iter().map(steps).sum();
     let is_huge = |graph: &&Graph| graph.values().iter().any(|value| value.elements() > MOST_ELEMENTS);
     if steps > MOST_STEPS_AT_ONCE || graphs.iter().any(is_huge) {
@@ -64,7 +69,8 @@ pub fn search(graphs: [&Graph; 2], programs: &[Program; 2], inputs: &Graph, seed
             break;
         }
     }
-    best.map(|(_, found)| found).ok_or(format!("the graphs agreed on {draws} random inputs, wherever both were defined"))
+    best.map(|(_, found)| found)
+        .ok_or(format!("the graphs agreed on {draws} random inputs, wherever both were defined"))
 }
 
 fn steps(program: &Program) -> f64 {
@@ -76,7 +82,12 @@ fn steps(program: &Program) -> f64 {
     inputs as f64 * STEPS_PER_ELEMENT + definitions.sum::<f64>()
 }
 
-fn try_draw(graphs: [&Graph; 2], inputs: &Graph, draw: usize, seed: u64) -> Result<Option<(f64, Counterexample)>, Error> {
+fn try_draw(
+    graphs: [&Graph; 2],
+    inputs: &Graph,
+    draw: usize,
+    seed: u64,
+) -> Result<Option<(f64, Counterexample)>, Error> {
     let mut drawn = Graph::new("");
     for (input, value) in inputs.inputs().iter().zip(inputs.input_values()) {
         let sample = match (input.sample, value.dtype.int_range()) {
@@ -114,8 +125,12 @@ fn try_draw(graphs: [&Graph; 2], inputs: &Graph, draw: usize, seed: u64) -> Resu
         }
     }
     let shape = &exact[0][output].shape;
-    let element = (0..shape.len()).map(|at| offset as u64 / shape[at + 1..].iter().product::<u64>() % shape[at]).collect();
-    Ok(Some((size, Counterexample { inputs: drawn.input_values().cloned().collect(), arrays, output, element, values })))
+    let element =
+        (0..shape.len()).map(|at| offset as u64 / shape[at + 1..].iter().product::<u64>() % shape[at]).collect();
+    Ok(Some((
+        size,
+        Counterexample { inputs: drawn.input_values().cloned().collect(), arrays, output, element, values },
+    )))
 }
 
 /// The largest difference, relative to the elements or to a typical one, and its offset.

@@ -71,7 +71,8 @@ impl Encoder<'_> {
     fn form(&mut self, form: Form) -> Option<String> {
         let mut sum = String::new();
         for (monomial, weight) in self.forms.terms(form).iter() {
-            let powers = monomial.iter().map(|(factor, power)| self.power(*factor, power)).collect::<Option<Vec<_>>>()?;
+            let powers =
+                monomial.iter().map(|(factor, power)| self.power(*factor, power)).collect::<Option<Vec<_>>>()?;
             sum += &format!(" (* 1.0 {} {})", number(weight), powers.join(" "));
         }
         Some(self.script.define("Real", format!("(+ 0.0 0.0{sum})")))

@@ -18,7 +18,8 @@ impl Forms {
         for definition in &program.definitions {
             for term in program.terms.reachable([definition.body]) {
                 if !forms.contains_key(&term) {
-                    let form = if self.is_exhausted() { ZERO } else { self.translate(&program, term, &forms, &defined) };
+                    let form =
+                        if self.is_exhausted() { ZERO } else { self.translate(&program, term, &forms, &defined) };
                     forms.insert(term, form);
                 }
             }
@@ -35,7 +36,8 @@ impl Forms {
         forms: &FxHashMap<TermId, Form>,
         defined: &FxHashMap<TensorId, Form>,
     ) -> Form {
-        let data = |atom: &Atom| if let Atom::Data(term, n) = atom { Some(self.as_index(forms[term], *n)) } else { None };
+        let data =
+            |atom: &Atom| if let Atom::Data(term, n) = atom { Some(self.as_index(forms[term], *n)) } else { None };
         let mut indices: Vec<Index> = program.terms[term].indices().iter().map(|i| i.substitute(&mut &data)).collect();
         match &program.terms[term] {
             Term::Const(value) => self.scalar(*value),
@@ -46,7 +48,8 @@ impl Forms {
             }
             Term::Read(tensor, _, kind) => {
                 let tensor = program.tensor(*tensor);
-                let element = self.of(Factor::Input(tensor.name.as_str().into(), Index::flatten(&indices, &tensor.shape)));
+                let element =
+                    self.of(Factor::Input(tensor.name.as_str().into(), Index::flatten(&indices, &tensor.shape)));
                 if *kind == Kind::Bool { self.compare(Func::Eq, Kind::Int, [element, ZERO], false) } else { element }
             }
             Term::Map(func, args) => {

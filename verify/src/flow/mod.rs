@@ -69,7 +69,10 @@ fn prove(plan: &Plan, asked: &mut Vec<Obligation>) -> Verdict {
 fn failures<'k>(kernel: &'k Kernel, sizes: &[u64], asked: &mut Vec<Obligation>) -> Vec<(Claim, Failure<'k>)> {
     let failure = |claim, outcome: verdict::Checked<'k>| outcome.err().map(|failure| (claim, *failure));
     let of_global_memory = || {
-        [failure(Claim::Bounds, bounds::check(kernel, sizes, asked)), failure(Claim::Writers, writers::check(kernel, sizes))]
+        [
+            failure(Claim::Bounds, bounds::check(kernel, sizes, asked)),
+            failure(Claim::Writers, writers::check(kernel, sizes)),
+        ]
     };
     let of_the_chip = || match order::check(kernel) {
         Ok(flows) => failure(Claim::Tags, tags::check(kernel, &flows)),

@@ -35,7 +35,8 @@ fn times<const M: u64>(a: u64, b: u64) -> u64 {
 }
 
 fn power<const M: u64>(base: u64, exponent: u64) -> u64 {
-    let step = |result, bit: u32| times::<M>(times::<M>(result, result), if exponent >> bit & 1 == 1 { base } else { 1 });
+    let step =
+        |result, bit: u32| times::<M>(times::<M>(result, result), if exponent >> bit & 1 == 1 { base } else { 1 });
     (0..u64::BITS - exponent.leading_zeros()).rev().fold(1, step)
 }
 
@@ -138,7 +139,10 @@ mod tests {
         let [a, b] = [1, 2].map(|seed| Value::random(hash(&[seed])));
         let (one, two) = (|f, x| Value::apply(f, &[x]), |f, x, y| Value::apply(f, &[x, y]));
         let number = |value| Value::of(Scalar::real(value));
-        assert_eq!(one(Func::Exp, two(Func::Add, a, b)).key(), two(Func::Mul, one(Func::Exp, a), one(Func::Exp, b)).key());
+        assert_eq!(
+            one(Func::Exp, two(Func::Add, a, b)).key(),
+            two(Func::Mul, one(Func::Exp, a), one(Func::Exp, b)).key()
+        );
         assert_eq!(two(Func::Mul, two(Func::Div, a, b), b).key(), a.key());
         assert_eq!(two(Func::Mul, number(-0.375), number(8.0)).key(), number(-3.0).key());
         assert_eq!(one(Func::Exp, two(Func::Sub, number(f64::NEG_INFINITY), a)).key(), 0);

@@ -82,14 +82,18 @@ impl<'a> Machine<'a> {
         let mut on_chip = (recipe.program.tensors.len() as u32..).map(TensorId);
         for cut in recipe.cuts.iter().flatten() {
             let (fusion, mapping) = (&recipe.instances[cut.instance].fusion, &recipe.instances[cut.instance].mapping);
-            let names: Vec<TensorId> = cut.tensors.iter().copied().chain(&mut on_chip).take(fusion.tensors.len()).collect();
+            let names: Vec<TensorId> =
+                cut.tensors.iter().copied().chain(&mut on_chip).take(fusion.tensors.len()).collect();
             for (piece, schedule) in fusion.pieces.iter().zip(&mapping.schedules) {
                 for (stores, schedule) in [(&piece.prologue, None), (&piece.stores, schedule.as_ref())] {
                     let (terms, tensors, passes) = (&fusion.terms, &fusion.tensors[..], passes(fusion, stores));
                     let unit = Rc::new(Unit { terms, tensors, names: Some(names.clone()), schedule, passes });
                     machine.sources.extend(stores.iter().filter_map(|store| {
                         let digits = digits(&store.offset, fusion.tensor(store.tensor).elements())?;
-                        Some((names[store.tensor.0 as usize], Rc::new(Source { unit: unit.clone(), digits, value: store.value })))
+                        Some((
+                            names[store.tensor.0 as usize],
+                            Rc::new(Source { unit: unit.clone(), digits, value: store.value }),
+                        ))
                     }));
                 }
             }
@@ -126,7 +130,8 @@ impl<'a> Machine<'a> {
         // Only a later term can contain a running max.
         let shifts = scope.shifts.iter().filter(|(max, _)| *max < term).map(|(_, shift)| shift.key());
         let positions = unit.terms.free(term).iter().map(|&axis| scope.position(axis) as u64);
-        let key = positions.chain(shifts).fold(hash(&[std::ptr::from_ref(unit) as u64, term.0.into()]), |a, b| hash(&[a, b]));
+        let key =
+            positions.chain(shifts).fold(hash(&[std::ptr::from_ref(unit) as u64, term.0.into()]), |a, b| hash(&[a, b]));
         if let Some(&known) = self.known.get(&key) {
             return known;
         }
@@ -140,7 +145,10 @@ impl<'a> Machine<'a> {
             Term::Test(index) => return Value::Plain(Scalar::Bool(self.index(unit, index, scope) >= 0)),
             Term::Read(tensor, indices, _) => {
                 let extents = unit.tensors[tensor.0 as usize].shape.iter().map(|&extent| extent as i64).chain([1]);
-                let offset = indices.iter().zip(extents).fold(0, |at, (index, extent)| at * extent + self.index(unit, index, scope));
+                let offset = indices
+                    .iter()
+                    .zip(extents)
+                    .fold(0, |at, (index, extent)| at * extent + self.index(unit, index, scope));
                 return self.element(unit.names.as_ref().map_or(*tensor, |names| names[tensor.0 as usize]), offset);
             }
             Term::Map(func, args) => {
@@ -148,19 +156,34 @@ impl<'a> Machine<'a> {
                 values.iter_mut().zip(args).for_each(|(value, &arg)| *value = self.value(unit, arg, scope));
                 if self.steps_left == 0 { values[0] } else { Value::apply(*func, &values[..args.len()]) }
             }
-            &Term::Reduce(monoid, axis, body) => match unit.passes.iter().find(|(pass, _)| pass.iter().any(|r| r.term == term)) {
-                Some((pass, masks)) => self.tiled(unit, term, (pass, masks), scope),
-                None => {
-                    let all: Vec<i64> = (0..axis.extent.min(REDUCED_EXTENT) as i64).collect();
-                    self.fold(unit, (monoid, axis, body), Value::of(monoid.identity(unit.terms.kind(term))), &all, scope)
+            &Term::Reduce(monoid, axis, body) => {
+                match unit.passes.iter().find(|(pass, _)| pass.iter().any(|r| r.term == term)) {
+                    Some((pass, masks)) => self.tiled(unit, term, (pass, masks), scope),
+                    None => {
+                        let all: Vec<i64> = (0..axis.extent.min(REDUCED_EXTENT) as i64).collect();
+                        self.fold(
+                            unit,
+                            (monoid, axis, body),
+                            Value::of(monoid.identity(unit.terms.kind(term))),
+                            &all,
+                            scope,
+                        )
+                    }
                 }
-            },
+            }
         };
         self.known.insert(key, value);
         value
     }
 
-    fn fold(&mut self, unit: &Unit, (monoid, axis, body): (Monoid, Axis, TermId), start: Value, positions: &[i64], scope: &mut Scope) -> Value {
+    fn fold(
+        &mut self,
+        unit: &Unit,
+        (monoid, axis, body): (Monoid, Axis, TermId),
+        start: Value,
+        positions: &[i64],
+        scope: &mut Scope,
+    ) -> Value {
         positions.iter().fold(start, |total, &position| {
             scope.axes.push((axis, position));
             let element = self.value(unit, body, scope);
@@ -171,7 +194,13 @@ impl<'a> Machine<'a> {
 
     /// A reduction as a kernel runs it: each thread of each part folds its share of the tiles that no mask rules out,
     /// and then the threads are merged, and the parts. Every size of the mapping that is above 1 becomes 2.
-    fn tiled(&mut self, unit: &Unit, term: TermId, (pass, masks): (&[Reduction], &[Index]), scope: &mut Scope) -> Value {
+    fn tiled(
+        &mut self,
+        unit: &Unit,
+        term: TermId,
+        (pass, masks): (&[Reduction], &[Index]),
+        scope: &mut Scope,
+    ) -> Value {
         let (leader, own) = (pass[0], *pass.iter().find(|r| r.term == term).unwrap_or(&pass[0]));
         let axis = own.axis;
         let sizes = unit.schedule.map_or([1, 2, 2], |schedule| {
@@ -179,13 +208,18 @@ impl<'a> Machine<'a> {
             [schedule.parts(axis), tiling.lanes.size * tiling.warps.size, tiling.registers()]
         });
         let [parts, threads, registers] = sizes.map(|size| size.min(2) as usize);
-        let empty = State { max: Value::of(Monoid::Max.identity(Kind::Real)), total: Value::of(own.monoid.identity(unit.terms.kind(term))) };
+        let empty = State {
+            max: Value::of(Monoid::Max.identity(Kind::Real)),
+            total: Value::of(own.monoid.identity(unit.terms.kind(term))),
+        };
         let mut states = vec![empty; parts * threads];
         let all: Vec<i64> = (0..axis.extent.min(REDUCED_EXTENT) as i64).collect();
         let is_known = |other: &Axis| *other == axis || unit.terms.free(term).contains(other);
-        let masks: Vec<&Index> = masks.iter().filter(|mask| unit.terms.free_in(&[(*mask).clone()]).iter().all(is_known)).collect();
+        let masks: Vec<&Index> =
+            masks.iter().filter(|mask| unit.terms.free_in(&[(*mask).clone()]).iter().all(is_known)).collect();
         for (number, tile) in all.chunks(threads * registers).enumerate() {
-            if masks.iter().any(|mask| tile.iter().all(|&at| self.index(unit, &mask.with(axis, &at.into()), scope) < 0)) {
+            if masks.iter().any(|mask| tile.iter().all(|&at| self.index(unit, &mask.with(axis, &at.into()), scope) < 0))
+            {
                 continue;
             }
             for (state, share) in states[number % parts * threads..].iter_mut().zip(tile.chunks(registers)) {
@@ -216,5 +250,8 @@ fn rescaled(sum: &Reduction, state: State, shift: Value) -> Value {
 fn merged(reduction: &Reduction, states: &[State], shift: fn(Value) -> Value) -> State {
     let max = states.iter().fold(states[0].max, |max, state| Value::apply(Func::Max, &[max, state.max]));
     let totals = states.iter().map(|&state| rescaled(reduction, state, shift(max)));
-    State { max, total: totals.reduce(|a, b| Value::apply(reduction.monoid.func(), &[a, b])).unwrap_or(states[0].total) }
+    State {
+        max,
+        total: totals.reduce(|a, b| Value::apply(reduction.monoid.func(), &[a, b])).unwrap_or(states[0].total),
+    }
 }

@@ -32,7 +32,13 @@ pub fn second_opinion(input: &Program, recipe: &Recipe, rules: &[Rule]) -> Resul
 
 fn is_algebraic(rule: &Rule) -> bool {
     [&rule.from, &rule.to].into_iter().flat_map(Pattern::parts).all(|part| {
-        matches!(part, Pattern::Value(_) | Pattern::Fit(..) | Pattern::Map(Func::Add | Func::Mul, _) | Pattern::Reduce(Monoid::Sum, ..))
+        matches!(
+            part,
+            Pattern::Value(_)
+                | Pattern::Fit(..)
+                | Pattern::Map(Func::Add | Func::Mul, _)
+                | Pattern::Reduce(Monoid::Sum, ..)
+        )
     })
 }
 
@@ -42,7 +48,8 @@ fn constants(program: &Program) -> FxHashSet<Scalar> {
 
 fn compare(program: &Program, recipe: &Recipe, name: &str) -> Result<String, String> {
     let (mut plain, mut tiled) = (Machine::of_program(program, MOST_STEPS), Machine::of_recipe(recipe, MOST_STEPS));
-    let outputs: Vec<_> = program.outputs.iter().copied().filter(|&output| program.tensor(output).elements() > 0).collect();
+    let outputs: Vec<_> =
+        program.outputs.iter().copied().filter(|&output| program.tensor(output).elements() > 0).collect();
     let (mut rng, mut agreed) = (fastrand::Rng::with_seed(0), FxHashSet::default());
     for round in 0..MOST_ROUNDS {
         for &output in &outputs {

@@ -25,7 +25,9 @@ pub(crate) fn digits(offset: &Index, elements: u64) -> Option<Vec<(Axis, i64)>> 
     let digit = |(atom, stride): &(Atom, i64)| if let Atom::Axis(axis) = atom { Some((*axis, *stride)) } else { None };
     let mut digits = offset.parts().iter().map(digit).collect::<Option<Vec<_>>>()?;
     digits.sort_by_key(|&(_, stride)| stride);
-    let covered = digits.iter().try_fold(1, |next: u64, (axis, stride)| (next as i64 == *stride).then(|| next.checked_mul(axis.extent))?);
+    let covered = digits
+        .iter()
+        .try_fold(1, |next: u64, (axis, stride)| (next as i64 == *stride).then(|| next.checked_mul(axis.extent))?);
     (offset.constant() == 0 && covered == Some(elements)).then_some(digits)
 }
 
@@ -50,7 +52,8 @@ pub(crate) fn check_cuts(recipe: &Recipe) -> Result<Vec<Obligation>, String> {
             Comparison { program, cut, fusion, terms: Terms::default() }.check(&mut stored)
         };
         let open = check().map_err(|fault| format!("cut {number}: {fault}"))?;
-        obligations.extend(open.into_iter().map(|own| Obligation { name: format!("cut {number}: {}", own.name), ..own }));
+        obligations
+            .extend(open.into_iter().map(|own| Obligation { name: format!("cut {number}: {}", own.name), ..own }));
         done = cut.definitions.end;
     }
     ensure(!is_used.contains(&false), || "an instance belongs to no cut".into())?;
@@ -69,8 +72,11 @@ fn check_fusion(fusion: &Fusion) -> Result<(), String> {
         ensure(exists, || "a store names a tensor or a term that its fusion lacks".into())?;
         check_index(&store.offset)?;
         let (tensor, axes) = (fusion.tensor(store.tensor), fusion.terms.free(store.value));
-        let covers = digits(&store.offset, tensor.elements()).is_some() && axes.iter().all(|&a| store.offset.mentions(a));
-        ensure(covers, || format!("the offset {} does not give each element of {:?} one value", store.offset, tensor.name))?;
+        let covers =
+            digits(&store.offset, tensor.elements()).is_some() && axes.iter().all(|&a| store.offset.mentions(a));
+        ensure(covers, || {
+            format!("the offset {} does not give each element of {:?} one value", store.offset, tensor.name)
+        })?;
     }
     Ok(())
 }
@@ -115,9 +121,12 @@ impl Comparison<'_> {
     fn check_tensors(&self) -> Result<(), String> {
         let tensors = &self.cut.tensors;
         let is_distinct = tensors.iter().collect::<FxHashSet<_>>().len() == tensors.len();
-        ensure(is_distinct && tensors.len() <= self.fusion.tensors.len(), || "its tensors are not its fusion's".into())?;
+        ensure(is_distinct && tensors.len() <= self.fusion.tensors.len(), || {
+            "its tensors are not its fusion's".into()
+        })?;
         tensors.iter().zip(&self.fusion.tensors).try_for_each(|(tensor, own)| {
-            let tensor = self.program.tensors.get(tensor.0 as usize).ok_or("it names a tensor that the variant lacks")?;
+            let tensor =
+                self.program.tensors.get(tensor.0 as usize).ok_or("it names a tensor that the variant lacks")?;
             let is_input = || self.program.inputs.iter().any(|&input| std::ptr::eq(self.program.tensor(input), tensor));
             let may_be_early = !own.constant || (tensor.constant && is_input());
             ensure((own.elements(), own.dtype) == (tensor.elements(), tensor.dtype) && may_be_early, || {
@@ -156,12 +165,15 @@ impl Comparison<'_> {
             let copy = match fusion.terms[term].rebuilt(|operand| copies[&operand], |_| None) {
                 Term::Read(own, at, kind) if let Some(&tensor) = self.cut.tensors.get(own.0 as usize) => {
                     let name = &self.program.tensor(tensor).name;
-                    ensure(stored.contains(&tensor) && at.len() == 1, || format!("it reads {name:?}, which no cut before it stores"))?;
+                    ensure(stored.contains(&tensor) && at.len() == 1, || {
+                        format!("it reads {name:?}, which no cut before it stores")
+                    })?;
                     self.terms.add(Term::Read(tensor, at, kind))
                 }
                 Term::Read(own, at, _) => {
                     let mut sources = prologue.iter().filter(|early| early.tensor == own);
-                    let source = sources.next().filter(|early| sources.next().is_none() && at == [early.offset.clone()]);
+                    let source =
+                        sources.next().filter(|early| sources.next().is_none() && at == [early.offset.clone()]);
                     let source = source.ok_or("it reads on chip what its prologue did not put there")?;
                     let dtype = fusion.tensor(own).dtype;
                     let is_wide = dtype == if dtype.kind() == Kind::Real { DType::F32 } else { DType::I64 };
@@ -197,9 +209,12 @@ impl Comparison<'_> {
                 return Err(pair);
             }
             // Data inside the indices is compared as operands are, and is then one and the same.
-            let partners: FxHashMap<TermId, TermId> = operands[1].iter().copied().zip(operands[0].iter().copied()).collect();
+            let partners: FxHashMap<TermId, TermId> =
+                operands[1].iter().copied().zip(operands[0].iter().copied()).collect();
             let b = b.rebuilt(|operand| partners[&operand], |_| None);
-            indices.extend(a.indices().iter().zip(b.indices()).filter(|(x, y)| x != y).map(|(x, y)| [x.clone(), y.clone()]));
+            indices.extend(
+                a.indices().iter().zip(b.indices()).filter(|(x, y)| x != y).map(|(x, y)| [x.clone(), y.clone()]),
+            );
             open.extend(operands[0].iter().zip(&operands[1]).map(|(&x, &y)| [x, y]));
         }
         Ok(indices)

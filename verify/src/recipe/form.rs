@@ -8,7 +8,8 @@ use superopt_graph::term::{Term, TermId, Terms};
 
 fn is_modest(index: &Index) -> bool {
     let mut has_proper_atoms = true;
-    let is_sorted = |index: &Index| index.parts().is_sorted_by(|a, b| a.0 < b.0) && index.parts().iter().all(|p| p.1 != 0);
+    let is_sorted =
+        |index: &Index| index.parts().is_sorted_by(|a, b| a.0 < b.0) && index.parts().iter().all(|p| p.1 != 0);
     index.walk(&mut |atom| {
         has_proper_atoms &= match atom {
             Atom::Axis(axis) => (2..=limits::STEPS).contains(&axis.extent),
@@ -29,7 +30,11 @@ pub(crate) fn check_form(terms: &Terms, tensors: &[Tensor]) -> Result<(), String
         ensure(elements <= limits::STEPS, || format!("{:?} is too large", tensor.name))?;
     }
     for term in (0..terms.len() as u32).map(TermId) {
-        terms[term].indices().iter().try_for_each(check_index).map_err(|fault| format!("in term {}, {fault}", term.0))?;
+        terms[term]
+            .indices()
+            .iter()
+            .try_for_each(check_index)
+            .map_err(|fault| format!("in term {}, {fault}", term.0))?;
         let is_proper = match &terms[term] {
             Term::Read(tensor, _, kind) => tensors.get(tensor.0 as usize).is_some_and(|own| own.dtype.kind() == *kind),
             Term::Reduce(_, axis, _) => axis.extent <= limits::STEPS,

@@ -37,7 +37,10 @@ pub(crate) fn pass_obligations(fusion: &Fusion, instance: usize) -> Vec<Obligati
     }
     obligations.sort_by(|a, b| a.name.cmp(&b.name));
     obligations.dedup();
-    obligations.into_iter().map(|own| Obligation { name: format!("instance {instance}: {}", own.name), ..own }).collect()
+    obligations
+        .into_iter()
+        .map(|own| Obligation { name: format!("instance {instance}: {}", own.name), ..own })
+        .collect()
 }
 
 /// The body at any shift d is exp(s - d)^power times its value at the shift s, so that it has the lemma's form.
@@ -55,7 +58,13 @@ fn separable(terms: &Terms, sum: &Reduction, Stream { max, power }: Stream, scor
 }
 
 /// What does not depend on the max is unknown. So is what depends on it in an unmodelled way, anew at each shift.
-fn with_shift(terms: &Terms, term: TermId, max: TermId, known: &mut FxHashMap<TermId, String>, script: &mut Script) -> String {
+fn with_shift(
+    terms: &Terms,
+    term: TermId,
+    max: TermId,
+    known: &mut FxHashMap<TermId, String>,
+    script: &mut Script,
+) -> String {
     if let Some(value) = known.get(&term) {
         return value.clone();
     }
@@ -117,7 +126,10 @@ fn masked(terms: &Terms, term: TermId, known: &mut FxHashMap<TermId, Extended>, 
             let unless = |condition: String, value: &str| format!("(ite {condition} {value} {other})");
             let is_zero = |(value, least): &Extended| format!("(and (not {least}) (= {value} 0.0))");
             match (func, terms.kind(term)) {
-                (Select, _) => (format!("(ite (= {a} 0.0) {b} {})", args[1].0), format!("(ite (= {a} 0.0) {b_least} {})", args[1].1)),
+                (Select, _) => (
+                    format!("(ite (= {a} 0.0) {b} {})", args[1].0),
+                    format!("(ite (= {a} 0.0) {b_least} {})", args[1].1),
+                ),
                 (Not, Kind::Bool) => truth(format!("(= {a} 0.0)")),
                 (And, Kind::Bool) => truth(format!("(and (distinct {a} 0.0) (distinct {b} 0.0))")),
                 (Or, Kind::Bool) => truth(format!("(or (distinct {a} 0.0) (distinct {b} 0.0))")),

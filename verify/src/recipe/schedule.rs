@@ -17,7 +17,10 @@ const MOST_STAGES: u64 = 256;
 const MOST_PARTS: u64 = 1 << 16;
 
 /// Gives the lemmas that the instance relies on. Its fusion has passed `check_cuts`.
-pub(crate) fn check_schedule(Instance { fusion, mapping, .. }: &Instance, target: &Target) -> Result<Vec<Lemma>, String> {
+pub(crate) fn check_schedule(
+    Instance { fusion, mapping, .. }: &Instance,
+    target: &Target,
+) -> Result<Vec<Lemma>, String> {
     let Mapping { threads, resident, early, persistent, band, schedules } = mapping;
     let is_whole = (WARP..=MOST_THREADS).contains(threads) && threads % WARP == 0;
     ensure(is_whole, || format!("{threads} threads are not a whole number of warps in a block"))?;
@@ -51,18 +54,24 @@ struct Check<'a> {
 
 /// Whether two digits of a thread's number take all pairs of values.
 fn are_independent(a: Digit<u64>, b: Digit<u64>) -> bool {
-    a.size == 1 || b.size == 1 || a.stride.is_multiple_of(b.stride * b.size) || b.stride.is_multiple_of(a.stride * a.size)
+    a.size == 1
+        || b.size == 1
+        || a.stride.is_multiple_of(b.stride * b.size)
+        || b.stride.is_multiple_of(a.stride * a.size)
 }
 
 impl Check<'_> {
     fn tilings(&self, threads: u64) -> Result<(), String> {
         let (axes, tilings) = (self.fusion.axes(&self.piece.stores), &self.schedule.tilings);
-        let is_tiled = tilings.len() == axes.all().count() && axes.all().all(|axis| tilings.iter().any(|t| t.axis == axis));
+        let is_tiled =
+            tilings.len() == axes.all().count() && axes.all().all(|axis| tilings.iter().any(|t| t.axis == axis));
         ensure(is_tiled, || "the tilings are not one for each axis".into())?;
         for &Tiling { axis, vector, lanes, repeats, warps } in tilings {
-            let has_registers = vector.is_power_of_two() && (1..=MOST_REGISTERS).contains(&vector.saturating_mul(repeats));
+            let has_registers =
+                vector.is_power_of_two() && (1..=MOST_REGISTERS).contains(&vector.saturating_mul(repeats));
             ensure(has_registers, || format!("a thread cannot hold {repeats} vectors of {vector} along {axis}"))?;
-            let fits = |digit: Digit<u64>| digit.stride > 0 && threads.is_multiple_of(digit.stride.saturating_mul(digit.size));
+            let fits =
+                |digit: Digit<u64>| digit.stride > 0 && threads.is_multiple_of(digit.stride.saturating_mul(digit.size));
             let is_proper = fits(lanes) && fits(warps) && lanes.size.is_power_of_two() && are_independent(lanes, warps);
             ensure(is_proper && (warps.size == 1 || warps.stride % WARP == 0), || {
                 format!("the lanes and warps along {axis} are not digits of the number of one of {threads} threads")
@@ -70,7 +79,9 @@ impl Check<'_> {
         }
         for (a, b) in tilings.iter().flat_map(|a| tilings.iter().map(move |b| (a, b))) {
             // Where the columns of a dot meet its contracted axis, the instruction has its own layout.
-            let in_dot = |tiling: &Tiling<u64>| self.schedule.dots.iter().any(|d| [d.columns, d.contracted].contains(&tiling.axis));
+            let in_dot = |tiling: &Tiling<u64>| {
+                self.schedule.dots.iter().any(|d| [d.columns, d.contracted].contains(&tiling.axis))
+            };
             let are_apart = (are_independent(a.lanes, b.lanes) || (in_dot(a) && in_dot(b)))
                 && are_independent(a.lanes, b.warps)
                 && are_independent(a.warps, b.warps);
@@ -85,7 +96,8 @@ impl Check<'_> {
         let terms = &self.fusion.terms;
         let product = self.needed.contains(&dot.term).then(|| Product::of(terms, dot.term)).flatten();
         let is_product = product.is_some_and(|Product { axis, dtype, operands }| {
-            (axis, dtype) == (dot.contracted, dot.dtype) && [[dot.left, dot.right], [dot.right, dot.left]].contains(&operands)
+            (axis, dtype) == (dot.contracted, dot.dtype)
+                && [[dot.left, dot.right], [dot.right, dot.left]].contains(&operands)
         });
         ensure(is_product && dot.dtype.is_half(), || format!("the dot {} is not that 16-bit product", dot.term))?;
         let has = |operand, own, other| terms.free(operand).contains(&own) && !terms.free(operand).contains(&other);
@@ -93,7 +105,8 @@ impl Check<'_> {
             format!("the operands of the dot {} do not have the rows and the columns apart", dot.term)
         })?;
         let lanes = [dot.rows, dot.columns, dot.contracted].map(|axis| self.schedule.tiling(axis).lanes);
-        let has_shape = lanes == [Digit { stride: 4, size: 8 }, Digit { stride: 1, size: 4 }, Digit { stride: 1, size: 4 }]
+        let has_shape = lanes
+            == [Digit { stride: 4, size: 8 }, Digit { stride: 1, size: 4 }, Digit { stride: 1, size: 4 }]
             && self.schedule.tiling(dot.contracted).registers().is_multiple_of(4);
         ensure(has_shape, || format!("the tiles of the dot {} do not have the instruction's shape", dot.term))
     }
@@ -101,8 +114,14 @@ impl Check<'_> {
     fn split(&self, &Split { axis, parts, merge, .. }: &Split<u64>, target: &Target) -> Result<(), String> {
         let (terms, stores) = (&self.fusion.terms, &self.piece.stores);
         let inner = self.fusion.axes(stores).inner;
-        let most = if merge == Merge::NextKernel { MOST_PARTS } else { target.max_cluster.min(Target::typical(target.arch).max_cluster) };
-        ensure(inner.contains(&axis) && (1..=most).contains(&parts), || format!("{axis} cannot be split in {parts} parts"))?;
+        let most = if merge == Merge::NextKernel {
+            MOST_PARTS
+        } else {
+            target.max_cluster.min(Target::typical(target.arch).max_cluster)
+        };
+        ensure(inner.contains(&axis) && (1..=most).contains(&parts), || {
+            format!("{axis} cannot be split in {parts} parts")
+        })?;
         let mut over_axis = reductions(self.fusion, stores, |_, _| true).into_iter().filter(|r| r.axis == axis);
         let is_merged = match merge {
             Merge::Everywhere => over_axis.all(|r| terms.free(r.term).iter().all(|free| !inner.contains(free))),
@@ -118,14 +137,19 @@ impl Check<'_> {
         let has_engine = dots.is_empty() == (*engine == Engine::Fma) && (arch == Arch::Sm90a || !is_hopper);
         ensure(has_engine, || format!("the engine does not suit the dots, or {arch}"))?;
         let offset = |read: &TermId| match self.needed.contains(read).then(|| &self.fusion.terms[*read]) {
-            Some(Term::Read(_, offset, _)) => Some(&offset[0]).filter(|offset| offset.is_affine() && !offset.parts().is_empty()),
+            Some(Term::Read(_, offset, _)) => {
+                Some(&offset[0]).filter(|offset| offset.is_affine() && !offset.parts().is_empty())
+            }
             _ => None,
         };
         let are_rings = rings.iter().all(|ring| {
-            (1..=MOST_STAGES).contains(&ring.stages) && !ring.reads.is_empty() && ring.reads.iter().all(|r| offset(r).is_some())
+            (1..=MOST_STAGES).contains(&ring.stages)
+                && !ring.reads.is_empty()
+                && ring.reads.iter().all(|r| offset(r).is_some())
         });
         ensure(are_rings, || "a ring has no stages, or holds something other than rectangles of tensors".into())?;
-        let is_row = align.is_none_or(|(axis, read)| offset(&read).is_some_and(|offset| offset.stride(axis) == Some(1)));
+        let is_row =
+            align.is_none_or(|(axis, read)| offset(&read).is_some_and(|offset| offset.stride(axis) == Some(1)));
         ensure(is_row, || "the aligned axis is not a row of the aligned read".into())?;
         ensure(staged_stores.iter().all(|&at| at < self.piece.stores.len()), || "a staged store does not exist".into())
     }

@@ -108,17 +108,33 @@ fn softmax_and_norms_in_other_words_are_proved() {
 #[test]
 fn pointwise_laws_and_maxima_are_proved() {
     assert_proved(&[
-        (MATRICES, "e = exp g; s = mul x e; y = max s axes=[1] keepdims=true", "e = exp g; m = max x axes=[1] keepdims=true; y = mul m e"),
-        (MATRICES, "e = abs g; s = mul x e; y = min s axes=[1] keepdims=true", "e = abs g; m = min x axes=[1] keepdims=true; y = mul m e"),
+        (
+            MATRICES,
+            "e = exp g; s = mul x e; y = max s axes=[1] keepdims=true",
+            "e = exp g; m = max x axes=[1] keepdims=true; y = mul m e",
+        ),
+        (
+            MATRICES,
+            "e = abs g; s = mul x e; y = min s axes=[1] keepdims=true",
+            "e = abs g; m = min x axes=[1] keepdims=true; y = mul m e",
+        ),
         (MATRICES, "y = max x", "m = max x axes=[0]; y = max m"),
         (MATRICES, "s = mul x 3; y = relu s", "s = relu x; y = mul s 3"),
         (MATRICES, "y = relu x", "m = gt x 0; y = where m x 0.0"),
         (MATRICES, "s = maximum x a; y = maximum s b", "s = maximum b a; y = maximum x s"),
         (MATRICES, "y = sigmoid x", "h = mul x 0.5; t = tanh h; s = add t 1; y = div s 2"),
         (MATRICES, "s = sigmoid x; y = sub 1 s", "n = neg x; y = sigmoid n"),
-        (MATRICES, "s = div x a; t = div b c; y = add s t", "s = mul x c; t = mul b a; n = add s t; d = mul a c; y = div n d"),
+        (
+            MATRICES,
+            "s = div x a; t = div b c; y = add s t",
+            "s = mul x c; t = mul b a; n = add s t; d = mul a c; y = div n d",
+        ),
         (MATRICES, "s = div x 3; y = mul s 3", "h = cast x dtype=f16; y = cast h dtype=f32"),
-        ("x:9,4 n:5:i64", "e = exp x; y = gather e n", "e = exp x; t = transpose e; r = gather t n axis=1; y = transpose r"),
+        (
+            "x:9,4 n:5:i64",
+            "e = exp x; y = gather e n",
+            "e = exp x; t = transpose e; r = gather t n axis=1; y = transpose r",
+        ),
     ]);
 }
 
@@ -143,7 +159,8 @@ fn mistakes_are_refuted_by_inputs_that_show_them() {
         ("n:64:i32", "s = mul n n; y = cast s dtype=f32", "s = cast n dtype=f32; y = mul s s"),
     ] {
         let Equivalence::Refuted(found) = answer(inputs, a, b) else { panic!("{a} and {b} were not refuted") };
-        let run = |nodes: &str| interpret(&graph(inputs, &nodes.replace("MASK", MASK)), &found.arrays, Precision::Exact);
+        let run =
+            |nodes: &str| interpret(&graph(inputs, &nodes.replace("MASK", MASK)), &found.arrays, Precision::Exact);
         assert_ne!(run(a), run(b));
     }
 }
@@ -168,7 +185,9 @@ fn graphs_that_cannot_be_compared_are_an_error() {
 fn every_workload_and_a_deep_network_equal_themselves() {
     let layer = |n: usize| {
         let m = n + 1;
-        format!("n{n} = rms_norm x{n}; p{n} = matmul n{n} a; s{n} = softmax p{n}; q{n} = matmul s{n} n{n}; x{m} = add x{n} q{n}")
+        format!(
+            "n{n} = rms_norm x{n}; p{n} = matmul n{n} a; s{n} = softmax p{n}; q{n} = matmul s{n} n{n}; x{m} = add x{n} q{n}"
+        )
     };
     let deep = graph("x0:16,16 a:16,16", &(0..60).map(layer).collect::<Vec<_>>().join("; "));
     for graph in workloads().iter().chain([&deep]) {
@@ -203,7 +222,8 @@ fn what_is_proved_of_random_graphs_is_true() {
         let Some(other) = (0..10).find_map(|_| mutated(&case.graph, &mut rng)) else { continue };
         match equivalence(&case.graph, &other, 0) {
             Ok(Equivalence::Proved) => {
-                let [a, b] = [&case.graph, &other].map(|graph| interpret(graph, &case.inputs, Precision::Exact).unwrap());
+                let [a, b] =
+                    [&case.graph, &other].map(|graph| interpret(graph, &case.inputs, Precision::Exact).unwrap());
                 let is_defined = b.iter().all(|array| array.values().all(|value| !value.to_f64().is_nan()));
                 assert!(!is_defined || a.iter().zip(&b).all(|(a, b)| errors(a, b).whole < 1e-5), "{}", other.to_json());
                 proved += 1;

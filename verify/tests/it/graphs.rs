@@ -25,7 +25,8 @@ pub fn graph(inputs: &str, nodes: &str) -> Graph {
 
 pub fn workloads() -> Vec<Graph> {
     let entries = |folder: std::path::PathBuf| folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
-    let mut paths: Vec<_> = entries("../bench/workloads".into()).filter(|path| path.is_dir()).flat_map(entries).collect();
+    let mut paths: Vec<_> =
+        entries("../bench/workloads".into()).filter(|path| path.is_dir()).flat_map(entries).collect();
     paths.sort();
     paths.iter().map(|path| superopt_graph::load(path).unwrap()).collect()
 }

@@ -1,7 +1,7 @@
 //! The tests of the proofs.
 
+mod equiv;
 mod feasible;
+mod graphs;
 mod lemmas;
 mod rules;
-mod equiv;
-mod graphs;
