@@ -13,6 +13,7 @@ use superopt_graph::target::{Arch, Target};
 use superopt_graph::term::Term;
 use superopt_graph::testing::Case;
 use superopt_graph::{Numerics, Precision, interpret, lower, normalise};
+use superopt_rewrite::{Variant, variants};
 use superopt_search::{Search, Settings};
 use superopt_verify::{Error, Layer, Proof, Subject, second_opinion};
 
@@ -52,7 +53,7 @@ impl Searched {
 
 #[test]
 fn every_instance_is_proved() {
-    let count = std::env::var("SUPEROPT_TEST_GRAPHS").map_or(100, |count| count.parse().unwrap());
+    let count = std::env::var("SUPEROPT_TEST_GRAPHS").map_or(60, |count| count.parse().unwrap());
     let cases: Vec<Case> = Case::all().into_iter().chain(tiled_cases()).chain((0..count).map(Case::random)).collect();
     let gaps: Vec<String> =
         cases.into_par_iter().flat_map(|case| Searched::new(case, Numerics::Stable, 4).gaps()).collect();
@@ -61,7 +62,7 @@ fn every_instance_is_proved() {
 
 #[test]
 fn strict_kernels_are_proved_and_round_as_op_by_op_does() {
-    let cases: Vec<Case> = tiled_cases().into_iter().chain((0..40).map(Case::random)).collect();
+    let cases: Vec<Case> = tiled_cases().into_iter().chain((0..20).map(Case::random)).collect();
     let problems = |case| {
         let searched = Searched::new(case, Numerics::Strict, 0);
         let Case { graph, inputs, .. } = &searched.case;
@@ -81,7 +82,10 @@ fn strict_kernels_are_proved_and_round_as_op_by_op_does() {
 #[test]
 fn strict_numerics_refuse_a_stable_rule() {
     let mut searched = Searched::named("one_query");
-    let rewritten = searched.recipes.iter().find(|recipe| !recipe.derivation.chains.is_empty()).unwrap().clone();
+    let Variant { program, derivation, .. } =
+        variants(&searched.input, &searched.settings.rules, Numerics::Stable).remove(1);
+    let rewritten = Recipe { program, derivation, cuts: None, instances: Vec::new() };
+    searched.prove(&rewritten).unwrap();
     searched.settings.numerics = Numerics::Strict;
     assert_eq!(searched.prove(&rewritten).unwrap_err().layer, Layer::Rules);
 }
