@@ -27,7 +27,8 @@ struct Searched {
 
 impl Searched {
     fn new(case: Case, numerics: Numerics, samples: u64) -> Self {
-        let settings = Settings { numerics, ..Settings::new(Target::typical(Arch::Sm90a)) };
+        let settings =
+            Settings { numerics, ..Settings::new(Target { is_checked: true, ..Target::typical(Arch::Sm90a) }) };
         let mut search = Search::new(&case.graph, &settings, false);
         let mut recipes: Vec<Recipe> = (0..samples).map(|seed| search.sample(&mut Rng::with_seed(seed))).collect();
         recipes.insert(0, search.finish(None).recipe);

@@ -21,11 +21,11 @@ pub(crate) fn check_schedule(
     Instance { fusion, mapping, .. }: &Instance,
     target: &Target,
 ) -> Result<Vec<Lemma>, String> {
-    let Mapping { threads, resident, early, persistent, band, schedules } = mapping;
+    let Mapping { threads, resident, early, persistent, band, schedules, overlap } = mapping;
     let is_whole = (WARP..=MOST_THREADS).contains(threads) && threads % WARP == 0;
     ensure(is_whole, || format!("{threads} threads are not a whole number of warps in a block"))?;
     let is_sized = (1..=32).contains(resident) && *band > 0 && (1..=1 << 16).contains(&target.multiprocessors);
-    let are_switches = [early, persistent].iter().all(|switch| (1..=2).contains(*switch));
+    let are_switches = [early, persistent, overlap].iter().all(|switch| (1..=2).contains(*switch));
     ensure(is_sized && are_switches, || "the resident blocks, the band or a switch are out of range".into())?;
     ensure(schedules.len() == fusion.pieces.len(), || "there is not one schedule for each piece".into())?;
 
@@ -99,7 +99,9 @@ impl Check<'_> {
             (axis, dtype) == (dot.contracted, dot.dtype)
                 && [[dot.left, dot.right], [dot.right, dot.left]].contains(&operands)
         });
-        ensure(is_product && dot.dtype.is_half(), || format!("the dot {} is not that 16-bit product", dot.term))?;
+        ensure(is_product && (dot.dtype.is_half() || self.schedule.engine == Engine::Mma), || {
+            format!("the dot {} is not that product, of a type that its engine takes", dot.term)
+        })?;
         let has = |operand, own, other| terms.free(operand).contains(&own) && !terms.free(operand).contains(&other);
         ensure(has(dot.left, dot.rows, dot.columns) && has(dot.right, dot.columns, dot.rows), || {
             format!("the operands of the dot {} do not have the rows and the columns apart", dot.term)
