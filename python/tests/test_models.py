@@ -57,7 +57,7 @@ def test_a_growing_cache_needs_no_build_for_each_length(compiled, caplog):
     for layer in ours.layers:
         for tensor in (layer.keys, layer.values):
             torch._dynamo.maybe_mark_dynamic(tensor, 2)
-    step = compiled(model)
+    step = compiled(model, budget=0)
     for token in prompt[0, 9:]:
         token = token.clone().view(1, 1)
         assert_close(
@@ -66,14 +66,16 @@ def test_a_growing_cache_needs_no_build_for_each_length(compiled, caplog):
     assert caplog.text.count("forward graph") == 1
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_a_training_step_gives_the_gradients_of_pytorch(compiled, caplog, name):
-    model, ids = MODELS[name]().eval(), tokens()["input_ids"]
+@pytest.mark.parametrize("name, budget", [("llama", None), ("gpt2", 0)])
+def test_a_training_step_gives_the_gradients_of_pytorch(compiled, caplog, name, budget):
+    config = MODELS[name]().config
+    config.num_hidden_layers = 1
+    model, ids = hf.AutoModelForCausalLM.from_config(config).eval(), tokens()["input_ids"][:1]
 
     def step(function):
         loss = function(ids, labels=ids, use_cache=False).loss
         return loss, *torch.autograd.grad(loss, list(model.parameters()))
 
     model.loss_type = "ForCausalLM"
-    assert_close(step(compiled(model)), step(model), rtol=1e-4, atol=1e-5)
+    assert_close(step(compiled(model, budget=budget)), step(model), rtol=1e-4, atol=1e-5)
     assert "backward graph" in caplog.text

@@ -228,6 +228,17 @@ def reachable(roots: Iterable[Node]) -> list[Node]:
     return sorted(found, key=lambda node: node.serial)
 
 
+def _siblings_together(nodes: list[Node]) -> list[Node]:
+    """Moves up each product of stored weights to the first that has the same operand: neighbours can share a launch."""
+    firsts: dict[Operand, int] = {}
+
+    def place(node: Node) -> int:
+        is_ready = node.op == "linear" and all(isinstance(one, Node) and one.op == "input" for one in node.inputs[1:])
+        return firsts.setdefault(node.inputs[0], node.serial) if is_ready else node.serial
+
+    return sorted(nodes, key=place)
+
+
 def _plain(value: Any) -> Any:
     """As JSON can hold it."""
     if isinstance(value, list | tuple):
@@ -267,7 +278,7 @@ def document(
     """The graph file, with `updates` as further outputs that each overwrite an input."""
     names = {node: fields["name"] for node, fields in inputs.items()}
     rows = _Rows(names.values())
-    for node in reachable([*outputs, *updates.values()]):
+    for node in _siblings_together(reachable([*outputs, *updates.values()])):
         if node not in names:
             operands = [names[operand] if isinstance(operand, Node) else operand for operand in node.inputs]
             names[node] = rows.add(node.op, operands, node.attributes)

@@ -1,6 +1,5 @@
 """The `torch.compile` back end. Each graph is cut into regions at its first call, when sizes and data are known."""
 
-import json
 import logging
 import threading
 from collections import Counter
@@ -81,8 +80,8 @@ class _Graph:
 
     def _first_call(self, key: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
         arguments = list(zip(self._placeholders, args, strict=True))
-        open_sizes = Sizes(arguments, ranges_around(arguments))
-        ranges = json.dumps(open_sizes.dims)
+        around = ranges_around(arguments)
+        open_sizes, ranges = Sizes(arguments, around), repr(around)
         if ranges in self._ranged:
             return self._compiled.setdefault(key, self._ranged[ranges])(*args)
         if self._fallback and self._builds >= _MOST_BUILDS:

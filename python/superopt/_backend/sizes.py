@@ -1,6 +1,6 @@
 """A traced graph's symbolic sizes: as the numbers of one call, or as formulas that hold over a range around them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -14,7 +14,7 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # A range that the user marked is tuned at the powers of this.
 _TUNING_RATIO = 4
 
-Arguments = Iterable[tuple[fx.Node, Any]]
+Arguments = Sequence[tuple[fx.Node, Any]]
 
 
 def varying(placeholder: fx.Node) -> bool:
@@ -26,22 +26,30 @@ def _symbol(value: Any) -> sympy.Symbol | None:
     return value.node.expr if isinstance(value, _SYMBOLIC) and value.node.expr.is_Symbol else None
 
 
+def _dim(entry: Mapping[str, Any]) -> sympy.Symbol:
+    return sympy.Symbol(entry["name"], integer=True, positive=True)
+
+
 def ranges_around(arguments: Arguments) -> dict[fx.Node, dict[str, Any]]:
-    """An entry of `dims` for each placeholder that is a size: the range that `mark_dynamic` gave it, or else an octave."""
+    """An entry of `dims` for each placeholder that is a size: up to the `max` of `mark_dynamic`, or else an octave.
+
+    Sizes that are equal now share an entry, since PyTorch often leaves unsaid that they must be.
+    """
     marked, ranges = {}, {}
-    for placeholder, argument in (arguments := list(arguments)):
+    for placeholder, argument in arguments:
         for mark in getattr(argument, "_dynamo_dynamic_range", ()):
             marked[_symbol(placeholder.meta["val"].shape[mark.dim])] = mark.max
+    by_value: dict[int, dict[str, Any]] = {}
     for placeholder, value in arguments:
         traced = placeholder.meta.get("val")
         if not isinstance(traced, torch.SymInt) or not (symbol := _symbol(traced)) or value < 2:
             continue
         known, top = traced.node.shape_env.var_to_range[symbol], 1 << (value - 1).bit_length()
         low, high = (2, marked[symbol]) if marked.get(symbol) else (top // 2 + 1, top)
-        low, high = int(max(low, known.lower)), int(min(high, known.upper))
-        powers = (_TUNING_RATIO**power for power in range(high.bit_length()))
-        tuned = [size for size in powers if low <= size < high] + [high]
-        ranges[placeholder] = {"name": symbol.name, "min": low, "max": high, "tune": tuned}
+        dim = ranges[placeholder] = by_value.setdefault(value, {"name": f"n{len(by_value)}", "min": low, "max": high})
+        dim["min"], dim["max"] = int(max(dim["min"], low, known.lower)), int(min(dim["max"], high, known.upper))
+        powers = (_TUNING_RATIO**power for power in range(dim["max"].bit_length()))
+        dim["tune"] = [size for size in powers if dim["min"] <= size < dim["max"]] + [dim["max"]]
     return ranges
 
 
@@ -49,8 +57,10 @@ class Sizes:
     """The sizes in `ranges` stay open. The others are what this call makes them."""
 
     def __init__(self, arguments: Arguments, ranges: Mapping[fx.Node, dict[str, Any]]) -> None:
-        self.placeholders, self.dims = list(ranges), list(ranges.values())
-        self._open = [_symbol(node.meta["val"]) for node in ranges]
+        # One for each of `dims`.
+        self.placeholders = list({dim["name"]: node for node, dim in ranges.items()}.values())
+        self.dims = [ranges[node] for node in self.placeholders]
+        self._open = {_symbol(node.meta["val"]): _dim(dim) for node, dim in ranges.items()}
         self._values: dict[sympy.Symbol, Any] = {}
         for placeholder, argument in arguments:
             if not varying(placeholder):
@@ -60,7 +70,7 @@ class Sizes:
             if isinstance(traced, torch.Tensor):
                 pairs = list(zip((*traced.shape, *traced.stride()), (*argument.shape, *argument.stride()), strict=True))
             self._values |= {symbol: value for symbolic, value in pairs if (symbol := _symbol(symbolic))}
-        self.all_open = bool(ranges) and sorted(map(str, self._values)) == sorted(map(str, self._open))
+        self.all_open = bool(ranges) and self._values.keys() == self._open.keys()
 
     def specs(self, node: fx.Node) -> Any:
         return specs_of(node.meta.get("val"), self.resolve)
@@ -75,13 +85,14 @@ class Sizes:
         if not self._open or not isinstance(value, torch.SymInt):
             return value if self._open else self._now(value)
         formula = value.node.expr
-        return simplified(formula) if formula.free_symbols <= set(self._open) and formula.is_polynomial() else value
+        is_open = formula.free_symbols <= self._open.keys() and formula.is_polynomial()
+        return simplified(formula.xreplace(self._open)) if is_open else value
 
     def function(self, formulas: Any) -> Callable[..., Any]:
         """Evaluates a formula, or tuples of them, given the open sizes."""
         if not self._open:
             return lambda: formulas
-        function = sympy.lambdify(self._open, formulas, "math")
+        function = sympy.lambdify([_dim(dim) for dim in self.dims], formulas, "math")
         # FX can only call a function that has a module.
         return lambda *sizes: function(*sizes)
 
