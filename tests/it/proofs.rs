@@ -182,3 +182,19 @@ fn strict_numerics_keep_the_roundings_that_the_report_lists() {
         assert_eq!(outputs == graph.evaluate(&inputs).unwrap(), numerics == "strict");
     }
 }
+
+#[test]
+fn a_users_rule_is_used_and_travels_with_the_certificate() {
+    let home = Home::new();
+    let text = r#"{
+        "inputs": [{"name": "x", "shape": [64, 4096], "dtype": "f32"}],
+        "nodes": [{"name": "e", "op": "exp", "inputs": ["x"]}, {"name": "y", "op": "log", "inputs": ["e"]}],
+        "outputs": ["y"]
+    }"#;
+    fs::write(home.path("l.json"), text).unwrap();
+    fs::write(home.path("mine.txt"), "stable undo: log(exp(a)) => a").unwrap();
+    home.succeeds("l.json -o out --rules mine.txt");
+    fs::remove_file(home.path("mine.txt")).unwrap();
+    let checked = home.succeeds("check out");
+    assert!(checked.contains("rules: undo"), "{checked}");
+}

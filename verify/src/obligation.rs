@@ -9,6 +9,9 @@ use z3::SatResult;
 /// Tried in turn, each with its limit on work. The second is complete for polynomials over the reals.
 const TACTICS: [(&str, u32); 3] = [("smt", 50_000), ("qfnra-nlsat", 2_000_000), ("default", 5_000_000)];
 
+/// Z3 does not count all of its work on polynomials, so a clock backs the limits up.
+const MOST_MILLISECONDS: u32 = 20_000;
+
 /// Lemmas and rules recur in every proof of a process.
 static ANSWERS: LazyLock<Mutex<FxHashMap<String, Answer>>> = LazyLock::new(Mutex::default);
 
@@ -42,6 +45,9 @@ impl Obligation {
 fn solve(script: &str) -> Answer {
     for (tactic, steps) in TACTICS {
         let solver = limited(tactic, steps);
+        let mut params = z3::Params::new();
+        params.set_u32("timeout", MOST_MILLISECONDS);
+        solver.set_params(&params);
         solver.from_string(script);
         // A script that does not parse asserts nothing, which is no counterexample.
         if solver.get_assertions().is_empty() {

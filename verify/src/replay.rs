@@ -6,6 +6,7 @@
 use crate::error::{Error, Layer};
 use rustc_hash::FxHashMap;
 use superopt_graph::derivation::{Context, Derivation};
+use superopt_graph::dtype::DType;
 use superopt_graph::normalise::inline_all;
 use superopt_graph::program::{Definition, Program};
 use superopt_graph::rule::Rule;
@@ -44,6 +45,10 @@ fn check(input: &Program, variant: &Program, derivation: &Derivation, rules: &[R
         }
         let body = inline_all(&mut context.terms, body, |tensor| new.get(&tensor));
         let Some(old) = context.definition(definition.tensor) else {
+            let dtype = variant.tensor(definition.tensor).dtype;
+            if dtype.int_range().is_some() && dtype != DType::I64 {
+                return Err(format!("the new tensor {name:?} would wrap its values to {dtype}"));
+            }
             new.insert(definition.tensor, Definition { body, ..definition.clone() });
             continue;
         };

@@ -13,8 +13,13 @@ use superopt_graph::recipe::Recipe;
 use superopt_graph::scalar::{Func, Monoid, Scalar};
 use superopt_graph::term::{TensorId, Term, TermId, Terms};
 
-/// How many elements of each reduced axis are kept: with tiles of 2 or 4 in 1 or 2 parts, the last is always ragged.
-pub const REDUCED_EXTENT: u64 = 19;
+#[derive(Clone, Copy)]
+pub struct Scale {
+    /// How many elements of each reduced axis are kept.
+    pub extent: u64,
+    /// The most terms to evaluate.
+    pub steps: u64,
+}
 
 /// The terms of a program or of one piece, and how its reductions run.
 struct Unit<'a> {
@@ -52,6 +57,7 @@ pub struct Machine<'a> {
     sources: FxHashMap<TensorId, Rc<Source<'a>>>,
     /// By a hash of the unit, the term and the scope.
     known: FxHashMap<u64, Value>,
+    extent: u64,
     /// Once this is spent, values mean nothing.
     pub steps_left: u64,
 }
@@ -64,7 +70,7 @@ impl Scope {
 
 impl<'a> Machine<'a> {
     /// The definitions as they stand.
-    pub fn of_program(program: &'a Program, steps: u64) -> Self {
+    pub fn of_program(program: &'a Program, scale: Scale) -> Self {
         let (terms, tensors) = (&program.terms, &program.tensors[..]);
         let unit = Rc::new(Unit { terms, tensors, names: None, schedule: None, passes: Vec::new() });
         let sources = program.definitions.iter().map(|definition| {
@@ -72,12 +78,18 @@ impl<'a> Machine<'a> {
             let digits = definition.axes.iter().enumerate().map(|(at, &axis)| (axis, stride(at))).collect();
             (definition.tensor, Rc::new(Source { unit: unit.clone(), digits, value: definition.body }))
         });
-        Machine { program, sources: sources.collect(), known: FxHashMap::default(), steps_left: steps }
+        Machine {
+            program,
+            sources: sources.collect(),
+            known: FxHashMap::default(),
+            extent: scale.extent,
+            steps_left: scale.steps,
+        }
     }
 
     /// The stores of the fusions. A store that does not cover its tensor leaves it random.
-    pub fn of_recipe(recipe: &'a Recipe, steps: u64) -> Self {
-        let mut machine = Machine::of_program(&recipe.program, steps);
+    pub fn of_recipe(recipe: &'a Recipe, scale: Scale) -> Self {
+        let mut machine = Machine::of_program(&recipe.program, scale);
         machine.sources.retain(|_, _| recipe.cuts.is_none());
         let mut on_chip = (recipe.program.tensors.len() as u32..).map(TensorId);
         for cut in recipe.cuts.iter().flatten() {
@@ -107,7 +119,7 @@ impl<'a> Machine<'a> {
             let dtype = self.program.tensors.get(tensor.0 as usize).map(|tensor| tensor.dtype);
             return match dtype.map(|dtype| (dtype, dtype.kind())) {
                 Some((_, Kind::Bool)) => Value::Plain(Scalar::Bool(bits % 4 > 0)),
-                Some((dtype, Kind::Int)) => Value::Plain(Scalar::Int((bits % REDUCED_EXTENT) as i64).cast(dtype)),
+                Some((dtype, Kind::Int)) => Value::Plain(Scalar::Int((bits % self.extent) as i64).cast(dtype)),
                 _ => Value::random(bits),
             };
         };
@@ -160,7 +172,7 @@ impl<'a> Machine<'a> {
                 match unit.passes.iter().find(|(pass, _)| pass.iter().any(|r| r.term == term)) {
                     Some((pass, masks)) => self.tiled(unit, term, (pass, masks), scope),
                     None => {
-                        let all: Vec<i64> = (0..axis.extent.min(REDUCED_EXTENT) as i64).collect();
+                        let all: Vec<i64> = (0..axis.extent.min(self.extent) as i64).collect();
                         self.fold(
                             unit,
                             (monoid, axis, body),
@@ -213,7 +225,7 @@ impl<'a> Machine<'a> {
             total: Value::of(own.monoid.identity(unit.terms.kind(term))),
         };
         let mut states = vec![empty; parts * threads];
-        let all: Vec<i64> = (0..axis.extent.min(REDUCED_EXTENT) as i64).collect();
+        let all: Vec<i64> = (0..axis.extent.min(self.extent) as i64).collect();
         let is_known = |other: &Axis| *other == axis || unit.terms.free(term).contains(other);
         let masks: Vec<&Index> =
             masks.iter().filter(|mask| unit.terms.free_in(&[(*mask).clone()]).iter().all(is_known)).collect();

@@ -5,7 +5,7 @@ mod field;
 mod machine;
 
 use crate::stack::on_deep_stack;
-use machine::{Machine, REDUCED_EXTENT};
+use machine::{Machine, Scale};
 use rustc_hash::FxHashSet;
 use superopt_graph::program::Program;
 use superopt_graph::recipe::Recipe;
@@ -13,8 +13,13 @@ use superopt_graph::rule::{Pattern, Rule};
 use superopt_graph::scalar::{Func, Monoid, Scalar};
 use superopt_graph::term::TermId;
 
-/// Terms evaluated on each side: the most in all, and the most before which a further round starts.
-const MOST_STEPS: u64 = 8_000_000;
+/// The first that a program fits is used. Tiles have 2 or 4 elements, so the last of an axis is always ragged.
+const SCALES: [Scale; 3] = [
+    Scale { extent: 19, steps: 1_000_000 },
+    Scale { extent: 7, steps: 2_000_000 },
+    Scale { extent: 3, steps: 8_000_000 },
+];
+/// No further round starts after this many steps.
 const USUAL_STEPS: u64 = 300_000;
 /// Elements compared of each output.
 const MOST_ROUNDS: usize = 24;
@@ -47,32 +52,41 @@ fn constants(program: &Program) -> FxHashSet<Scalar> {
 }
 
 fn compare(program: &Program, recipe: &Recipe, name: &str) -> Result<String, String> {
-    let (mut plain, mut tiled) = (Machine::of_program(program, MOST_STEPS), Machine::of_recipe(recipe, MOST_STEPS));
+    let opinion = SCALES.into_iter().find_map(|scale| compare_at(scale, program, recipe, name));
+    opinion.unwrap_or_else(|| Err("the program is too large to run, even at reduced sizes".into()))
+}
+
+/// Nothing if the scale's steps do not suffice.
+fn compare_at(scale: Scale, program: &Program, recipe: &Recipe, name: &str) -> Option<Result<String, String>> {
+    let (mut plain, mut tiled) = (Machine::of_program(program, scale), Machine::of_recipe(recipe, scale));
     let outputs: Vec<_> =
         program.outputs.iter().copied().filter(|&output| program.tensor(output).elements() > 0).collect();
     let (mut rng, mut agreed) = (fastrand::Rng::with_seed(0), FxHashSet::default());
     for round in 0..MOST_ROUNDS {
         for &output in &outputs {
             // Near the origin, masks cut through the reduced axes.
-            let (tensor, reach) = (program.tensor(output), if round % 2 == 0 { REDUCED_EXTENT } else { u64::MAX });
+            let (tensor, reach) = (program.tensor(output), if round % 2 == 0 { scale.extent } else { u64::MAX });
             let at: Vec<u64> = tensor.shape.iter().map(|&extent| rng.u64(..extent.min(reach))).collect();
             let offset = at.iter().zip(&tensor.shape).fold(0, |offset, (at, extent)| offset * extent + at) as i64;
             let (wanted, got) = (plain.element(output, offset), tiled.element(output, offset));
             if plain.steps_left == 0 || tiled.steps_left == 0 {
-                return Err("the program is too large to run, even at reduced sizes".into());
+                return None;
             }
             if wanted.key() == got.key() {
                 agreed.insert((output, offset));
             } else if !wanted.is(f64::NAN) {
-                return Err(format!("the tiled program differs from {name} in {:?} at {at:?}", tensor.name));
+                return Some(Err(format!("the tiled program differs from {name} in {:?} at {at:?}", tensor.name)));
             }
         }
-        if !agreed.is_empty() && tiled.steps_left.min(plain.steps_left) < MOST_STEPS - USUAL_STEPS {
+        if !agreed.is_empty() && tiled.steps_left.min(plain.steps_left) < scale.steps - USUAL_STEPS {
             break;
         }
     }
     if agreed.is_empty() && !outputs.is_empty() {
-        return Err(format!("{name} is undefined at every element that was tried"));
+        return Some(Err(format!("{name} is undefined at every element that was tried")));
     }
-    Ok(format!("the tiled program agrees with {name} in a finite field, at {} of the outputs' elements", agreed.len()))
+    let (count, extent) = (agreed.len(), scale.extent);
+    Some(Ok(format!(
+        "the tiled program agrees with {name} in a finite field, at {count} element(s) with sums of {extent}"
+    )))
 }
