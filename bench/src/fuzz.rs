@@ -18,8 +18,9 @@ use superopt_runtime::{Compiler, Device, Loaded};
 use superopt_search::Settings;
 use superopt_verify::{Verdict, data_flow};
 
-/// Every this many seeds, one keeps all roundings.
+/// Every this many seeds, one keeps all roundings, and one has a large graph.
 const STRICT_EVERY: u64 = 8;
+const LARGE_EVERY: u64 = 5;
 /// A smaller graph has other families, so more of them are tried in the search for the same problem.
 const SAMPLES_WHILE_SHRINKING: usize = 8;
 
@@ -173,7 +174,8 @@ pub fn run(options: &Options) -> Outcome {
     let try_number = |number: u64| {
         let file = files.get(number as usize);
         let seed = options.seed.wrapping_add(if file.is_some() { 0 } else { number });
-        let case = file.map_or_else(|| Case::random(seed), |graph| Case::sampled(graph.clone(), seed));
+        let random = if seed % LARGE_EVERY == 0 { Case::random_large } else { Case::random };
+let case = file.map_or_else(|| random(seed), |graph| Case::sampled(graph.clone(), seed));
         let tally = try_case(&case, &arches, (seed, options.samples), &run);
         tally.undecided.iter().take(1).for_each(|doubt| println!("undecided: {doubt}"));
         if let Some(problem) = tally.problems.first() {

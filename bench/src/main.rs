@@ -1,4 +1,4 @@
-//! Commands that test superopt itself. `docs/data-flow.md` and `docs/testing.md` describe them.
+//! Commands that test superopt itself. `docs/data-flow.md` and `docs/finding-bugs.md` describe them.
 
 mod flow;
 mod fuzz;

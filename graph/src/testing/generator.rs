@@ -12,8 +12,10 @@ use fastrand::Rng;
 
 const RAGGED: [u64; 12] = [1, 2, 3, 5, 7, 13, 17, 19, 31, 33, 37, 70];
 const ALIGNED: [u64; 10] = [8, 16, 16, 24, 32, 40, 48, 64, 72, 136];
-/// The largest tensor, which keeps an emulated run short.
-const MOST_ELEMENTS: u64 = 6000;
+/// Long enough for several tiles, turns of a ring and parts of a split.
+const LONG: [u64; 10] = [128, 131, 192, 200, 256, 257, 333, 392, 520, 1032];
+/// The largest tensor of a small and of a large graph, which keeps an emulated run short.
+const MOST_ELEMENTS: [u64; 2] = [6000, 70_000];
 /// Errors are statistics: with fewer elements than this, luck decides whether one is within twice another.
 const FEWEST_OUTPUT_ELEMENTS: u64 = 24;
 
@@ -24,13 +26,14 @@ pub(super) struct Generator {
     pub dtype: DType,
     /// The chain so far.
     pub links: Vec<ValueId>,
+    is_large: bool,
 }
 
 /// The first graph of the seed's sequence in which rounding errors stay small.
-pub(super) fn case(seed: u64) -> Case {
+pub(super) fn case(seed: u64, is_large: bool) -> Case {
     let mut rng = Rng::with_seed(seed);
     loop {
-        let graph = Generator::grow(format!("random_{seed}"), rng.fork()).expect("an input and outputs are valid");
+        let graph = Generator::grow(format!("random_{seed}"), rng.fork(), is_large).expect("an input and outputs are valid");
         let case = Case::sampled(graph, seed);
         if is_well_conditioned(&case) {
             return case;
@@ -51,14 +54,14 @@ fn is_well_conditioned(Case { graph, inputs, .. }: &Case) -> bool {
 }
 
 impl Generator {
-    fn grow(name: String, mut rng: Rng) -> Result<Graph> {
+    fn grow(name: String, mut rng: Rng, is_large: bool) -> Result<Graph> {
         let dtype = [DType::F32, DType::F16, DType::Bf16][rng.usize(..3)];
-        let mut generator = Generator { rng, graph: Graph::new(name), dtype, links: Vec::new() };
+        let mut generator = Generator { rng, graph: Graph::new(name), dtype, links: Vec::new(), is_large };
         let mut shape = vec![generator.extent(), generator.extent()];
         while shape.len() < 4 && generator.rng.u8(..3) == 0 {
             shape.insert(0, generator.rng.u64(1..4));
         }
-        while shape.iter().product::<u64>() > MOST_ELEMENTS {
+        while shape.iter().product::<u64>() > generator.most_elements() {
             let rows = shape.len() - 2;
             shape[rows] = shape[rows].div_ceil(2);
         }
@@ -84,8 +87,12 @@ impl Generator {
     fn step(&mut self, x: ValueId) -> Option<ValueId> {
         let weighted: Vec<_> = STEPS.iter().flat_map(|&(weight, step)| std::iter::repeat_n(step, weight)).collect();
         let next = self.pick(&weighted)(self, x).ok()?;
-        let is_small = self.graph.values().iter().all(|value| (1..=MOST_ELEMENTS).contains(&value.elements()));
+        let is_small = self.graph.values().iter().all(|value| (1..=self.most_elements()).contains(&value.elements()));
         (is_small && self.shape(next).len() >= 2).then_some(next)
+    }
+
+    fn most_elements(&self) -> u64 {
+        MOST_ELEMENTS[usize::from(self.is_large)]
     }
 
     pub fn pick<T: Copy>(&mut self, options: &[T]) -> T {
@@ -93,6 +100,9 @@ impl Generator {
     }
 
     pub fn extent(&mut self) -> u64 {
+        if self.is_large && self.rng.bool() {
+            return self.pick(&LONG);
+        }
         if self.rng.bool() { self.pick(&RAGGED) } else { self.pick(&ALIGNED) }
     }
 

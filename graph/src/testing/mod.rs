@@ -66,7 +66,12 @@ impl Case {
 
     /// A small, well-conditioned random graph called `random_SEED`, with sampled inputs.
     pub fn random(seed: u64) -> Case {
-        generator::case(seed)
+        generator::case(seed, false)
+    }
+
+    /// Likewise, with extents of up to a thousand.
+    pub fn random_large(seed: u64) -> Case {
+        generator::case(seed, true)
     }
 
     /// Says what is wrong with `outputs`, if anything.

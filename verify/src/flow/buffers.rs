@@ -3,7 +3,7 @@
 use super::verdict::{Claim, Finding, Verdict};
 use rustc_hash::FxHashSet;
 use std::collections::BTreeMap;
-use superopt_graph::launch::{Buffer, Launch, Plan};
+use superopt_graph::launch::{Buffer, Calling, Launch, Plan};
 use superopt_graph::thread::{Stmt, VarId};
 
 /// The buffers that launches have written. `writers` proves that each was written whole.
@@ -17,6 +17,9 @@ struct Written {
 /// The bytes of each buffer of each launch.
 pub(super) fn check(plan: &Plan) -> Result<Vec<Vec<u64>>, Verdict> {
     let finding = |launch, cause| Finding { claim: Claim::Plan, cause, launch, statement: None };
+    if plan.calling != Calling::default() {
+        return Err(Verdict::Unknown(finding(None, "in-place outputs and run-time sizes are not modelled".into())));
+    }
     let (mut written, mut sizes) = (Written::default(), Vec::new());
     for (number, launch) in plan.launches.iter().enumerate() {
         let refuted = |cause| Verdict::Refuted(finding(Some(number), cause));

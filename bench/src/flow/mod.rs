@@ -1,5 +1,8 @@
 //! The data-flow proof of whole graphs, timed.
 
+#[cfg(test)]
+mod tests;
+
 use crate::Outcome;
 use crate::instances::{ARCHES, describe, instances};
 use std::path::PathBuf;
