@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use superopt_codegen::generate::generate;
-use superopt_codegen::{emulator, naive::naive};
+use superopt_codegen::{cuda, emulator, naive::naive};
 use superopt_graph::array::Array;
 use superopt_graph::launch::Plan;
 use superopt_graph::target::Arch;
@@ -16,7 +16,7 @@ use superopt_graph::testing::Case;
 use superopt_graph::{Graph, Numerics};
 use superopt_runtime::{Compiler, Device, Loaded};
 use superopt_search::Settings;
-use superopt_verify::{Verdict, data_flow};
+use superopt_verify::{Proof, Subject};
 
 /// Every this many seeds, one keeps all roundings, and one has a large graph.
 const STRICT_EVERY: u64 = 8;
@@ -40,7 +40,7 @@ pub struct Options {
     /// Run the kernels on the first GPU instead of in the emulator
     #[arg(long)]
     gpu: bool,
-    /// Where graphs that fail are written, after shrinking
+    /// Where graphs that fail are written, after shrinking, with their kernels
     #[arg(long, short, default_value = "out/fuzz")]
     out: PathBuf,
     /// Write graphs that fail as they are
@@ -51,11 +51,10 @@ pub struct Options {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
     Panic,
-    /// The search dropped a variant whose derivation did not replay.
-    Derivation,
     /// The emulator, the compiler or the GPU refused the kernels.
     Fault,
     WrongResult,
+    /// A layer of the proof found something wrong.
     Refuted,
 }
 
@@ -64,6 +63,7 @@ struct Problem {
     kind: Kind,
     arch: Arch,
     text: String,
+    plan: Option<Plan>,
 }
 
 #[derive(Default)]
@@ -71,7 +71,7 @@ struct Tally {
     graphs: u64,
     plans: u64,
     too_large: u64,
-    /// Plans that ran right, but whose data flow was left undecided.
+    /// Plans that ran right, but whose proof was left open.
     undecided: Vec<String>,
     families: BTreeSet<String>,
     problems: Vec<Problem>,
@@ -81,6 +81,15 @@ type Runner<'a> = &'a (dyn Fn(&Plan, &[Array]) -> Result<Vec<Array>, String> + S
 
 fn emulate(plan: &Plan, inputs: &[Array]) -> Result<Vec<Array>, String> {
     emulator::run(plan, inputs).map_err(|fault| fault.to_string())
+}
+
+/// Runs a plan and proves it. Gives what the proof left open, if anything.
+fn try_plan(subject: Subject, plan: &Plan, case: &Case, run: Runner) -> Result<Option<String>, (Kind, String)> {
+    let proof = Proof::of_recipe(subject).and_then(|proof| proof.with_data_flow(plan));
+    let said = proof.as_ref().err().map_or("no proof objects".into(), ToString::to_string);
+    let outputs = run(plan, &case.inputs).map_err(|fault| (Kind::Fault, format!("{fault}; {said}")))?;
+    case.check(&outputs).map_err(|error| (Kind::WrongResult, format!("{error}; {said}")))?;
+    proof.map(|proof| proof.not_proved.into_iter().next()).map_err(|_| (Kind::Refuted, said))
 }
 
 impl Tally {
@@ -97,34 +106,24 @@ impl Tally {
     fn try_on(&mut self, arch: Arch, case: &Case, (seed, samples): (u64, usize), run: Runner) {
         let numerics = if seed % STRICT_EVERY == STRICT_EVERY - 1 { Numerics::Strict } else { Numerics::Stable };
         let settings = Settings { seed, numerics, ..Settings::new(small_target(arch)) };
-        let mut report = |kind, text| self.problems.push(Problem { kind, arch, text });
+        let mut report = |kind, text, plan| self.problems.push(Problem { kind, arch, text, plan });
         let (winner, samples) = match survive(|| instances(&case.graph, &settings, samples)) {
             Ok(found) => found,
-            Err(text) => return report(Kind::Panic, text),
+            Err(text) => return report(Kind::Panic, text, None),
         };
-        winner.search.faults.iter().for_each(|fault| report(Kind::Derivation, fault.clone()));
+        winner.search.faults.iter().for_each(|fault| report(Kind::Refuted, fault.clone(), None));
+        let input = &superopt_graph::normalise(&superopt_graph::lower(&case.graph, numerics));
         for recipe in samples.iter().chain([&winner.recipe]) {
-            let tried = survive(|| {
-                let Ok(plan) = generate(recipe, &settings.target) else { return Ok(None) };
-                let verdict = data_flow(&plan);
-                let outputs = run(&plan, &case.inputs).map_err(|fault| (Kind::Fault, fault))?;
-                case.check(&outputs).map_err(|error| (Kind::WrongResult, error))?;
-                if let Verdict::Refuted(finding) = verdict {
-                    Err((Kind::Refuted, finding.to_string()))
-                } else {
-                    Ok(Some(verdict))
-                }
-            });
+            let subject = Subject { input, numerics, rules: &settings.rules, recipe, target: &settings.target };
+            let Some(plan) = survive(|| generate(recipe, &settings.target).ok()).transpose() else {
+                self.too_large += 1;
+                continue;
+            };
+            let tried =
+                plan.as_ref().map_err(String::clone).and_then(|plan| survive(|| try_plan(subject, plan, case, run)));
             match tried.unwrap_or_else(|text| Err((Kind::Panic, text))) {
-                Ok(None) => {
-                    self.too_large += 1;
-                    continue;
-                }
-                Ok(Some(Verdict::Unknown(finding))) => {
-                    self.undecided.push(format!("{} on {arch}: {finding}", case.graph.name))
-                }
-                Ok(_) => {}
-                Err((kind, text)) => report(kind, format!("{text}\n  {}", describe(recipe).join("\n  "))),
+                Ok(gap) => self.undecided.extend(gap.map(|gap| format!("{} on {arch}: {gap}", case.graph.name))),
+                Err((kind, text)) => report(kind, format!("{text}\n  {}", describe(recipe).join("\n  ")), plan.ok()),
             }
             self.plans += 1;
             self.families.extend(families(recipe));
@@ -175,7 +174,7 @@ pub fn run(options: &Options) -> Outcome {
         let file = files.get(number as usize);
         let seed = options.seed.wrapping_add(if file.is_some() { 0 } else { number });
         let random = if seed % LARGE_EVERY == 0 { Case::random_large } else { Case::random };
-let case = file.map_or_else(|| random(seed), |graph| Case::sampled(graph.clone(), seed));
+        let case = file.map_or_else(|| random(seed), |graph| Case::sampled(graph.clone(), seed));
         let tally = try_case(&case, &arches, (seed, options.samples), &run);
         tally.undecided.iter().take(1).for_each(|doubt| println!("undecided: {doubt}"));
         if let Some(problem) = tally.problems.first() {
@@ -184,8 +183,10 @@ let case = file.map_or_else(|| random(seed), |graph| Case::sampled(graph.clone()
             let smaller = shrinks.then(|| smallest(&case.graph, seed, problem, &run)).flatten();
             let (graph, problem) = smaller.as_ref().map_or((&case.graph, problem), |(graph, problem)| (graph, problem));
             let path = options.out.join(format!("seed_{seed}_{number}.json"));
-            std::fs::write(&path, graph.to_json())
-                .map_err(|error| format!("cannot write {}: {error}", path.display()))?;
+            let source = problem.plan.iter().map(|plan| (path.with_extension("cu"), cuda::source(plan, "fuzzed")));
+            for (path, text) in source.chain([(path.clone(), graph.to_json())]) {
+                std::fs::write(&path, text).map_err(|error| format!("cannot write {}: {error}", path.display()))?;
+            }
             let repeat = format!("fuzz {} --seed {seed} --samples {SAMPLES_WHILE_SHRINKING}", path.display());
             println!("{} nodes, for `{repeat}`: {}\n", graph.nodes().len(), problem.text);
         }
@@ -194,7 +195,7 @@ let case = file.map_or_else(|| random(seed), |graph| Case::sampled(graph.clone()
     let numbers = (0..count).into_par_iter().filter(|_| !is_lost.load(Ordering::Relaxed));
     let tally = numbers.map(try_number).try_reduce(Tally::default, |a, b| Ok(a.merge(b)))?;
     println!(
-        "{} graphs, {} plans of {} families run on {}: {} problems; data flow undecided for {}; {} more did not fit",
+        "{} graphs, {} plans of {} families run on {}: {} problems; {} not proved; {} more did not fit",
         tally.graphs,
         tally.plans,
         tally.families.len(),

@@ -51,6 +51,24 @@ fn the_workloads_are_proved_at_full_size() {
     graphs.par_iter().for_each(|graph| assert_proved(graph, Target::typical(Arch::Sm90a), 0));
 }
 
+#[test]
+fn an_operand_left_to_the_next_iteration_is_followed() {
+    let graph = superopt_graph::load(
+        &Path::new(env!("CARGO_MANIFEST_DIR")).join("workloads/prefill/softcap_window_attention.json"),
+    );
+    let settings = Settings::new(Target::typical(Arch::Sm90a));
+    let mut recipe = instances(&graph.unwrap(), &settings, 0).0.recipe;
+    recipe.instances[0].mapping.overlap = 2;
+    let plan = generate(&recipe, &settings.target).unwrap();
+    assert_eq!(data_flow(&plan), Verdict::Proved);
+    let (plan, _) = changed(&plan, |stmt| {
+        let Stmt::Wgmma { left: WgmmaLeft::Registers(left), .. } = stmt else { return false };
+        left.index = Expr::I32(0);
+        true
+    });
+    refutation(&plan, Claim::Tags, &["previous_loop"]);
+}
+
 /// The winners for a product with ragged rows that is far too large to emulate, on sm_90a and on sm_80.
 static PRODUCTS: LazyLock<[Plan; 2]> = LazyLock::new(|| {
     let text = br#"{"version": 1, "outputs": ["y"], "nodes": [{"name": "y", "op": "linear", "inputs": ["x", "w"]}], "inputs": [
@@ -113,7 +131,8 @@ fn a_note_is_not_believed() {
             let Stmt::Note(Note::Element(note)) = stmt else { return false };
             add(&mut note.at[0].1, Expr::I32(8))
         };
-        refutation(&changed(plan, shifted).0, Claim::Bounds, &["meant"]);
+        let verdict = data_flow(&changed(plan, shifted).0);
+        assert!(matches!(verdict, Verdict::Refuted(Finding { claim: Claim::Bounds | Claim::Tags, .. })), "{verdict}");
     }
 }
 
@@ -216,7 +235,10 @@ fn an_overflow_of_32_bits_is_refuted() {
 fn launches_must_read_what_was_written() {
     let plan = plain(&superopt_graph::parse(LOOKUP, "lookup").unwrap());
     assert!(plan.launches[0].buffers.iter().any(|buffer| matches!(buffer, Buffer::Workspace { .. })));
-    let with = |order: &[usize]| Plan { launches: order.iter().map(|&at| plan.launches[at].clone()).collect(), ..plan.clone() };
+    let with = |order: &[usize]| Plan {
+        launches: order.iter().map(|&at| plan.launches[at].clone()).collect(),
+        ..plan.clone()
+    };
     refutation(&with(&[1, 0]), Claim::Plan, &["holds no result"]);
     refutation(&with(&[0]), Claim::Plan, &["no launch writes `z`"]);
     refutation(&with(&[0, 1, 1]), Claim::Plan, &["an earlier launch wrote it"]);

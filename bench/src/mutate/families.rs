@@ -1,7 +1,7 @@
 //! Faults in instances of families: each kind changes a fusion or its mapping, as a bug of the search might.
 
 use fastrand::Rng;
-use superopt_graph::family::{Digit, Merge, Schedule};
+use superopt_graph::family::{Digit, Engine, Merge, Schedule};
 use superopt_graph::index::Index;
 use superopt_graph::recipe::Instance;
 use superopt_graph::scalar::{Func, Monoid};
@@ -81,8 +81,10 @@ fn swap_operands(instance: &mut Instance, rng: &mut Rng) -> Option<()> {
     rng.choice(&mut schedule(instance)?.dots).map(|dot| std::mem::swap(&mut dot.left, &mut dot.right))
 }
 
+/// Only asynchronous products hold a stage while they wait for the next.
 fn single_stage(instance: &mut Instance, rng: &mut Rng) -> Option<()> {
-    rng.choice(&mut schedule(instance)?.rings).filter(|ring| ring.stages > 1).map(|ring| ring.stages = 1)
+    let schedule = schedule(instance).filter(|schedule| schedule.engine == Engine::Wgmma)?;
+    rng.choice(&mut schedule.rings).filter(|ring| ring.stages > 1).map(|ring| ring.stages = 1)
 }
 
 fn split_other_axis(instance: &mut Instance, rng: &mut Rng) -> Option<()> {

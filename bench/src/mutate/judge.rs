@@ -12,6 +12,7 @@ use superopt_graph::recipe::Recipe;
 use superopt_graph::scalar::Scalar;
 use superopt_graph::target::Arch;
 use superopt_graph::testing::Case;
+use superopt_graph::thread::{Expr, Kernel, Stmt};
 use superopt_search::Settings;
 use superopt_verify::{Claim, Proof, Verdict, data_flow, second_opinion};
 
@@ -19,6 +20,8 @@ use superopt_verify::{Claim, Proof, Verdict, data_flow, second_opinion};
 const DISTORTIONS: [(f64, f64); 4] = [(1.0, 0.0), (64.0, 0.0), (1.0, 100.0), (1.0, -100.0)];
 /// The layers see the inputs of the first seed. The others tell whether a fault that they missed changes results.
 const SEEDS: u64 = 3;
+/// Instances that waste so much work that they take long to emulate are left out.
+const MOST_EFFORT: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Layer {
@@ -63,7 +66,7 @@ impl Subject {
         let settings = Settings::new(small_target(arch));
         let (winner, samples) = instances(&graph, &settings, samples);
         let subject = |recipe: Recipe| {
-            let plan = generate(&recipe, &settings.target).ok()?;
+            let plan = generate(&recipe, &settings.target).ok().filter(|plan| effort(plan) <= MOST_EFFORT)?;
             Some(Subject { graph: graph.clone(), settings: settings.clone(), recipe, plan, cases: Default::default() })
         };
         samples.into_iter().chain([winner.recipe]).filter_map(subject).collect()
@@ -133,6 +136,24 @@ impl Subject {
         let on_further_inputs = || (1..SEEDS).find_map(|seed| self.objection_with_seed(plan, seed));
         judgement.is_missed = judgement.layers.is_empty() && on_further_inputs().is_some();
     }
+}
+
+/// About how many statements the plan's warps run.
+fn effort(plan: &Plan) -> u64 {
+    fn of_body(body: &[Stmt]) -> u64 {
+        let of_stmt = |stmt: &Stmt| match stmt {
+            Stmt::For { to, step, body, .. } => {
+                let mut end = 1;
+                to.clone().change(&mut |part| end = if let Expr::I32(most) = part { end.max(*most) } else { end });
+                u64::from((end as u32).div_ceil(*step)).saturating_mul(of_body(body))
+            }
+            _ => stmt.bodies().into_iter().map(of_body).max().unwrap_or(1),
+        };
+        body.iter().map(of_stmt).fold(0, u64::saturating_add)
+    }
+    let of_kernel =
+        |kernel: &Kernel| u64::from(kernel.blocks * kernel.threads / 32).saturating_mul(of_body(&kernel.body));
+    plan.launches.iter().map(|launch| of_kernel(&launch.kernel)).fold(0, u64::saturating_add)
 }
 
 fn objection(plan: &Plan, case: &Case) -> Option<(Layer, String)> {

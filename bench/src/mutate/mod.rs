@@ -44,7 +44,7 @@ pub struct Options {
     #[arg(long, default_value_t = 12)]
     each: usize,
     /// Random instances of each graph on each target, besides the cost model's winner
-    #[arg(long, default_value_t = 4)]
+    #[arg(long, default_value_t = 8)]
     samples: usize,
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -171,6 +171,7 @@ fn rows(options: &Options) -> Result<Vec<Row>, Box<dyn std::error::Error>> {
     }
     // Not nested in rayon's pool, where a task could come to wait for inputs that its own thread is preparing.
     let judged = planted.into_iter().map(|(level, kind, mutants): (_, _, Vec<Mutant>)| {
+        eprintln!("{kind}: {} faults", mutants.len());
         Ok((level, kind, mutants.iter().map(Mutant::judge).collect::<Result<_, String>>()?))
     });
     judged.collect()

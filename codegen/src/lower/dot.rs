@@ -11,7 +11,7 @@ use superopt_graph::family::{Digit, Dot, Engine};
 use superopt_graph::index::{Axis, Index};
 use superopt_graph::scalar::{Func, Scalar};
 use superopt_graph::term::{Term, TermId};
-use superopt_graph::thread::{Expr, SharedMatrix, Stmt, Ty, WgmmaLeft};
+use superopt_graph::thread::{Expr, Note, SharedMatrix, Stmt, Ty, WgmmaLeft};
 
 /// The pairs of 16-bit pieces whose products make up an f32 product, smallest first. The rest are below f32's rounding.
 const PIECE_PAIRS: [(usize, usize); 6] = [(2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0)];
@@ -130,6 +130,7 @@ impl Lowering<'_, '_> {
             }
             // Tensor cores truncate as they add, so they only add within a tile.
             let tile_sum = self.declare_accumulator(dot, true);
+            self.emit([Stmt::Note(Note::Total(tile_sum.var, dot.contracted))]);
             self.multiply(dot, DType::Bf16, &tile_sum, &PIECE_PAIRS.map(|(a, b)| (&left[a], &right[b])));
             let update = total.update(self.builder, Func::Add, Value::Array(tile_sum).expr(self.builder));
             self.emit_unrolled(&self.builder.register_axes([&total.slot]), vec![update]);

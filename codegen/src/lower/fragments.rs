@@ -29,7 +29,8 @@ impl Lowering<'_, '_> {
         let axes = [window.axes[0], window.rows()?];
         let across = axes.into_iter().find(|&axis| self.lanes(axis, view) == Digit { stride: 4, size: 8 })?;
         let paired = axes.into_iter().find(|&axis| axis != across && self.layout(axis).tiling.vector == 2)?;
-        if !dtype.is_half() {
+        let is_single = view == Some(across) || self.layout(across).tiling.vector == 1;
+        if !(dtype.is_half() && is_single && self.lanes(paired, view) == Digit { stride: 1, size: 4 }) {
             return None;
         }
         let ([group, _], [pair, place]) = (self.registers_of(across), self.registers_of(paired));

@@ -33,7 +33,8 @@ pub(super) struct Generator {
 pub(super) fn case(seed: u64, is_large: bool) -> Case {
     let mut rng = Rng::with_seed(seed);
     loop {
-        let graph = Generator::grow(format!("random_{seed}"), rng.fork(), is_large).expect("an input and outputs are valid");
+        let graph =
+            Generator::grow(format!("random_{seed}"), rng.fork(), is_large).expect("an input and outputs are valid");
         let case = Case::sampled(graph, seed);
         if is_well_conditioned(&case) {
             return case;

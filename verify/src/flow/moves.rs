@@ -7,6 +7,7 @@ use super::affine::{affine, axes};
 use super::footprint::Site;
 use super::verdict::{Checked, unknown};
 use super::walk::{Instance, copy_within};
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use superopt_graph::index::{Axis, Index};
 use superopt_graph::scalar::Func;
@@ -28,6 +29,8 @@ pub(super) struct Meant<'k> {
 pub(super) enum Action {
     /// Each lane computes `into` from the cells of the lane whose number is its own xor `mask`.
     Compute { into: Cell, from: Vec<Cell>, mask: usize },
+    /// An iteration ends, and leaves what it put in `from` to the next as `into`.
+    Carry { into: Cell, from: Cell },
     /// A load, a store or a copy of the statement's kind, with a cell for each grain of its registers.
     Transfer(Vec<Cell>),
     /// An operand without cells is in shared memory.
@@ -56,6 +59,8 @@ pub(super) struct CellUse {
     pub depth: usize,
     /// The axis along which it accumulates.
     pub total: Option<Axis>,
+    /// From this move on, a later loop has run than the one that left a value in it.
+    pub expires: Option<usize>,
 }
 
 pub(super) struct Moves<'k> {
@@ -81,7 +86,12 @@ pub(super) fn thread_axis(kernel: &Kernel) -> Axis {
 
 /// The counter of whichever loop is open at this depth. A producer's loops then match its consumers'.
 pub(super) fn counter_axis(depth: usize) -> Axis {
-    Axis { name: depth as u32 + 2, extent: 1 << 31 }
+    Axis { name: 2 * depth as u32 + 2, extent: 1 << 31 }
+}
+
+/// The counter of the latest iteration to have ended at this depth.
+pub(super) fn previous_axis(depth: usize) -> Axis {
+    Axis { name: 2 * depth as u32 + 3, extent: 1 << 31 }
 }
 
 struct Unroller<'k> {
@@ -90,6 +100,12 @@ struct Unroller<'k> {
     assigned: Vec<bool>,
     context: Rc<Context>,
     copy: Instance,
+    /// For each open loop, the cells declared just outside it that the iteration has overwritten, and their new selves.
+    renewed: Vec<BTreeMap<Cell, Cell>>,
+    /// Whether every iteration of the innermost loop gets here, and `order` follows that loop's iterations.
+    may_renew: bool,
+    /// The cells that loops have left values in.
+    carried: BTreeSet<Cell>,
 }
 
 pub(super) fn moves(kernel: &Kernel) -> Checked<'_, Moves<'_>> {
@@ -105,6 +121,9 @@ pub(super) fn moves(kernel: &Kernel) -> Checked<'_, Moves<'_>> {
         assigned: kernel.assigned(),
         context: Rc::new(Context { depth: 0, threads: vec![true; kernel.threads as usize] }),
         copy: 0,
+        renewed: Vec::new(),
+        may_renew: false,
+        carried: BTreeSet::new(),
     };
     unroller.body(&kernel.body)?;
     Ok(unroller.result)
@@ -121,7 +140,7 @@ impl<'k> Unroller<'k> {
         if end.max(self.result.moves.len()) > MOST_CELLS {
             return unknown(stmt, "the kernel unrolls to too many registers");
         }
-        self.result.cells.resize(end, CellUse { depth: self.context.depth, total: None });
+        self.result.cells.resize(end, CellUse { depth: self.context.depth, ..CellUse::default() });
         self.bindings[var.0 as usize] = Binding::Cells(first);
         Ok(first..end)
     }
@@ -153,10 +172,12 @@ impl<'k> Unroller<'k> {
         let (index, per_register) = (self.constant(stmt, index)?, self.cells_per_register(array));
         let var = self.result.kernel.var(array);
         match self.bindings[array.0 as usize] {
-            Binding::Cells(first) if index >= 0 && index + i64::from(count) <= var.len.unwrap_or(1).into() => Ok((0
-                ..count as usize * per_register)
-                .map(|cell| first + index as usize * per_register + cell)
-                .collect()),
+            Binding::Cells(first) if index >= 0 && index + i64::from(count) <= var.len.unwrap_or(1).into() => {
+                let cells = (0..count as usize * per_register).map(|cell| first + index as usize * per_register + cell);
+                let current =
+                    |cell| self.renewed.iter().find_map(|renewed| renewed.get(&cell).copied()).unwrap_or(cell);
+                Ok(cells.map(current).collect())
+            }
             _ => unknown(stmt, format!("`{}` may be used at {index}, outside its registers", var.name)),
         }
     }
@@ -233,7 +254,7 @@ impl<'k> Unroller<'k> {
                 Expr::Element(array, index) => cells.extend(self.registers(stmt, *array, index, 1)?),
                 _ => {
                     let fresh = self.result.cells.len()..self.result.cells.len() + per_word;
-                    self.result.cells.resize(fresh.end, CellUse { depth: self.context.depth, total: None });
+                    self.result.cells.resize(fresh.end, CellUse { depth: self.context.depth, ..CellUse::default() });
                     self.compute(stmt, fresh.clone(), word, 0)?;
                     cells.extend(fresh);
                 }
@@ -270,9 +291,7 @@ impl<'k> Unroller<'k> {
             Stmt::Declare(array, value) => self.define(stmt, *array, value.as_ref(), 0)?,
             Stmt::ShuffleXor { into, value, mask } => self.define(stmt, *into, Some(value), *mask)?,
             Stmt::Assign(var, value) => self.compute(stmt, self.registers(stmt, *var, &Expr::I32(0), 1)?, value, 0)?,
-            Stmt::Set(into, value) => {
-                self.compute(stmt, self.registers(stmt, into.array, &into.index, 1)?, value, 0)?
-            }
+            Stmt::Set(into, value) => self.set(stmt, into, value)?,
             Stmt::Note(Note::Total(array, axis)) => {
                 let count = self.result.kernel.var(*array).len.unwrap_or(1);
                 for cell in self.registers(stmt, *array, &Expr::I32(0), count)? {
@@ -292,20 +311,9 @@ impl<'k> Unroller<'k> {
             }
             Stmt::For { var, body, .. } => {
                 self.bindings[var.0 as usize] = Binding::Index(counter_axis(self.context.depth).into());
-                self.within(|context| context.depth += 1, body)?;
+                self.repeat(stmt, body)?;
             }
-            Stmt::If { condition, then, otherwise } => match self.thread_test(condition) {
-                None => [then, otherwise].into_iter().try_for_each(|body| self.body(body))?,
-                Some(margin) => {
-                    for (body, taken) in
-                        [(then, true), (otherwise, false)].into_iter().filter(|(body, _)| !body.is_empty())
-                    {
-                        let narrow =
-                            |(thread, may): (i64, &mut bool)| *may &= (margin.evaluate(&mut |_| thread) >= 0) == taken;
-                        self.within(|context| (0..).zip(&mut context.threads).for_each(narrow), body)?;
-                    }
-                }
-            },
+            Stmt::If { condition, then, otherwise } => self.branch(condition, [then, otherwise])?,
             Stmt::Load { into: registers, bytes, .. } | Stmt::Store { from: registers, bytes, .. } => {
                 self.push(stmt, Action::Transfer(self.payload(stmt, registers, *bytes)?), note);
             }
@@ -333,6 +341,53 @@ impl<'k> Unroller<'k> {
                 self.push(stmt, Action::Product { sum, left, right: Vec::new() }, None);
             }
             _ => {}
+        }
+        Ok(())
+    }
+
+    /// Words that every iteration overwrites get new cells, so that one iteration can leave an operand to the next.
+    fn set(&mut self, stmt: &'k Stmt, into: &Registers, value: &Expr) -> Checked<'k> {
+        let (cells, depth) = (self.registers(stmt, into.array, &into.index, 1)?, self.context.depth);
+        let is_word = self.result.kernel.var(into.array).ty == Ty::Word;
+        if !(self.may_renew && is_word && self.result.cells[cells[0]].depth + 1 == depth) {
+            return self.compute(stmt, cells, value, 0);
+        }
+        let fresh = self.result.cells.len()..self.result.cells.len() + cells.len();
+        self.result.cells.resize(fresh.end, CellUse { depth, ..CellUse::default() });
+        self.compute(stmt, fresh.clone(), value, 0)?;
+        self.renewed[depth - 1].extend(cells.into_iter().zip(fresh));
+        Ok(())
+    }
+
+    fn branch(&mut self, condition: &Expr, bodies: [&'k [Stmt]; 2]) -> Checked<'k> {
+        let (margin, outer) = (self.thread_test(condition), std::mem::take(&mut self.may_renew));
+        for (body, taken) in bodies.into_iter().zip([true, false]).filter(|(body, _)| !body.is_empty()) {
+            let Some(margin) = &margin else {
+                self.body(body)?;
+                continue;
+            };
+            let narrow = |(thread, may): (i64, &mut bool)| *may &= (margin.evaluate(&mut |_| thread) >= 0) == taken;
+            self.within(|context| (0..).zip(&mut context.threads).for_each(narrow), body)?;
+        }
+        self.may_renew = outer;
+        Ok(())
+    }
+
+    fn repeat(&mut self, stmt: &'k Stmt, body: &'k [Stmt]) -> Checked<'k> {
+        let (start, depth) = (self.result.moves.len(), self.context.depth);
+        let is_followed = statements(body).any(|stmt| matches!(stmt, Stmt::Wgmma { .. }));
+        let outer = std::mem::replace(&mut self.may_renew, is_followed);
+        self.renewed.push(BTreeMap::new());
+        self.within(|context| context.depth += 1, body)?;
+        self.may_renew = outer;
+        let renewed = self.renewed.pop().expect("pushed above");
+        for &cell in self.carried.iter().filter(|cell| !renewed.contains_key(cell)) {
+            let usage = &mut self.result.cells[cell];
+            usage.expires = usage.expires.or((usage.depth == depth).then_some(start));
+        }
+        for (into, from) in renewed {
+            self.carried.insert(into);
+            self.push(stmt, Action::Carry { into, from }, None);
         }
         Ok(())
     }

@@ -336,7 +336,7 @@ impl<'a, 'k> Cluster<'a, 'k> {
             found.map_or(Ok(()), |ids| self.clash(warp, event, ids, complaint))?;
         }
         self.last[id as usize] = end;
-        self.sources.record(own, id, &event.counters);
+        self.sources.record(own, id, event);
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 
 use super::batch::{Batch, BatchId};
 use super::footprint::{Effect, Footprint, FootprintId, Site, within_block};
+use super::trace::Event;
 use super::verdict::{Checked, refuted};
 use super::walk::Counter;
 use rustc_hash::FxHashMap;
@@ -55,7 +56,7 @@ impl Sources {
         self.live = vec![None; batches];
     }
 
-    pub fn record(&mut self, batch: &Batch, id: BatchId, counters: &Rc<[Counter]>) {
+    pub fn record(&mut self, batch: &Batch, id: BatchId, Event { counters, previous, .. }: &Event) {
         if batch.effect != Effect::Read {
             batch.covers.iter().for_each(|&covered| self.live[covered as usize] = None);
             self.writes += 1;
@@ -69,7 +70,12 @@ impl Sources {
             own.value.is_some()
                 && others.get(own.depth).is_some_and(|other| (other.value, other.strides) == (own.value, own.strides))
         };
-        let own = |theirs: &[Counter]| theirs.iter().filter(|c| !is_among(c, counters)).map(general).collect();
+        let relative = |counter: &Counter| {
+            let finished = (counter.depth + 1).checked_sub(counters.len()).and_then(|at| *previous.get(at)?);
+            let is_previous = finished.is_some() && finished == counter.value && !counter.strides;
+            if is_previous { Counter::previous(counter.depth) } else { general(counter) }
+        };
+        let own = |theirs: &[Counter]| theirs.iter().filter(|c| !is_among(c, counters)).map(relative).collect();
         let is_pinned = |c: &&Counter| batch.is_noted && !writes.iter().all(|(_, (_, theirs))| is_among(c, theirs));
         let sighting = Sighting {
             read: id,

@@ -1,7 +1,7 @@
 //! A tag: a value's coordinate along one axis, as a function of the block and the loop counters.
 
 use super::affine::axes;
-use super::moves::{block_axis, counter_axis, thread_axis};
+use super::moves::{block_axis, counter_axis, previous_axis, thread_axis};
 use super::verdict::{Failure, describe};
 use super::walk::Counter;
 use rustc_hash::FxHashMap;
@@ -93,11 +93,17 @@ impl<'k> Tags<'k> {
     pub fn pinned(&mut self, tag: Tag, counters: &[Counter]) -> Tag {
         counters.iter().fold(tag, |tag, counter| match (tag, counter.value) {
             _ if !self.mentions(tag, counter_axis(counter.depth)) => tag,
-            (Tag::At(base, offset), Some(value)) => {
-                self.of(self.bases[base as usize].with(counter_axis(counter.depth), &value.into()) + offset)
+            _ if counter.is_previous => {
+                self.with(tag, counter_axis(counter.depth), &previous_axis(counter.depth).into())
             }
+            (_, Some(value)) => self.with(tag, counter_axis(counter.depth), &value.into()),
             _ => Tag::Free,
         })
+    }
+
+    fn with(&mut self, tag: Tag, axis: Axis, value: &Index) -> Tag {
+        let Tag::At(base, offset) = tag else { return tag };
+        self.of(self.bases[base as usize].with(axis, value) + offset)
     }
 
     /// The tag in one block.
@@ -131,7 +137,7 @@ impl<'k> Tags<'k> {
 
     fn show(&self, index: &Index) -> String {
         let name = |axis: &Axis| match axis.name.checked_sub(2) {
-            Some(depth) => format!("loop{depth}"),
+            Some(name) => format!("{}loop{}", ["", "previous_"][name as usize % 2], name / 2),
             None => "block".into(),
         };
         let operand =
@@ -164,15 +170,20 @@ impl<'k> Tags<'k> {
         };
         // Two forms of one function would differ nowhere.
         let (block, difference) = (block_axis(self.kernel), a - b);
-        let differs = (0..block.extent.min(1 << 12) as i64)
-            .flat_map(|at| [0, 1, 2].map(|step| (at, step)))
-            .any(|(at, step)| difference.evaluate(&mut |atom| if *atom == Atom::Axis(block) { at } else { step }) != 0);
+        let differs =
+            (0..block.extent.min(1 << 12) as i64).flat_map(|at| [0, 1, 2].map(|step| (at, step))).any(|(at, step)| {
+                difference.evaluate(&mut |atom| match atom {
+                    Atom::Axis(axis) if *axis == block => at,
+                    Atom::Axis(axis) => step - i64::from(axis.name % 2),
+                    _ => 0,
+                }) != 0
+            });
         let cause = match tags[0] == tags[1] {
-            true => format!("elements with {axis} = {first} from different iterations meet in thread {thread}{origin}"),
+            true => format!("in thread {thread}, an element with {axis} = {first} outlives its iteration{origin}"),
             false => format!(
                 "an element with {axis} = {first} and one with {axis} = {second} meet in thread {thread}{origin}"
             ),
         };
-        Failure { is_refuted: differs || tags[0] == tags[1], cause, stmt: Some(stmt) }
+        Failure { is_refuted: differs, cause, stmt: Some(stmt) }
     }
 }

@@ -5,7 +5,7 @@
 
 use super::footprint::{Footprint, Shape, Site};
 use super::lanes::LANES;
-use super::moves::{Action, Cell, Meant, Move, Moves, PADDING, counter_axis, moves};
+use super::moves::{Action, Cell, Meant, Move, Moves, PADDING, counter_axis, moves, previous_axis};
 use super::sources::{Chunks, Flows, Origin, Sighting};
 use super::tag::{Column, Tag, Tags};
 use super::verdict::{Checked, Failure};
@@ -38,6 +38,8 @@ struct Follower<'a, 'k> {
     /// The cells that this round has read, and whether one of them has changed since.
     was_read: Vec<bool>,
     is_stale: bool,
+    /// The number of the move that is being followed.
+    position: usize,
     /// The pairs of tags, with their ranks, that this round has compared in every cluster of a class.
     agreed: FxHashSet<(u32, [u32; 2], [Tag; 2])>,
     failure: Option<Failure<'k>>,
@@ -60,7 +62,8 @@ impl Claim {
 
 pub(super) fn check<'k>(kernel: &'k Kernel, flows: &Flows<'k>) -> Checked<'k> {
     let moves = moves(kernel)?;
-    let transfers = moves.moves.iter().filter(|step| !matches!(step.action, Action::Compute { .. }));
+    let transfers =
+        moves.moves.iter().filter(|step| !matches!(step.action, Action::Compute { .. } | Action::Carry { .. }));
     let (mut origins, mut chunks) = (FxHashMap::default(), Chunks::default());
     let mut axes: BTreeSet<Axis> = moves.cells.iter().filter_map(|cell| cell.total).collect();
     for step in transfers.clone() {
@@ -83,13 +86,25 @@ pub(super) fn check<'k>(kernel: &'k Kernel, flows: &Flows<'k>) -> Checked<'k> {
     let mut tags = Tags::new(kernel);
     for axis in axes.into_iter().filter(|axis| axis.extent > 1) {
         let (cells, was_read, agreed) = (vec![None; moves.cells.len()], Vec::new(), FxHashSet::default());
-        let mut follower =
-            Follower { paths: &paths, tags: &mut tags, axis, cells, was_read, is_stale: true, agreed, failure: None };
+        let mut follower = Follower {
+            paths: &paths,
+            tags: &mut tags,
+            axis,
+            cells,
+            was_read,
+            is_stale: true,
+            position: 0,
+            agreed,
+            failure: None,
+        };
         follower.cells[PADDING] = Some(vec![Tag::Padding; kernel.threads as usize].into());
         while std::mem::take(&mut follower.is_stale) {
             (follower.was_read, follower.failure) = (vec![false; moves.cells.len()], None);
             follower.agreed.clear();
-            moves.moves.iter().for_each(|step| follower.follow(step));
+            for (position, step) in moves.moves.iter().enumerate() {
+                follower.position = position;
+                follower.follow(step);
+            }
         }
         match follower.failure {
             Some(failure) if failure.is_refuted => return Err(failure.into()),
@@ -110,6 +125,10 @@ impl<'a, 'k> Follower<'a, 'k> {
 
     fn read(&mut self, cell: Cell) -> Option<Column> {
         self.was_read[cell] = true;
+        if self.paths.moves.cells[cell].expires.is_some_and(|position| position <= self.position) {
+            let stmt = Some(self.paths.moves.moves[self.position].stmt);
+            self.fail(|_| Failure { is_refuted: false, cause: "an operand is kept across another loop".into(), stmt });
+        }
         self.cells[cell].clone()
     }
 
@@ -130,7 +149,10 @@ impl<'a, 'k> Follower<'a, 'k> {
         if usage.total == Some(self.axis) {
             return;
         }
-        for counter in (usage.depth..step.context.depth).map(counter_axis) {
+        // Only a carry may speak of an iteration that the cell outlives.
+        let outlived = (usage.depth..step.context.depth).map(counter_axis);
+        let is_carry = matches!(step.action, Action::Carry { .. });
+        for counter in outlived.chain((usage.depth..=step.context.depth).map(previous_axis).filter(|_| !is_carry)) {
             if let Some(thread) = new.iter().position(|&tag| self.tags.mentions(tag, counter)) {
                 new = vec![self.tags.clash([new[thread]; 2], step.stmt, thread); new.len()].into();
             }
@@ -181,6 +203,17 @@ impl<'a, 'k> Follower<'a, 'k> {
                     *into,
                     if *mask == 0 { all } else { (0..threads).map(|thread| all[thread ^ mask]).collect() },
                 );
+            }
+            (Action::Carry { into, from }, _) => {
+                let Some(column) = self.read(*from) else { return };
+                let depth = step.context.depth;
+                let stale = column.iter().position(|&tag| self.tags.mentions(tag, previous_axis(depth)));
+                let mut pin = Pin::new([&[Counter::previous(depth)], &[]]);
+                let aged = match stale {
+                    Some(thread) => vec![self.tags.clash([column[thread]; 2], step.stmt, thread); threads].into(),
+                    None => column.iter().map(|&tag| pin.apply(self.tags, tag)).collect(),
+                };
+                self.write(step, *into, aged);
             }
             (Action::Product { sum, left, right }, _) => self.multiply(step, sum, [left, right]),
             (Action::Transfer(cells), Stmt::Load { from: Address { space: Space::Global(_), .. }, .. }) => {

@@ -20,6 +20,8 @@ pub(super) struct Event<'k> {
     pub barrier: i32,
     pub parity: i32,
     pub counters: Rc<[Counter]>,
+    /// For a `wgmma`, the walker's `finished` for the innermost open loop, and for a loop that would lie inside that.
+    pub previous: [Option<i64>; 2],
 }
 
 /// The operands of a statement that touches shared memory or orders accesses to it. An mbarrier comes last.
@@ -248,5 +250,7 @@ fn event<'k>(walker: &Walker, stmt: &'k Stmt, values: &[Lanes], counters: Rc<[Co
         }
         _ => (0, 0),
     };
-    Ok(Event { stmt, lanes: walker.active, batch: None, barrier, parity, counters })
+    let finished = |depth: usize| *walker.finished.get(depth).filter(|_| matches!(stmt, Wgmma { .. }))?;
+    let previous = [counters.len().checked_sub(1).and_then(finished), finished(counters.len())];
+    Ok(Event { stmt, lanes: walker.active, batch: None, barrier, parity, counters, previous })
 }

@@ -19,6 +19,14 @@ pub(super) struct Counter {
     pub value: Option<i64>,
     /// It steps by more than 1, as a loop over a block's tiles does.
     pub strides: bool,
+    /// Its value is that of the latest iteration that a reader has finished at its depth.
+    pub is_previous: bool,
+}
+
+impl Counter {
+    pub fn previous(depth: usize) -> Counter {
+        Counter { var: VarId(0), depth, value: None, strides: false, is_previous: true }
+    }
 }
 
 /// Which of the copies of a statement in unrolled loops is meant.
@@ -41,6 +49,8 @@ pub(super) struct Walker<'k> {
     pub warp: u32,
     pub active: u32,
     pub counters: Vec<Counter>,
+    /// For each depth, the counter of the latest iteration to have ended, if the whole warp ran it and it does not stride.
+    pub finished: Vec<Option<i64>>,
     /// `None` in loops too long or too deep to number.
     pub copy: Option<Instance>,
 }
@@ -60,6 +70,7 @@ impl<'k> Walker<'k> {
             warp: 0,
             active: ALL,
             counters: Vec::new(),
+            finished: Vec::new(),
             copy: Some(0),
         }
     }
@@ -71,6 +82,7 @@ impl<'k> Walker<'k> {
             let special = [threads, Lanes::Same(block.into()), Lanes::Same(warp.into())];
             self.slots.splice(self.kernel.vars.len().., special.map(|value| (value, ALL)));
             (self.block, self.warp) = (block, warp);
+            self.finished.clear();
             self.body(slice, visit)?;
         }
         Ok(())
@@ -143,11 +155,15 @@ impl<'k> Walker<'k> {
             if unroll {
                 self.copy = copy.zip(value).and_then(|(copy, value)| copy_within(copy, value));
             } else {
-                self.counters.push(Counter { var, depth, value, strides: step > 1 });
+                self.counters.push(Counter { var, depth, value, strides: step > 1, is_previous: false });
             }
             self.slots[var.0 as usize] = (counter.clone(), self.active);
             self.body(&node.bodies[0], visit)?;
-            self.counters.truncate(depth);
+            if !unroll {
+                self.counters.truncate(depth);
+                self.finished.resize(depth, None);
+                self.finished.push(value.filter(|_| self.active == ALL && step == 1));
+            }
             counter = counter.zip(Lanes::Same(step.into()), i64::saturating_add);
         }
         (self.active, self.copy) = (outer, copy);

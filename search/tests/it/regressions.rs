@@ -1,0 +1,35 @@
+//! Instances that the fuzzer found to be wrong.
+
+use superopt_codegen::{emulator, generate::generate};
+use superopt_graph::family::{Digit, Engine, Mapping, Ring, Schedule, Tiling};
+use superopt_graph::target::{Arch, Target};
+use superopt_graph::testing::Case;
+use superopt_search::{Search, Settings};
+
+/// Eight groups of four lanes look like a tensor core's, but with vectors along the rows they hold other elements.
+#[test]
+fn vectors_of_rows_are_not_loaded_as_fragments() {
+    let text = br#"{"version": 1, "outputs": ["y"], "nodes": [{"name": "y", "op": "linear", "inputs": ["x", "w"]}], "inputs": [
+        {"name": "x", "shape": [37, 32], "dtype": "f16"}, {"name": "w", "shape": [70, 32], "dtype": "f16"}]}"#;
+    let case = Case::sampled(superopt_graph::parse(text, "linear").unwrap(), 0);
+    for arch in [Arch::Sm90a, Arch::Sm80] {
+        let settings = Settings::new(Target::typical(arch));
+        let mut recipe = Search::new(&case.graph, &settings, true).finish(None).recipe;
+        let instance = &mut recipe.instances[0];
+        let stores = &instance.fusion.pieces[0].stores;
+        let axes = instance.fusion.axes(stores);
+        let (columns, depth) = (axes.outer[1], axes.inner[0]);
+        let tilings = vec![
+            Tiling::single(axes.outer[0]),
+            Tiling { vector: 4, lanes: Digit { stride: 4, size: 8 }, ..Tiling::single(columns) },
+            Tiling { vector: 2, lanes: Digit { stride: 1, size: 4 }, ..Tiling::single(depth) },
+        ];
+        let accesses = instance.fusion.accesses(stores).into_iter().filter(|access| access.axes.contains(&columns));
+        let rings = vec![Ring { reads: accesses.filter_map(|access| access.read).collect(), stages: 2 }];
+        let (engine, dots, staged_stores) = (Engine::Fma, Vec::new(), Vec::new());
+        let schedule = Schedule { engine, dots, tilings, split: None, rings, align: None, staged_stores };
+        instance.mapping = Mapping { threads: 32, schedules: vec![Some(schedule)], ..instance.mapping.clone() };
+        let plan = generate(&recipe, &settings.target).unwrap();
+        case.check(&emulator::run(&plan, &case.inputs).unwrap()).unwrap();
+    }
+}
