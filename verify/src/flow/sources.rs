@@ -7,6 +7,7 @@ use super::verdict::{Checked, refuted};
 use super::walk::Counter;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
+use superopt_graph::thread::Stmt;
 
 /// A read, and the writes that it may see, oldest first: batches while clusters run, and footprints afterwards.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
@@ -18,10 +19,28 @@ pub(super) struct Sighting {
     pub writes: Vec<(FootprintId, Vec<Counter>)>,
 }
 
+#[derive(Clone)]
+struct Write {
+    number: u64,
+    counters: Rc<[Counter]>,
+    is_copy: bool,
+}
+
+impl Write {
+    /// Whether it was made in the reader's own iteration at this depth. A producer's loops only mirror its consumers'.
+    fn shares(&self, depth: usize, reader: &[Counter]) -> bool {
+        self.counters.get(depth).zip(reader.get(depth)).is_some_and(|(own, other)| {
+            own.value.is_some()
+                && (own.value, own.strides) == (other.value, other.strides)
+                && (self.is_copy || own.var == other.var)
+        })
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Sources {
-    /// For each write that has not been overwritten whole, when it was made and with which counters.
-    live: Vec<Option<(u64, Rc<[Counter]>)>>,
+    /// For each batch, its latest write unless that has been overwritten whole.
+    live: Vec<Option<Write>>,
     writes: u64,
     classes: Vec<Vec<u32>>,
     /// Each with its number and the classes in which it occurs.
@@ -56,31 +75,30 @@ impl Sources {
         self.live = vec![None; batches];
     }
 
-    pub fn record(&mut self, batch: &Batch, id: BatchId, Event { counters, previous, .. }: &Event) {
+    pub fn record(&mut self, batch: &Batch, id: BatchId, Event { stmt, counters, previous, .. }: &Event) {
         if batch.effect != Effect::Read {
             batch.covers.iter().for_each(|&covered| self.live[covered as usize] = None);
             self.writes += 1;
-            self.live[id as usize] = Some((self.writes, counters.clone()));
+            let is_copy = matches!(stmt, Stmt::TmaLoad { .. } | Stmt::CopyAsync { .. });
+            self.live[id as usize] = Some(Write { number: self.writes, counters: counters.clone(), is_copy });
             return;
         }
         let live = |&write: &BatchId| Some((write, self.live[write as usize].as_ref()?));
         let mut writes: Vec<_> = batch.conflicts.iter().filter_map(live).collect();
-        writes.sort_unstable_by_key(|(_, (when, _))| *when);
-        let is_among = |own: &Counter, others: &[Counter]| {
-            own.value.is_some()
-                && others.get(own.depth).is_some_and(|other| (other.value, other.strides) == (own.value, own.strides))
-        };
+        writes.sort_unstable_by_key(|(_, write)| write.number);
         let relative = |counter: &Counter| {
             let finished = (counter.depth + 1).checked_sub(counters.len()).and_then(|at| *previous.get(at)?);
             let is_previous = finished.is_some() && finished == counter.value && !counter.strides;
             if is_previous { Counter::previous(counter.depth) } else { general(counter) }
         };
-        let own = |theirs: &[Counter]| theirs.iter().filter(|c| !is_among(c, counters)).map(relative).collect();
-        let is_pinned = |c: &&Counter| batch.is_noted && !writes.iter().all(|(_, (_, theirs))| is_among(c, theirs));
+        let own =
+            |write: &Write| write.counters.iter().filter(|c| !write.shares(c.depth, counters)).map(relative).collect();
+        let is_pinned =
+            |c: &&Counter| batch.is_noted && !writes.iter().all(|(_, write)| write.shares(c.depth, counters));
         let sighting = Sighting {
             read: id,
             counters: counters.iter().filter(is_pinned).map(general).filter(|c| c.value.is_some()).collect(),
-            writes: writes.iter().map(|(write, (_, theirs))| (*write, own(theirs))).collect(),
+            writes: writes.iter().map(|(id, write)| (*id, own(write))).collect(),
         };
         let (number, class) = (self.seen.len(), self.classes.len() as u32 - 1);
         let (_, classes) = self.seen.entry(sighting).or_insert((number, Vec::new()));

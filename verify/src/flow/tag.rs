@@ -187,3 +187,22 @@ impl<'k> Tags<'k> {
         Failure { is_refuted: differs, cause, stmt: Some(stmt) }
     }
 }
+
+/// Gives counters their values in many tags, which mostly share a base.
+pub(super) struct Pin {
+    counters: Vec<Counter>,
+    last: Option<(u32, Tag)>,
+}
+
+impl Pin {
+    pub fn new(counters: [&[Counter]; 2]) -> Self {
+        Pin { counters: counters.concat(), last: None }
+    }
+
+    #[inline]
+    pub fn apply(&mut self, tags: &mut Tags, tag: Tag) -> Tag {
+        let Tag::At(base, offset) = tag else { return tag };
+        let known = self.last.filter(|(last, _)| *last == base);
+        self.last.insert(known.unwrap_or_else(|| (base, tags.pinned(Tag::At(base, 0), &self.counters)))).1.plus(offset)
+    }
+}
