@@ -1,18 +1,12 @@
 //! What one block of a piece asks of its multiprocessor and of memory.
 
-use super::work::{Action, Move, Operation, Place, Work, slots};
+use super::rates::*;
+use super::work::{Action, Move, Nest, Operation, Place, Work, slots};
 use superopt_graph::family::{Digit, Engine, Schedule, Tiling};
 use superopt_graph::fusion::Fusion;
 use superopt_graph::index::Axis;
 use superopt_graph::term::{Term, TermId};
 
-/// Issue slots for a loop's own counting, and for a ring's barriers.
-const STEP_SLOTS: f64 = 8.0;
-const RING_SLOTS: f64 = 14.0;
-/// Cycles that a shuffle, a barrier, and a wait for `wgmma` keep a warp waiting.
-const SHUFFLE_CYCLES: f64 = 28.0;
-const BARRIER_CYCLES: f64 = 90.0;
-const WGMMA_CYCLES: f64 = 70.0;
 /// The elements of a minor stage that one thread loads at a time.
 const MINOR_ELEMENTS: f64 = 128.0;
 
@@ -26,8 +20,11 @@ pub struct Demand {
     /// Cycles of the path that shared memory and L1 share.
     pub shared_cycles: f64,
     pub l2_bytes: f64,
-    /// Round trips to memory in sequence, by the threads' own loads.
-    pub direct_rounds: f64,
+    /// Round trips to memory in sequence, by the threads' own loads: those that can start at once, and the rest.
+    pub first_rounds: f64,
+    pub later_rounds: f64,
+    /// Instructions, each counted once.
+    pub code: f64,
     /// How often each ring is filled, and its stages.
     pub rings: Vec<(f64, f64)>,
     /// Bytes that the threads store themselves.
@@ -45,6 +42,7 @@ pub struct Stream {
     pub width: f64,
     pub spans_rows: bool,
     pub is_repeat: bool,
+    pub is_store: bool,
 }
 
 /// A schedule with the number of steps along each of its axes.
@@ -78,7 +76,7 @@ impl Tiles<'_> {
     }
 
     pub fn demand(&self, work: &Work) -> Demand {
-        let turns = |nest: &super::work::Nest| {
+        let turns = |nest: &Nest| {
             let all: f64 = nest.loops.iter().map(|&axis| self.steps[axis] as f64).product();
             // Tiles that a mask cuts are run whole.
             let rows = self.schedule.dots.first().map_or(0.0, |dot| self.schedule.tiling(dot.rows).tile() as f64);
@@ -86,10 +84,11 @@ impl Tiles<'_> {
             all * (nest.share + cut).min(1.0)
         };
         let turns: Vec<f64> = work.nests.iter().map(turns).collect();
-        let mut demand = Demand { slots: 30.0 + STEP_SLOTS * turns[1..].iter().sum::<f64>(), ..Demand::default() };
-        let (mut loads, mut fills) = (vec![0.0; turns.len()], Vec::new());
+        let mut demand = Demand { slots: START_SLOTS + STEP_SLOTS * turns[1..].iter().sum::<f64>(), ..Demand::default() };
+        // For each nest, the loads of one step and the share of its steps in which any of them misses.
+        let (mut loads, mut fills) = (vec![(0.0, 0.0_f64); turns.len()], Vec::new());
         for operation in &work.operations {
-            let times = turns[operation.nest];
+            let (times, before) = (turns[operation.nest], demand.slots);
             match &operation.action {
                 Action::Arithmetic(slots) => demand.slots += times * slots * self.elements(operation),
                 &Action::Merge(axis) => self.merge(axis, self.elements(operation), times, &mut demand),
@@ -97,11 +96,12 @@ impl Tiles<'_> {
                     self.dot([rows, columns, contracted], left_is_shared, times, &mut demand);
                 }
                 Action::Move(movement) => {
-                    self.transfer(operation, movement, times, &mut demand);
+                    let instructions = self.transfer(operation, movement, times, &mut demand);
+                    let (count, share) = &mut loads[operation.nest];
                     match movement.place {
                         Place::Global => {
-                            loads[operation.nest] =
-                                self.miss_share(work, operation, movement).max(loads[operation.nest])
+                            *count += instructions;
+                            *share = share.max(self.miss_share(work, operation, movement));
                         }
                         Place::Ring(ring) if !fills.contains(&(ring, operation.nest)) => {
                             fills.push((ring, operation.nest))
@@ -110,8 +110,11 @@ impl Tiles<'_> {
                     }
                 }
             }
+            demand.code += (demand.slots - before) / times;
         }
-        demand.direct_rounds = loads.iter().zip(&turns).map(|(share, turns)| share * turns).sum();
+        let rounds = |nest: usize| turns[nest] * loads[nest].1 * (loads[nest].0 / LOADS_IN_FLIGHT).max(1.0);
+        demand.first_rounds = rounds(0).min(1.0);
+        demand.later_rounds = (0..turns.len()).map(rounds).sum::<f64>() - demand.first_rounds;
         for (number, ring) in self.schedule.rings.iter().enumerate() {
             let count: f64 = fills.iter().filter(|(own, _)| *own == number).map(|&(_, nest)| turns[nest]).sum();
             demand.slots += RING_SLOTS * count;
@@ -124,7 +127,7 @@ impl Tiles<'_> {
     fn miss_share(&self, work: &Work, operation: &Operation, movement: &Move) -> f64 {
         let along = movement.divided.filter(|(axis, _)| work.nests[operation.nest].loops.last() == Some(axis));
         along.map_or(1.0, |(axis, by)| {
-            (self.span(axis) * movement.element_bytes as f64 / by as f64 / 32.0).clamp(0.05, 1.0)
+            (self.span(axis) * movement.element_bytes as f64 / by as f64 / 32.0).max(HIT_SHARE).min(1.0)
         })
     }
 
@@ -157,11 +160,12 @@ impl Tiles<'_> {
         } else {
             demand.slots += times * instructions;
             // Instructions on one accumulator wait for each other.
-            demand.stalls += times * contracted.registers() as f64 / 4.0 * 18.0;
+            demand.stalls += times * contracted.registers() as f64 / 4.0 * MMA_CYCLES;
         }
     }
 
-    fn transfer(&self, operation: &Operation, movement: &Move, times: f64, demand: &mut Demand) {
+    /// Adds an access to the demand, and gives its instructions in one step.
+    fn transfer(&self, operation: &Operation, movement: &Move, times: f64, demand: &mut Demand) -> f64 {
         // Elements that share a quotient share one load.
         let sharing = |size: fn(&Self, usize) -> f64| {
             movement.divided.map_or(1.0, |(axis, by)| size(self, axis) / (self.span(axis) / by as f64).ceil()).max(1.0)
@@ -179,26 +183,26 @@ impl Tiles<'_> {
         let warps = (self.threads / 32) as f64;
         let lanes_of = |&axis: &usize| if operation.view == Some(axis) { 8 } else { in_warp(self.tiling(axis).lanes) };
         let distinct = operation.axes.iter().map(lanes_of).product::<u64>() as f64;
-        let unpacking = if bytes < 4.0 && !(is_matrix && bytes == 2.0) { elements * (3.0 - bytes) } else { 0.0 };
+        let unpacking = if bytes < 4.0 && !(is_matrix && bytes == 2.0) { elements * (3.0 - bytes) * UNPACK_SLOTS } else { 0.0 };
+ let instructions = elements * bytes / moved;
         match movement.place {
             _ if movement.is_bypassed => {}
             Place::Ring(_) | Place::Shared | Place::StagedOutput => {
                 let is_fragment =
                     is_matrix && bytes == 2.0 && movement.place != Place::Shared && operation.axes.len() > 1;
                 let instructions = elements * bytes / if is_fragment { 16.0 } else { moved };
-                demand.slots += times * (2.0 * instructions + unpacking);
-                demand.shared_cycles += times * warps * (elements * bytes * distinct / 128.0).max(instructions);
+                demand.slots += times * (SHARED_MOVE_SLOTS * instructions + unpacking);
+ demand.shared_cycles += times * warps * (elements * bytes * distinct / 128.0).max(instructions);
             }
             Place::Global | Place::Output => {
-                let instructions = elements * bytes / moved;
+                let is_ragged = |&axis: &usize| !self.tiling(axis).axis.extent.is_multiple_of(self.tiling(axis).tile());
+                demand.slots += times * elements * EDGE_SLOTS * f64::from(operation.axes.iter().any(is_ragged));
                 let lines = (distinct / lanes as f64) * ((vector * lanes) as f64 * bytes / 128.0).ceil();
-                demand.slots += times * (2.0 * instructions + unpacking);
-                demand.shared_cycles += times * warps * instructions * lines.max(1.0);
+                demand.slots += times * (GLOBAL_MOVE_SLOTS * instructions + unpacking);
+                demand.shared_cycles += times * warps * instructions * lines.max(1.0) * LINE_CYCLES;
             }
         }
-        if movement.place == Place::Shared {
-            return;
-        }
+        if movement.place == Place::Shared { return instructions; }
         let tile: f64 = operation.axes.iter().map(|&axis| self.span(axis)).product();
         let block_bytes = times * bytes * tile / sharing(Self::span);
         let mut width = bytes * movement.contiguous.map_or(1.0, |axis| self.span(axis));
@@ -218,8 +222,10 @@ impl Tiles<'_> {
         }
         let is_rows = |&axis: &usize| self.schedule.dots.first().is_none_or(|dot| dot.rows == self.tiling(axis).axis);
         let spans_rows = operation.axes.iter().any(is_rows);
-        let (all_bytes, is_repeat) = (movement.bytes as f64, movement.is_repeat);
-        demand.streams.push(Stream { block_bytes, all_bytes, width, spans_rows, is_repeat });
+        let is_store = matches!(movement.place, Place::Output | Place::StagedOutput);
+ let (all_bytes, is_repeat) = (movement.bytes as f64, movement.is_repeat);
+        demand.streams.push(Stream { block_bytes, all_bytes, width, spans_rows, is_repeat, is_store });
+ instructions
     }
 }
 
@@ -240,9 +246,11 @@ impl Demand {
                 }
                 _ => {}
             }
-            self.slots += (volume / threads as f64).ceil() * slots(fusion, term, true);
+            let each = slots(fusion, term, true) * MINOR_SLOWDOWN;
+ self.slots += (volume / threads as f64).ceil() * each;
+ self.code += (volume / threads as f64).ceil().min(MINOR_ELEMENTS) * each;
         }
         self.stalls += BARRIER_CYCLES;
-        self.direct_rounds += rounds;
+        self.later_rounds += rounds;
     }
 }

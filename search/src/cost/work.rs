@@ -1,6 +1,7 @@
 //! Which operations a stage runs inside which loops. It follows the lowering's rule: each term is evaluated once, in
 //! the outermost loop that it can be in.
 
+use super::rates::*;
 use crate::floor::PIECE_PRODUCTS;
 use rustc_hash::FxHashSet;
 use superopt_graph::dtype::Kind;
@@ -79,14 +80,17 @@ pub fn slots(fusion: &Fusion, term: TermId, approximate: bool) -> f64 {
     let wide = if fusion.terms.kind(term) == Kind::Int { 2.0 } else { 1.0 };
     match &fusion.terms[term] {
         Term::Const(_) | Term::Map(Func::Fit(_) | Func::Neg | Func::Abs, _) => 0.0,
-        Term::Map(Func::Mul, _) => 0.5 * wide,
-        Term::Map(Func::Exp | Func::Recip | Func::Rsqrt, _) if approximate => 4.0,
-        Term::Map(Func::Exp | Func::Recip | Func::Rsqrt | Func::Sqrt | Func::Div, _) => 10.0,
-        Term::Map(Func::Tanh | Func::Erf | Func::Log | Func::Log1p, _) => 20.0,
-        Term::Map(Func::Sin | Func::Cos | Func::Pow | Func::FloorDiv | Func::Mod, _) => 40.0,
+        Term::Map(Func::Mul, _) => MUL_SLOTS * wide,
+        Term::Map(Func::Exp | Func::Recip | Func::Rsqrt, _) if approximate => APPROXIMATE_SLOTS,
+        Term::Map(Func::Exp | Func::Recip | Func::Rsqrt | Func::Sqrt | Func::Div, _) => EXACT_SLOTS,
+        Term::Map(Func::Tanh | Func::Erf | Func::Log | Func::Log1p, _) => SERIES_SLOTS,
+        Term::Map(Func::Sin | Func::Cos | Func::Pow | Func::FloorDiv | Func::Mod, _) => 2.0 * SERIES_SLOTS,
         _ => wide,
     }
 }
+
+/// Terms, each in a view.
+type Known = FxHashSet<(TermId, Option<Axis>)>;
 
 struct Walk<'a> {
     fusion: &'a Fusion,
@@ -98,7 +102,7 @@ struct Walk<'a> {
     approximate: bool,
     read: FxHashSet<TermId>,
     /// The open nests, and what each has evaluated.
-    open: Vec<(usize, FxHashSet<(TermId, Option<Axis>)>)>,
+    open: Vec<(usize, Known)>,
     work: Work,
 }
 

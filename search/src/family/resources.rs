@@ -33,6 +33,12 @@ pub struct Needs {
 }
 
 impl Needs {
+    /// The registers that the compiler may give a thread. A lone block's `wgmma` producers give nearly all of theirs up.
+    pub fn register_limit(&self, mapping: &Mapping<u64>, values: &[u64]) -> u64 {
+        let is_shifted = mapping.resident == 1 && mapping.schedules.iter().flatten().any(|own| own.engine == Engine::Wgmma);
+        let threads = if is_shifted { mapping.threads + 16 } else { self.threads.evaluate(values) * mapping.resident };
+        (REGISTER_FILE / threads / 8 * 8).min(255)
+    }
     /// How many blocks fit on a multiprocessor, of which the compiler was told to allow for `resident`.
     pub fn occupancy(&self, values: &[u64], resident: u64, target: &Target) -> u64 {
         let threads = self.threads.evaluate(values);
