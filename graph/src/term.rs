@@ -6,8 +6,9 @@
 use crate::dtype::Kind;
 use crate::index::{Atom, Axis, Index};
 use crate::scalar::{Func, Monoid, Scalar};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
+use std::collections::BinaryHeap;
 use std::fmt;
 
 /// A term's handle. Operands have lower handles than their users.
@@ -189,21 +190,29 @@ impl Terms {
 
     /// The roots and every term below them, operands first.
     pub fn reachable(&self, roots: impl IntoIterator<Item = TermId>) -> Vec<TermId> {
-        let mut seen = FxHashSet::default();
-        let mut stack: Vec<TermId> = roots.into_iter().collect();
-        while let Some(term) = stack.pop() {
-            if seen.insert(term) {
-                stack.extend(self[term].operands());
-            }
-        }
-        let mut order: Vec<TermId> = seen.into_iter().collect();
-        order.sort_unstable();
+        let mut order: Vec<TermId> = self.descending(roots).collect();
+        order.reverse();
         order
     }
 
-    /// Whether `part` is `term` or lies below it.
+    /// The same terms, latest first. Operands are older than their users, so repeats come out together.
+    fn descending(&self, roots: impl IntoIterator<Item = TermId>) -> impl Iterator<Item = TermId> {
+        let mut open: BinaryHeap<TermId> = roots.into_iter().collect();
+        std::iter::from_fn(move || {
+            let term = open.pop()?;
+            while open.peek() == Some(&term) {
+                open.pop();
+            }
+            match &self[term] {
+                Term::Map(_, args) => open.extend(args),
+                other => open.extend(other.operands()),
+            }
+            Some(term)
+        })
+    }
+
     pub fn contains(&self, term: TermId, part: TermId) -> bool {
-        part <= term && self.reachable([term]).binary_search(&part).is_ok()
+        self.descending([term]).find(|&below| below <= part) == Some(part)
     }
 
     /// `term` with the subterms in `replacements` replaced. The caller makes sure that no binder captures an axis.

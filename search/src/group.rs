@@ -4,6 +4,7 @@ use crate::family::expand;
 use crate::space::{Empty, Space, Visited};
 use crate::{Builtin, Method, Settings, Strategy};
 use fastrand::Rng;
+use rayon::prelude::*;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use superopt_codegen::lower::lower;
@@ -14,7 +15,7 @@ use superopt_graph::target::Target;
 use superopt_graph::term::Term;
 
 /// What the planner spends on a family: random points, then points on the way down from the best of them.
-const QUICK: Effort = Effort { samples: 6, starts: 1, steps: 120, within: 4.0 };
+const QUICK: Effort = Effort { samples: 6, starts: 1, steps: 120, within: 3.0 };
 /// What the groups of the best plans get.
 const THOROUGH: Effort = Effort { samples: 40, starts: 4, steps: 500, within: 2.5 };
 /// The predicted best may exceed a limit that is only known exactly once it is lowered.
@@ -84,6 +85,11 @@ impl Key {
     }
 }
 
+/// Families are searched in parallel, so each draws its own numbers.
+fn own_rng(seed: u64, space: &Space) -> Rng {
+    Rng::with_seed(seed.wrapping_mul(2 * space.number as u64 + 1))
+}
+
 impl Group {
     /// All of a fusion's families, with no point visited.
     pub fn unsolved(fusion: Fusion, settings: &Settings) -> Group {
@@ -104,7 +110,8 @@ impl Group {
             group.enumerate_instances(settings);
             group.keep(|_, visited| if visited.count() == 0 { Err(Empty::NoneFound) } else { Ok(()) });
         } else {
-            group.keep(|space, visited| space.start(QUICK.samples, &mut rng, visited, settings));
+            let seed = rng.u64(..);
+            group.keep(|space, visited| space.start(QUICK.samples, &mut own_rng(seed, space), visited, settings));
             group.descend(QUICK, &mut rng, &settings.target);
         }
         group.best = group.ranked().into_iter().next();
@@ -112,10 +119,11 @@ impl Group {
     }
 
     /// Discards the families that `examine` finds empty.
-    fn keep(&mut self, mut examine: impl FnMut(&Space, &mut Visited) -> Result<(), Empty>) {
-        for (space, mut visited) in std::mem::take(&mut self.spaces).into_iter().zip(std::mem::take(&mut self.visited))
-        {
-            let Err(why) = examine(&space, &mut visited) else {
+    fn keep(&mut self, examine: impl Fn(&Space, &mut Visited) -> Result<(), Empty> + Sync) {
+        let (spaces, mut visited) = (std::mem::take(&mut self.spaces), std::mem::take(&mut self.visited));
+        let verdicts: Vec<_> = spaces.par_iter().zip(&mut visited).map(|(space, own)| examine(space, own)).collect();
+        for ((space, visited), verdict) in spaces.into_iter().zip(visited).zip(verdicts) {
+            let Err(why) = verdict else {
                 self.spaces.push(space);
                 self.visited.push(visited);
                 continue;
@@ -148,21 +156,19 @@ impl Group {
     }
 
     fn descend(&mut self, effort: Effort, rng: &mut Rng, target: &Target) {
-        let mut order: Vec<usize> = (0..self.spaces.len()).collect();
-        order.sort_by(|&a, &b| self.visited[a].best_us().total_cmp(&self.visited[b].best_us()));
-        order.retain(|&family| self.spaces[family].listed.is_none());
-        self.passed_over = order.iter().copied().collect();
-        let (mut best, within) = (f64::INFINITY, self.method.threshold(Builtin::SLOW_FAMILIES, effort.within));
-        for family in order {
-            let visited = &mut self.visited[family];
-            for start in visited.ranked().into_iter().take(effort.starts) {
-                if visited.best_us() < within * best {
-                    self.spaces[family].descend(start, effort.steps, rng, visited, target);
-                    self.passed_over.remove(&family);
-                }
+        let (seed, within) = (rng.u64(..), self.method.threshold(Builtin::SLOW_FAMILIES, effort.within));
+        let best = self.visited.iter().map(Visited::best_us).fold(f64::INFINITY, f64::min);
+        let descend = |(family, (space, visited)): (usize, (&Space, &mut Visited))| {
+            if space.listed.is_none() && visited.best_us() >= within * best {
+                return Some(family);
             }
-            best = best.min(visited.best_us());
-        }
+            let mut rng = own_rng(seed, space);
+            for start in visited.ranked().into_iter().take(effort.starts).filter(|_| space.listed.is_none()) {
+                space.descend(start, effort.steps, &mut rng, visited, target);
+            }
+            None
+        };
+        self.passed_over = self.spaces.par_iter().zip(&mut self.visited).enumerate().filter_map(descend).collect();
     }
 
     pub fn slow_instances(&self) -> usize {

@@ -20,6 +20,9 @@ const LONGEST_RUN: usize = 24;
 /// A plan is worth timing if it is predicted to take at most this many times the best, and this much more.
 const SLACK: (f64, f64) = (1.25, 1.5);
 const MOST_OUTLINES: usize = 8;
+/// How many detours of one variant are traced, and how many with one profile are kept.
+const MOST_PATHS: usize = 200;
+const MOST_ALIKE: usize = 2;
 /// How many detours from the best path are solved, in the search for other plans.
 const MOST_DETOURS: usize = 48;
 
@@ -200,10 +203,14 @@ impl<'a> Planner<'a> {
                 continue;
             }
             let mut paths: Vec<Vec<usize>> = Vec::new();
-            for edge in edges.into_iter().filter(|&edge| !self.is_open(edge)) {
+            let mut seen = FxHashMap::default();
+ for edge in edges.into_iter().filter(|&edge| !self.is_open(edge)).take(MOST_PATHS) {
                 if paths.len() < MOST_OUTLINES && paths.iter().all(|path| !path.contains(&edge)) {
                     let Range { start, end } = self.edges[edge].run;
-                    paths.push([self.trace(&before, start, false), vec![edge], self.trace(&after, end, true)].concat());
+                    let path = [self.trace(&before, start, false), vec![edge], self.trace(&after, end, true)].concat();
+                    let alike = seen.entry(self.profile(&path)).or_insert(0);
+                    *alike += 1;
+                    paths.extend((*alike <= MOST_ALIKE).then_some(path));
                 }
             }
             return paths;
@@ -228,6 +235,13 @@ impl<'a> Planner<'a> {
             };
             settings.trace(|| ledger::fusion(self.variant, run, group));
         }
+    }
+
+    /// The rough sizes of a path's kernels. Paths that only move a small definition between two kernels have the same.
+    fn profile(&self, path: &[usize]) -> Vec<i64> {
+        let mut sizes: Vec<i64> = path.iter().map(|&edge| (self.edges[edge].floor_us.ln() * 8.0) as i64).collect();
+        sizes.sort_unstable();
+        sizes
     }
 
     /// Solves those of the edges that are open, and tells if there were any.

@@ -11,12 +11,14 @@ use superopt_graph::dtype::Kind;
 use superopt_graph::family::Dot;
 use superopt_graph::index::Index;
 use superopt_graph::scalar::Func;
-use superopt_graph::thread::Stmt;
+use superopt_graph::thread::{Expr, Stmt};
 
 /// The previous step's products, waiting for this step's first dot to go ahead of them.
 pub struct Delayed {
     scopes: usize,
-    start: Vec<Stmt>,
+    /// Whether there was a previous step.
+    started: Expr,
+    products: Vec<Stmt>,
 }
 
 impl Lowering<'_, '_> {
@@ -33,8 +35,9 @@ impl Lowering<'_, '_> {
         let scopes = self.context.scopes.len();
         let is_place = |delayed: &mut Delayed| delayed.scopes == scopes && pass.iter().all(|own| own.dot.is_some());
         let Some(delayed) = self.context.delayed.take_if(is_place) else { return false };
-        self.emit(delayed.start);
-        self.emit([Stmt::WgmmaWait(1)]);
+        // The assembler ends a group at a branch, so each side waits for itself.
+        let then = [delayed.products, vec![Stmt::WgmmaWait(1)]].concat();
+        self.emit([Stmt::If { condition: delayed.started, then, otherwise: vec![Stmt::WgmmaWait(0)] }]);
         self.emit(pass.iter().map(|running| Stmt::Pin(running.total.var)));
         // A stage that held nothing but these operands is free already.
         let operands: Vec<_> = pass.iter().filter_map(|running| running.dot).flat_map(|dot| [dot.left, dot.right]).collect();
@@ -53,7 +56,8 @@ impl Lowering<'_, '_> {
         let lefts: Vec<_> = dots.iter().map(|(dot, _)| self.declare_operand(dot, None)).collect();
         let held = dots.iter().map(|(_, total)| total.var).chain(lefts.iter().map(|left| left.array.var));
         let pins: Vec<Stmt> = held.map(Stmt::Pin).collect();
-        let products = self.products(&dots, &Vec::from_iter(lefts.iter().cloned().map(Some)), true, true);
+        let mut products = self.products(&dots, &Vec::from_iter(lefts.iter().cloned().map(Some)), true, true);
+ products.push(Stmt::WgmmaCommit);
         let mut late: Vec<usize> = dots.iter().filter_map(|(dot, _)| self.ring_of(dot.right)).collect();
         late.sort_unstable();
         late.dedup();
@@ -61,8 +65,8 @@ impl Lowering<'_, '_> {
 
         let range = self.sweep(pass[0].reduction.axis, masks, true, &mut |this, range: &Range| {
             let started = apply(Func::Lt, [range.from.clone(), this.builder.narrow(&range.step.into())]);
-            let start = [only_if(started.clone(), products.clone()), vec![Stmt::WgmmaCommit]].concat();
-            this.context.delayed = Some(Delayed { scopes: this.context.scopes.len(), start });
+            let scopes = this.context.scopes.len();
+ this.context.delayed = Some(Delayed { scopes, started: started.clone(), products: products.clone() });
             let rescales = this.accumulate_scalars(pass, None);
             let mut values: Vec<Value> = Vec::new();
             for (dot, _) in &dots {
@@ -70,14 +74,15 @@ impl Lowering<'_, '_> {
                 let kept = this.keep("next_left", Kind::Real, &value);
                 this.emit([Stmt::Pin(kept.var)]);
                 values.push(Value::Array(kept));
+ // This wait is a loop, which keeps the assembler from waiting for the products before the work is done.
+ this.acquire(dot.right);
             }
-            let unplaced = this.context.delayed.take().map(|delayed| delayed.start);
+            let unplaced = this.context.delayed.take().map(|delayed| only_if(delayed.started, delayed.products));
             this.emit(unplaced.into_iter().flatten().chain([Stmt::WgmmaWait(0)]).chain(pins.clone()));
             this.emit(only_if(started, release_late.clone()));
             this.emit(rescales);
             for (((dot, _), left), value) in dots.iter().zip(&lefts).zip(&values) {
                 this.fill_operand(dot, left, value, dot.dtype);
-                this.acquire(dot.right);
             }
             this.emit(pins.clone());
             let (all, released) = (this.acquired(), this.scope().released.clone());
@@ -86,7 +91,7 @@ impl Lowering<'_, '_> {
             this.emit(release);
             this.advance(&all);
         });
-        let last = [products, vec![Stmt::WgmmaCommit, Stmt::WgmmaWait(0)], pins, release_late].concat();
+        let last = [products, vec![Stmt::WgmmaWait(0)], pins, release_late].concat();
         self.emit(only_if(apply(Func::Lt, [range.from, range.to]), last));
     }
 }

@@ -97,7 +97,9 @@ impl Lowering<'_, '_> {
         if self.can_overlap(pass) {
  return self.loop_overlapped(pass, &masks);
  }
- let peel = pass.iter().any(|running| running.dot.is_none());
+ // Reads are 0 beyond an edge, so dots of nothing but reads need no masks.
+        let needs_no_mask = |dot: Dot| [dot.left, dot.right].iter().all(|&operand| self.is_staged(operand));
+        let peel = !pass.iter().all(|running| running.dot.is_some_and(needs_no_mask));
         // Products straight from shared memory run on while the next step starts, so its stages are released a step late.
         let lags = pass.iter().all(|running| running.dot.is_some_and(|dot| self.runs_from_shared(&dot)));
         let mut rings = Vec::new();

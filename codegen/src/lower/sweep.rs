@@ -84,10 +84,17 @@ impl Lowering<'_, '_> {
         self.context.scopes.pop();
 
         let (mut visited, mut interior) = (Steps::default(), Steps::default());
+        // An edge that falls between tiles cuts none of those that are visited.
+        let is_clean = |condition: &Index| {
+            let [mut some, mut all] = [Steps::default(), Steps::default()];
+            some.restrict(self.builder, step, condition, false) && all.restrict(self.builder, step, condition, true) && some == all
+        };
+        let clean: Vec<Index> = conditions.iter().filter(|condition| is_clean(condition)).cloned().collect();
         conditions.retain(|condition| {
             visited.restrict(self.builder, step, condition, false)
                 && peel
                 && step.extent > 2
+                && !clean.contains(condition)
                 && interior.restrict(self.builder, step, condition, true)
         });
         let from = extreme(self.builder, Func::Max, int(0), &visited.lower);
@@ -108,6 +115,7 @@ impl Lowering<'_, '_> {
         }
         let mut feeds = Vec::new();
         for (from, to, assumed) in copies {
+ let assumed = [assumed, clean.clone()].concat();
             self.context.scopes.push(Scope { along: Some((axis, step)), assumed, ..Scope::default() });
             body(self, &range);
             let scope = self.context.scopes.pop().expect("pushed above");

@@ -252,5 +252,6 @@ impl Demand {
         }
         self.stalls += BARRIER_CYCLES;
         self.later_rounds += rounds;
+ self.first_rounds += rounds.min(1.0);
     }
 }

@@ -13,8 +13,8 @@ pub struct Card<'a> {
     pub target: &'a Target,
     /// Blocks that fit at once.
     pub occupancy: f64,
-    /// What a lack of registers multiplies the instructions by.
-    spilling: f64,
+    /// What a lack of registers multiplies the time by.
+    pub spilling: f64,
 }
 
 /// Nearly the greatest, and more when the others come close to it.
@@ -25,7 +25,8 @@ pub fn slowest<const N: usize>(times: [f64; N]) -> f64 {
 
 impl<'a> Card<'a> {
     pub fn new(mapping: &'a Mapping<u64>, needs: &Needs, values: &[u64], target: &'a Target) -> Self {
-        let wanted = needs.registers.evaluate(values) as f64 * REGISTER_APPETITE;
+        let (all, totals) = (needs.registers.evaluate(values) as f64, needs.totals.evaluate(values) as f64);
+ let wanted = totals + (all - totals) * REGISTER_APPETITE;
         let missing = (wanted / needs.register_limit(mapping, values) as f64 - 1.0).max(0.0);
         let occupancy = needs.occupancy(values, mapping.resident, target) as f64;
         Card { mapping, target, occupancy, spilling: 1.0 + SPILL * missing }
@@ -54,7 +55,7 @@ impl<'a> Card<'a> {
 
     /// How long the block keeps the busiest unit from other blocks.
     pub fn busy(&self, demand: &Demand, schedule: &Schedule<u64>) -> f64 {
-        let issue = demand.slots * self.spilling * self.crowd();
+        let issue = demand.slots * self.crowd();
         self.matrix_us(demand, schedule).max(self.us(issue.max(demand.shared_cycles).max(demand.l2_bytes / INTAKE)))
     }
 
@@ -62,7 +63,7 @@ impl<'a> Card<'a> {
     pub fn alone(&self, demand: &Demand, schedule: &Schedule<u64>, first_wait: f64) -> f64 {
         // A scheduler's warps hide each other's waits, and a tensor core serves one scheduler.
         let matrix = self.matrix_us(demand, schedule) / self.crowd().min(1.0);
-        let issue = self.us(demand.slots * self.spilling * self.crowd().max(ISSUE_GAP) + demand.stalls);
+        let issue = self.us(demand.slots * self.crowd().max(ISSUE_GAP) + demand.stalls);
         let exposed = if self.mapping.overlap > 1 { EXPOSED_OVERLAPPED } else { EXPOSED } / self.crowd().max(1.0);
         let compute = (matrix.max(issue) + exposed * matrix.min(issue)).max(self.busy(demand, schedule));
         // A stage is filled, and then held while it is read.
@@ -72,9 +73,9 @@ impl<'a> Card<'a> {
         };
         let streaming = slowest([compute, demand.rings.iter().map(circling).fold(0.0, f64::max)]);
         let fill = if demand.rings.is_empty() { 0.0 } else { FILL_US };
-        let start = first_wait * (fill.max(demand.first_rounds * LOAD_US) + self.us(demand.code * FETCH_CYCLES));
+        let start = first_wait * (fill.max(demand.first_rounds * FIRST_LOAD_US) + self.us(demand.code * FETCH_CYCLES));
         let cluster_barrier = CLUSTER_BARRIER_US + CLUSTER_BLOCK_US * schedule.cluster() as f64;
-        let waits = demand.later_rounds * LOAD_US * self.spilling + demand.cluster_merges * cluster_barrier;
+        let waits = demand.later_rounds * LOAD_US + demand.cluster_merges * cluster_barrier;
         start + streaming + waits + self.us(demand.stored_bytes / OUTFLOW)
     }
 }

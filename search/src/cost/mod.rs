@@ -96,7 +96,7 @@ impl Model {
             _ => 1.0,
         };
         let memory = self.floor.memory_us(target) + total.memory;
-        target.launch_us * overlap + total.tail + slowest([memory, total.l2, total.multiprocessor.max(longest)])
+        target.launch_us * overlap + total.tail + card.spilling * slowest([memory, total.l2, total.multiprocessor.max(longest)])
     }
 }
 

@@ -13,6 +13,7 @@ pub use split::{epilogue, main_stores};
 
 use crate::floor::Floor;
 use prologue::Prologue;
+use rayon::prelude::*;
 use sizes::Sizes;
 use std::sync::Arc;
 use superopt_graph::family::{Engine, Family, Mapping, Merge, Schedule};
@@ -62,8 +63,8 @@ pub fn expand(fusion: &Arc<Fusion>, target: &Target) -> Vec<Expanded> {
     for prologue in Prologue::ALL {
         let Some(fusion) = prologue.apply(fusion) else { continue };
         let structures = structures(target.arch).filter(|s| prologue == Prologue::None || s.engine != Engine::Fma);
-        let drafts = structures.filter_map(|structure| draft(&fusion, prologue, structure, floor, target));
-        families.extend(drafts.map(|draft| draft.finish(&fusion, floor, target)));
+ let drafts = Vec::from_iter(structures).into_par_iter().filter_map(|structure| draft(&fusion, prologue, structure, floor, target));
+        families.par_extend(drafts.map(|draft| draft.finish(&fusion, floor, target)));
     }
     families
 }

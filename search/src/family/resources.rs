@@ -16,6 +16,7 @@ pub const REGISTER_FILE: u64 = 1 << 16;
 const MOST_REGISTERS: u64 = 240;
 /// Addresses, counters and temporaries.
 const SPARE_REGISTERS: u64 = 24;
+const LATE_REGISTERS: u64 = 40;
 /// What the hardware sets aside for each block.
 const RESERVED_SHARED_BYTES: u64 = 1024;
 /// Beyond this many unrolled operations, compiling takes too long and the instruction cache thrashes.
@@ -29,6 +30,8 @@ pub struct Needs {
     /// With producers.
     pub threads: Formula,
     pub registers: Formula,
+    /// Those of the registers that hold totals, which are known exactly.
+    pub totals: Formula,
     pub shared_bytes: Formula,
 }
 
@@ -55,7 +58,8 @@ pub fn constrain(fusion: &Fusion, mapping: &Mapping<Formula>, sizes: &mut Sizes,
     let producers = scheduled().map(|tiled| tiled.schedule.producer_warps()).max().unwrap_or(0);
     let needs = Needs {
         threads: mapping.threads.clone() + 32 * producers,
-        registers: greatest(scheduled().map(|tiled| tiled.registers())) + SPARE_REGISTERS,
+        registers: greatest(scheduled().map(|tiled| tiled.totals() + tiled.in_passing())) + SPARE_REGISTERS,
+ totals: greatest(scheduled().map(|tiled| tiled.totals())),
         shared_bytes: greatest(scheduled().map(|tiled| tiled.shared_bytes(&mapping.threads))),
     };
     let resident = mapping.resident.clone();
@@ -144,17 +148,24 @@ impl<'a> Tiled<'a> {
         self.schedule.rings.iter().any(|ring| ring.reads.contains(&read))
     }
 
-    /// The totals, and beside them the loads in flight or the largest value that is kept for several uses.
-    fn registers(&self) -> Formula {
+    fn totals(&self) -> Formula {
+        let needed = self.fusion.needed(&self.stores).into_iter();
+        sum(needed.filter(|&term| matches!(self.fusion.terms[term], Term::Reduce(..))).map(|term| self.elements(term)))
+    }
+
+    /// The registers of the loads in flight, or of the largest value that is kept for several uses.
+    fn in_passing(&self) -> Formula {
         let (terms, needed) = (&self.fusion.terms, self.fusion.needed(&self.stores));
-        let totals =
-            needed.iter().filter(|&&term| matches!(terms[term], Term::Reduce(..))).map(|&term| self.elements(term));
-        let loads = needed.iter().filter_map(|&term| match terms[term] {
+        let load = |&term: &TermId| match terms[term] {
             Term::Read(tensor, ..) if !self.is_staged(term) => {
                 Some((self.elements(term) * self.fusion.tensor(tensor).dtype.bytes()).ceil_div(4))
             }
-            _ => None,
-        });
+            _ => None, };
+        // What the dots' results meet afterwards is loaded a part at a time.
+        let dots = &self.schedule.dots;
+        let is_late = |term: &&TermId| !dots.is_empty() && dots.iter().all(|dot| !terms.contains(dot.term, **term));
+        let late = sum(needed.iter().filter(is_late).filter_map(load)).min(LATE_REGISTERS);
+        let loads = needed.iter().filter(|term| !is_late(term)).filter_map(load).chain([late]);
         let held = if self.schedule.engine == Engine::Fma {
             let uses = |term| needed.iter().filter(|&&user| terms[user].operands().contains(&term)).count();
             let kept = needed.iter().filter(|&&term| matches!(terms[term], Term::Map(..)) && uses(term) > 1);
@@ -174,7 +185,7 @@ impl<'a> Tiled<'a> {
                 false => self.elements(dot.term) + ((self.elements(dot.left) + self.elements(dot.right)) * 3).ceil_div(2),
             }))
         };
-        sum(totals) + sum(loads).max(held)
+        sum(loads).max(held)
     }
 
     fn operations(&self) -> Formula {

@@ -130,8 +130,8 @@ fn alignment(fusion: &Fusion, piece: &Piece, access: &Access) -> Option<(Axis, T
     let rows: Vec<Axis> = access.axes.iter().copied().filter(|&other| other != axis).collect();
     let keeps_rows = |free: &[Axis]| rows.iter().all(|row| free.contains(row));
     let reductions_agree = fusion.needed(&piece.stores).into_iter().all(|term| {
-        !matches!(fusion.terms[term], Term::Reduce(_, binder, _) if binder == axis && !keeps_rows(fusion.terms.free(term)))
-            && !(matches!(fusion.terms[term], Term::Reduce(..)) && fusion.terms.free(term).contains(&axis))
+        let (Term::Reduce(_, binder, _), free) = (&fusion.terms[term], fusion.terms.free(term)) else { return true };
+        (*binder != axis || keeps_rows(free)) && !free.contains(&axis)
     });
     let stores = fusion.accesses(&piece.stores).into_iter().filter(|a| a.read.is_none() && a.axes.contains(&axis));
     let applies = axes.inner.contains(&axis)

@@ -5,8 +5,8 @@ use rustc_hash::FxHashMap;
 
 /// Standard deviations of the error that all instances share, that a family shares, and that depends on the sizes.
 const COMMON: f64 = 0.3;
-const OF_FAMILY: f64 = 0.12;
-const OF_SIZES: f64 = 0.14;
+const OF_FAMILY: f64 = 0.15;
+const OF_SIZES: f64 = 0.17;
 const NOISE: f64 = 0.012;
 /// How much doubling one size loosens the tie between two instances.
 const DECAY: f64 = 0.16;
