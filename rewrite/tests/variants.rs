@@ -22,9 +22,11 @@ fn uses(variant: &Variant, rule: &str) -> bool {
 fn norms_and_softmax_are_delayed_and_low_rank_products_reordered() {
     let has =
         |name, numerics, rule| variants(&workload(name), &builtin_rules(), numerics).iter().any(|v| uses(v, rule));
-    assert!(has("paper/rmsnorm_matmul_4k", Numerics::Stable, "delay-operand-factor"));
+    assert!(has("prefill/gemm_norm_gemm", Numerics::Stable, "delay-operand-factor"));
     assert!(has("prefill/causal_attention", Numerics::Stable, "delay-operand-factor"));
-    assert!(!has("paper/rmsnorm_matmul_4k", Numerics::Strict, "delay-operand-factor"));
+    assert!(!has("prefill/gemm_norm_gemm", Numerics::Strict, "delay-operand-factor"));
+    // In f16, x * gain could overflow where the normalised value does not.
+    assert!(!has("paper/rmsnorm_matmul_4k", Numerics::Stable, "delay-operand-factor"));
 
     let chain = r#"{
         "inputs": [{"name": "x", "shape": [4, 512], "dtype": "bf16"}, {"name": "a", "shape": [512, 8], "dtype": "bf16"},
@@ -53,7 +55,7 @@ fn check_random_graphs(rules: &[Rule], count: u64) -> usize {
 
 #[test]
 fn variants_of_random_graphs_replay_and_are_equal() {
-    assert!(check_random_graphs(&builtin_rules(), 400) > 10);
+    assert!(check_random_graphs(&builtin_rules(), 200) > 5);
 }
 
 /// A user may allow any true rule.

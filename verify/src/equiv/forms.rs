@@ -13,9 +13,6 @@ use superopt_graph::dtype::Kind;
 use superopt_graph::index::{Atom, Axis, Index};
 use superopt_graph::scalar::{Func, Monoid};
 
-/// Terms and powers made, in one effort.
-const MOST_WORK: usize = 3_000_000;
-
 pub type Number = BigRational;
 /// Sorted, with no power of 0. A fractional power is defined only where its base is not negative.
 pub type Monomial = Vec<(FactorId, Number)>;
@@ -83,7 +80,8 @@ pub struct Forms {
     pub substituted: FxHashMap<(FactorId, Vec<(Axis, Index)>), Form>,
     /// What each real constant stands for, by the bits of its size.
     pub fractions: BTreeMap<u64, Number>,
-    work: usize,
+    /// In terms and powers made.
+    work_left: usize,
     forms: Vec<(Terms, Summary)>,
     /// By a hash of their terms.
     form_handles: FxHashMap<u64, Vec<Form>>,
@@ -143,13 +141,13 @@ impl Factor {
 }
 
 impl Forms {
-    pub fn new(effort: Effort) -> Self {
+    pub fn new(effort: Effort, work_left: usize) -> Self {
         let (substituted, fractions, form_handles, factor_handles) = Default::default();
         let mut forms = Forms {
             effort,
             substituted,
             fractions,
-            work: 0,
+            work_left,
             forms: vec![],
             form_handles,
             factors: vec![],
@@ -162,12 +160,12 @@ impl Forms {
 
     /// Once this is so, operations give up at once and their results mean nothing.
     pub fn is_exhausted(&self) -> bool {
-        self.work > MOST_WORK
+        self.work_left == 0
     }
 
     /// Whether there is room for this much work.
     pub fn afford(&mut self, work: usize) -> bool {
-        self.work = self.work.saturating_add(work);
+        self.work_left = self.work_left.saturating_sub(work);
         !self.is_exhausted()
     }
 

@@ -20,6 +20,10 @@ use forms::{Effort, Forms};
 use superopt_graph::program::Program;
 use superopt_graph::{Error, Graph, Numerics, lower, normalise};
 
+/// The terms and powers that one effort may make.
+const LEAST_WORK: usize = 2_000_000;
+const WORK_PER_DEFINITION: usize = 1000;
+
 /// Tried in turn: expanding more proves more, but deep graphs only fit if little is expanded.
 const EFFORTS: [Effort; 4] = [
     Effort { expanded_terms: 1, joined_sums: 1, unrolled_extent: 0 },
@@ -62,7 +66,7 @@ pub fn equivalence(a: &Graph, b: &Graph, seed: u64) -> Result<Equivalence, Error
 
 /// Removes the outputs that it proves equal from `open`.
 fn prove(programs: &[Program; 2], effort: Effort, open: &mut Vec<usize>) {
-    let mut forms = Forms::new(effort);
+    let mut forms = Forms::new(effort, LEAST_WORK + WORK_PER_DEFINITION * programs[0].definitions.len());
     let [a, b] = programs.each_ref().map(|program| forms.outputs(program, open));
     let mut pairs = a.into_iter().zip(b);
     open.retain(|_| {

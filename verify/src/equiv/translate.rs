@@ -1,12 +1,15 @@
 //! From a program to the forms of its outputs.
 
-use super::forms::{Factor, Form, Forms, ZERO};
+use super::forms::{Factor, Form, Forms, ZERO, whole};
 use rustc_hash::FxHashMap;
 use superopt_graph::dtype::Kind;
 use superopt_graph::index::{Atom, Axis, Index};
 use superopt_graph::program::Program;
 use superopt_graph::scalar::Func;
 use superopt_graph::term::{TensorId, Term, TermId};
+
+/// A tensor with this many times more terms than are multiplied out becomes one factor.
+const LONG_SUM: usize = 8;
 
 impl Forms {
     /// The outputs at these positions, over axes that are named by their dimension.
@@ -24,7 +27,12 @@ impl Forms {
                 }
             }
             let standard = super::reductions::renaming(&definition.axes, &dimensions(&program, definition.tensor));
-            defined.insert(definition.tensor, self.substitute(forms[&definition.body], &standard));
+            let mut form = self.substitute(forms[&definition.body], &standard);
+            // A long chain of residuals would otherwise take quadratic time.
+            if self.terms(form).len() / LONG_SUM > self.effort.expanded_terms {
+                form = self.power(form, &whole(1));
+            }
+            defined.insert(definition.tensor, form);
         }
         program.outputs.iter().map(|output| defined[output]).collect()
     }

@@ -189,7 +189,7 @@ fn every_workload_and_a_deep_network_equal_themselves() {
             "n{n} = rms_norm x{n}; p{n} = matmul n{n} a; s{n} = softmax p{n}; q{n} = matmul s{n} n{n}; x{m} = add x{n} q{n}"
         )
     };
-    let deep = graph("x0:16,16 a:16,16", &(0..60).map(layer).collect::<Vec<_>>().join("; "));
+    let deep = graph("x0:16,16 a:16,16", &(0..300).map(layer).collect::<Vec<_>>().join("; "));
     for graph in workloads().iter().chain([&deep]) {
         assert!(matches!(equivalence(graph, graph, 0), Ok(Equivalence::Proved)), "{}", graph.name);
     }
