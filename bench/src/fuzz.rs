@@ -1,7 +1,7 @@
 //! The differential fuzzer: kernels of random graphs against the f64 interpreter.
 
 use crate::Outcome;
-use crate::instances::{ARCHES, describe, families, instances, small_target, survive};
+use crate::instances::{ARCHES, describe, effort, families, instances, small_target, survive};
 use crate::shrink::shrink;
 use rayon::prelude::*;
 use std::collections::BTreeSet;
@@ -11,6 +11,7 @@ use superopt_codegen::generate::generate;
 use superopt_codegen::{cuda, emulator, naive::naive};
 use superopt_graph::array::Array;
 use superopt_graph::launch::Plan;
+use superopt_graph::recipe::Recipe;
 use superopt_graph::target::Arch;
 use superopt_graph::testing::Case;
 use superopt_graph::{Graph, Numerics};
@@ -21,6 +22,8 @@ use superopt_verify::{Proof, Subject};
 /// Every this many seeds, one keeps all roundings, and one has a large graph.
 const STRICT_EVERY: u64 = 8;
 const LARGE_EVERY: u64 = 5;
+/// Random sizes can waste so much work that emulating one instance takes minutes. The GPU runs those too.
+const MOST_EMULATED_EFFORT: u64 = 1 << 18;
 /// A smaller graph has other families, so more of them are tried in the search for the same problem.
 const SAMPLES_WHILE_SHRINKING: usize = 8;
 
@@ -77,17 +80,24 @@ struct Tally {
     problems: Vec<Problem>,
 }
 
-type Runner<'a> = &'a (dyn Fn(&Plan, &[Array]) -> Result<Vec<Array>, String> + Sync);
+type Run<'a> = &'a (dyn Fn(&Plan, &[Array]) -> Result<Vec<Array>, String> + Sync);
+
+#[derive(Clone, Copy)]
+struct Runner<'a> {
+    run: Run<'a>,
+    /// Random instances that take more are drawn again.
+    most_effort: u64,
+}
 
 fn emulate(plan: &Plan, inputs: &[Array]) -> Result<Vec<Array>, String> {
     emulator::run(plan, inputs).map_err(|fault| fault.to_string())
 }
 
 /// Runs a plan and proves it. Gives what the proof left open, if anything.
-fn try_plan(subject: Subject, plan: &Plan, case: &Case, run: Runner) -> Result<Option<String>, (Kind, String)> {
+fn try_plan(subject: Subject, plan: &Plan, case: &Case, runner: Runner) -> Result<Option<String>, (Kind, String)> {
     let proof = Proof::of_recipe(subject).and_then(|proof| proof.with_data_flow(plan));
     let said = proof.as_ref().err().map_or("no proof objects".into(), ToString::to_string);
-    let outputs = run(plan, &case.inputs).map_err(|fault| (Kind::Fault, format!("{fault}; {said}")))?;
+    let outputs = (runner.run)(plan, &case.inputs).map_err(|fault| (Kind::Fault, format!("{fault}; {said}")))?;
     case.check(&outputs).map_err(|error| (Kind::WrongResult, format!("{error}; {said}")))?;
     proof.map(|proof| proof.not_proved.into_iter().next()).map_err(|_| (Kind::Refuted, said))
 }
@@ -103,11 +113,14 @@ impl Tally {
         self
     }
 
-    fn try_on(&mut self, arch: Arch, case: &Case, (seed, samples): (u64, usize), run: Runner) {
+    fn try_on(&mut self, arch: Arch, case: &Case, (seed, samples): (u64, usize), runner: Runner) {
         let numerics = if seed % STRICT_EVERY == STRICT_EVERY - 1 { Numerics::Strict } else { Numerics::Stable };
         let settings = Settings { seed, numerics, ..Settings::new(small_target(arch)) };
         let mut report = |kind, text, plan| self.problems.push(Problem { kind, arch, text, plan });
-        let (winner, samples) = match survive(|| instances(&case.graph, &settings, samples)) {
+        let suits = |recipe: &Recipe| {
+            generate(recipe, &settings.target).map_or(true, |plan| effort(&plan) <= runner.most_effort)
+        };
+        let (winner, samples) = match survive(|| instances(&case.graph, &settings, samples, suits)) {
             Ok(found) => found,
             Err(text) => return report(Kind::Panic, text, None),
         };
@@ -120,7 +133,7 @@ impl Tally {
                 continue;
             };
             let tried =
-                plan.as_ref().map_err(String::clone).and_then(|plan| survive(|| try_plan(subject, plan, case, run)));
+                plan.as_ref().map_err(String::clone).and_then(|plan| survive(|| try_plan(subject, plan, case, runner)));
             match tried.unwrap_or_else(|text| Err((Kind::Panic, text))) {
                 Ok(gap) => self.undecided.extend(gap.map(|gap| format!("{} on {arch}: {gap}", case.graph.name))),
                 Err((kind, text)) => report(kind, format!("{text}\n  {}", describe(recipe).join("\n  ")), plan.ok()),
@@ -131,20 +144,20 @@ impl Tally {
     }
 }
 
-fn try_case(case: &Case, arches: &[Arch], draw: (u64, usize), run: Runner) -> Tally {
+fn try_case(case: &Case, arches: &[Arch], draw: (u64, usize), runner: Runner) -> Tally {
     let mut tally = Tally { graphs: 1, ..Tally::default() };
-    arches.iter().for_each(|&arch| tally.try_on(arch, case, draw, run));
+    arches.iter().for_each(|&arch| tally.try_on(arch, case, draw, runner));
     tally
 }
 
 /// The smallest graph found that has the same kind of problem, and that problem.
-fn smallest(graph: &Graph, seed: u64, problem: &Problem, run: Runner) -> Option<(Graph, Problem)> {
+fn smallest(graph: &Graph, seed: u64, problem: &Problem, runner: Runner) -> Option<(Graph, Problem)> {
     shrink(graph, |graph| {
         let case = Case::sampled(graph.clone(), seed);
         // Where even the plain kernels miss the tolerance, the graph is ill-conditioned and shows no bug.
         let plain = || naive(&superopt_graph::lower(graph, Numerics::Stable), problem.arch, false);
         let is_fair = || emulate(&plain(), &case.inputs).is_ok_and(|outputs| case.check(&outputs).is_ok());
-        let found = try_case(&case, &[problem.arch], (seed, SAMPLES_WHILE_SHRINKING), run).problems;
+        let found = try_case(&case, &[problem.arch], (seed, SAMPLES_WHILE_SHRINKING), runner).problems;
         found.into_iter().find(|found| found.kind == problem.kind && (found.kind != Kind::WrongResult || is_fair()))
     })
 }
@@ -166,6 +179,7 @@ pub fn run(options: &Options) -> Outcome {
             error.to_string()
         })
     };
+    let runner = Runner { run: &run, most_effort: if options.gpu { u64::MAX } else { MOST_EMULATED_EFFORT } };
     let files = options.files.iter().map(|path| superopt_graph::load(path)).collect::<Result<Vec<Graph>, _>>()?;
     let count = if files.is_empty() { options.graphs } else { files.len() as u64 };
     std::fs::create_dir_all(&options.out)
@@ -173,14 +187,14 @@ pub fn run(options: &Options) -> Outcome {
     let try_number = |number: u64| {
         let file = files.get(number as usize);
         let seed = options.seed.wrapping_add(if file.is_some() { 0 } else { number });
-        let random = if seed % LARGE_EVERY == 0 { Case::random_large } else { Case::random };
+        let random = if seed.is_multiple_of(LARGE_EVERY) { Case::random_large } else { Case::random };
         let case = file.map_or_else(|| random(seed), |graph| Case::sampled(graph.clone(), seed));
-        let tally = try_case(&case, &arches, (seed, options.samples), &run);
+        let tally = try_case(&case, &arches, (seed, options.samples), runner);
         tally.undecided.iter().take(1).for_each(|doubt| println!("undecided: {doubt}"));
         if let Some(problem) = tally.problems.first() {
             println!("{} on {}: {:?}: {}", case.graph.name, problem.arch, problem.kind, problem.text);
             let shrinks = !options.no_shrink && !is_lost.load(Ordering::Relaxed);
-            let smaller = shrinks.then(|| smallest(&case.graph, seed, problem, &run)).flatten();
+            let smaller = shrinks.then(|| smallest(&case.graph, seed, problem, runner)).flatten();
             let (graph, problem) = smaller.as_ref().map_or((&case.graph, problem), |(graph, problem)| (graph, problem));
             let path = options.out.join(format!("seed_{seed}_{number}.json"));
             let source = problem.plan.iter().map(|plan| (path.with_extension("cu"), cuda::source(plan, "fuzzed")));
@@ -211,6 +225,10 @@ pub fn run(options: &Options) -> Outcome {
 mod tests {
     use super::*;
 
+    fn runner(run: Run) -> Runner {
+        Runner { run, most_effort: MOST_EMULATED_EFFORT }
+    }
+
     #[test]
     fn a_wrong_result_is_found_and_shrunk() {
         let text = br#"{"version": 1, "inputs": [{"name": "x", "shape": [33, 70], "dtype": "f32"}], "outputs": ["d"], "nodes": [
@@ -232,10 +250,10 @@ mod tests {
             }
             emulate(&plan, inputs)
         };
-        assert!(try_case(&case, &[Arch::Sm80], (0, 1), &emulate).problems.is_empty());
-        let problem = try_case(&case, &[Arch::Sm80], (0, 1), &with_cosines).problems.remove(0);
+        assert!(try_case(&case, &[Arch::Sm80], (0, 1), runner(&emulate)).problems.is_empty());
+        let problem = try_case(&case, &[Arch::Sm80], (0, 1), runner(&with_cosines)).problems.remove(0);
         assert_eq!(problem.kind, Kind::WrongResult);
-        let (graph, _) = smallest(&case.graph, 0, &problem, &with_cosines).unwrap();
+        let (graph, _) = smallest(&case.graph, 0, &problem, runner(&with_cosines)).unwrap();
         assert_eq!(Vec::from_iter(graph.nodes().iter().map(|node| node.op.name())), ["sin"]);
         assert!(graph.values().iter().all(|value| value.elements() == 1));
     }

@@ -5,8 +5,10 @@ use std::any::Any;
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use superopt_graph::Graph;
+use superopt_graph::launch::Plan;
 use superopt_graph::recipe::Recipe;
 use superopt_graph::target::{Arch, Target};
+use superopt_graph::thread::{Expr, Kernel, Stmt};
 use superopt_search::{Outcome, Search, Settings};
 
 pub const ARCHES: [Arch; 2] = [Arch::Sm90a, Arch::Sm80];
@@ -18,13 +20,36 @@ pub fn small_target(arch: Arch) -> Target {
     Target { multiprocessors: 4, ..Target::typical(arch) }
 }
 
-/// The cost model's winner, and `count` random instances, of different families as far as there are any.
-pub fn instances(graph: &Graph, settings: &Settings, count: usize) -> (Outcome, Vec<Recipe>) {
+/// The cost model's winner, and up to `count` random instances that `suit`, of different families as far as there are any.
+pub fn instances(
+    graph: &Graph,
+    settings: &Settings,
+    count: usize,
+    suit: impl Fn(&Recipe) -> bool,
+) -> (Outcome, Vec<Recipe>) {
     let (mut search, mut rng) = (Search::new(graph, settings, count == 0), Rng::with_seed(settings.seed));
     let mut seen = BTreeSet::new();
     let draws = (0..count * DRAWS).map(|_| search.sample(&mut rng));
     let (new, repeated): (Vec<Recipe>, Vec<Recipe>) = draws.partition(|recipe| seen.insert(families(recipe)));
-    (search.finish(None), new.into_iter().chain(repeated).take(count).collect())
+    (search.finish(None), new.into_iter().chain(repeated).filter(suit).take(count).collect())
+}
+
+/// About how many statements the plan's warps run.
+pub fn effort(plan: &Plan) -> u64 {
+    fn of_body(body: &[Stmt]) -> u64 {
+        let of_stmt = |stmt: &Stmt| match stmt {
+            Stmt::For { to, step, body, .. } => {
+                let mut end = 1;
+                to.clone().change(&mut |part| end = if let Expr::I32(most) = part { end.max(*most) } else { end });
+                u64::from((end as u32).div_ceil(*step)).saturating_mul(of_body(body))
+            }
+            _ => stmt.bodies().into_iter().map(of_body).max().unwrap_or(1),
+        };
+        body.iter().map(of_stmt).fold(0, u64::saturating_add)
+    }
+    let of_kernel =
+        |kernel: &Kernel| u64::from(kernel.blocks * kernel.threads / 32).saturating_mul(of_body(&kernel.body));
+    plan.launches.iter().map(|launch| of_kernel(&launch.kernel)).fold(0, u64::saturating_add)
 }
 
 /// The family and the sizes of each kernel.

@@ -28,7 +28,7 @@ pub fn run(options: &Options) -> Outcome {
         let graph = superopt_graph::load(path)?;
         for arch in ARCHES {
             let settings = Settings::new(Target::typical(arch));
-            let (winner, samples) = instances(&graph, &settings, options.samples);
+            let (winner, samples) = instances(&graph, &settings, options.samples, |_| true);
             for (role, recipe) in
                 [("winner", &winner.recipe)].into_iter().chain(samples.iter().map(|own| ("sample", own)))
             {

@@ -21,7 +21,7 @@ fn graphs_in(folder: &str) -> Vec<Graph> {
 
 fn assert_proved(graph: &Graph, target: Target, samples: usize) {
     let settings = Settings::new(target);
-    let (winner, samples) = instances(graph, &settings, samples);
+    let (winner, samples) = instances(graph, &settings, samples, |_| true);
     for recipe in samples.iter().chain([&winner.recipe]) {
         let Ok(plan) = generate(recipe, &settings.target) else { continue };
         assert_eq!(data_flow(&plan), Verdict::Proved, "{}: {:?}", graph.name, describe(recipe));
@@ -57,14 +57,14 @@ fn an_operand_left_to_the_next_iteration_is_followed() {
         &Path::new(env!("CARGO_MANIFEST_DIR")).join("workloads/prefill/softcap_window_attention.json"),
     );
     let settings = Settings::new(Target::typical(Arch::Sm90a));
-    let mut recipe = instances(&graph.unwrap(), &settings, 0).0.recipe;
+    let mut recipe = instances(&graph.unwrap(), &settings, 0, |_| true).0.recipe;
     recipe.instances[0].mapping.overlap = 2;
     let plan = generate(&recipe, &settings.target).unwrap();
     assert_eq!(data_flow(&plan), Verdict::Proved);
-    let (plan, _) = changed(&plan, |stmt| {
-        let Stmt::Wgmma { left: WgmmaLeft::Registers(left), .. } = stmt else { return false };
-        left.index = Expr::I32(0);
-        true
+    let plan = everywhere(&plan, |stmt| {
+        if let Stmt::Wgmma { left: WgmmaLeft::Registers(left), .. } = stmt {
+            left.index = Expr::I32(0);
+        }
     });
     refutation(&plan, Claim::Tags, &["previous_loop"]);
 }
@@ -74,7 +74,7 @@ static PRODUCTS: LazyLock<[Plan; 2]> = LazyLock::new(|| {
     let text = br#"{"version": 1, "outputs": ["y"], "nodes": [{"name": "y", "op": "linear", "inputs": ["x", "w"]}], "inputs": [
         {"name": "x", "shape": [3001, 4096], "dtype": "bf16"}, {"name": "w", "shape": [2048, 4096], "dtype": "bf16"}]}"#;
     let graph = superopt_graph::parse(text, "product").unwrap();
-    ARCHES.map(|arch| instances(&graph, &Settings::new(Target::typical(arch)), 0).0.plan)
+    ARCHES.map(|arch| instances(&graph, &Settings::new(Target::typical(arch)), 0, |_| true).0.plan)
 });
 
 /// The plan with the first statement changed that `change` takes, and that statement's position.

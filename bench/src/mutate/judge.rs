@@ -1,6 +1,6 @@
 //! Which layers catch a faulty plan, and whether a fault that none catches matters.
 
-use crate::instances::{describe, instances, small_target, survive};
+use crate::instances::{describe, effort, instances, small_target, survive};
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 use superopt_codegen::{emulator, generate::generate};
@@ -12,7 +12,6 @@ use superopt_graph::recipe::Recipe;
 use superopt_graph::scalar::Scalar;
 use superopt_graph::target::Arch;
 use superopt_graph::testing::Case;
-use superopt_graph::thread::{Expr, Kernel, Stmt};
 use superopt_search::Settings;
 use superopt_verify::{Claim, Proof, Verdict, data_flow, second_opinion};
 
@@ -64,7 +63,7 @@ impl Judgement {
 impl Subject {
     pub fn all(graph: Arc<Graph>, arch: Arch, samples: usize) -> Vec<Subject> {
         let settings = Settings::new(small_target(arch));
-        let (winner, samples) = instances(&graph, &settings, samples);
+        let (winner, samples) = instances(&graph, &settings, samples, |_| true);
         let subject = |recipe: Recipe| {
             let plan = generate(&recipe, &settings.target).ok().filter(|plan| effort(plan) <= MOST_EFFORT)?;
             Some(Subject { graph: graph.clone(), settings: settings.clone(), recipe, plan, cases: Default::default() })
@@ -136,24 +135,6 @@ impl Subject {
         let on_further_inputs = || (1..SEEDS).find_map(|seed| self.objection_with_seed(plan, seed));
         judgement.is_missed = judgement.layers.is_empty() && on_further_inputs().is_some();
     }
-}
-
-/// About how many statements the plan's warps run.
-fn effort(plan: &Plan) -> u64 {
-    fn of_body(body: &[Stmt]) -> u64 {
-        let of_stmt = |stmt: &Stmt| match stmt {
-            Stmt::For { to, step, body, .. } => {
-                let mut end = 1;
-                to.clone().change(&mut |part| end = if let Expr::I32(most) = part { end.max(*most) } else { end });
-                u64::from((end as u32).div_ceil(*step)).saturating_mul(of_body(body))
-            }
-            _ => stmt.bodies().into_iter().map(of_body).max().unwrap_or(1),
-        };
-        body.iter().map(of_stmt).fold(0, u64::saturating_add)
-    }
-    let of_kernel =
-        |kernel: &Kernel| u64::from(kernel.blocks * kernel.threads / 32).saturating_mul(of_body(&kernel.body));
-    plan.launches.iter().map(|launch| of_kernel(&launch.kernel)).fold(0, u64::saturating_add)
 }
 
 fn objection(plan: &Plan, case: &Case) -> Option<(Layer, String)> {
