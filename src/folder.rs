@@ -12,8 +12,15 @@ use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 
 /// The names that every output folder uses.
-const ALWAYS_WRITTEN: [&str; 6] =
-    ["kernel.cu", "kernel.h", "input.graph.json", "plan.bin", crate::certificate::FILE, report::FILE];
+const ALWAYS_WRITTEN: [&str; 7] = [
+    "kernel.cu",
+    "kernel.h",
+    "input.graph.json",
+    "plan.bin",
+    crate::page::FILE,
+    crate::certificate::FILE,
+    report::FILE,
+];
 
 /// Fails, before any search, where `write` is sure to.
 pub(crate) fn check(folder: &Path) -> Result<()> {

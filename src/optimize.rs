@@ -70,7 +70,7 @@ fn without_samples(graph: &Graph) -> String {
 }
 
 /// What to make kernels for, and the GPU to time them on or the reason for timing none.
-fn hardware(options: &Options) -> (Target, std::result::Result<Device, String>) {
+pub(crate) fn hardware(options: &Options) -> (Target, std::result::Result<Device, String>) {
     let device = Device::open(options.device);
     let present = device.as_ref().map_or(Arch::Sm90a, Device::arch);
     let arch = options.target.map_or(present, |target| target.arch());
@@ -104,9 +104,7 @@ fn search(
             });
         }
     };
-    let reference = Reference::of(graph, settings.target.arch);
-    let bench = Bench::start(device, graph, reference, settings.seed).map_err(Error::from_runtime)?;
-    let mut timer = BenchTimer(bench);
+    let mut timer = BenchTimer::start(device, graph, settings)?;
     let outcome = search(Some(&mut timer))?;
     let accuracy = outcome.time_us.and_then(|_| timer.0.accuracy(&outcome.plan).ok()).unwrap_or_default();
     let compiled = timer.0.compile(&outcome.plan);
@@ -127,7 +125,18 @@ fn search(
     })
 }
 
-struct BenchTimer(Bench);
+pub(crate) struct BenchTimer(Bench);
+
+impl BenchTimer {
+    pub fn start(device: &Device, graph: &superopt_graph::Graph, settings: &Settings) -> Result<BenchTimer> {
+        let reference = Reference::of(graph, settings.target.arch);
+        Bench::start(device, graph, reference, settings.seed).map(BenchTimer).map_err(Error::from_runtime)
+    }
+
+    pub fn finish(self) -> Result<()> {
+        self.0.finish().map_err(Error::from_runtime)
+    }
+}
 
 impl Timer for BenchTimer {
     fn screen(&mut self, plans: &[Plan]) -> Vec<Trial> {

@@ -118,6 +118,7 @@ impl Optimized {
         let mut files = vec![
             (certificate::FILE, certificate::json(self, &source).into()),
             ("kernel.cu", source.into()),
+            (crate::page::FILE, crate::page::html(self).into()),
             ("kernel.h", cuda::header(&self.found.outcome.plan, self.graph.name()).into()),
             (PLAN_FILE, sealed::seal(&(&graph, &*self.found)).unwrap_or_default()),
             (GRAPH_FILE, graph.into()),

@@ -57,7 +57,7 @@ pub(crate) fn kernels(outcome: &Outcome) -> impl Iterator<Item = (&Kernel, Kerne
     outcome.plan.launches.iter().map(|launch| &*launch.kernel).zip(summaries)
 }
 
-fn status(outcome: &Outcome) -> &'static str {
+pub(crate) fn status(outcome: &Outcome) -> &'static str {
     if outcome.proof.not_proved.is_empty() && !outcome.proof.proved.is_empty() { "proved" } else { "tested" }
 }
 

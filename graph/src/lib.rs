@@ -23,6 +23,7 @@ pub mod onnx;
 pub mod op;
 pub mod parse;
 pub mod print;
+mod print_tiles;
 pub mod program;
 mod prune;
 pub mod recipe;

@@ -20,6 +20,13 @@ pub fn apply(program: &Program, derivation: &Derivation, rules: &[Rule]) -> Resu
     }
 }
 
+/// The program whose only output is `term`, over the axes of `output`. `terms` extends the program's own.
+pub fn cut(program: &Program, terms: &mut Terms, output: &Definition, term: TermId) -> Program {
+    let mut cutter = Cutter::new(program);
+    cutter.define(terms, output, term);
+    cutter.finish(terms)
+}
+
 pub(crate) fn build(context: &mut Context, derivation: &Derivation, rules: &[Rule]) -> Result<Program, String> {
     let program = context.program;
     let chains: FxHashMap<TensorId, _> = derivation.chains.iter().map(|chain| (chain.tensor, &chain.steps)).collect();

@@ -8,7 +8,7 @@ mod cost;
 mod neighbourhood;
 mod saturate;
 
-pub use build::apply;
+pub use build::{apply, cut};
 
 use cost::Goal;
 use neighbourhood::{Neighbourhood, Shape};

@@ -1,8 +1,9 @@
 //! A group: one fusion with its families, solved once for all the runs of definitions that give it.
 
+use crate::concrete::Excerpt;
 use crate::family::expand;
 use crate::space::{Empty, Space, Visited};
-use crate::{Builtin, Method, Settings, Strategy};
+use crate::{Builtin, Method, Settings};
 use fastrand::Rng;
 use rayon::prelude::*;
 use std::collections::BTreeSet;
@@ -99,15 +100,16 @@ impl Group {
         Group { spaces, visited, method: settings.method.clone(), ..Group::default() }
     }
 
-    pub fn solve(fusion: Fusion, recorded: Option<usize>, settings: &Settings) -> Group {
+    /// With an excerpt, by the concrete strategy.
+    pub fn solve(fusion: Fusion, recorded: Option<usize>, excerpt: Option<Excerpt>, settings: &Settings) -> Group {
         let mut group = Group { recorded, ..Group::unsolved(fusion, settings) };
         for space in &mut group.spaces {
             space.listed = settings.method.replay.as_ref().zip(recorded).map(|(own, at)| own.listed(at, space.number));
             group.combinations += space.size() as f64;
         }
         let mut rng = Rng::with_seed(settings.seed);
-        if settings.method.strategy == Strategy::Concrete {
-            group.enumerate_instances(settings);
+        if let Some(excerpt) = excerpt {
+            group.enumerate_instances(&excerpt, settings);
             group.keep(|_, visited| if visited.count() == 0 { Err(Empty::NoneFound) } else { Ok(()) });
         } else {
             let seed = rng.u64(..);

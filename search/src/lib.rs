@@ -1,7 +1,9 @@
 //! Internal to superopt: families, pruning, the cost model and the tuning loop.
 
+mod algebra;
 mod concrete;
 mod cost;
+mod enumerate;
 mod family;
 mod floor;
 mod fuse;
@@ -20,6 +22,7 @@ mod space;
 mod sweep;
 mod tune;
 
+pub use enumerate::{Discovery, Enumeration};
 pub use method::{Builtin, Custom, Method, Strategy, View};
 pub use outcome::{Attempt, KernelSummary, Outcome, Statistics, StopReason};
 pub use replay::{Measured, NoTimer, Replay};

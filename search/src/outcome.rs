@@ -1,5 +1,6 @@
 //! What a search gives back.
 
+use crate::Enumeration;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use superopt_graph::launch::Plan;
@@ -11,6 +12,8 @@ pub struct Outcome {
     pub plan: Plan,
     /// What the plan is generated from.
     pub recipe: Recipe,
+    /// The recipe's derivation, for people: each rewritten definition's steps, as a reason and a formula.
+    pub algebra: Vec<Vec<[String; 2]>>,
     /// One for each launch.
     pub kernels: Vec<KernelSummary>,
     pub time_us: Option<f64>,
@@ -66,6 +69,7 @@ pub struct Statistics {
     pub faults: Vec<String>,
     /// In the order of timing.
     pub attempts: Vec<Attempt>,
+    pub enumeration: Option<Enumeration>,
 }
 
 /// A candidate that was timed.

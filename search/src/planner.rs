@@ -2,12 +2,13 @@
 //!
 //! An edge costs its floor until a path uses it, and only then is it fused and solved.
 
+use crate::concrete::Excerpt;
 use crate::cost::OVERLAPPED_LAUNCH;
 use crate::floor::Floor;
 use crate::fuse::{Fused, Liveness};
 use crate::group::{Group, Key};
 use crate::outline::{Outline, Slot};
-use crate::{Builtin, Settings, ledger};
+use crate::{Builtin, Settings, Strategy, ledger};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use std::ops::Range;
@@ -254,15 +255,19 @@ impl<'a> Planner<'a> {
         for (&edge, fused) in open.iter().zip(fused) {
             let recorded = replay.zip(fused.as_ref()).and_then(|(replay, (key, _))| replay.kernel(key));
             let fused = fused.filter(|_| replay.is_none() || recorded.is_some());
+            let run = self.edges[edge].run.clone();
             self.edges[edge].state = fused.map_or(State::Impossible, |(key, Fused { fusion, tensors })| {
                 let group = groups.by_key.entry(key).or_insert_with(|| {
-                    new.push((fusion, recorded));
+                    let is_concrete = settings.method.strategy == Strategy::Concrete;
+                    new.push((fusion, recorded, is_concrete.then(|| Excerpt::new(&self.liveness, &run, &tensors))));
                     groups.all.len() + new.len() - 1
                 });
                 State::Solved(*group, tensors)
             });
         }
-        groups.all.par_extend(new.into_par_iter().map(|(fusion, recorded)| Group::solve(fusion, recorded, settings)));
+        groups.all.par_extend(
+            new.into_par_iter().map(|(fusion, recorded, excerpt)| Group::solve(fusion, recorded, excerpt, settings)),
+        );
         !open.is_empty()
     }
 

@@ -1,12 +1,16 @@
 //! The whole search, from a graph to the plan that wins.
 
+use crate::algebra::algebra;
+use crate::enumerate::enumerate;
 use crate::floor::Floor;
 use crate::fuse::Liveness;
 use crate::group::Choice;
 use crate::outline::{Outline, plain_summaries};
 use crate::planner::{Groups, outlines};
 use crate::tune::{Candidate, Tuner};
-use crate::{Event, Measured, Outcome, Proof, Settings, Statistics, StopReason, Timer, Trial, ledger};
+use crate::{
+    Builtin, Event, Measured, Outcome, Proof, Settings, Statistics, StopReason, Strategy, Timer, Trial, ledger,
+};
 use fastrand::Rng;
 use rayon::prelude::*;
 use std::time::Instant;
@@ -51,6 +55,11 @@ impl<'a> Search<'a> {
             let replayed = superopt_verify::replay(&input, &variant.program, &variant.derivation, &settings.rules);
             replayed.map_err(|error| statistics.faults.push(format!("variant {:?}: {error}", variant.label))).is_ok()
         });
+        if settings.method.strategy == Strategy::Enumerate {
+            let (enumerated, report) = enumerate(&input, &variants, settings);
+            statistics.count_removed(Builtin::SUBTERM.name, report.pruned);
+            (statistics.variants, statistics.enumeration, variants) = (enumerated.len(), Some(report), enumerated);
+        }
         variants.iter().enumerate().for_each(|(at, variant)| settings.trace(|| ledger::variant(at, variant)));
 
         (settings.observer)(&Event::Phase("planning".to_owned()));
@@ -135,7 +144,18 @@ impl<'a> Search<'a> {
         });
         let mut search = self.statistics.clone();
         search.account(&self.groups, &self.outlines, self.settings);
-        Outcome { plan, recipe, kernels, time_us: None, predicted_us, floor_us, search, proof: Proof::default() }
+        let algebra = algebra(&self.input, &recipe.derivation, &self.settings.rules);
+        Outcome {
+            plan,
+            recipe,
+            algebra,
+            kernels,
+            time_us: None,
+            predicted_us,
+            floor_us,
+            search,
+            proof: Proof::default(),
+        }
     }
 
     /// One launch that moves the inputs and outputs once, or the products of the plan that has fewest.

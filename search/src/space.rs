@@ -14,6 +14,8 @@ use superopt_verify::{Feasibility, feasible};
 
 /// Random draws for each feasible point that is wanted.
 const DRAWS: usize = 8;
+/// Without the solver, this many combinations of a family are tried in turn before it is given up.
+const MOST_TRIES: usize = 1 << 20;
 
 pub struct Space {
     pub expanded: Expanded,
@@ -130,7 +132,8 @@ impl Space {
                 Feasibility::Unknown => {}
             }
         } else if visited.count() == 0 {
-            let mut in_turn = self.combinations(settings.seed).take_while(|_| settings.must_stop().is_none());
+            let mut in_turn =
+                self.combinations(settings.seed).take(MOST_TRIES).take_while(|_| settings.must_stop().is_none());
             in_turn.find_map(|values| self.visit(&values, visited, target));
         }
         for values in self.listed.iter().flatten() {

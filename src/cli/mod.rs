@@ -7,6 +7,7 @@ mod equiv;
 mod rules;
 mod run;
 mod search;
+mod study;
 
 pub use superopt_runtime::bench::offer_command;
 pub use superopt_runtime::offer_nvrtc_folder;
@@ -56,6 +57,10 @@ enum Command {
     Equiv(equiv::Arguments),
     /// Lists the rewrite rules and proves each
     Rules(rules::Arguments),
+    /// Compares strategies and pruners of the search, with plots
+    Study(study::Arguments),
+    /// Times a bounded space of candidates, for studies to replay without a GPU
+    Record(study::RecordArguments),
     /// Says which GPU, driver, NVRTC and Z3 it finds, and how to get what is missing
     Doctor,
 }
@@ -78,6 +83,8 @@ pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
         Some(Command::Check(arguments)) => check::main(&arguments),
         Some(Command::Equiv(arguments)) => equiv::main(&arguments),
         Some(Command::Rules(arguments)) => rules::main(&arguments),
+        Some(Command::Study(arguments)) => study::main(&arguments),
+        Some(Command::Record(arguments)) => study::record_main(&arguments),
         Some(Command::Doctor) => doctor::main(),
         None => (arguments.dims.load(&arguments.graph.unwrap_or_default()))
             .and_then(|graph| main_job(&graph, arguments.output, &arguments.search)),

@@ -12,26 +12,33 @@ use std::time::{Duration, Instant};
 /// What a shell reports for a program that Ctrl-C ended.
 const INTERRUPTED: i32 = 130;
 
+/// What every command that searches takes.
 #[derive(clap::Args)]
-pub(super) struct SearchArguments {
+pub(super) struct CommonArguments {
     /// sm_80 or sm_90a [default: that of the GPU present, else sm_90a]
     #[arg(long)]
     target: Option<Target>,
     /// Ends the search after this long, with the best program so far
     #[arg(long, value_name = "SECONDS", value_parser = seconds, allow_negative_numbers = true)]
     budget: Option<Duration>,
-    /// Lets the cost model choose, and times nothing
-    #[arg(long)]
-    no_tune: bool,
-    /// Seeds the search and its test data
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    seed: u64,
     /// stable, or strict to round every node's result to its type
     #[arg(long, default_value = "stable")]
     numerics: Numerics,
     /// Adds the rewrite rules of this file, after proving each
     #[arg(long, value_name = "FILE")]
     rules: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub(super) struct SearchArguments {
+    #[command(flatten)]
+    common: CommonArguments,
+    /// Lets the cost model choose, and times nothing
+    #[arg(long)]
+    no_tune: bool,
+    /// Seeds the search and its test data
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
     /// Switches a built-in pruner off
     #[arg(long, value_name = "NAME")]
     without_pruner: Vec<String>,
@@ -53,14 +60,19 @@ fn seconds(text: &str) -> std::result::Result<Duration, &'static str> {
         .ok_or("expected a number of seconds, 0 or more")
 }
 
-impl SearchArguments {
-    pub fn optimize(&self, graph: &Graph) -> Result<Optimized> {
-        let mut options =
-            Options::new().tune(!self.no_tune).seed(self.seed).numerics(self.numerics).cache(!self.no_cache);
+impl CommonArguments {
+    pub fn options(&self) -> Result<Options> {
+        let mut options = Options::new().numerics(self.numerics);
         options = self.target.into_iter().fold(options, Options::target);
         options = self.budget.into_iter().fold(options, Options::budget);
-        options = self.rules.iter().try_fold(options, Options::rules)?;
-        options = self.without_pruner.iter().try_fold(options, |options, name| options.without_pruner(name))?;
+        self.rules.iter().try_fold(options, Options::rules)
+    }
+}
+
+impl SearchArguments {
+    pub fn optimize(&self, graph: &Graph) -> Result<Optimized> {
+        let options = self.common.options()?.tune(!self.no_tune).seed(self.seed).cache(!self.no_cache);
+        let options = self.without_pruner.iter().try_fold(options, |options, name| options.without_pruner(name))?;
 
         let interrupted = catch_interrupt();
         let bar = if self.verbose { ProgressBar::hidden() } else { spinner() };

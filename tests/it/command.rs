@@ -30,7 +30,7 @@ impl Home {
         self.0.path().join(name)
     }
 
-    fn command(&self, words: &str) -> Command {
+    pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_superopt"));
         command.args(words.split_whitespace()).current_dir(&self.0).env("SUPEROPT_CACHE_DIR", self.path("cache"));
         command.env("CUDA_VISIBLE_DEVICES", "");

@@ -8,3 +8,4 @@ mod proofs;
 #[path = "../../codegen/tests/it/samples/mod.rs"]
 #[allow(dead_code, unused_imports)]
 mod samples;
+mod study;

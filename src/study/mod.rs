@@ -1,0 +1,234 @@
+//! Experiments on the search: a matrix of graphs, strategies, pruners and seeds.
+//!
+//! Each run leaves one file, named after all that it depends on. A study skips the runs whose files it finds, so it
+//! can be resumed, or be put together from the work of several machines.
+
+mod page;
+mod pruners;
+pub(crate) mod record;
+mod results;
+mod run;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::sealed::{digest, seal};
+use crate::{Graph, Options};
+use pruners::Selection;
+use run::{Record, Run};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+use std::{fmt, fs};
+use superopt_search::recording::Recording;
+use superopt_search::{Event, Strategy};
+
+const VERSION: u32 = 1;
+/// Marks a folder as a study's, whose files may be replaced.
+const MARKER: &str = "study.json";
+const RUNS: &str = "runs";
+const OUTPUTS: [&str; 3] = ["results.csv", "trace.jsonl", "study.html"];
+const USUAL_BUDGET: Duration = Duration::from_secs(60);
+
+/// Searches graphs with every combination of some strategies, sets of pruners and seeds, and compares the searches.
+///
+/// `docs/pruning.md` describes the choices and the results.
+#[derive(Clone)]
+#[must_use]
+pub struct Study {
+    graphs: Vec<Graph>,
+    options: Options,
+    strategies: Vec<Strategy>,
+    selections: Vec<Selection>,
+    seeds: Vec<u64>,
+    /// With the digest of its file.
+    recording: Option<(Arc<Recording>, String)>,
+}
+
+impl Study {
+    /// One search of each graph, with these options. Their budget, or else a minute, is for each search.
+    pub fn new(graphs: &[Graph], options: &Options) -> Study {
+        Study {
+            graphs: graphs.to_vec(),
+            options: options.clone().budget(options.budget.unwrap_or(USUAL_BUDGET)),
+            strategies: vec![Strategy::Symbolic],
+            selections: vec![Selection::all()],
+            seeds: vec![options.seed],
+            recording: None,
+        }
+    }
+
+    /// Tries each of these: `symbolic`, `concrete` or `enumerate`.
+    pub fn strategies(self, names: &[impl AsRef<str>]) -> Result<Study> {
+        let find = |name: &str| {
+            let found = Strategy::ALL.into_iter().find(|strategy| strategy.name().eq_ignore_ascii_case(name.trim()));
+            found.ok_or_else(|| invalid(format!("a strategy is symbolic, concrete or enumerate, not {name:?}")))
+        };
+        Ok(Study { strategies: names.iter().map(|name| find(name.as_ref())).collect::<Result<_>>()?, ..self })
+    }
+
+    /// Tries each of these sets of pruners: `all`, `none`, `sound`, `only:NAME`, `without:NAME`, or `each`, which
+    /// stands for leaving out each in turn.
+    pub fn pruners(self, sets: &[impl AsRef<str>]) -> Result<Study> {
+        let selections = sets.iter().map(|set| Selection::parse(set.as_ref(), &self.options.method));
+        Ok(Study { selections: selections.collect::<Result<Vec<_>>>()?.concat(), ..self })
+    }
+
+    /// Tries each of these seeds.
+    pub fn seeds(self, seeds: &[u64]) -> Study {
+        Study { seeds: seeds.to_vec(), ..self }
+    }
+
+    /// Holds each search to the candidates in a file that `superopt record` wrote, and takes their times from there.
+    pub fn replay(self, recording: impl AsRef<Path>) -> Result<Study> {
+        let path = recording.as_ref();
+        let bytes = fs::read(path).map_err(|cause| Error::io("read", path, cause))?;
+        let recording = record::parse(&bytes).map_err(|error| error.in_file(path))?;
+        Ok(Study { recording: Some((Arc::new(recording), digest(&bytes))), ..self })
+    }
+
+    /// Does the searches that the folder does not have yet, writes its results, and gives a table of them.
+    pub fn run(&self, folder: impl AsRef<Path>) -> Result<String> {
+        let folder = folder.as_ref();
+        let records = self.complete(folder, |_| true)?;
+        let texts = [results::csv(&records), results::trace(&records), page::html(&records)];
+        OUTPUTS.iter().zip(texts).try_for_each(|(name, text)| write(&folder.join(name), text.as_bytes()))?;
+        Ok(results::summary(&records))
+    }
+
+    /// The names of the runs that the folder lacks.
+    pub(crate) fn pending(&self, folder: &Path) -> Result<Vec<String>> {
+        let runs = self.runs()?;
+        claim(folder)?;
+        Ok(runs.into_iter().map(|run| run.name).filter(|name| read(folder, name).is_none()).collect())
+    }
+
+    /// The records of the runs with the wanted names, which are done unless the folder has them.
+    pub(crate) fn complete(&self, folder: &Path, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<Record>> {
+        crate::optimize::require_z3()?;
+        let runs = self.runs()?;
+        claim(folder)?;
+        let complete = |(at, run): (usize, &Run)| {
+            let known = read(folder, &run.name);
+            let note = if known.is_some() { " (done before)" } else { "" };
+            (self.options.observer)(&crate::Event(&Event::Phase(format!("{} of {}: {run}{note}", at + 1, runs.len()))));
+            known.map_or_else(
+                || {
+                    let record = run.execute()?;
+                    let text = serde_json::to_vec(&record).expect("a record is plain data");
+                    write(&path_of(folder, &run.name), &text).map(|()| record)
+                },
+                Ok,
+            )
+        };
+        runs.iter().enumerate().filter(|(_, run)| is_wanted(&run.name)).map(complete).collect()
+    }
+
+    fn runs(&self) -> Result<Vec<Run<'_>>> {
+        let mut runs: Vec<Run> = Vec::new();
+        for graph in &self.graphs {
+            require_plain(graph)?;
+            let recorded = self.recording.as_ref().map(|(recording, _)| {
+                Ok((&**recording, record::sweep_of(recording, graph)?, Arc::new(OnceLock::new())))
+            });
+            let (recorded, text) = (recorded.transpose()?, graph.to_json());
+            for &strategy in &self.strategies {
+                for (selection, &seed) in
+                    self.selections.iter().flat_map(|own| self.seeds.iter().map(move |seed| (own, seed)))
+                {
+                    let mut options = self.options.clone().seed(seed);
+                    options.method.strategy = strategy;
+                    selection.apply(&mut options.method);
+                    let name = self.name(&text, &selection.label, &options);
+                    if runs.iter().all(|run| run.name != name) {
+                        runs.push(Run { name, graph, pruners: &selection.label, options, recorded: recorded.clone() });
+                    }
+                }
+            }
+        }
+        Ok(runs)
+    }
+
+    /// Sealing adds the generator's version. Parts from outside are known by the program that they are in.
+    fn name(&self, graph: &str, pruners: &str, options: &Options) -> String {
+        let Options { target, budget, tune, seed, numerics, rules, method, .. } = options;
+        let custom = Vec::from_iter(
+            method.pruners.iter().map(|own| &own.name).chain(method.cost_model.iter().map(|own| &own.name)),
+        );
+        let built =
+            std::env::current_exe().and_then(|path| path.metadata()?.modified()).ok().filter(|_| !custom.is_empty());
+        let disabled = Vec::from_iter(method.disabled.iter().map(|pruner| pruner.name));
+        let rules = Vec::from_iter(rules.iter().map(|rule| &rule.text));
+        let timing = (target.map(|target| target.arch()), tune, self.recording.as_ref().map(|(_, digest)| digest));
+        let key = (
+            graph,
+            method.strategy.name(),
+            pruners,
+            disabled,
+            custom,
+            built,
+            rules,
+            timing,
+            budget,
+            seed,
+            numerics.inner(),
+        );
+        digest(&seal(&key).unwrap_or_default())[..16].to_owned()
+    }
+}
+
+impl fmt::Debug for Study {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Study").field("graphs", &self.graphs).finish_non_exhaustive()
+    }
+}
+
+fn invalid(message: impl ToString) -> Error {
+    Error::new(ErrorKind::Invalid, message)
+}
+
+fn require_plain(graph: &Graph) -> Result<()> {
+    let is_plain = graph.inner.dims().is_empty() && graph.inner.in_place().is_empty();
+    let cause = || format!("{:?} has dims or in_place, and only graphs without them can be studied", graph.name());
+    is_plain.then_some(()).ok_or_else(|| Error::new(ErrorKind::Unsupported, cause()))
+}
+
+fn path_of(folder: &Path, run: &str) -> PathBuf {
+    folder.join(RUNS).join(run).with_extension("json")
+}
+
+/// A damaged record is as good as none.
+fn read(folder: &Path, run: &str) -> Option<Record> {
+    let record: Record = serde_json::from_slice(&fs::read(path_of(folder, run)).ok()?).ok()?;
+    (record.version == VERSION && record.run == run).then_some(record)
+}
+
+/// Makes the folder a study's, unless that would put other files at risk.
+fn claim(folder: &Path) -> Result<()> {
+    let marker = format!("{{\"superopt study\": {VERSION}}}\n");
+    if fs::read(folder.join(MARKER)).ok().as_deref() != Some(marker.as_bytes()) {
+        if let Some(name) =
+            [MARKER, RUNS].iter().chain(&OUTPUTS).find(|name| folder.join(name).symlink_metadata().is_ok())
+        {
+            return Err(Error::io(
+                "write",
+                folder,
+                format!("its {name} is not a study's; move it, or choose another folder"),
+            ));
+        }
+        write(&folder.join(MARKER), marker.as_bytes())?;
+    }
+    fs::create_dir_all(folder.join(RUNS)).map_err(|cause| Error::io("write", folder, cause))
+}
+
+/// Readers see the old file or the new one, whole.
+fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+    let write = || {
+        let path = std::path::absolute(path)?;
+        let folder = path.parent().unwrap_or(&path);
+        fs::create_dir_all(folder)?;
+        let mut file = tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
+        file.write_all(bytes)?;
+        file.persist(&path).map(drop).map_err(|failure| failure.error)
+    };
+    write().map_err(|cause| Error::io("write", path, cause))
+}
