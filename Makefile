@@ -6,10 +6,11 @@ CUDA = nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88
 	nvidia-cuda-cccl==13.0.85 nvidia-cuda-runtime==13.0.96
 # What the Python tests and the linters need: about 5 GB, so the other targets do without.
 TOOLS = torch==2.11.0 transformers==5.17.0 pytest==9.2.0 maturin==1.16.0 ruff==0.17.8 mypy==2.5.0
+EXTRAS = ray==2.61.0 playwright==1.66.1
 PACKAGES ?= target/python/packages
 WITH_TOOLS = PATH=$(abspath $(PACKAGES))/bin:"$$PATH" PYTHONPATH=$(abspath $(PACKAGES))
 
-.PHONY: setup demo test test-python lint
+.PHONY: setup demo test test-python test-extras pruning lint
 
 # Z3, NVRTC and nvcc from their makers' wheels. None of them needs a GPU.
 setup: .deps/nvidia/cu13/bin/nvcc
@@ -35,7 +36,17 @@ test-python: setup $(PACKAGES)/torch
 	rm -rf target/python/wheel target/python/installed
 	$(WITH_TOOLS) maturin build --profile dev --interpreter $(PYTHON) --out target/python/wheel
 	$(PIP_INSTALL) --no-deps --target target/python/installed target/python/wheel/*.whl
-	$(WITH_TOOLS):$(abspath target/python/installed):$(abspath .deps) $(PYTHON) -m pytest $(PYTEST_OPTIONS)
+	$(WITH_TOOLS):$(abspath target/python/installed):$(abspath .deps)$(EXTRA_PATH) $(PYTHON) -m pytest $(PYTEST_OPTIONS)
+
+# Sweeps over a two-node Ray cluster, and the pages in the `chromium` on the PATH, or else in Playwright's own.
+test-extras:
+	$(PIP_INSTALL) --no-compile --target target/python/extras $(EXTRAS)
+	$(MAKE) test-python EXTRA_PATH=:$(abspath target/python/extras) PYTEST_OPTIONS="-k 'test_sweep or test_pages'"
+
+# The tables of docs/pruning.md.
+pruning: setup
+	cargo build
+	$(PYTHON) bench/pruning.py target/debug/superopt out/pruning
 
 lint: setup $(PACKAGES)/torch
 	cargo fmt --all --check

@@ -125,7 +125,9 @@ def _study(options: argparse.Namespace, words: list[str]) -> int:
         return listing.returncode
     packed: list[str | File] = ["study", *_packed(words)]
     failures = 0
-    for run, result in _spread(options, {run: (packed, ["--only", run]) for run in listing.stdout.split()}, _needs_gpu(words)):
+    for run, result in _spread(
+        options, {run: (packed, ["--only", run]) for run in listing.stdout.split()}, _needs_gpu(words)
+    ):
         if result:
             _write(options.output / "runs" / f"{run}.json", result.output[f"runs/{run}.json"])
         failures += result is None
@@ -168,7 +170,10 @@ def _tune(options: argparse.Namespace, words: list[str]) -> int:
 
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
-        "python -m superopt.sweep", description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+        "python -m superopt.sweep",
+        description=__doc__,
+        formatter_class=argparse.RawTextHelpFormatter,
+        allow_abbrev=False,
     )
     jobs: dict[str, Callable[[argparse.Namespace, list[str]], int]] = {"study": _study, "tune": _tune}
     parser.add_argument("job", choices=jobs)

@@ -1,4 +1,4 @@
-"""Sweeps over a two-node Ray cluster on this machine. `make test-ray` runs them."""
+"""Sweeps over a two-node Ray cluster on this machine. `make test-extras` runs them."""
 
 import csv
 import json

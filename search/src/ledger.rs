@@ -44,7 +44,10 @@ impl Statistics {
 
             let infeasible = group.discarded.iter().filter(|family| family.is_infeasible).count();
             self.count_removed(Builtin::INFEASIBLE.name, infeasible);
-            self.count_removed(Builtin::SLOW_PLANS.name, outranked);
+            self.count_removed(
+                Builtin::SLOW_PLANS.name,
+                outranked * usize::from(group.method.uses(Builtin::SLOW_PLANS)),
+            );
             self.count_removed(Builtin::DOMINATED.name, group.dominated.len());
             self.count_removed(Builtin::SLOW_FAMILIES.name, group.passed_over.len());
             self.count_removed(Builtin::SLOW_INSTANCES.name, group.slow_instances());

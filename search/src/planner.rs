@@ -67,8 +67,9 @@ pub fn outlines(variants: &[Variant], groups: &mut Groups, settings: &Settings, 
     let mut found: Vec<Outline> = Vec::new();
     let limit = |found: &[Outline], groups: &Groups| {
         let best = found.iter().map(|outline| outline.predicted_us(groups)).fold(f64::INFINITY, f64::min);
-        settings.method.threshold(Builtin::SLOW_PLANS, if only_best { best * 1.1 } else { best * SLACK.0 + SLACK.1 })
+        if only_best { best * 1.1 } else { best * SLACK.0 + SLACK.1 }
     };
+    let keeps_all = !settings.method.uses(Builtin::SLOW_PLANS);
     if !settings.method.uses(Builtin::FLOOR) {
         planners.iter_mut().for_each(|planner| planner.solve_all(groups, settings));
     }
@@ -77,7 +78,7 @@ pub fn outlines(variants: &[Variant], groups: &mut Groups, settings: &Settings, 
         let limit = limit(&found, groups);
         found.extend(planner.shortest(limit, groups, settings).map(|path| planner.outline(&path)));
     }
-    if !only_best {
+    if !only_best || keeps_all {
         let limit = limit(&found, groups);
         for planner in &mut planners {
             found.extend(planner.detours(limit, groups, settings).iter().map(|path| planner.outline(path)));
@@ -86,11 +87,10 @@ pub fn outlines(variants: &[Variant], groups: &mut Groups, settings: &Settings, 
     planners.iter().for_each(|planner| planner.account(groups, settings));
     found.retain(|outline| settings.method.replay.as_ref().is_none_or(|replay| replay.has(outline, groups)));
     let rank = |found: &mut Vec<Outline>, groups: &Groups, most: usize| {
-        let limit = limit(found, groups);
+        let (limit, most) = if keeps_all { (f64::INFINITY, usize::MAX) } else { (limit(found, groups), most) };
         found.sort_by(|a, b| a.predicted_us(groups).total_cmp(&b.predicted_us(groups)));
         let mut seen = rustc_hash::FxHashSet::default();
         found.retain(|outline| seen.insert(outline.groups_in_order()));
-        let most = if settings.method.uses(Builtin::SLOW_PLANS) { most } else { usize::MAX };
         let kept = found.partition_point(|outline| outline.predicted_us(groups) < limit).min(most);
         found.drain(kept..).for_each(|outline| settings.trace(|| ledger::plan(&outline, groups, None)));
     };
@@ -186,7 +186,7 @@ impl<'a> Planner<'a> {
 
     /// The best path through each edge, for those edges where that takes less than `limit`.
     fn detours(&mut self, limit: f64, groups: &mut Groups, settings: &Settings) -> Vec<Vec<usize>> {
-        let mut budget = MOST_DETOURS;
+        let (mut budget, keeps_all) = (MOST_DETOURS, !settings.method.uses(Builtin::SLOW_PLANS));
         loop {
             let cost = |edge| if self.is_open(edge) { f64::INFINITY } else { self.us(edge, groups) };
             let (before, after) = (self.distances(false, cost), self.distances(true, cost));
@@ -194,7 +194,9 @@ impl<'a> Planner<'a> {
                 let Range { start, end } = self.edges[edge].run;
                 before[start].0 + self.us(edge, groups) + after[end].0
             };
-            let mut edges: Vec<usize> = (0..self.edges.len()).filter(|&edge| through(edge) < limit).collect();
+            let is_wanted =
+                |&edge: &usize| through(edge) < if keeps_all && !self.is_open(edge) { f64::INFINITY } else { limit };
+            let mut edges: Vec<usize> = (0..self.edges.len()).filter(is_wanted).collect();
             edges.sort_by(|&a, &b| through(a).total_cmp(&through(b)));
             let open: Vec<usize> =
                 edges.iter().copied().filter(|&edge| self.is_open(edge)).take(budget.min(16)).collect();
@@ -205,13 +207,14 @@ impl<'a> Planner<'a> {
             }
             let mut paths: Vec<Vec<usize>> = Vec::new();
             let mut seen = FxHashMap::default();
- for edge in edges.into_iter().filter(|&edge| !self.is_open(edge)).take(MOST_PATHS) {
-                if paths.len() < MOST_OUTLINES && paths.iter().all(|path| !path.contains(&edge)) {
+            let most = if keeps_all { usize::MAX } else { MOST_PATHS };
+            for edge in edges.into_iter().filter(|&edge| !self.is_open(edge)).take(most) {
+                if (keeps_all || paths.len() < MOST_OUTLINES) && paths.iter().all(|path| !path.contains(&edge)) {
                     let Range { start, end } = self.edges[edge].run;
                     let path = [self.trace(&before, start, false), vec![edge], self.trace(&after, end, true)].concat();
                     let alike = seen.entry(self.profile(&path)).or_insert(0);
                     *alike += 1;
-                    paths.extend((*alike <= MOST_ALIKE).then_some(path));
+                    paths.extend((keeps_all || *alike <= MOST_ALIKE).then_some(path));
                 }
             }
             return paths;

@@ -30,8 +30,9 @@ pub struct Card {
 pub struct Sweep {
     /// The graph file.
     pub graph: serde_json::Value,
-    /// How many instances were drawn from each family.
+    /// How many instances were drawn from each family, and how many rounds of neighbours followed.
     pub draws: usize,
+    pub rounds: usize,
     /// What compiling, checking and timing took.
     pub seconds: f64,
     pub kernels: Vec<Kernel>,

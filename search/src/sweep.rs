@@ -3,6 +3,9 @@
 //! The space has every way to cut each variant into one kernel or two, and grows in layers. A layer adds, for a lone
 //! kernel, one instance of each family, drawn uniformly from the sizes that fit. For each kernel of a pair it adds one
 //! instance, taking the families in a random order, and every pairing of it with the other kernel's.
+//!
+//! Few draws are fast. So each of the rounds that follow takes the lone kernels that were measured fastest, one of a
+//! family, and adds all their neighbours: the instances in which one size is the next value, the double or the half.
 
 use crate::fuse::{Fused, Liveness};
 use crate::group::{Choice, Group, Key};
@@ -12,12 +15,13 @@ use crate::recording::{self, Sweep};
 use crate::{Event, Settings, Timer, Trial};
 use fastrand::Rng;
 use rayon::prelude::*;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use superopt_codegen::generate::link;
 use superopt_codegen::lower::{Lowered, lower};
 use superopt_graph::Graph;
+use superopt_graph::family::Family;
 use superopt_graph::recipe::Cut;
 use superopt_rewrite::{Variant, variants};
 
@@ -29,6 +33,9 @@ const MOST_LOWERINGS: usize = 8;
 /// Layers are timed together until they have this many new kernels, which keeps all cores compiling.
 const BATCH: usize = 64;
 
+/// The share of the time until the deadline that goes to layers.
+const LAYERS_SHARE: f64 = 0.4;
+
 /// The instances drawn for one group.
 struct Drawn {
     /// The outline and slot in which it first occurs.
@@ -37,6 +44,8 @@ struct Drawn {
     /// The families that may have more, with the one whose turn it is first.
     open: Vec<usize>,
     instances: Vec<(Choice, Lowered)>,
+    /// The positions of those whose neighbours have been added.
+    surrounded: Vec<usize>,
 }
 
 struct Sweeper<'a> {
@@ -46,19 +55,40 @@ struct Sweeper<'a> {
     outlines: Vec<Outline>,
 }
 
-/// Sweeps `draws` layers, or as many as are likely to end before the deadline. Also gives the candidates' faults.
-pub fn sweep(graph: &Graph, settings: &Settings, draws: usize, timer: &mut dyn Timer) -> (Sweep, Vec<String>) {
+/// Sweeps this many layers and rounds, or as many as end near the deadline. Also gives the candidates' faults.
+pub fn sweep(
+    graph: &Graph,
+    settings: &Settings,
+    [draws, rounds]: [usize; 2],
+    timer: &mut dyn Timer,
+) -> (Sweep, Vec<String>) {
     let (sweeper, start) = (Sweeper::new(graph, settings), Instant::now());
     let mut drawn = sweeper.nothing_drawn();
     let plan = |outline: &Outline| recording::Plan { kernels: outline.groups_in_order(), times: Vec::new() };
     let mut sweep = Sweep { plans: sweeper.outlines.iter().map(plan).collect(), ..Sweep::default() };
-    let mut faults = Vec::new();
-    while sweep.draws < draws {
+    let (mut faults, mut batch) = (Vec::new(), Duration::ZERO);
+    let budget = settings.deadline.map_or(f64::INFINITY, |end| end.saturating_duration_since(start).as_secs_f64());
+    loop {
         let (began, before) = (Instant::now(), Vec::from_iter(drawn.iter().map(|own| own.instances.len())));
-        let count = |drawn: &[Drawn]| drawn.iter().map(|own| own.instances.len()).sum::<usize>();
-        while sweep.draws < draws && count(&drawn) < before.iter().sum::<usize>() + BATCH {
-            drawn.par_iter_mut().for_each(|own| sweeper.add_layer(own, sweep.draws));
-            sweep.draws += 1;
+        let is_full = |drawn: &[Drawn]| {
+            drawn.iter().map(|own| own.instances.len()).sum::<usize>() >= before.iter().sum::<usize>() + BATCH
+        };
+        let has_time =
+            |share: f64| settings.must_stop().is_none() && (start.elapsed() + batch / 2).as_secs_f64() < share * budget;
+        if sweep.draws == 0 || (sweep.draws < draws && sweep.rounds == 0 && has_time(LAYERS_SHARE)) {
+            while sweep.draws < draws.max(1) && !is_full(&drawn) {
+                drawn.par_iter_mut().for_each(|own| sweeper.add_layer(own, sweep.draws));
+                sweep.draws += 1;
+            }
+        } else if sweep.rounds < rounds && has_time(1.0) {
+            for (group, pick) in fastest_of_families(&sweep, &drawn) {
+                if !is_full(&drawn) {
+                    sweeper.surround(&mut drawn[group], pick);
+                }
+            }
+            sweep.rounds += 1;
+        } else {
+            break;
         }
         let candidates = sweeper.new_candidates(&drawn, &before);
         let plans: Vec<_> = candidates.par_iter().map(|(at, picks)| sweeper.link(*at, picks, &drawn)).collect();
@@ -72,16 +102,28 @@ pub fn sweep(graph: &Graph, settings: &Settings, draws: usize, timer: &mut dyn T
             };
             sweep.plans[at].times.push((picks, us));
         }
-        (settings.observer)(&Event::Phase(format!("{} draws, {} candidates", sweep.draws, sweep.candidates())));
-        let would_overrun = settings.deadline.is_some_and(|end| Instant::now() + began.elapsed() / 2 > end);
-        if would_overrun || settings.must_stop().is_some() {
-            break;
-        }
+        let progress = format!("{} draws, {} rounds, {} candidates", sweep.draws, sweep.rounds, sweep.candidates());
+        (settings.observer)(&Event::Phase(progress));
+        batch = began.elapsed();
     }
     sweep.seconds = start.elapsed().as_secs_f64();
     sweep.graph = serde_json::from_str(&graph.to_json()).expect("a graph prints as JSON");
     sweep.kernels = drawn.iter().enumerate().map(|(group, own)| sweeper.kernel(group, own)).collect();
     (sweep, faults)
+}
+
+/// Of each family of a lone kernel, the group and position of its fastest instance that is not surrounded. Fastest first.
+fn fastest_of_families(sweep: &Sweep, drawn: &[Drawn]) -> Vec<(usize, usize)> {
+    let mut timed = Vec::new();
+    for plan in sweep.plans.iter().filter(|plan| plan.kernels.len() == 1) {
+        timed.extend(plan.times.iter().filter_map(|(picks, us)| Some(((*us)?, plan.kernels[0], picks[0]))));
+    }
+    timed.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let mut seen = FxHashSet::default();
+    let is_next = |&(group, pick): &(usize, usize)| {
+        !drawn[group].surrounded.contains(&pick) && seen.insert((group, drawn[group].instances[pick].0.family))
+    };
+    timed.into_iter().map(|(_, group, pick)| (group, pick)).filter(is_next).collect()
 }
 
 impl<'a> Sweeper<'a> {
@@ -125,7 +167,13 @@ impl<'a> Sweeper<'a> {
                 if own.group == drawn.len() {
                     let mut open = Vec::from_iter(0..self.groups.all[own.group].spaces.len());
                     rng.shuffle(&mut open);
-                    drawn.push(Drawn { place: (at, slot), rng: rng.fork(), open, instances: Vec::new() });
+                    drawn.push(Drawn {
+                        place: (at, slot),
+                        rng: rng.fork(),
+                        open,
+                        instances: Vec::new(),
+                        surrounded: Vec::new(),
+                    });
                 }
             }
         }
@@ -146,20 +194,46 @@ impl<'a> Sweeper<'a> {
         }
     }
 
-    fn draw(&self, Drawn { place, rng, instances, .. }: &mut Drawn, family: usize) -> Option<(Choice, Lowered)> {
-        let (outline, slot) = (&self.outlines[place.0], place.1);
-        let own = self.groups.all[outline.slots[slot].group].spaces[family].family();
-        let known = instances.iter().filter(|(choice, _)| choice.family == family);
-        let known: Vec<_> = known.map(|(choice, _)| own.instance(&choice.values)).collect();
-        let draws = (0..MOST_MISSES).filter_map(|_| {
-            let values: Vec<u64> = own.symbols.iter().map(|s| rng.choice(&s.values).copied()).collect::<Option<_>>()?;
-            (own.admits(&values) && !known.contains(&own.instance(&values))).then_some(values)
-        });
-        draws.take(MOST_LOWERINGS).find_map(|values| {
-            let choice = Choice { family, values, predicted_us: 0.0 };
-            let instance = outline.instance(&self.variants[outline.variant].program, &self.groups, slot, &choice);
-            Some((choice, lower(&instance, &self.settings.target).ok()?))
-        })
+    fn family(&self, (outline, slot): (usize, usize), family: usize) -> &Family {
+        self.groups.all[self.outlines[outline].slots[slot].group].spaces[family].family()
+    }
+
+    /// Tells whether values fit the constraints and give a mapping that the family's instances do not have yet.
+    fn is_new(&self, drawn: &Drawn, family: usize) -> impl FnMut(&Vec<u64>) -> bool + use<'_> {
+        let own = self.family(drawn.place, family);
+        let known = drawn.instances.iter().filter(|(choice, _)| choice.family == family);
+        let mut known: FxHashSet<_> = known.map(|(choice, _)| own.instance(&choice.values)).collect();
+        move |values| own.admits(values) && known.insert(own.instance(values))
+    }
+
+    fn lower(&self, (outline, slot): (usize, usize), family: usize, values: Vec<u64>) -> Option<(Choice, Lowered)> {
+        let (outline, choice) = (&self.outlines[outline], Choice { family, values, predicted_us: 0.0 });
+        let instance = outline.instance(&self.variants[outline.variant].program, &self.groups, slot, &choice);
+        Some((choice, lower(&instance, &self.settings.target).ok()?))
+    }
+
+    fn draw(&self, drawn: &mut Drawn, family: usize) -> Option<(Choice, Lowered)> {
+        let (symbols, is_new) = (&self.family(drawn.place, family).symbols, self.is_new(drawn, family));
+        let draw = |_| symbols.iter().map(|symbol| drawn.rng.choice(&symbol.values).copied()).collect();
+        let fitting = (0..MOST_MISSES).filter_map(draw).filter(is_new);
+        fitting.take(MOST_LOWERINGS).find_map(|values| self.lower(drawn.place, family, values))
+    }
+
+    fn surround(&self, drawn: &mut Drawn, pick: usize) {
+        let Choice { family, values, .. } = drawn.instances[pick].0.clone();
+        let mut neighbours = Vec::new();
+        for (at, symbol) in self.family(drawn.place, family).symbols.iter().enumerate() {
+            let place = symbol.values.iter().position(|&value| value == values[at]).unwrap_or_default();
+            for (other, &value) in symbol.values.iter().enumerate() {
+                if other.abs_diff(place) == 1 || value == 2 * values[at] || 2 * value == values[at] {
+                    neighbours.push([&values[..at], &[value], &values[at + 1..]].concat());
+                }
+            }
+        }
+        neighbours.retain(self.is_new(drawn, family));
+        let place = drawn.place;
+        drawn.instances.par_extend(neighbours.into_par_iter().filter_map(|values| self.lower(place, family, values)));
+        drawn.surrounded.push(pick);
     }
 
     /// Each outline with an instance for each slot, of which at least one is not among the first `before`.

@@ -53,6 +53,9 @@ pub(super) struct RecordArguments {
     /// The most instances to draw from each family
     #[arg(long, value_name = "N", default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..))]
     draws: u16,
+    /// The most rounds that then add the neighbours of the fastest
+    #[arg(long, value_name = "N", default_value_t = 16)]
+    rounds: u16,
     /// Seeds the draws and the test data
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
@@ -102,14 +105,14 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
 }
 
 pub(super) fn record_main(arguments: &RecordArguments) -> Result<u8> {
-    let RecordArguments { output, draws, seed, dry_run, .. } = arguments;
+    let RecordArguments { output, draws, rounds, seed, dry_run, .. } = arguments;
     let (graphs, options) = load(&arguments.graphs, &arguments.common)?;
-    let recording = record(&graphs, &options.seed(*seed).tune(!dry_run), usize::from(*draws), output)?;
+    let recording = record(&graphs, &options.seed(*seed).tune(!dry_run), [*draws, *rounds].map(usize::from), output)?;
     for (graph, sweep) in graphs.iter().zip(&recording.sweeps) {
         let (name, count, plans) = (printable(graph.name()), sweep.candidates(), sweep.plans.len());
         say(format_args!(
-            "{name}: {count} candidates of {plans} plans, {} draws, {:.1} s",
-            sweep.draws, sweep.seconds
+            "{name}: {count} candidates of {plans} plans, {} draws, {} rounds, {:.1} s",
+            sweep.draws, sweep.rounds, sweep.seconds
         ))?;
     }
     say(format_args!("wrote {}", output.display())).map(|()| DONE)

@@ -5,9 +5,9 @@ use superopt_graph::Graph;
 use superopt_graph::graph::ValueId;
 
 const MOST_NODES: usize = 600;
-const BOX: [usize; 2] = [156, 40];
-const PITCH: [usize; 2] = [176, 70];
-const LONGEST_LABEL: usize = 22;
+const BOX: [usize; 2] = [168, 40];
+const PITCH: [usize; 2] = [188, 70];
+const LONGEST_LABEL: usize = 24;
 
 #[derive(Clone, Default)]
 struct Box {
@@ -43,7 +43,7 @@ fn laid_out(graph: &Graph, kernel_of: impl Fn(&str) -> Option<usize>) -> Vec<Box
         let at = input.value.0 as usize;
         let layer = readers[at].iter().map(|&reader| boxes[reader].layer - 1).min();
         if layer.is_some() || (count < MOST_NODES && graph.nodes().len() <= MOST_NODES) {
-            let role = if input.constant { "constant" } else { "input" };
+            let role = if input.constant { "const" } else { "input" };
             boxes[at] = Box { role, layer: layer.unwrap_or(0), ..Box::default() };
         }
     }

@@ -31,7 +31,7 @@ const USUAL_BUDGET: Duration = Duration::from_secs(60);
 
 /// Searches graphs with every combination of some strategies, sets of pruners and seeds, and compares the searches.
 ///
-/// `docs/pruning.md` describes the choices and the results.
+/// `docs/studies.md` describes the choices and the results.
 #[derive(Clone)]
 #[must_use]
 pub struct Study {

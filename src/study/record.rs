@@ -47,8 +47,9 @@ impl Timer for DryRun {
     }
 }
 
-/// Sweeps the graphs, which share the budget, and writes the file after each. Unless `options` tunes, times are made up.
-pub(crate) fn record(graphs: &[Graph], options: &Options, draws: usize, path: &Path) -> Result<Recording> {
+/// Sweeps at most `extent` layers and rounds of the graphs, which share the budget, and writes the file after each.
+/// Unless `options` tunes, times are made up.
+pub(crate) fn record(graphs: &[Graph], options: &Options, extent: [usize; 2], path: &Path) -> Result<Recording> {
     graphs.iter().try_for_each(require_plain)?;
     if path.symlink_metadata().is_ok() {
         return Err(Error::io("write", path, "it exists; move it, or choose another name"));
@@ -56,7 +57,7 @@ pub(crate) fn record(graphs: &[Graph], options: &Options, draws: usize, path: &P
     let (target, device) = hardware(options);
     let device = options.tune.then_some(device).transpose().map_err(|why| Error::new(ErrorKind::Unavailable, why))?;
     let (card, all) = (Card::of(&target), settings(options, target, Instant::now()));
-    let gpu = device.as_ref().map_or("no GPU: the times are made up".into(), |device| device.name.clone());
+    let gpu = device.as_ref().map_or("made-up times".into(), |device| device.name.clone());
     let mut recording = Recording {
         version: Recording::VERSION,
         gpu,
@@ -77,8 +78,8 @@ pub(crate) fn record(graphs: &[Graph], options: &Options, draws: usize, path: &P
         let start = device.as_ref().map(|device| || BenchTimer::start(device, &graph.inner, &own));
         let mut bench = start.map(|start| Patient(start, start()));
         let (sweep, faults) = match &mut bench {
-            Some(bench) => superopt_search::sweep(&graph.inner, &own, draws, bench),
-            None => superopt_search::sweep(&graph.inner, &own, draws, &mut DryRun),
+            Some(bench) => superopt_search::sweep(&graph.inner, &own, extent, bench),
+            None => superopt_search::sweep(&graph.inner, &own, extent, &mut DryRun),
         };
         faults.iter().for_each(|fault| (all.observer)(&Event::Phase(format!("bug: {fault}"))));
         bench.map(|bench| bench.1?.finish()).transpose()?;

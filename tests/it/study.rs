@@ -90,9 +90,9 @@ fn each_pruner_removes_nothing_once_it_is_off() {
     home.succeeds("study g.json --no-tune -o s --pruners all,without:infeasible,without:floor,without:slow-families,without:slow-plans");
     let rows = results(&home, "s");
     for row in &rows[1..] {
+        assert!(row.0["pruners"] == "without:infeasible" || row.number("costed") > rows[0].number("costed"));
         let column = row.0["pruners"].replace("without", "removed");
-        assert!(row.number(&column) < rows[0].number(&column), "{column}");
-        assert!(row.number(&column) == 0.0 || column.ends_with("slow-plans"), "{column}");
+        assert!(row.number(&column) == 0.0 && rows[0].number(&column) > 0.0, "{column}");
     }
     let refusal = home.run("g.json --without-pruner flor");
     assert!(refusal.status == 2 && refusal.err.contains("floor"), "{refusal:?}");
@@ -101,7 +101,7 @@ fn each_pruner_removes_nothing_once_it_is_off() {
 #[test]
 fn a_study_resumes_and_its_trace_does_not_depend_on_threads() {
     let home = home_with("bf16");
-    home.succeeds("record late.json -o r.json --draws 2 --dry-run");
+    home.succeeds("record late.json -o r.json --draws 2 --rounds 2 --dry-run");
     let trace = |folder: &str, timing: &str, threads: &str| {
         let mut command =
             home.command(&format!("study late.json --strategies symbolic,enumerate --seeds 0,7 {timing} -o {folder}"));
@@ -142,7 +142,8 @@ fn enumeration_rediscovers_the_late_division() {
     // The rules do not form x * gain in f16, where it could overflow. So it is only tested, though it is true.
     let rules: Vec<String> = late("f16").into_iter().collect::<Option<_>>().unwrap();
     let home = Home::new();
-    fs::write(home.path("found.txt"), format!("stable found: {}", rules[0])).unwrap();
+    fs::write(home.path("found.txt"), format!("stable found: {}", rules.iter().min_by_key(|rule| rule.len()).unwrap()))
+        .unwrap();
     assert!(home.succeeds("rules --rules found.txt").contains("found"));
 }
 
@@ -166,7 +167,7 @@ fn pruning_prefixes_saves_work_and_loses_no_program() {
 #[test]
 fn a_replay_gives_the_regrets_of_made_up_times() {
     let home = home_with("f16");
-    home.succeeds("record late.json -o r.json --draws 2 --dry-run");
+    home.succeeds("record late.json -o r.json --draws 2 --rounds 0 --dry-run");
     let mut recording: Value = serde_json::from_slice(&fs::read(home.path("r.json")).unwrap()).unwrap();
     // Every candidate takes 30 us, but for one of two kernels. One family is no longer generated.
     let sweep = &mut recording["sweeps"][0];
@@ -194,7 +195,7 @@ fn a_replay_gives_the_regrets_of_made_up_times() {
 #[test]
 fn mistakes_are_named_and_nothing_is_lost() {
     let home = home_with("f16");
-    home.succeeds("record g.json -o r.json --draws 1 --dry-run");
+    home.succeeds("record g.json -o r.json --draws 1 --rounds 0 --dry-run");
     fs::create_dir(home.path("mine")).unwrap();
     fs::write(home.path("mine/results.csv"), "mine").unwrap();
     fs::write(home.path("future.json"), r#"{"version": 2}"#).unwrap();
