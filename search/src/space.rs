@@ -196,6 +196,13 @@ impl Space {
         }
         for &first in steps.iter().filter(|_| pairs) {
             found.extend(steps.iter().filter(|second| second.0 > first.0).map(|&second| with(&[first, second])));
+            // A step that breaks a limit may need another size to give way by more than a step.
+            let is_broken = !self.family().admits(&with(&[first]));
+ for (at, symbol) in self.family().symbols.iter().enumerate().filter(|_| is_broken) {
+                let mut others: Vec<u64> = symbol.values.iter().copied().filter(|_| at != first.0).collect();
+                others.sort_by_key(|value| value.abs_diff(values[at]));
+                found.extend(others.into_iter().map(|value| with(&[first, (at, value)])).find(|moved| self.family().admits(moved)));
+            }
         }
         found
     }

@@ -90,13 +90,10 @@ impl Model {
             total.tail = total.tail.max(times.tail);
             total.blocks += times.blocks;
         }
-        let overlap = match (card.has_room(total.blocks), mapping.early > 1) {
-            (true, true) => OVERLAPPED_LAUNCH,
-            (true, false) => ADJACENT_LAUNCH,
-            _ => 1.0,
-        };
+        let overlap = if card.has_room(total.blocks) { OVERLAPPED_LAUNCH } else { 1.0 };
+        let risk = if mapping.schedules[0].is_none() { DEFAULT_RISK } else { 1.0 };
         let memory = self.floor.memory_us(target) + total.memory;
-        target.launch_us * overlap + total.tail + card.spilling * slowest([memory, total.l2, total.multiprocessor.max(longest)])
+        target.launch_us * overlap + total.tail + risk * card.spilling * slowest([memory, total.l2, total.multiprocessor.max(longest)])
     }
 }
 
@@ -180,11 +177,12 @@ fn extra_bytes(
     let kept = 0.4 * target.l2_bytes as f64;
     let row_tiles = schedule.dots.first().map_or(1, |dot| dot.rows.extent.div_ceil(schedule.tiling(dot.rows).tile()));
     let bands = row_tiles.div_ceil(mapping.band) as f64;
-    let extra = |stream: &block::Stream| {
+    let shared_by_rows: f64 = demand.streams.iter().filter(|stream| !stream.spans_rows).map(|stream| stream.all_bytes).sum();
+ let extra = |stream: &block::Stream| {
         let reads = stream.block_bytes * blocks / stream.all_bytes.max(1.0);
         let again = match () {
-            _ if stream.all_bytes < kept => 1.0,
-            _ if !stream.spans_rows => bands,
+            _ if !stream.spans_rows && shared_by_rows > kept => bands,
+ _ if stream.all_bytes < kept => 1.0,
             // The rows of a band wait in L2 for the other tiles.
             _ if stream.all_bytes / bands > kept && row_tiles > 1 => blocks / running,
             _ => 1.0,

@@ -125,7 +125,7 @@ fn draft(fusion: &Fusion, prologue: Prologue, structure: Structure, floor: Floor
     let dots: Vec<_> = schedules.iter().flatten().flat_map(|schedule| &schedule.dots).collect();
     let is_chained = dots.iter().any(|dot| dots.iter().any(|first| first.columns == dot.contracted));
     // The order of the tiles matters only if the operands are reused, and L2 cannot hold them all.
-    let is_banded = is_matrix && floor.bytes > 0.5 * target.l2_bytes as f64 && 2.0 * floor.products_us(target) > floor.memory_us(target);
+    let is_banded = is_matrix && floor.bytes > 0.5 * target.l2_bytes as f64 && 8.0 * floor.products_us(target) > floor.memory_us(target);
     let mapping = Mapping {
         threads: first.threads,
         resident: sizes.symbol("resident", if is_matrix { &[1, 2, 3, 4] } else { &[1, 2, 3, 4, 6, 8, 12, 16] }),
