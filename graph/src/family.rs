@@ -215,7 +215,7 @@ impl Family {
             threads: size(&mapping.threads),
             resident: size(&mapping.resident),
             early: size(&mapping.early),
- overlap: size(&mapping.overlap),
+            overlap: size(&mapping.overlap),
             persistent: size(&mapping.persistent),
             band: size(&mapping.band),
             schedules: mapping.schedules.iter().map(|s| s.as_ref().map(schedule)).collect(),

@@ -59,7 +59,8 @@ impl Target {
                 cycles_per_us: 1410.0,
                 memory_bytes_per_us: 1.8e6,
                 matrix_flops_per_us: 300e6,
-                launch_us: 2.0, is_checked: false,
+                launch_us: 2.0,
+                is_checked: false,
             },
             Arch::Sm90a => Target {
                 arch,
@@ -70,7 +71,8 @@ impl Target {
                 cycles_per_us: 1750.0,
                 memory_bytes_per_us: 3.15e6,
                 matrix_flops_per_us: 800e6,
-                launch_us: 1.6, is_checked: false,
+                launch_us: 1.6,
+                is_checked: false,
             },
         }
     }

@@ -16,9 +16,9 @@ use superopt_graph::target::Target;
 use superopt_graph::term::Term;
 
 /// What the planner spends on a family: random points, then points on the way down from the best of them.
-const QUICK: Effort = Effort { samples: 6, starts: 1, steps: 120, within: 3.0 };
+const QUICK: Effort = Effort { samples: 6, starts: 1, steps: 100, within: 3.0 };
 /// What its best families get next.
-const POLISH: Effort = Effort { samples: 0, starts: 2, steps: 400, within: 1.3 };
+const POLISH: Effort = Effort { samples: 0, starts: 2, steps: 600, within: 1.6 };
 /// What the groups of the best plans get.
 const THOROUGH: Effort = Effort { samples: 40, starts: 4, steps: 500, within: 2.5 };
 /// The predicted best may exceed a limit that is only known exactly once it is lowered.
@@ -118,7 +118,11 @@ impl Group {
             group.keep(|space, visited| space.start(QUICK.samples, &mut own_rng(seed, space), visited, settings));
             group.descend(QUICK, &mut rng, &settings.target);
             // A kernel that is mostly launch has little to gain.
-            if group.spaces.first().is_some_and(|space| space.expanded.floor.us(&settings.target) > 4.0 * settings.target.launch_us) {
+            if group
+                .spaces
+                .first()
+                .is_some_and(|space| space.expanded.floor.us(&settings.target) > 4.0 * settings.target.launch_us)
+            {
                 let passed_over = std::mem::take(&mut group.passed_over);
                 group.descend(POLISH, &mut rng, &settings.target);
                 group.passed_over.retain(|family| passed_over.contains(family));

@@ -1,7 +1,7 @@
 //! The instances of one family: finding a feasible one, and walking to those that the cost model likes.
 
 use crate::cost::Model;
-use crate::family::Expanded;
+use crate::family::{Expanded, SHARED_MEMORY, STAGES};
 use crate::{Builtin, Method, Settings, View};
 use fastrand::Rng;
 use rustc_hash::FxHashMap;
@@ -176,6 +176,20 @@ impl Space {
         matches!(feasible(&family.symbols, &constraints), Feasibility::Infeasible { .. })
     }
 
+    /// The values with as few stages as it takes for the rings to fit. Tiles could hardly ever grow otherwise.
+    fn fitted(&self, mut values: Vec<u64>) -> Vec<u64> {
+        let Family { symbols, constraints, .. } = self.family();
+        let limit = constraints.iter().find(|constraint| constraint.reason == SHARED_MEMORY);
+        if let Some((at, limit)) = symbols.iter().position(|symbol| symbol.name == STAGES).zip(limit) {
+            for &stages in symbols[at].values.iter().rev() {
+                if stages < values[at] && !limit.holds(&values) {
+                    values[at] = stages;
+                }
+            }
+        }
+        values
+    }
+
     /// The values with one symbol changed. With `pairs`, also those with two symbols moved a step or doubled or halved.
     pub fn neighbours(&self, values: &[u64], pairs: bool) -> Vec<Vec<u64>> {
         let mut steps: Vec<(usize, u64)> = Vec::new();
@@ -183,7 +197,7 @@ impl Space {
         let with = |changes: &[(usize, u64)]| {
             let mut moved = values.to_vec();
             changes.iter().for_each(|&(at, value)| moved[at] = value);
-            moved
+            self.fitted(moved)
         };
         for (at, symbol) in self.family().symbols.iter().enumerate() {
             let place = symbol.values.iter().position(|&value| value == values[at]).unwrap_or_default();
@@ -196,13 +210,6 @@ impl Space {
         }
         for &first in steps.iter().filter(|_| pairs) {
             found.extend(steps.iter().filter(|second| second.0 > first.0).map(|&second| with(&[first, second])));
-            // A step that breaks a limit may need another size to give way by more than a step.
-            let is_broken = !self.family().admits(&with(&[first]));
- for (at, symbol) in self.family().symbols.iter().enumerate().filter(|_| is_broken) {
-                let mut others: Vec<u64> = symbol.values.iter().copied().filter(|_| at != first.0).collect();
-                others.sort_by_key(|value| value.abs_diff(values[at]));
-                found.extend(others.into_iter().map(|value| with(&[first, (at, value)])).find(|moved| self.family().admits(moved)));
-            }
         }
         found
     }
@@ -211,18 +218,23 @@ impl Space {
     pub fn descend(&self, start: Point, effort: usize, rng: &mut Rng, visited: &mut Visited, target: &Target) {
         let (mut here, mut left, mut pairs) = (start, effort, false);
         while left > 0 {
-            let mut around = self.neighbours(&here.values, pairs);
+            let origin = here.values.clone();
+            let mut around = self.neighbours(&origin, pairs);
             rng.shuffle(&mut around);
-            let better = around.into_iter().take(left).find_map(|values| {
-                left -= 1;
-                let us = self.visit(&values, visited, target).filter(|&us| us < here.us * 0.999)?;
-                Some(Point { values, us })
-            });
-            match better {
-                Some(point) => (here, pairs) = (point, false),
-                None if pairs => return,
-                None => pairs = true,
+            around.truncate(left);
+            left -= around.len();
+            // Each change is tried on top of those that have paid so far.
+            for neighbour in around {
+                let changed = |at: usize| if neighbour[at] == origin[at] { here.values[at] } else { neighbour[at] };
+                let values = self.fitted((0..origin.len()).map(changed).collect());
+                if let Some(us) = self.visit(&values, visited, target).filter(|&us| us < here.us * 0.999) {
+                    here = Point { values, us };
+                }
             }
+            if here.values == origin && pairs {
+                return;
+            }
+            pairs = here.values == origin;
         }
     }
 }

@@ -89,7 +89,12 @@ impl Lowering<'_, '_> {
             return vec![operand];
         }
         let below = Value::Apply(Func::Min, vec![rest.clone(), Value::real(LARGEST_BF16)]);
-        self.fill_operand(dot, &operand, &Value::Apply(Func::Max, vec![below, Value::real(-LARGEST_BF16)]), DType::Bf16);
+        self.fill_operand(
+            dot,
+            &operand,
+            &Value::Apply(Func::Max, vec![below, Value::real(-LARGEST_BF16)]),
+            DType::Bf16,
+        );
         let mut pieces = vec![operand];
         let [repeat, place] = self.registers_of(dot.contracted);
         for taken in 0..2 {
@@ -176,7 +181,13 @@ impl Lowering<'_, '_> {
     }
 
     /// A fence and the `wgmma` instructions of some dots, on the current stages or on those of the `previous` step.
-    pub fn products(&mut self, dots: &[(Dot, Array)], lefts: &[Option<Operand>], adds: bool, previous: bool) -> Vec<Stmt> {
+    pub fn products(
+        &mut self,
+        dots: &[(Dot, Array)],
+        lefts: &[Option<Operand>],
+        adds: bool,
+        previous: bool,
+    ) -> Vec<Stmt> {
         let contracted = dots[0].0.contracted;
         let step = self.builder.axis("k16", self.layout(contracted).tiling.tile() / 16, Role::Register);
         let warpgroup = self.builder.digit(Digit { stride: 128, size: self.shared.threads / 128 });
@@ -184,7 +195,9 @@ impl Lowering<'_, '_> {
         for ((dot, total), left) in dots.iter().zip(lefts) {
             let left = match left {
                 Some(left) => WgmmaLeft::Registers(self.builder.registers(left.array.var, &(Index::from(step) * 4))),
-                None => WgmmaLeft::Shared(self.describe(dot.left, contracted, step, Index::from(warpgroup) * 64, previous)),
+                None => {
+                    WgmmaLeft::Shared(self.describe(dot.left, contracted, step, Index::from(warpgroup) * 64, previous))
+                }
             };
             let later_step = apply(Func::Lt, [int(0), self.builder.narrow(&step.into())]);
             products.push(Stmt::Wgmma {

@@ -66,7 +66,8 @@ pub fn lower(instance: &Instance, target: &Target) -> Result<Lowered, TooLarge> 
     let mut kernels = vec![first];
     if !merges.is_empty() {
         let schedules = vec![None; merges.len()];
-        let mapping = Mapping { threads: MERGE_THREADS, resident: 1, early: 2, overlap: 1, persistent: 1, band: 1, schedules };
+        let mapping =
+            Mapping { threads: MERGE_THREADS, resident: 1, early: 2, overlap: 1, persistent: 1, band: 1, schedules };
         fusion.pieces = merges;
         kernels.push(lower_kernel(&mut fusion, &mapping, target, approximate)?.0);
     }

@@ -25,7 +25,8 @@ impl Lowering<'_, '_> {
     /// Whether every dot of the pass has a left operand that another dot feeds.
     pub fn can_overlap(&self, pass: &[Running]) -> bool {
         let (terms, all) = (&self.fusion().terms, &self.context.stage.dots);
-        let is_fed = |dot: &Dot| all.iter().any(|first| first.columns == dot.contracted && terms.contains(dot.left, first.term));
+        let is_fed =
+            |dot: &Dot| all.iter().any(|first| first.columns == dot.contracted && terms.contains(dot.left, first.term));
         let mut dots = pass.iter().filter_map(|running| running.dot).peekable();
         self.shared.overlap && self.context.delayed.is_none() && dots.peek().is_some() && dots.all(|dot| is_fed(&dot))
     }
@@ -40,9 +41,13 @@ impl Lowering<'_, '_> {
         self.emit([Stmt::If { condition: delayed.started, then, otherwise: vec![Stmt::WgmmaWait(0)] }]);
         self.emit(pass.iter().map(|running| Stmt::Pin(running.total.var)));
         // A stage that held nothing but these operands is free already.
-        let operands: Vec<_> = pass.iter().filter_map(|running| running.dot).flat_map(|dot| [dot.left, dot.right]).collect();
+        let operands: Vec<_> =
+            pass.iter().filter_map(|running| running.dot).flat_map(|dot| [dot.left, dot.right]).collect();
         let is_spent = |this: &Self, ring: usize| {
-            this.shared.rings[ring].tiles.iter().all(|(read, ..)| operands.contains(read) && this.context.uses[read] == 1)
+            this.shared.rings[ring]
+                .tiles
+                .iter()
+                .all(|(read, ..)| operands.contains(read) && this.context.uses[read] == 1)
         };
         let spent: Vec<usize> = self.acquired().into_iter().filter(|&ring| is_spent(self, ring)).collect();
         let release = self.release(&spent, false);
@@ -57,7 +62,7 @@ impl Lowering<'_, '_> {
         let held = dots.iter().map(|(_, total)| total.var).chain(lefts.iter().map(|left| left.array.var));
         let pins: Vec<Stmt> = held.map(Stmt::Pin).collect();
         let mut products = self.products(&dots, &Vec::from_iter(lefts.iter().cloned().map(Some)), true, true);
- products.push(Stmt::WgmmaCommit);
+        products.push(Stmt::WgmmaCommit);
         let mut late: Vec<usize> = dots.iter().filter_map(|(dot, _)| self.ring_of(dot.right)).collect();
         late.sort_unstable();
         late.dedup();
@@ -66,7 +71,7 @@ impl Lowering<'_, '_> {
         let range = self.sweep(pass[0].reduction.axis, masks, true, &mut |this, range: &Range| {
             let started = apply(Func::Lt, [range.from.clone(), this.builder.narrow(&range.step.into())]);
             let scopes = this.context.scopes.len();
- this.context.delayed = Some(Delayed { scopes, started: started.clone(), products: products.clone() });
+            this.context.delayed = Some(Delayed { scopes, started: started.clone(), products: products.clone() });
             let rescales = this.accumulate_scalars(pass, None);
             let mut values: Vec<Value> = Vec::new();
             for (dot, _) in &dots {
@@ -74,8 +79,8 @@ impl Lowering<'_, '_> {
                 let kept = this.keep("next_left", Kind::Real, &value);
                 this.emit([Stmt::Pin(kept.var)]);
                 values.push(Value::Array(kept));
- // This wait is a loop, which keeps the assembler from waiting for the products before the work is done.
- this.acquire(dot.right);
+                // This wait is a loop, which keeps the assembler from waiting for the products before the work is done.
+                this.acquire(dot.right);
             }
             let unplaced = this.context.delayed.take().map(|delayed| only_if(delayed.started, delayed.products));
             this.emit(unplaced.into_iter().flatten().chain([Stmt::WgmmaWait(0)]).chain(pins.clone()));

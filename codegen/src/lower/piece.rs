@@ -66,7 +66,7 @@ pub fn lower_piece(
         rings,
         coordinates: grid.coordinates.clone(),
         persistent: grid.is_persistent(),
- overlap: settings.mapping.overlap > 1 && schedule.engine == Engine::Wgmma,
+        overlap: settings.mapping.overlap > 1 && schedule.engine == Engine::Wgmma,
         awaits_peers,
     };
     let early = settings.mapping.early > 1;
@@ -189,7 +189,8 @@ impl Lowering<'_, '_> {
     /// Loads a read, or only brings it into L2 if it would crowd the registers of a loop of products that does not need it.
     fn fetch(&mut self, read: TermId, view: View) {
         let (terms, dots) = (&self.fusion().terms, &self.context.stage.dots);
-        let waits = dots.iter().any(|dot| self.layout(dot.contracted).steps() > 1) && dots.iter().all(|dot| !terms.contains(dot.term, read));
+        let waits = dots.iter().any(|dot| self.layout(dot.contracted).steps() > 1)
+            && dots.iter().all(|dot| !terms.contains(dot.term, read));
         if waits && volume(&self.register_axes(self.free(read), view)) > FEW_ELEMENTS {
             self.prefetch(read, view);
         } else {

@@ -50,7 +50,9 @@ impl Lowering<'_, '_> {
             self.loop_over(&pass, view);
         } else {
             self.accumulate(&pass, view);
- if !self.start_delayed(&pass) { self.await_dots(&pass, 0); }
+            if !self.start_delayed(&pass) {
+                self.await_dots(&pass, 0);
+            }
         }
         let results = self.finish(&pass, view);
         for (member, result) in members.iter().zip(&results) {
@@ -95,9 +97,9 @@ impl Lowering<'_, '_> {
         let members: Vec<Reduction> = pass.iter().map(|running| running.reduction).collect();
         let masks = if view.is_none() { masks::required(&self.fusion().terms, &members) } else { Vec::new() };
         if self.can_overlap(pass) {
- return self.loop_overlapped(pass, &masks);
- }
- // Reads are 0 beyond an edge, so dots of nothing but reads need no masks.
+            return self.loop_overlapped(pass, &masks);
+        }
+        // Reads are 0 beyond an edge, so dots of nothing but reads need no masks.
         let needs_no_mask = |dot: Dot| [dot.left, dot.right].iter().all(|&operand| self.is_staged(operand));
         let peel = !pass.iter().all(|running| running.dot.is_some_and(needs_no_mask));
         // Products straight from shared memory run on while the next step starts, so its stages are released a step late.
@@ -154,8 +156,8 @@ impl Lowering<'_, '_> {
                 rescales.extend(self.rescale(pass, running, &previous, (&shift).into()));
             }
             self.scope().known.insert((running.reduction.term, view), (&shift).into());
- }
- rescales
+        }
+        rescales
     }
 
     /// Combines the thread's own elements of the tile.
@@ -181,15 +183,16 @@ impl Lowering<'_, '_> {
 
     /// Moves the sums that stream with `max` from one shift to another. For dots, it only gives the statements.
     fn rescale(&mut self, pass: &[Running], max: &Running, from: &Array, to: Value) -> Vec<Stmt> {
- let mut of_dots = Vec::new();
+        let mut of_dots = Vec::new();
         let correction = self.apply(Func::Exp, vec![Value::Apply(Func::Sub, vec![from.into(), to])]);
         let correction = Value::Array(self.keep("correction", Kind::Real, &correction)).expr(self.builder);
         for sum in streams_with(pass, max) {
             let power = sum.reduction.stream.map_or(0, |stream| stream.power);
             let body = vec![sum.total.update(self.builder, Func::Mul, correction.clone()); power as usize];
             let body = self.builder.unrolled(&self.builder.register_axes([&sum.total.slot]), body);
- if sum.dot.is_some() { of_dots.extend(body) } else { self.emit(body) } }
- of_dots
+            if sum.dot.is_some() { of_dots.extend(body) } else { self.emit(body) }
+        }
+        of_dots
     }
 
     /// Merges the threads' totals, as far as the stage does not leave that to a later one.
@@ -203,7 +206,7 @@ impl Lowering<'_, '_> {
             let is_partial = self.context.stage.partial.terms.contains(&max.reduction.term);
             let merged = Value::from(&max.total);
             let of_dots = self.rescale(pass, max, own, if is_partial { finite_or_zero(merged) } else { merged });
- self.emit(of_dots);
+            self.emit(of_dots);
         }
         self.merge(&sums, view);
         pass.iter().map(|running| running.total.clone()).collect()

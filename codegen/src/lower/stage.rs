@@ -190,7 +190,7 @@ impl Block {
             if across_blocks || across_warps {
                 main.partial =
                     Partial { terms: reductions.iter().map(|r| r.term).collect(), across_warps, across_blocks };
-                }
+            }
             let place = |&at: &usize| finished.iter().position(|store| *store == piece.stores[at]);
             main.staged_stores = main.staged_stores.iter().filter_map(place).collect();
             main.stores.splice(0..0, finished);

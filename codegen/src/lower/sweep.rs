@@ -87,7 +87,9 @@ impl Lowering<'_, '_> {
         // An edge that falls between tiles cuts none of those that are visited.
         let is_clean = |condition: &Index| {
             let [mut some, mut all] = [Steps::default(), Steps::default()];
-            some.restrict(self.builder, step, condition, false) && all.restrict(self.builder, step, condition, true) && some == all
+            some.restrict(self.builder, step, condition, false)
+                && all.restrict(self.builder, step, condition, true)
+                && some == all
         };
         let clean: Vec<Index> = conditions.iter().filter(|condition| is_clean(condition)).cloned().collect();
         conditions.retain(|condition| {
@@ -115,7 +117,7 @@ impl Lowering<'_, '_> {
         }
         let mut feeds = Vec::new();
         for (from, to, assumed) in copies {
- let assumed = [assumed, clean.clone()].concat();
+            let assumed = [assumed, clean.clone()].concat();
             self.context.scopes.push(Scope { along: Some((axis, step)), assumed, ..Scope::default() });
             body(self, &range);
             let scope = self.context.scopes.pop().expect("pushed above");

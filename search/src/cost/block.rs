@@ -84,7 +84,8 @@ impl Tiles<'_> {
             all * (nest.share + cut).min(1.0)
         };
         let turns: Vec<f64> = work.nests.iter().map(turns).collect();
-        let mut demand = Demand { slots: START_SLOTS + STEP_SLOTS * turns[1..].iter().sum::<f64>(), ..Demand::default() };
+        let mut demand =
+            Demand { slots: START_SLOTS + STEP_SLOTS * turns[1..].iter().sum::<f64>(), ..Demand::default() };
         // For each nest, the loads of one step and the share of its steps in which any of them misses.
         let (mut loads, mut fills) = (vec![(0.0, 0.0_f64); turns.len()], Vec::new());
         for operation in &work.operations {
@@ -183,8 +184,9 @@ impl Tiles<'_> {
         let warps = (self.threads / 32) as f64;
         let lanes_of = |&axis: &usize| if operation.view == Some(axis) { 8 } else { in_warp(self.tiling(axis).lanes) };
         let distinct = operation.axes.iter().map(lanes_of).product::<u64>() as f64;
-        let unpacking = if bytes < 4.0 && !(is_matrix && bytes == 2.0) { elements * (3.0 - bytes) * UNPACK_SLOTS } else { 0.0 };
- let instructions = elements * bytes / moved;
+        let unpacking =
+            if bytes < 4.0 && !(is_matrix && bytes == 2.0) { elements * (3.0 - bytes) * UNPACK_SLOTS } else { 0.0 };
+        let instructions = elements * bytes / moved;
         match movement.place {
             _ if movement.is_bypassed => {}
             Place::Ring(_) | Place::Shared | Place::StagedOutput => {
@@ -192,7 +194,7 @@ impl Tiles<'_> {
                     is_matrix && bytes == 2.0 && movement.place != Place::Shared && operation.axes.len() > 1;
                 let instructions = elements * bytes / if is_fragment { 16.0 } else { moved };
                 demand.slots += times * (SHARED_MOVE_SLOTS * instructions + unpacking);
- demand.shared_cycles += times * warps * (elements * bytes * distinct / 128.0).max(instructions);
+                demand.shared_cycles += times * warps * (elements * bytes * distinct / 128.0).max(instructions);
             }
             Place::Global | Place::Output => {
                 let is_ragged = |&axis: &usize| !self.tiling(axis).axis.extent.is_multiple_of(self.tiling(axis).tile());
@@ -202,7 +204,9 @@ impl Tiles<'_> {
                 demand.shared_cycles += times * warps * instructions * lines.max(1.0) * LINE_CYCLES;
             }
         }
-        if movement.place == Place::Shared { return instructions; }
+        if movement.place == Place::Shared {
+            return instructions;
+        }
         let tile: f64 = operation.axes.iter().map(|&axis| self.span(axis)).product();
         let block_bytes = times * bytes * tile / sharing(Self::span);
         let mut width = bytes * movement.contiguous.map_or(1.0, |axis| self.span(axis));
@@ -223,9 +227,9 @@ impl Tiles<'_> {
         let is_rows = |&axis: &usize| self.schedule.dots.first().is_none_or(|dot| dot.rows == self.tiling(axis).axis);
         let spans_rows = operation.axes.iter().any(is_rows);
         let is_store = matches!(movement.place, Place::Output | Place::StagedOutput);
- let (all_bytes, is_repeat) = (movement.bytes as f64, movement.is_repeat);
+        let (all_bytes, is_repeat) = (movement.bytes as f64, movement.is_repeat);
         demand.streams.push(Stream { block_bytes, all_bytes, width, spans_rows, is_repeat, is_store });
- instructions
+        instructions
     }
 }
 
@@ -247,11 +251,11 @@ impl Demand {
                 _ => {}
             }
             let each = slots(fusion, term, true) * MINOR_SLOWDOWN;
- self.slots += (volume / threads as f64).ceil() * each;
- self.code += (volume / threads as f64).ceil().min(MINOR_ELEMENTS) * each;
+            self.slots += (volume / threads as f64).ceil() * each;
+            self.code += (volume / threads as f64).ceil().min(MINOR_ELEMENTS) * each;
         }
         self.stalls += BARRIER_CYCLES;
         self.later_rounds += rounds;
- self.first_rounds += rounds.min(1.0);
+        self.first_rounds += rounds.min(1.0);
     }
 }

@@ -26,7 +26,7 @@ pub fn slowest<const N: usize>(times: [f64; N]) -> f64 {
 impl<'a> Card<'a> {
     pub fn new(mapping: &'a Mapping<u64>, needs: &Needs, values: &[u64], target: &'a Target) -> Self {
         let (all, totals) = (needs.registers.evaluate(values) as f64, needs.totals.evaluate(values) as f64);
- let wanted = totals + (all - totals) * REGISTER_APPETITE;
+        let wanted = totals + (all - totals) * REGISTER_APPETITE;
         let missing = (wanted / needs.register_limit(mapping, values) as f64 - 1.0).max(0.0);
         let occupancy = needs.occupancy(values, mapping.resident, target) as f64;
         Card { mapping, target, occupancy, spilling: 1.0 + SPILL * missing }

@@ -93,7 +93,9 @@ impl Model {
         let overlap = if card.has_room(total.blocks) { OVERLAPPED_LAUNCH } else { 1.0 };
         let risk = if mapping.schedules[0].is_none() { DEFAULT_RISK } else { 1.0 };
         let memory = self.floor.memory_us(target) + total.memory;
-        target.launch_us * overlap + total.tail + risk * card.spilling * slowest([memory, total.l2, total.multiprocessor.max(longest)])
+        target.launch_us * overlap
+            + total.tail
+            + risk * card.spilling * slowest([memory, total.l2, total.multiprocessor.max(longest)])
     }
 }
 
@@ -156,7 +158,8 @@ impl PieceModel {
         let in_turn = first + (waves - 1.0) * (alone + restart);
         let side_by_side = queue * (card.busy(&demand, schedule) + card.busy(&merge, schedule));
         let contention = if together > 1.0 { CONTENTION * in_turn.min(side_by_side) } else { 0.0 };
-        let extra_bytes = partial_bytes + extra_bytes(&demand, (mapping, schedule), (blocks, together * usable), target);
+        let extra_bytes =
+            partial_bytes + extra_bytes(&demand, (mapping, schedule), (blocks, together * usable), target);
         Times {
             memory: extra_bytes / target.memory_bytes_per_us + RAMP * first,
             l2: blocks * demand.l2_bytes / (L2_RATE * target.memory_bytes_per_us),
@@ -177,17 +180,21 @@ fn extra_bytes(
     let kept = 0.4 * target.l2_bytes as f64;
     let row_tiles = schedule.dots.first().map_or(1, |dot| dot.rows.extent.div_ceil(schedule.tiling(dot.rows).tile()));
     let bands = row_tiles.div_ceil(mapping.band) as f64;
-    let shared_by_rows: f64 = demand.streams.iter().filter(|stream| !stream.spans_rows).map(|stream| stream.all_bytes).sum();
- let extra = |stream: &block::Stream| {
+    // What passes through L2 from one band to the next pushes out what all bands read.
+    let in_band = |stream: &block::Stream| if stream.spans_rows { stream.all_bytes / bands } else { stream.all_bytes };
+    let pushed_out = ((demand.streams.iter().map(in_band).sum::<f64>() / kept - 1.6) * 1.2).clamp(0.0, 1.0);
+    let extra = |stream: &block::Stream| {
         let reads = stream.block_bytes * blocks / stream.all_bytes.max(1.0);
         let again = match () {
-            _ if !stream.spans_rows && shared_by_rows > kept => bands,
- _ if stream.all_bytes < kept => 1.0,
+            _ if !stream.spans_rows => 1.0 + (bands - 1.0) * pushed_out,
+            _ if stream.all_bytes < kept => 1.0,
             // The rows of a band wait in L2 for the other tiles.
             _ if stream.all_bytes / bands > kept && row_tiles > 1 => blocks / running,
             _ => 1.0,
         };
-        let moved = stream.all_bytes * again.min(reads).max(1.0) * (1.0 + ROW_WASTE / stream.width.max(8.0) + STORE_SURCHARGE * f64::from(stream.is_store));
+        let moved = stream.all_bytes
+            * again.min(reads).max(1.0)
+            * (1.0 + ROW_WASTE / stream.width.max(8.0) + STORE_SURCHARGE * f64::from(stream.is_store));
         match stream.is_repeat {
             true => moved * (stream.block_bytes * running / kept / 2.0).min(1.0) * f64::from(stream.all_bytes > kept),
             false => moved - stream.all_bytes,
@@ -195,4 +202,3 @@ fn extra_bytes(
     };
     demand.streams.iter().map(extra).sum()
 }
-

@@ -130,7 +130,7 @@ impl Work {
             }
             walk.evaluate(store.value, None);
             if let Some(position) = piece.stores.iter().position(|own| own == store) {
- let is_staged = schedule.staged_stores.contains(&position);
+                let is_staged = schedule.staged_stores.contains(&position);
                 let action = walk.movement(access, if is_staged { Place::StagedOutput } else { Place::Output });
                 walk.push(&access.axes, None, action);
             }

@@ -8,7 +8,9 @@ use superopt_graph::formula::Formula;
 use superopt_graph::fusion::{Access, Fusion, Piece, Store};
 use superopt_graph::index::Axis;
 
-const STAGES: [u64; 9] = [2, 3, 4, 5, 6, 8, 10, 12, 16];
+/// The symbol for the depth of the rings, and its values.
+pub const STAGES: &str = "stages";
+const DEPTHS: [u64; 9] = [2, 3, 4, 5, 6, 8, 10, 12, 16];
 /// Each ring has a producer warp, and producers fill at most one warpgroup.
 const MOST_RINGS: usize = 4;
 
@@ -56,7 +58,7 @@ pub fn rings(
     if groups.is_empty() || groups.len() > MOST_RINGS || nests_in_itself(fusion, stores) {
         return None;
     }
-    let stages = sizes.symbol("stages", &STAGES);
+    let stages = sizes.symbol(STAGES, &DEPTHS);
     // A persistent block has the next tile to load as well.
     let tiles = sizes.symbol("persistent", &[1]);
     let steps = |axis: Axis| Formula::from(axis.extent).ceil_div(schedule.tiling(axis).tile() * schedule.parts(axis));
@@ -74,7 +76,7 @@ pub fn staged_stores(fusion: &Fusion, piece: &Piece, schedule: &Schedule<Formula
     for (position, store) in stores.enumerate() {
         if let Some([columns, rows]) = box_axes(fusion, schedule, &store).as_deref()
             && *rows == schedule.dots[0].rows
- && schedule.split.as_ref().is_none_or(|split| split.axis == *columns)
+            && schedule.split.as_ref().is_none_or(|split| split.axis == *columns)
             && fusion.tensor(store.tensor).dtype.is_half()
         {
             sizes.require_multiple("alignment", schedule.tiling(*columns).tile(), 64);

@@ -2,7 +2,7 @@
 //! within groups of four lanes, as the instructions want them.
 
 use super::sizes::{Sizes, up_to};
-use super::split::{main_stores, split};
+use super::split::{fit_parts, main_stores, split};
 use super::{Sketch, Structure, feed};
 use rustc_hash::FxHashSet;
 use superopt_graph::family::{Digit, Dot, Engine, Merge, Schedule, Tiling};
@@ -106,6 +106,7 @@ pub fn sketch(
         align: None,
         staged_stores: Vec::new(),
     };
+    fit_parts(piece, &mut schedule, sizes);
     if structure.rings {
         let is_streamed = |access: &Access| access.axes.iter().any(|axis| depths.contains(axis));
         schedule.rings = feed::rings((fusion, piece, &stores), &schedule, sizes, |a| is_operand(a) && is_streamed(a))?;

@@ -8,7 +8,8 @@ mod scalar;
 mod sizes;
 mod split;
 
-pub use resources::Needs;
+pub use feed::STAGES;
+pub use resources::{Needs, SHARED_MEMORY};
 pub use split::{epilogue, main_stores};
 
 use crate::floor::Floor;
@@ -63,7 +64,9 @@ pub fn expand(fusion: &Arc<Fusion>, target: &Target) -> Vec<Expanded> {
     for prologue in Prologue::ALL {
         let Some(fusion) = prologue.apply(fusion) else { continue };
         let structures = structures(target.arch).filter(|s| prologue == Prologue::None || s.engine != Engine::Fma);
- let drafts = Vec::from_iter(structures).into_par_iter().filter_map(|structure| draft(&fusion, prologue, structure, floor, target));
+        let drafts = Vec::from_iter(structures)
+            .into_par_iter()
+            .filter_map(|structure| draft(&fusion, prologue, structure, floor, target));
         families.par_extend(drafts.map(|draft| draft.finish(&fusion, floor, target)));
     }
     families
@@ -92,7 +95,9 @@ fn plain(fusion: &Fusion) -> Draft {
     let mapping = Mapping {
         threads: sizes.symbol("threads", &[64, 128, 256]),
         resident: 1.into(),
-        early: sizes.symbol("early", &[1, 2]), overlap: 1.into(), persistent: 1.into(),
+        early: sizes.symbol("early", &[1, 2]),
+        overlap: 1.into(),
+        persistent: 1.into(),
         band: 1.into(),
         schedules: vec![None; fusion.pieces.len()],
     };
@@ -125,14 +130,16 @@ fn draft(fusion: &Fusion, prologue: Prologue, structure: Structure, floor: Floor
     let dots: Vec<_> = schedules.iter().flatten().flat_map(|schedule| &schedule.dots).collect();
     let is_chained = dots.iter().any(|dot| dots.iter().any(|first| first.columns == dot.contracted));
     // The order of the tiles matters only if the operands are reused, and L2 cannot hold them all.
-    let is_banded = is_matrix && floor.bytes > 0.5 * target.l2_bytes as f64 && 8.0 * floor.products_us(target) > floor.memory_us(target);
+    let is_banded = is_matrix
+        && floor.bytes > 0.5 * target.l2_bytes as f64
+        && 8.0 * floor.products_us(target) > floor.memory_us(target);
     let mapping = Mapping {
         threads: first.threads,
         resident: sizes.symbol("resident", if is_matrix { &[1, 2, 3, 4] } else { &[1, 2, 3, 4, 6, 8, 12, 16] }),
         early: sizes.symbol("early", &[1, 2]),
         overlap: sizes.symbol("overlap", if is_chained && structure.engine == Engine::Wgmma { &[1, 2] } else { &[1] }),
- persistent,
- band: sizes.symbol("band", if is_banded { &[1, 4, 16, 64] } else { &[1] }),
+        persistent,
+        band: sizes.symbol("band", if is_banded { &[1, 4, 16, 64] } else { &[1] }),
         schedules,
     };
     Some(Draft { label: structure.label(&first.lead, prologue), sizes, mapping })

@@ -12,6 +12,7 @@ use superopt_graph::index::Axis;
 use superopt_graph::target::Target;
 use superopt_graph::term::{Term, TermId};
 
+pub const SHARED_MEMORY: &str = "shared memory";
 pub const REGISTER_FILE: u64 = 1 << 16;
 const MOST_REGISTERS: u64 = 240;
 /// Addresses, counters and temporaries.
@@ -38,7 +39,8 @@ pub struct Needs {
 impl Needs {
     /// The registers that the compiler may give a thread. A lone block's `wgmma` producers give nearly all of theirs up.
     pub fn register_limit(&self, mapping: &Mapping<u64>, values: &[u64]) -> u64 {
-        let is_shifted = mapping.resident == 1 && mapping.schedules.iter().flatten().any(|own| own.engine == Engine::Wgmma);
+        let is_shifted =
+            mapping.resident == 1 && mapping.schedules.iter().flatten().any(|own| own.engine == Engine::Wgmma);
         let threads = if is_shifted { mapping.threads + 16 } else { self.threads.evaluate(values) * mapping.resident };
         (REGISTER_FILE / threads / 8 * 8).min(255)
     }
@@ -59,7 +61,7 @@ pub fn constrain(fusion: &Fusion, mapping: &Mapping<Formula>, sizes: &mut Sizes,
     let needs = Needs {
         threads: mapping.threads.clone() + 32 * producers,
         registers: greatest(scheduled().map(|tiled| tiled.totals() + tiled.in_passing())) + SPARE_REGISTERS,
- totals: greatest(scheduled().map(|tiled| tiled.totals())),
+        totals: greatest(scheduled().map(|tiled| tiled.totals())),
         shared_bytes: greatest(scheduled().map(|tiled| tiled.shared_bytes(&mapping.threads))),
     };
     let resident = mapping.resident.clone();
@@ -75,7 +77,7 @@ pub fn constrain(fusion: &Fusion, mapping: &Mapping<Formula>, sizes: &mut Sizes,
     }
     sizes.require("registers", in_use, REGISTER_FILE);
     let shared_bytes = (needs.shared_bytes.clone() + RESERVED_SHARED_BYTES) * resident;
-    sizes.require("shared memory", shared_bytes, target.shared_bytes + RESERVED_SHARED_BYTES);
+    sizes.require(SHARED_MEMORY, shared_bytes, target.shared_bytes + RESERVED_SHARED_BYTES);
     for tiled in scheduled() {
         sizes.require("code size", tiled.operations(), MOST_OPERATIONS);
         sizes.require("blocks", tiled.blocks(), 1 << 30);
@@ -83,12 +85,6 @@ pub fn constrain(fusion: &Fusion, mapping: &Mapping<Formula>, sizes: &mut Sizes,
             // The assembler holds each instruction against the registers that the block starts with.
             let instruction = rounded_up(tiled.schedule.tiling(dot.columns).registers() * 2 + SPARE_REGISTERS + 6, 8);
             sizes.require("registers", instruction * needs.threads.clone() * mapping.resident.clone(), REGISTER_FILE);
-        }
-        // A loop would compute such stores a second time.
-        if let Some(split) = tiled.schedule.split.as_ref().filter(|split| split.defer_warps)
-            && tiled.piece.stores.iter().any(|store| store.offset.mentions(split.axis))
-        {
-            sizes.require("one step", split.axis.extent, tiled.schedule.tiling(split.axis).tile() * split.parts.clone());
         }
     }
     // Values that would change nothing: room for more than this kernel and the next, and a loop over one tile.
@@ -160,7 +156,8 @@ impl<'a> Tiled<'a> {
             Term::Read(tensor, ..) if !self.is_staged(term) => {
                 Some((self.elements(term) * self.fusion.tensor(tensor).dtype.bytes()).ceil_div(4))
             }
-            _ => None, };
+            _ => None,
+        };
         // What the dots' results meet afterwards is loaded a part at a time.
         let dots = &self.schedule.dots;
         let is_late = |term: &&TermId| !dots.is_empty() && dots.iter().all(|dot| !terms.contains(dot.term, **term));
@@ -182,7 +179,9 @@ impl<'a> Tiled<'a> {
             // A product of f32 has three pieces of each operand, and a sum for the tile.
             greatest(computed.map(|dot| match dot.dtype.is_half() {
                 true => self.elements(dot.left).ceil_div(2),
-                false => self.elements(dot.term) + ((self.elements(dot.left) + self.elements(dot.right)) * 3).ceil_div(2),
+                false => {
+                    self.elements(dot.term) + ((self.elements(dot.left) + self.elements(dot.right)) * 3).ceil_div(2)
+                }
             }))
         };
         sum(loads).max(held)
@@ -227,7 +226,7 @@ impl<'a> Tiled<'a> {
             sum(schedule.rings.iter().map(|ring| (sum(ring.reads.iter().map(tile_bytes)) + 16) * ring.stages.clone()));
         if let Some(split) = schedule.split.as_ref().filter(|split| split.defer_warps) {
             let waiting = self.stores.iter().filter(|store| !store.offset.mentions(split.axis));
- let partials = sum(waiting.map(|store| self.home_bytes(store, 4)));
+            let partials = sum(waiting.map(|store| self.home_bytes(store, 4)));
             let tiling = schedule.tiling(split.axis);
             let across =
                 (tiling.lanes.stride.clone() * tiling.lanes.size.clone()).ceil_div(32).min(tiling.lanes.size.clone());

@@ -1,7 +1,7 @@
 //! Families without tensor cores. The thread's number has a fast and a slow digit, and axes that never meet share one.
 
 use super::sizes::{Sizes, up_to};
-use super::split::{main_stores, split};
+use super::split::{fit_parts, main_stores, split};
 use super::{Sketch, Structure, feed};
 use superopt_graph::family::{Digit, Engine, Schedule, Tiling};
 use superopt_graph::formula::Formula;
@@ -81,6 +81,7 @@ pub fn sketch(
         align,
         staged_stores: Vec::new(),
     };
+    fit_parts(piece, &mut schedule, sizes);
     if structure.rings {
         let is_reduced = |access: &Access| access.axes.iter().any(|axis| axes.inner.contains(axis));
         schedule.rings = feed::rings((fusion, piece, &stores), &schedule, sizes, |a| is_major(a) && is_reduced(a))?;

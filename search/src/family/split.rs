@@ -2,7 +2,7 @@
 
 use super::sizes::{Sizes, up_to};
 use rustc_hash::FxHashSet;
-use superopt_graph::family::{Merge, Split};
+use superopt_graph::family::{Merge, Schedule, Split};
 use superopt_graph::formula::Formula;
 use superopt_graph::fusion::{Fusion, Piece, Store};
 use superopt_graph::index::{Axis, Index};
@@ -45,9 +45,12 @@ pub fn split(
     };
     let parts = match merge {
         Merge::Everywhere if in_no_loop && !all_wait && in_cluster.len() > 1 => &in_cluster[1..],
- Merge::Slices if is_stored(axis) => return None,
+        Merge::Slices if is_stored(axis) => return None,
         Merge::Slices if all_wait => in_cluster,
         Merge::Slices if deferred.is_some() => &[1],
+        Merge::NextKernel if all_wait && !needs_prologue() && is_stored(axis) => {
+            return Some(Split { axis, parts: 1.into(), merge, defer_warps: true });
+        }
         Merge::NextKernel if all_wait && !needs_prologue() => up_to(&GRID_PARTS, axis.extent / SHORTEST_PART),
         _ => return None,
     };
@@ -55,6 +58,18 @@ pub fn split(
     // The first piece chose the values, which must suit this one too.
     sizes.require("cluster size", parts.clone(), if all_wait || merge == Merge::Everywhere { u64::MAX } else { 1 });
     Some(Split { axis, parts, merge, defer_warps: merge != Merge::Everywhere })
+}
+
+/// Gives each tile of a split axis a part of its own if the axis is stored too. A loop would compute the stores twice.
+pub fn fit_parts(piece: &Piece, schedule: &mut Schedule<Formula>, sizes: &mut Sizes) {
+    let tilings = &schedule.tilings;
+    let Some(split) = schedule.split.as_mut().filter(|split| split.defer_warps) else { return };
+    for tiling in tilings.iter().filter(|tiling| tiling.axis == split.axis) {
+        if piece.stores.iter().any(|store| store.offset.mentions(split.axis)) {
+            split.parts = Formula::from(split.axis.extent).ceil_div(tiling.tile());
+            sizes.require("nothing to merge", 2, split.parts.clone());
+        }
+    }
 }
 
 /// What the main stage stores: the piece's own stores, with partial results for those that a deferred merge finishes.

@@ -118,13 +118,15 @@ fn partition(fusion: &Fusion, mut stores: Vec<Store>) -> Vec<Vec<Store>> {
                 reads_of(other).any(|b| a.tensor == b.tensor && agree(&b))
             })
         };
-        let totals = fusion.needed(std::slice::from_ref(&store)).into_iter().filter(|&term| {
-            matches!(fusion.terms[term], Term::Reduce(..)) && fusion.terms.free(term) == own
-        });
+        let totals = fusion
+            .needed(std::slice::from_ref(&store))
+            .into_iter()
+            .filter(|&term| matches!(fusion.terms[term], Term::Reduce(..)) && fusion.terms.free(term) == own);
         let totals: Vec<_> = totals.collect();
         let shares_total = |other: &Store| totals.iter().any(|&total| fusion.terms.contains(other.value, total));
         let fits = |piece: &&mut Vec<Store>| {
-            own.iter().all(|axis| axes_of(&piece[0]).contains(axis)) && piece.iter().any(|other| shares_with(other) || shares_total(other))
+            own.iter().all(|axis| axes_of(&piece[0]).contains(axis))
+                && piece.iter().any(|other| shares_with(other) || shares_total(other))
         };
         match pieces.iter_mut().find(fits) {
             Some(piece) => piece.push(store),
