@@ -105,13 +105,16 @@ impl Fusion {
         let mut together: Vec<Vec<Axis>> = stores.iter().map(stored).collect();
         let mut outer = together.concat();
         let mut inner = Vec::new();
+        let mut seen: Vec<&[Axis]> = Vec::new();
         for term in self.needed(stores) {
-            let mut axes = self.terms.free(term).to_vec();
+            let free = self.terms.free(term);
             if let Term::Reduce(_, axis, _) = self.terms[term] {
                 inner.push(axis);
-                axes.push(axis);
+                together.push([free, &[axis]].concat());
+            } else if !seen.contains(&free) {
+                seen.push(free);
+                together.push(free.to_vec());
             }
-            together.push(axes);
         }
         for axes in [&mut outer, &mut inner] {
             axes.sort_unstable();
