@@ -14,7 +14,7 @@ Row = dict[str, str]
 
 BENCH = Path(__file__).parent
 GRAPHS = sorted(map(str, (BENCH / "workloads/paper").glob("*.json")))
-REPLAY = ["--replay", str(BENCH / "recordings/paper-h100.json")]
+REPLAY = ["--replay", str(BENCH / "recordings/paper-h200.json")]
 PRUNERS = ["infeasible", "dominated", "floor", "slow-plans", "slow-families", "slow-instances"]
 # The others only act on measured times.
 BEFORE_TIMING = ["infeasible", "floor", "slow-plans", "slow-families"]

@@ -1,4 +1,4 @@
-//! Adds a pruner from outside, and measures what it saves and loses against timings recorded on an H100.
+//! Adds a pruner from outside, and measures what it saves and loses against timings recorded on an H200.
 //!
 //!     cargo run --example pruner
 
@@ -21,7 +21,7 @@ fn main() -> superopt::Result<()> {
     let graphs = [Graph::load("bench/workloads/paper/swiglu.json")?];
     let study = Study::new(&graphs, &Options::new().pruner(ShallowRings))
         .pruners(&["none", "only:shallow-rings", "all"])?
-        .replay("bench/recordings/paper-h100.json")?;
+        .replay("bench/recordings/paper-h200.json")?;
     println!("{}", study.run("out/shallow-rings")?);
     Ok(())
 }

@@ -233,3 +233,19 @@ fn names_stay_text() {
         assert!(page.contains("&#60;script&#62;alert(1)") && !page.contains("<script"));
     }
 }
+
+#[test]
+fn sound_pruners_lose_nothing_of_the_shipped_recording() {
+    let home = Home::new();
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/bench/workloads/paper");
+    let graphs = Vec::from_iter(fs::read_dir(folder).unwrap().map(|entry| Graph::load(entry.unwrap().path()).unwrap()));
+    let study = Study::new(&graphs, &Options::new())
+        .pruners(&["sound"])
+        .unwrap()
+        .replay(concat!(env!("CARGO_MANIFEST_DIR"), "/bench/recordings/paper-h200.json"))
+        .unwrap();
+    study.run(home.path("s")).unwrap();
+    let rows = results(&home, "s");
+    assert!(rows.iter().map(|row| row.number("recorded")).sum::<f64>() > 1000.0, "the recording is out of date");
+    assert!(rows.iter().all(|row| row.number("kept_regret") == 0.0 && row.number("below_bound") == 0.0));
+}
