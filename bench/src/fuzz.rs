@@ -59,6 +59,8 @@ enum Kind {
     WrongResult,
     /// A layer of the proof found something wrong.
     Refuted,
+    /// The plan ran right, but its proof was left open. This is reported, and is no failure.
+    NotProved,
 }
 
 #[derive(Debug)]
@@ -74,8 +76,6 @@ struct Tally {
     graphs: u64,
     plans: u64,
     too_large: u64,
-    /// Plans that ran right, but whose proof was left open.
-    undecided: Vec<String>,
     families: BTreeSet<String>,
     problems: Vec<Problem>,
 }
@@ -93,13 +93,14 @@ fn emulate(plan: &Plan, inputs: &[Array]) -> Result<Vec<Array>, String> {
     emulator::run(plan, inputs).map_err(|fault| fault.to_string())
 }
 
-/// Runs a plan and proves it. Gives what the proof left open, if anything.
-fn try_plan(subject: Subject, plan: &Plan, case: &Case, runner: Runner) -> Result<Option<String>, (Kind, String)> {
+/// Runs a plan and proves it.
+fn try_plan(subject: Subject, plan: &Plan, case: &Case, runner: Runner) -> Result<(), (Kind, String)> {
     let proof = Proof::of_recipe(subject).and_then(|proof| proof.with_data_flow(plan));
     let said = proof.as_ref().err().map_or("no proof objects".into(), ToString::to_string);
     let outputs = (runner.run)(plan, &case.inputs).map_err(|fault| (Kind::Fault, format!("{fault}; {said}")))?;
     case.check(&outputs).map_err(|error| (Kind::WrongResult, format!("{error}; {said}")))?;
-    proof.map(|proof| proof.not_proved.into_iter().next()).map_err(|_| (Kind::Refuted, said))
+    let gaps = proof.map_err(|_| (Kind::Refuted, said))?.not_proved;
+    gaps.into_iter().next().map_or(Ok(()), |gap| Err((Kind::NotProved, gap)))
 }
 
 impl Tally {
@@ -107,7 +108,6 @@ impl Tally {
         self.graphs += other.graphs;
         self.plans += other.plans;
         self.too_large += other.too_large;
-        self.undecided.extend(other.undecided);
         self.families.extend(other.families);
         self.problems.extend(other.problems);
         self
@@ -134,9 +134,8 @@ impl Tally {
             };
             let tried =
                 plan.as_ref().map_err(String::clone).and_then(|plan| survive(|| try_plan(subject, plan, case, runner)));
-            match tried.unwrap_or_else(|text| Err((Kind::Panic, text))) {
-                Ok(gap) => self.undecided.extend(gap.map(|gap| format!("{} on {arch}: {gap}", case.graph.name))),
-                Err((kind, text)) => report(kind, format!("{text}\n  {}", describe(recipe).join("\n  ")), plan.ok()),
+            if let Err((kind, text)) = tried.unwrap_or_else(|text| Err((Kind::Panic, text))) {
+                report(kind, format!("{text}\n  {}", describe(recipe).join("\n  ")), plan.ok());
             }
             self.plans += 1;
             self.families.extend(families(recipe));
@@ -190,8 +189,7 @@ pub fn run(options: &Options) -> Outcome {
         let random = if seed.is_multiple_of(LARGE_EVERY) { Case::random_large } else { Case::random };
         let case = file.map_or_else(|| random(seed), |graph| Case::sampled(graph.clone(), seed));
         let tally = try_case(&case, &arches, (seed, options.samples), runner);
-        tally.undecided.iter().take(1).for_each(|doubt| println!("undecided: {doubt}"));
-        if let Some(problem) = tally.problems.first() {
+        if let Some(problem) = tally.problems.iter().min_by_key(|problem| problem.kind == Kind::NotProved) {
             println!("{} on {}: {:?}: {}", case.graph.name, problem.arch, problem.kind, problem.text);
             let shrinks = !options.no_shrink && !is_lost.load(Ordering::Relaxed);
             let smaller = shrinks.then(|| smallest(&case.graph, seed, problem, runner)).flatten();
@@ -208,17 +206,18 @@ pub fn run(options: &Options) -> Outcome {
     };
     let numbers = (0..count).into_par_iter().filter(|_| !is_lost.load(Ordering::Relaxed));
     let tally = numbers.map(try_number).try_reduce(Tally::default, |a, b| Ok(a.merge(b)))?;
+    let not_proved = tally.problems.iter().filter(|problem| problem.kind == Kind::NotProved).count();
     println!(
         "{} graphs, {} plans of {} families run on {}: {} problems; {} not proved; {} more did not fit",
         tally.graphs,
         tally.plans,
         tally.families.len(),
         if options.gpu { "the GPU" } else { "the emulator" },
-        tally.problems.len(),
-        tally.undecided.len(),
+        tally.problems.len() - not_proved,
+        not_proved,
         tally.too_large
     );
-    Ok(tally.problems.is_empty())
+    Ok(tally.problems.len() == not_proved)
 }
 
 #[cfg(test)]

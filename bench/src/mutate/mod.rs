@@ -212,3 +212,28 @@ pub fn run(options: &Options) -> Outcome {
     print!("{}", table(&rows));
     Ok(rows.iter().flat_map(|(.., all)| all).all(|judgement| !judgement.is_missed))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_fault_is_missed() {
+        let graph = |name| PathBuf::from(format!("{}/../search/tests/graphs/{name}.json", env!("CARGO_MANIFEST_DIR")));
+        let graphs = ["causal_ragged", "gated_pair", "odd_rows"].map(graph).into();
+        let rows = rows(&Options { graphs, each: 2, samples: 6, seed: 0, verbose: false }).unwrap();
+        for (_, kind, judgements) in &rows {
+            for Judgement { layers, is_missed, remarks } in judgements {
+                assert!(!is_missed, "{kind}: {remarks:?}");
+                // What the data-flow proof claims, the emulator must never contradict.
+                let says = |words: &str| remarks.iter().any(|remark| remark.contains(words));
+                let is_claimed =
+                    ["of shared memory", "Deadlock", "are outside the", "never written"].into_iter().any(says);
+                assert!(!(says("data flow: proved") && layers.contains(&Layer::Emulator) && is_claimed), "{remarks:?}");
+            }
+        }
+        let has_caught = |layer| rows.iter().flat_map(|(.., all)| all).any(|own| own.layers.contains(&layer));
+        let idle: Vec<&str> = COLUMNS.iter().filter(|(_, layer)| !has_caught(*layer)).map(|(name, _)| *name).collect();
+        assert!(idle.is_empty(), "{idle:?}");
+    }
+}
