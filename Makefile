@@ -24,7 +24,7 @@ demo: setup
 	cargo run --release -- examples/rmsnorm_linear.json -o out/rmsnorm_linear
 
 test: setup
-	cargo test --workspace --exclude superopt-python
+	cargo test --workspace
 
 $(PACKAGES)/torch:
 	rm -rf $(PACKAGES).partial

@@ -142,7 +142,7 @@ def _masked_fill(out: Spec, x: Node, mask: Node, value: Operand) -> Node:
     return where(mask, cast(value, out.dtype), x)
 
 
-@rule("_to_copy to.dtype")
+@rule("_to_copy to.dtype prims.convert_element_type prims.device_put")
 def _convert(out: Spec, x: Node, *arguments: Any, **options: Any) -> Node:
     return cast(x, out.dtype)
 

@@ -26,7 +26,8 @@ def rule(names: str) -> Callable[[Rule], Rule]:
     """Registers a rule for operators (`add`) or single overloads (`max.dim`), separated by spaces."""
 
     def register(function: Rule) -> Rule:
-        _RULES.update({f"aten.{name}": (function, inspect.signature(function)) for name in names.split()})
+        for name in names.split():
+            _RULES[name if name.startswith("prims.") else f"aten.{name}"] = function, inspect.signature(function)
         return function
 
     return register
