@@ -66,8 +66,8 @@ def test_a_growing_cache_needs_no_build_for_each_length(compiled, caplog):
     assert caplog.text.count("forward graph") == 1
 
 
-@pytest.mark.parametrize("name, budget", [("llama", None), ("gpt2", 0)])
-def test_a_training_step_gives_the_gradients_of_pytorch(compiled, caplog, name, budget):
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_training_step_gives_the_gradients_of_pytorch(compiled, caplog, name):
     config = MODELS[name]().config
     config.num_hidden_layers = 1
     model, ids = hf.AutoModelForCausalLM.from_config(config).eval(), tokens()["input_ids"][:1]
@@ -77,5 +77,5 @@ def test_a_training_step_gives_the_gradients_of_pytorch(compiled, caplog, name, 
         return loss, *torch.autograd.grad(loss, list(model.parameters()))
 
     model.loss_type = "ForCausalLM"
-    assert_close(step(compiled(model, budget=budget)), step(model), rtol=1e-4, atol=1e-5)
+    assert_close(step(compiled(model, budget=0)), step(model), rtol=1e-4, atol=1e-5)
     assert "backward graph" in caplog.text
