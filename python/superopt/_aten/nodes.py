@@ -276,7 +276,7 @@ def document(
     name: str, inputs: Mapping[Node, Mapping[str, Any]], outputs: Sequence[Node], updates: Mapping[Node, Node]
 ) -> dict[str, Any]:
     """The graph file, with `updates` as further outputs that each overwrite an input."""
-    names = {node: fields["name"] for node, fields in inputs.items()}
+    names: dict[Node, str] = {node: fields["name"] for node, fields in inputs.items()}
     rows = _Rows(names.values())
     for node in _siblings_together(reachable([*outputs, *updates.values()])):
         if node not in names:

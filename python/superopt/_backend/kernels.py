@@ -85,7 +85,8 @@ class _Result:
 
     def __init__(self, part: Part, traced: fx.Node) -> None:
         value: Node | None = part.members[traced]
-        self.node, self._traced = value, traced.meta.get("val")
+        self.node = value
+        self._traced: Any = traced.meta.get("val")
         if self._traced is None:
             return
         sizes = part.whole.sizes
