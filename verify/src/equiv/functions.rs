@@ -112,6 +112,18 @@ impl Forms {
         self.compare(Func::Eq, Kind::Real, [form, ZERO], true)
     }
 
+    /// `Max` or `Min`, if the condition chooses between two finite values by comparing them.
+    fn as_extreme(&self, condition: Form, then: Form, otherwise: Form) -> Option<Func> {
+        let condition = self.as_factor(condition).filter(|&factor| !self.about(factor).may_be_infinite)?;
+        let &Factor::Compare(Func::Lt, Kind::Real, pair, truth) = self.factor(condition) else { return None };
+        let takes_smaller = (pair == [then, otherwise]) == truth;
+        [[then, otherwise], [otherwise, then]].contains(&pair).then_some(if takes_smaller {
+            Func::Min
+        } else {
+            Func::Max
+        })
+    }
+
     /// `kind` is that of the last operand.
     pub fn apply(&mut self, func: Func, kind: Kind, args: &[Form]) -> Form {
         let (a, b) = (args[0], args[args.len() - 1]);
@@ -120,6 +132,9 @@ impl Forms {
                 let otherwise = self.not(a);
                 let branches = [self.distribute(a, args[1]), self.distribute(otherwise, b)];
                 self.apply(Func::Or, kind, &branches)
+            }
+            (Func::Select, Kind::Real) if let Some(extreme) = self.as_extreme(a, args[1], b) => {
+                self.on_reals(extreme, &args[1..])
             }
             (Func::Select, _) => {
                 let otherwise = self.not(a);
@@ -186,11 +201,25 @@ impl Forms {
             }
             Func::Tanh | Func::Erf | Func::Sin | Func::Cos if self.leading(a).is_negative() => {
                 let negated = self.negate(a);
-                let mirrored = self.of(Factor::Call(func, Kind::Real, vec![negated]));
+                let mirrored = self.with_positive_operand(func, negated);
                 if func == Func::Cos { mirrored } else { self.negate(mirrored) }
             }
+            Func::Tanh => self.with_positive_operand(func, a),
             _ => self.of(Factor::Call(func, Kind::Real, args.to_vec())),
         }
+    }
+
+    /// A function with a symmetry. `tanh` takes the form that a sigmoid has.
+    fn with_positive_operand(&mut self, func: Func, operand: Form) -> Form {
+        if func != Func::Tanh || self.summary(operand).may_be_infinite {
+            return self.of(Factor::Call(func, Kind::Real, vec![operand]));
+        }
+        let exponent = self.scale(operand, &whole(-2));
+        let decay = self.exp(exponent);
+        let sum = self.total([ONE, decay]);
+        let sigmoid = self.power(sum, &whole(-1));
+        let doubled = self.scale(sigmoid, &whole(2));
+        self.subtract(doubled, ONE)
     }
 
     fn maximum(&mut self, a: Form, b: Form) -> Form {

@@ -5,7 +5,7 @@ use super::products::Factored;
 use num_traits::{One, ToPrimitive};
 use superopt_graph::dtype::Kind;
 use superopt_graph::index::{Axis, Index};
-use superopt_graph::scalar::Monoid;
+use superopt_graph::scalar::{Func, Monoid};
 
 /// With more orders of its binders than this, a reduction keeps the one that it came in.
 const MOST_ORDERS: usize = 720;
@@ -138,7 +138,19 @@ impl Forms {
             body = self.substitute(inside, &renaming(&inner, &fresh));
             binders.extend(fresh);
         }
-        let (peak, scale) = (self.close(Monoid::Max, Kind::Real, &binders, body), self.sum([(common, weight)]));
+        // A function that never falls may as well be applied to the maximum.
+        let peak = match self.as_factor(body).map(|factor| self.factor(factor).clone()) {
+            Some(Factor::Exp(operand)) => {
+                let peak = self.peak(&binders, operand);
+                self.apply(Func::Exp, Kind::Real, &[peak])
+            }
+            Some(Factor::Ramp(operand)) => {
+                let peak = self.peak(&binders, operand);
+                self.apply(Func::Max, Kind::Real, &[peak, ZERO])
+            }
+            _ => self.close(Monoid::Max, Kind::Real, &binders, body),
+        };
+        let scale = self.sum([(common, weight)]);
         let scaled = self.distribute(scale, peak);
         self.total([scaled, shift])
     }

@@ -37,6 +37,9 @@ const DRAWS: [fn(f64, f64) -> (f64, f64); 8] = [
     |_, _| (0.0, 1e-6),
 ];
 
+/// This draw, of standard normals, is rounded to whole numbers: only zeros and ties tell `<` from `<=`.
+const DRAW_OF_TIES: usize = DRAWS.len() + 2;
+
 #[derive(Clone, Debug)]
 pub struct Counterexample {
     /// The inputs of both graphs, and their elements.
@@ -103,7 +106,11 @@ fn try_draw(
         };
         drawn.add_input(value.clone(), false, Some(sample))?;
     }
-    let arrays = sample(&drawn, seed.wrapping_add(draw as u64))?;
+    let mut arrays = sample(&drawn, seed.wrapping_add(draw as u64))?;
+    for array in arrays.iter_mut().filter(|array| draw == DRAW_OF_TIES && array.dtype.kind() == Kind::Real) {
+        let whole = array.values().map(|value| Scalar::real(value.to_f64().round()));
+        *array = Array::from_values(array.shape.clone(), array.dtype, whole);
+    }
     let run = |precision| -> Result<Vec<Vec<Array>>, Error> {
         let position = |value: &Value| drawn.find(&value.name).map_or(0, |id| id.0 as usize);
         let own = |graph: &Graph| -> Vec<Array> { graph.input_values().map(|v| arrays[position(v)].clone()).collect() };

@@ -9,7 +9,7 @@ use superopt_graph::dtype::Kind;
 use superopt_graph::scalar::Func;
 
 /// Z3 is asked only about a difference of at most this many powers of factors, and only this often.
-const MOST_POWERS: usize = 120;
+const MOST_POWERS: usize = 48;
 const QUERY_WORK: usize = 50_000;
 const LARGEST_POWER: usize = 8;
 
