@@ -23,8 +23,11 @@ const LEAST_ABSOLUTE: f64 = 1e-12;
 /// Errors in f64 are far smaller than this share of those of op-by-op evaluation.
 const NOISE_SHARE: f64 = 1e-4;
 
+/// From an input's own mean and deviation to those that it is drawn with.
+type Draw = fn(f64, f64) -> (f64, f64);
+
 /// How real inputs are drawn, in turn. The first is as the graphs say.
-const DRAWS: [fn(f64, f64) -> (f64, f64); 8] = [
+const DRAWS: [Draw; 8] = [
     |mean, std| (mean, std),
     // An epsilon shows beside small values.
     |mean, std| (mean / 512.0, std / 512.0),
@@ -98,7 +101,7 @@ fn try_draw(
                 let (mean, std) = DRAWS[draw % DRAWS.len()](mean, std);
                 Sample::Normal { mean: mean.clamp(f64::MIN, f64::MAX), std: std.min(f64::MAX) }
             }
-            (_, Some((least, most))) if draw % 3 > 0 => {
+            (_, Some((least, most))) if !draw.is_multiple_of(3) => {
                 let reach = if draw % 3 == 1 { 8 } else { 1 << 20 };
                 Sample::Integers { low: least.max(-reach), high: most.min(reach) + 1 }
             }

@@ -118,7 +118,7 @@ impl<'a> Machine<'a> {
             let bits = hash(&[tensor.0.into(), offset as u64]);
             let dtype = self.program.tensors.get(tensor.0 as usize).map(|tensor| tensor.dtype);
             return match dtype.map(|dtype| (dtype, dtype.kind())) {
-                Some((_, Kind::Bool)) => Value::Plain(Scalar::Bool(bits % 4 > 0)),
+                Some((_, Kind::Bool)) => Value::Plain(Scalar::Bool(!bits.is_multiple_of(4))),
                 Some((dtype, Kind::Int)) => Value::Plain(Scalar::Int((bits % self.extent) as i64).cast(dtype)),
                 _ => Value::random(bits),
             };
