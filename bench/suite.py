@@ -3,11 +3,14 @@
     python3 bench/suite.py [GROUP | WORKLOAD | FILE]... [--superopt PATH] [-- SUPEROPT OPTIONS]
 
 Each workload's folder and standard error, and the yardstick's figures, are kept in --out.
+`publish.py` turns its results.json into the tables of docs/performance.md.
 """
 
 import argparse
 import json
 import os
+import re
+import shutil
 import signal
 import statistics
 import subprocess
@@ -22,9 +25,10 @@ Record = dict[str, Any]
 
 def choose(words: list[str]) -> list[Path]:
     suite = sorted((BENCH / "workloads").glob("*/*.json"))
+    known = suite + sorted((BENCH / "varied").glob("*.json"))
     chosen: list[Path] = []
     for word in words:
-        found = [path for path in suite if word in (path.stem, path.parent.name)]
+        found = [path for path in known if word in (path.stem, path.parent.name)]
         if not found and not Path(word).is_file():
             sys.exit(f"{word} is no group, workload or file")
         chosen += found or [Path(word)]
@@ -70,12 +74,33 @@ def measure(graphs: list[Path], args: argparse.Namespace) -> tuple[Record, dict[
             same_card: Record = next((r["workloads"] for r in recorded if r["device"] == measured["device"]), {})
             for name, row in measured["workloads"].items():
                 times = (same_card.get(name, row) if args.peers == "none" else row)["us"]
-                rows[name] = row | {"peer": min(us for peer, us in times.items() if peer != "superopt")}
+                rows[name] = row | {"device": measured["device"]}
+                rows[name] |= {"peer": min(us for peer, us in times.items() if peer != "superopt")}
         graphs = [graph for graph in graphs if name_of(graph) not in rows]
         if graphs:
             failures[name_of(graphs.pop(0))] = f"yardstick: {failure}"
     figures.write_text(json.dumps(rows, indent=1))
     return rows, failures
+
+
+def first_choice_us(log: Path) -> float | None:
+    """The time of the cost model's own choice, which tuning tries first."""
+    found = re.search(r"([\d.]+) us \([\d.]+ predicted\) plan 0 ", log.read_text(errors="replace"))
+    return float(found[1]) if found else None
+
+
+def without_dependent_launch(graphs: list[Path], args: argparse.Namespace) -> Record:
+    """The yardstick's rows for the same kernels, each launched only when the one before has ended."""
+    out = args.out / "serial"
+    for name in map(name_of, graphs):
+        (out / name).mkdir(parents=True, exist_ok=True)
+        shutil.copy(args.out / name / "kernel.h", out / name)
+        source = (args.out / name / "kernel.cu").read_text()
+        serial, changes = re.subn(r"(programmaticStreamSerializationAllowed = )1", r"\g<1>0", source)
+        if not changes:
+            sys.exit(f"{name} has no dependent launch to switch off")
+        (out / name / "kernel.cu").write_text(serial)
+    return measure(graphs, argparse.Namespace(out=out, peers="none", timeout=args.timeout))[0]
 
 
 def table(reports: dict[str, Record], rows: Record, failures: dict[str, str]) -> str:
@@ -106,6 +131,7 @@ def main() -> int:
     parser.add_argument("--timeout", type=float, default=90, help="seconds for each run of superopt")
     parser.add_argument("--peers", choices=["none", "best", "all"], default="none", help="as in measure.py")
     parser.add_argument("--no-measure", action="store_true", help="skip the yardstick")
+    parser.add_argument("--serial", nargs="+", default=[], help="workloads to time without dependent launch too")
     words = sys.argv[1:]
     split = words.index("--") if "--" in words else len(words)
     args, options = parser.parse_args(words[:split]), words[split + 1 :]
@@ -116,16 +142,23 @@ def main() -> int:
     failures: dict[str, str] = {}
     for name, graph in graphs.items():
         start = time.monotonic()
-        command: list[str | Path] = [args.superopt, graph, "-o", args.out / name, *options]
+        command: list[str | Path] = [args.superopt, graph, "-o", args.out / name, "-v", *options]
         if failure := run(command, args.out / f"{name}.log", args.timeout):
             failures[name] = failure
         else:
             reports[name] = read(args.out / name / "report.json") | {"wall_s": time.monotonic() - start}
+            reports[name]["first_choice_us"] = first_choice_us(args.out / f"{name}.log")
         print(f"{name}: {failure or reports[name]['time_us']}", file=sys.stderr, flush=True)
 
     rows, missing = measure([] if args.no_measure else [graphs[name] for name in reports], args)
     failures |= missing | {name: row["failed"]["superopt"] for name, row in rows.items() if "superopt" in row["failed"]}
-    print(table(reports, rows, failures))
+    print(table(reports, rows, failures), flush=True)
+    results = {name: {"group": graphs[name].parent.name, "report": reports[name]} | rows[name] for name in rows}
+    (args.out / "results.json").write_text(json.dumps(results))
+    if args.serial:
+        for name, row in without_dependent_launch(choose(args.serial), args).items():
+            results[name]["serial_us"] = row["us"]["superopt"]
+        (args.out / "results.json").write_text(json.dumps(results))
     return 1 if failures else 0
 
 

@@ -1,3 +1,4 @@
 mod instances;
+mod structure;
 mod proofs;
 mod regressions;
