@@ -36,6 +36,7 @@ pub(super) struct Access {
     pub origin: Origin,
     pub events: Events,
     pub effect: Effect,
+    is_async: bool,
     bytes: u16,
 }
 
@@ -64,7 +65,7 @@ impl Accessor<'_> {
     }
 
     pub fn access(&self, effect: Effect) -> Access {
-        Access { origin: self.origin, events: self.events, effect, bytes: 0 }
+        Access { origin: self.origin, events: self.events, effect, is_async: self.is_async, bytes: 0 }
     }
 
     pub fn follows(&self, earlier: &Access) -> bool {
@@ -229,7 +230,9 @@ impl<'a> Memory<'a> {
 
     #[inline]
     fn check_order(&self, range: &Range<usize>, verb: &str, who: &Accessor, earlier: &Access) -> Step {
-        let needs_fence = who.is_async && earlier.effect == Effect::Write;
+        // Without a fence, TMA can overwrite shared memory while a thread's earlier load is still under way.
+        let is_load = earlier.effect == Effect::Read && !earlier.is_async && !self.is_global;
+        let needs_fence = who.is_async && (earlier.effect == Effect::Write || is_load);
         let (kind, problem) = if earlier.effect == Effect::Barrier {
             (FaultKind::Protocol, "but hold the mbarrier from")
         } else if !who.follows(earlier) {

@@ -3,15 +3,33 @@
 use super::builder::{Role, position, volume};
 use super::scope::{Lowering, View};
 use super::value::{Array, Value, register_type};
+use rustc_hash::FxHashMap;
 use std::f64::consts::LOG2_E;
 use superopt_graph::dtype::{DType, Kind};
 use superopt_graph::index::{Atom, Axis, Index};
-use superopt_graph::scalar::{Func, Scalar};
-use superopt_graph::term::{Term, TermId};
+use superopt_graph::scalar::{Func, Monoid, Scalar};
+use superopt_graph::term::{Term, TermId, Terms};
 use superopt_graph::thread::{Approx, Expr, Stmt, Ty};
 
 /// Axes that stand for the `Data` atoms of an index, and their values.
 pub type DataAxes = Vec<(Axis, Value)>;
+
+/// A bound below a real term that is made of squares and constants.
+fn at_least(terms: &Terms, term: TermId) -> f64 {
+    let mut bounds: FxHashMap<TermId, f64> = FxHashMap::default();
+    for part in terms.reachable([term]) {
+        let bound = match &terms[part] {
+            Term::Const(value) => value.to_f64(),
+            Term::Map(Func::Add, args) => bounds[&args[0]] + bounds[&args[1]],
+            Term::Map(Func::Mul, args) if args[0] == args[1] || args.iter().all(|arg| bounds[arg] >= 0.0) => 0.0,
+            Term::Reduce(Monoid::Sum, _, body) if bounds[body] >= 0.0 => 0.0,
+            _ => f64::NEG_INFINITY,
+        };
+        // Negative bounds could cancel in rounding, and integers wrap.
+        bounds.insert(part, if bound >= 0.0 && terms.kind(part) == Kind::Real { bound } else { f64::NEG_INFINITY });
+    }
+    bounds[&term]
+}
 
 impl Lowering<'_, '_> {
     pub fn evaluate(&mut self, term: TermId, view: View) -> Value {
@@ -56,6 +74,10 @@ impl Lowering<'_, '_> {
                 let values: Vec<Value> = args.iter().map(|&arg| self.evaluate(arg, view)).collect();
                 match (func, self.fusion().terms.kind(args[0])) {
                     (Func::Cast(DType::F32), Kind::Real) | (Func::Cast(DType::I64), Kind::Int) => values[0].clone(),
+                    // The exact function is this instruction with a detour for subnormal numbers.
+                    (Func::Rsqrt, _) if at_least(&self.fusion().terms, args[0]) >= f32::MIN_POSITIVE.into() => {
+                        Value::Approx(Approx::Rsqrt, values[0].clone().into())
+                    }
                     _ => self.apply(*func, values),
                 }
             }

@@ -6,7 +6,7 @@ use super::builder::{Builder, Role, apply, int, only_if};
 use super::memory::{Panels, Place};
 use super::scope::{Lowering, View};
 use super::sweep::Range;
-use superopt_graph::family::{Digit, Ring, Schedule};
+use superopt_graph::family::{Digit, Dot, Engine, Ring, Schedule};
 use superopt_graph::fusion::Fusion;
 use superopt_graph::index::{Axis, Index};
 use superopt_graph::scalar::Func;
@@ -221,7 +221,23 @@ impl Lowering<'_, '_> {
             Stmt::MbarrierArrive { barrier: ring.empty(self.builder, slot), expect_bytes: 0 }
         };
         let arrivals = only_if(self.builder.all_hold(&[-Index::from(lane)]), rings.iter().map(arrive).collect());
-        [vec![Stmt::SyncWarp], arrivals].concat()
+        // An arrival does not keep TMA from overwriting a stage that loads are still reading.
+        let is_loaded = rings.iter().flat_map(|&ring| &self.shared.rings[ring].tiles).any(|tile| !self.is_bypassed(tile.0));
+        let fence = (self.shared.arch == Arch::Sm90a && is_loaded).then_some(Stmt::AsyncFence);
+        [Vec::from_iter(fence), vec![Stmt::SyncWarp], arrivals].concat()
+    }
+
+    /// Whether nothing but `wgmma` uses a staged read, so that no thread loads it.
+    fn is_bypassed(&self, read: TermId) -> bool {
+        let (terms, dots) = (&self.fusion().terms, &self.context.stage.dots);
+        let takes = |dot: &Dot| dot.right == read || self.runs_from_shared(dot);
+        // An operand is a rounding of the read, which the body of its dot multiplies.
+        let is_taken = |user: TermId| dots.iter().any(|dot| terms[dot.term].operands() == [user] && takes(dot));
+        let needed = self.fusion().needed(&self.context.stage.stores);
+        let users = |term: TermId| needed.iter().copied().filter(move |&user| terms[user].operands().contains(&term));
+        self.shared.engine == Engine::Wgmma
+            && self.context.stage.stores.iter().all(|store| store.value != read)
+            && users(read).all(|fit| matches!(terms[fit], Term::Map(Func::Fit(_), _)) && users(fit).all(is_taken))
     }
 
     pub fn advance(&mut self, rings: &[usize]) {

@@ -320,7 +320,7 @@ impl<'a, 'k> Cluster<'a, 'k> {
             let (other, earlier) = (&self.batches[other as usize], self.last[other as usize]);
             let is_unordered =
                 |ids: &[FootprintId; 2]| !in_program_order(warp, ids.map(|id| &self.footprints[id as usize]), earlier);
-            let needs_fence = own.is_async && other.effect == Effect::Write && !other.is_async;
+            let needs_fence = own.is_async && other.effect != Effect::Barrier && !other.is_async;
             let mut clashes = own.clashes(other, self.footprints);
             let (found, complaint) = if earlier.time == 0 {
                 continue;
