@@ -132,6 +132,9 @@ pub fn wgmma_product(product: Product, blocks: i32) -> Plan {
         b.push(Stmt::WgmmaCommit);
         b.push(Stmt::WgmmaWait(0));
         b.push(Stmt::Pin(sums));
+        if product.left == Left::Registers {
+            b.push(Stmt::AsyncFence);
+        }
         b.push(Stmt::Barrier { id: 1, threads: 128 });
         b.when(THREAD.is(128), |b| b.arrive(empty + stage * 8, 0));
         b.push(advance.clone());
