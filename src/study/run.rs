@@ -18,13 +18,15 @@ use superopt_search::{Event, Measured, NoTimer, Replay, Search, Settings, Statis
 /// The cost model is judged by the fastest among this many of its favourites.
 pub(super) const TOPS: [usize; 3] = [1, 10, 30];
 
+/// A graph's sweep, and its replay, which the runs of one graph share.
+type Recorded<'a> = (&'a Recording, &'a Sweep, Arc<OnceLock<Arc<Replay>>>);
+
 pub(super) struct Run<'a> {
     pub name: String,
     pub graph: &'a Graph,
     pub pruners: &'a str,
     pub options: Options,
-    /// The graph's sweep, and its replay, which the runs of one graph share.
-    pub recorded: Option<(&'a Recording, &'a Sweep, Arc<OnceLock<Arc<Replay>>>)>,
+    pub recorded: Option<Recorded<'a>>,
 }
 
 #[derive(Serialize, Deserialize)]
