@@ -43,6 +43,9 @@ pub struct Options {
     /// Run the kernels on the first GPU instead of in the emulator
     #[arg(long)]
     gpu: bool,
+    /// Emulate the samples that --gpu would run, however long they take
+    #[arg(long)]
+    any_effort: bool,
     /// Where graphs that fail are written, after shrinking, with their kernels
     #[arg(long, short, default_value = "out/fuzz")]
     out: PathBuf,
@@ -178,7 +181,8 @@ pub fn run(options: &Options) -> Outcome {
             error.to_string()
         })
     };
-    let runner = Runner { run: &run, most_effort: if options.gpu { u64::MAX } else { MOST_EMULATED_EFFORT } };
+    let most_effort = if options.gpu || options.any_effort { u64::MAX } else { MOST_EMULATED_EFFORT };
+    let runner = Runner { run: &run, most_effort };
     let files = options.files.iter().map(|path| superopt_graph::load(path)).collect::<Result<Vec<Graph>, _>>()?;
     let count = if files.is_empty() { options.graphs } else { files.len() as u64 };
     std::fs::create_dir_all(&options.out)

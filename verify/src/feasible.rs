@@ -10,7 +10,7 @@ use superopt_graph::formula::{Constraint, Formula, Symbol};
 use z3::SatResult;
 use z3::ast::Bool;
 
-const MOST_BOXES: usize = 50_000;
+const MOST_BOXES: usize = 1_500;
 const MOST_Z3_STEPS: u32 = 20_000_000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -128,7 +128,7 @@ impl Tiles<'_> {
     fn miss_share(&self, work: &Work, operation: &Operation, movement: &Move) -> f64 {
         let along = movement.divided.filter(|(axis, _)| work.nests[operation.nest].loops.last() == Some(axis));
         along.map_or(1.0, |(axis, by)| {
-            (self.span(axis) * movement.element_bytes as f64 / by as f64 / 32.0).max(HIT_SHARE).min(1.0)
+            (self.span(axis) * movement.element_bytes as f64 / by as f64 / 32.0).clamp(HIT_SHARE, 1.0)
         })
     }
 
