@@ -222,7 +222,8 @@ impl Lowering<'_, '_> {
         };
         let arrivals = only_if(self.builder.all_hold(&[-Index::from(lane)]), rings.iter().map(arrive).collect());
         // An arrival does not keep TMA from overwriting a stage that loads are still reading.
-        let is_loaded = rings.iter().flat_map(|&ring| &self.shared.rings[ring].tiles).any(|tile| !self.is_bypassed(tile.0));
+        let is_loaded =
+            rings.iter().flat_map(|&ring| &self.shared.rings[ring].tiles).any(|tile| !self.is_bypassed(tile.0));
         let fence = (self.shared.arch == Arch::Sm90a && is_loaded).then_some(Stmt::AsyncFence);
         [Vec::from_iter(fence), vec![Stmt::SyncWarp], arrivals].concat()
     }

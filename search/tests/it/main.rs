@@ -1,4 +1,4 @@
 mod instances;
-mod structure;
 mod proofs;
 mod regressions;
+mod structure;
