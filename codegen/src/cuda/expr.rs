@@ -136,6 +136,10 @@ impl Printer<'_> {
 
     fn divide(&mut self, value: &Expr, divisor: i64, operator: &'static str, helper: &str) -> Code {
         match self.kernel.type_of(value) {
+            // CUDA 13.0 gets some addresses wrong when it sees such divisions in them and reduces their strength.
+            Ty::I32 if self.in_global_address && divisor.count_ones() > 1 => {
+                self.helper(&format!("opaque_{helper}"), [value, &Expr::I32(divisor as i32)])
+            }
             Ty::I32 => self.helper(helper, [value, &Expr::I32(divisor as i32)]),
             _ => self.expr(value).infix(operator, Code::atom(divisor.to_string())),
         }

@@ -45,6 +45,18 @@ int div(unsigned a, unsigned b) { return a / b; }
 
 int rem(unsigned a, unsigned b) { return a % b; }
 
+int opaque_div(unsigned a, unsigned b) {
+  int r = a / b;
+  asm("" : "+r"(r));
+  return r;
+}
+
+int opaque_rem(unsigned a, unsigned b) {
+  int r = a % b;
+  asm("" : "+r"(r));
+  return r;
+}
+
 u64 abs(u64 a) { return (i64)a < 0 ? -a : a; }
 
 u64 floor_div(i64 a, i64 b) {

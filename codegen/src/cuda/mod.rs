@@ -66,6 +66,7 @@ struct Printer<'a> {
     builtins: BTreeSet<Builtin>,
     text: String,
     depth: usize,
+    in_global_address: bool,
     /// Where in `text` each statement starts.
     starts: Vec<(&'a Stmt, usize)>,
 }
@@ -73,7 +74,17 @@ struct Printer<'a> {
 impl<'a> Printer<'a> {
     fn new(kernel: &'a Kernel, arch: Arch, helpers: &'a mut Helpers) -> Self {
         let (names, builtins) = (Names::new(kernel), BTreeSet::new());
-        Printer { kernel, arch, helpers, names, builtins, text: String::new(), depth: 0, starts: Vec::new() }
+        Printer {
+            kernel,
+            arch,
+            helpers,
+            names,
+            builtins,
+            text: String::new(),
+            depth: 0,
+            starts: Vec::new(),
+            in_global_address: false,
+        }
     }
 
     fn builtin(&mut self, builtin: Builtin) -> &'static str {

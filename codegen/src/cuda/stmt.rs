@@ -179,7 +179,10 @@ impl<'a> Printer<'a> {
                 let settled = !buffer.written && (buffer.constant || !self.kernel.dependent);
                 let base = self.names.buffers[*index as usize].clone();
                 let memory = if settled { Memory::ReadOnly } else { Memory::Global };
-                (memory, self.offset(&base, &address.offset, Binding::Product))
+                self.in_global_address = true;
+                let pointer = self.offset(&base, &address.offset, Binding::Product);
+                self.in_global_address = false;
+                (memory, pointer)
             }
         }
     }

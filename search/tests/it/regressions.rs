@@ -33,3 +33,16 @@ fn vectors_of_rows_are_not_loaded_as_fragments() {
         case.check(&emulator::run(&plan, &case.inputs).unwrap()).unwrap();
     }
 }
+
+/// With such a remainder in plain sight, CUDA 13.0 compiled a window's addresses wrongly.
+#[test]
+fn odd_divisions_in_addresses_are_hidden_from_the_compiler() {
+    let text = br#"{"outputs": ["y"], "inputs": [{"name": "x", "shape": [1, 1, 13, 256], "dtype": "f16"}], "nodes": [
+        {"name": "y", "op": "max_pool2d", "inputs": ["x"], "kernel": [3, 3], "stride": [2, 1], "padding": [1, 0]}]}"#;
+    let settings = Settings::new(Target::typical(Arch::Sm90a));
+    let plan = Search::new(&superopt_graph::parse(text, "pool").unwrap(), &settings, true).finish(None).plan;
+    let source = superopt_codegen::cuda::source(&plan, "pool");
+    let addresses: Vec<&str> = source.lines().filter_map(|line| Some(line.split_once("x_ptr + ")?.1)).collect();
+    assert!(addresses.iter().any(|address| address.contains("op::opaque_")), "{addresses:?}");
+    assert!(!addresses.iter().any(|address| address.contains("op::div") || address.contains("op::rem")));
+}

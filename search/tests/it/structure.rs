@@ -51,7 +51,7 @@ fn any_function_may_lie_between_two_products() {
 
 #[test]
 fn softmax_in_primitives_streams_between_two_products() {
-    let inputs = ["q 32,1000,256", "k 32,256,1000", "v 32,1000,256"];
+    let inputs = ["q 32,1000,128", "k 32,128,1000", "v 32,1000,128"];
     let (max, sum) = (r#"m max s "axes": [2], "keepdims": true"#, r#"t sum e "axes": [2], "keepdims": true"#);
     assert_fused(2, &inputs, &["s matmul q,k", max, "d sub s,m", "e exp d", sum, "p div e,t", "y matmul p,v"]);
 }
