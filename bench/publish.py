@@ -18,6 +18,10 @@ def ratio(result: Record) -> float:
     return float(result["peer"] / result["us"]["superopt"])
 
 
+def seconds_of(report: Record) -> float:
+    return float(report["search"]["seconds"] + report["proof"]["seconds"])
+
+
 def cell(value: float | None, digits: int = 1) -> str:
     return "" if value is None else f"{value:.{digits}f}"
 
@@ -32,13 +36,13 @@ def table(results: Record) -> str:
             {
                 "workload": name,
                 "µs": cell(us),
-                "target": cell(targets.get(name, {}).get("target_us")),
+                "target": cell(targets.get(name, {}).get("target_us") if "H100" in result["device"] else None),
                 "best peer": f"{min(peers, key=peers.__getitem__)} {cell(result['peer'])}",
                 "ratio": f"{ratio(result):.2f}x",
                 "floor / time": f"{report['floor_us'] / us:.0%}",
                 "kernels": str(len(report["kernels"])),
                 "serial µs": cell(result.get("serial_us")),
-                "tuning s": cell(result["report"]["wall_s"]),
+                "tuning s": cell(seconds_of(report)),
             }
         )
     columns = [column for column in rows[0] if any(row[column] for row in rows)]
@@ -48,7 +52,7 @@ def table(results: Record) -> str:
 
 def summary(results: Record) -> str:
     reports = [result["report"] for result in results.values()]
-    seconds = [report["wall_s"] for report in reports]
+    seconds = [seconds_of(report) for report in reports]
     untuned = [report["first_choice_us"] / report["time_us"] for report in reports if report["first_choice_us"]]
     lost = [f"{name} ({ratio(result):.2f}x)" for name, result in results.items() if round(ratio(result), 2) < 1]
     proved = sum(report["proof"]["status"] == "proved" for report in reports)

@@ -17,7 +17,8 @@ use superopt_graph::{Numerics, lower, normalise};
 use superopt_runtime::{Bench, Compiler, Device, Error, Loaded, Reference, Trial};
 
 fn gpu() -> Option<Device> {
-    Device::open(0).inspect_err(|cause| writeln!(std::io::stderr(), "SKIPPED: {cause}").unwrap()).ok()
+    // The test harness would hide `eprintln!`.
+    Device::open(0).inspect_err(|cause| drop(writeln!(std::io::stderr(), "SKIPPED: {cause}"))).ok()
 }
 
 fn run(device: &Device, plan: &Plan, inputs: &[Array]) -> Vec<Array> {
