@@ -10,10 +10,12 @@ use std::sync::Arc;
 use superopt_graph::family::Family;
 use superopt_graph::formula::Constraint;
 use superopt_graph::target::Target;
-use superopt_verify::{Feasibility, feasible};
+use superopt_verify::{Feasibility, feasible, feasible_within};
 
 /// Random draws for each feasible point that is wanted.
 const DRAWS: usize = 8;
+/// A family in which no random point fits is seldom worth a long search, and a large graph has thousands.
+const MOST_BOXES: usize = 1_500;
 /// Without the solver, this many combinations of a family are tried in turn before it is given up.
 const MOST_TRIES: usize = 1 << 20;
 
@@ -126,7 +128,7 @@ impl Space {
         }
         let Family { symbols, constraints, .. } = self.family();
         if visited.count() == 0 && self.method.uses(Builtin::INFEASIBLE) {
-            match feasible(symbols, constraints) {
+            match feasible_within(symbols, constraints, MOST_BOXES) {
                 Feasibility::Feasible(values) => drop(self.visit(&values, visited, target)),
                 Feasibility::Infeasible { reason } => return Err(Empty::Infeasible(reason)),
                 Feasibility::Unknown => {}

@@ -10,7 +10,7 @@ use superopt_graph::formula::{Constraint, Formula, Symbol};
 use z3::SatResult;
 use z3::ast::Bool;
 
-const MOST_BOXES: usize = 1_500;
+const MOST_BOXES: usize = 50_000;
 const MOST_Z3_STEPS: u32 = 20_000_000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,13 +35,18 @@ struct Problem<'a> {
 
 /// Finds values that meet every constraint, or proves that there are none.
 pub fn feasible(symbols: &[Symbol], constraints: &[Constraint]) -> Feasibility {
+    feasible_within(symbols, constraints, MOST_BOXES)
+}
+
+/// As [`feasible`], giving up after this many boxes.
+pub fn feasible_within(symbols: &[Symbol], constraints: &[Constraint], most_boxes: usize) -> Feasibility {
     if let Some(symbol) = symbols.iter().find(|symbol| symbol.values.is_empty()) {
         return Feasibility::Infeasible { reason: format!("no value for {}", symbol.name) };
     }
     let problem = Problem::new(symbols, constraints);
     let mut refuted = BTreeSet::new();
     let mut open = vec![(problem.everything(), (0..constraints.len()).collect::<Vec<_>>())];
-    for _ in 0..MOST_BOXES {
+    for _ in 0..most_boxes {
         let Some((region, mut undecided)) = open.pop() else { return problem.prove_covered(&refuted) };
         let bounds = problem.bounds(&region);
         if let Some(&broken) = undecided.iter().find(|&&at| fails_throughout(&constraints[at], &bounds)) {

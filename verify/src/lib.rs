@@ -17,7 +17,7 @@ mod stack;
 
 pub use equiv::{Counterexample, Equivalence, equivalence};
 pub use error::{Error, Layer};
-pub use feasible::{Feasibility, feasible};
+pub use feasible::{Feasibility, feasible, feasible_within};
 pub use flow::{Claim, Finding, Verdict, data_flow};
 pub use lemmas::Lemma;
 pub use obligation::{Answer, Obligation};
