@@ -2,10 +2,10 @@
 //! within groups of four lanes, as the instructions want them.
 
 use super::sizes::{Sizes, up_to};
-use super::split::{fit_parts, main_stores, split};
+use super::split::{fit_parts, main_stores};
 use super::{Sketch, Structure, feed};
 use rustc_hash::FxHashSet;
-use superopt_graph::family::{Digit, Dot, Engine, Merge, Schedule, Tiling};
+use superopt_graph::family::{Digit, Dot, Engine, Merge, Schedule, Split, Tiling};
 use superopt_graph::formula::Formula;
 use superopt_graph::fusion::{Access, Fusion, Piece, Product, Store};
 use superopt_graph::index::Axis;
@@ -22,13 +22,10 @@ pub fn sketch(
     fusion: &Fusion,
     piece: &Piece,
     structure: Structure,
+    split: Option<Split<Formula>>,
     sizes: &mut Sizes,
     target: &Target,
 ) -> Option<Sketch> {
-    let split = match structure.merge {
-        Some(merge) => Some(split(fusion, piece, merge, sizes, target)?),
-        None => None,
-    };
     let stores = main_stores(fusion, piece, split.as_ref());
     let axes = fusion.axes(&piece.stores);
     let splits_f32 = structure.engine == Engine::Mma && target.is_checked;

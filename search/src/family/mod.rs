@@ -105,9 +105,15 @@ fn plain(fusion: &Fusion) -> Draft {
 }
 
 fn draft(fusion: &Fusion, prologue: Prologue, structure: Structure, floor: Floor, target: &Target) -> Option<Draft> {
-    let sketch = |piece: &Piece, sizes: &mut Sizes| match structure.engine {
-        Engine::Fma => scalar::sketch(fusion, piece, structure, sizes, target),
-        _ => matrix::sketch(fusion, piece, structure, sizes, target),
+    let sketch = |piece: &Piece, sizes: &mut Sizes| {
+        let split = match structure.merge {
+            Some(merge) => Some(split::split(fusion, piece, merge, sizes, target)?),
+            None => None,
+        };
+        match structure.engine {
+            Engine::Fma => scalar::sketch(fusion, piece, structure, split, sizes),
+            _ => matrix::sketch(fusion, piece, structure, split, sizes, target),
+        }
     };
     let bytes = |piece: &Piece| fusion.accesses(&piece.stores).iter().map(|a| fusion.bytes(a)).max().unwrap_or(0);
     let is_matrix = structure.engine != Engine::Fma;

@@ -1,13 +1,12 @@
 //! Families without tensor cores. The thread's number has a fast and a slow digit, and axes that never meet share one.
 
 use super::sizes::{Sizes, up_to};
-use super::split::{fit_parts, main_stores, split};
+use super::split::{fit_parts, main_stores};
 use super::{Sketch, Structure, feed};
-use superopt_graph::family::{Digit, Engine, Schedule, Tiling};
+use superopt_graph::family::{Digit, Engine, Schedule, Split, Tiling};
 use superopt_graph::formula::Formula;
 use superopt_graph::fusion::{Access, Axes, Fusion, Piece};
 use superopt_graph::index::Axis;
-use superopt_graph::target::Target;
 use superopt_graph::term::{Term, TermId};
 
 const LANES: [u64; 11] = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024];
@@ -19,13 +18,9 @@ pub fn sketch(
     fusion: &Fusion,
     piece: &Piece,
     structure: Structure,
+    split: Option<Split<Formula>>,
     sizes: &mut Sizes,
-    target: &Target,
 ) -> Option<Sketch> {
-    let split = match structure.merge {
-        Some(merge) => Some(split(fusion, piece, merge, sizes, target)?),
-        None => None,
-    };
     let stores = main_stores(fusion, piece, split.as_ref());
     let axes = fusion.axes(&piece.stores);
     let mut accesses = fusion.accesses(&stores);
