@@ -1,5 +1,6 @@
-//! Commands that test superopt itself. `docs/data-flow.md` and `docs/finding-bugs.md` describe them.
+//! Commands that test superopt itself. `data-flow.md`, `finding-bugs.md` and `cost-model.md` in `docs` describe them.
 
+mod fit;
 mod flow;
 mod fuzz;
 mod instances;
@@ -17,6 +18,8 @@ enum Command {
     Mutate(mutate::Options),
     /// Run instances of random graphs against the f64 interpreter, and shrink what fails
     Fuzz(fuzz::Options),
+    /// Fit the cost model's constants to recordings, and print its errors and regrets
+    Fit(fit::Options),
 }
 
 /// Whether all went well, or why the command could not run.
@@ -27,6 +30,7 @@ fn main() -> ExitCode {
         Command::Flow(options) => flow::run(&options),
         Command::Mutate(options) => mutate::run(&options),
         Command::Fuzz(options) => fuzz::run(&options),
+        Command::Fit(options) => fit::run(&options),
     };
     outcome.map_or_else(
         |error| {

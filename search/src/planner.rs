@@ -3,7 +3,7 @@
 //! An edge costs its floor until a path uses it, and only then is it fused and solved.
 
 use crate::concrete::Excerpt;
-use crate::cost::OVERLAPPED_LAUNCH;
+use crate::cost::Rates;
 use crate::floor::Floor;
 use crate::fuse::{Fused, Liveness};
 use crate::group::{Group, Key};
@@ -110,7 +110,8 @@ impl<'a> Planner<'a> {
         let earliest = liveness.earliest_starts(&settings.waits);
         let runs = runs.filter(|run| earliest[run.clone()].iter().all(|&start| start <= run.start));
         let edge = |run: Range<usize>| {
-            let floor_us = target.launch_us * OVERLAPPED_LAUNCH + Floor::of_run(&liveness, &run).us(target);
+            let floor_us =
+                target.launch_us * Rates::FITTED.overlapped_launch + Floor::of_run(&liveness, &run).us(target);
             Edge {
                 state: if liveness.stored(&run).next().is_some() { State::Open } else { State::Empty },
                 run,

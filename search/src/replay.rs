@@ -32,6 +32,13 @@ pub(crate) struct Instance {
     bound_us: f64,
 }
 
+/// A recorded kernel, as this build generates it.
+pub(crate) struct Found {
+    key: Key,
+    pub group: Group,
+    pub instances: Vec<Option<Instance>>,
+}
+
 /// A recorded candidate that was right.
 #[derive(Clone, Debug)]
 pub struct Measured {
@@ -69,8 +76,8 @@ impl Replay {
             seconds_per_candidate: sweep.seconds / sweep.candidates().max(1) as f64,
         };
         for (at, found) in found.into_iter().enumerate() {
-            let is_new = |(key, _): &(Key, _)| *replay.by_key.entry(key.clone()).or_insert(at) == at;
-            replay.kernels.push(found.filter(is_new).map(|(_, instances)| instances).unwrap_or_default());
+            let is_new = |Found { key, .. }: &Found| *replay.by_key.entry(key.clone()).or_insert(at) == at;
+            replay.kernels.push(found.filter(is_new).map(|found| found.instances).unwrap_or_default());
         }
         for plan in &sweep.plans {
             for (picks, us) in &plan.times {
@@ -149,7 +156,7 @@ fn kernels_of(outline: &Outline, groups: &Groups) -> Option<Vec<usize>> {
 }
 
 /// A symbol that the recording does not name takes its first value, which for a switch is off.
-fn find(kernel: &Kernel, variants: &[Variant], settings: &Settings) -> Option<(Key, Vec<Option<Instance>>)> {
+pub(crate) fn find(kernel: &Kernel, variants: &[Variant], settings: &Settings) -> Option<Found> {
     let program = &variants.iter().find(|variant| variant.label == kernel.variant)?.program;
     let (liveness, run) = (Liveness::new(program), &kernel.definitions);
     program.definitions.get(run.clone()).and_then(|_| liveness.stored(run).next())?;
@@ -170,5 +177,6 @@ fn find(kernel: &Kernel, variants: &[Variant], settings: &Settings) -> Option<(K
             Some(Instance { number: space.number, values, predicted_us, bound_us })
         })
     };
-    Some((key, kernel.instances.iter().map(instance).collect()))
+    let instances = kernel.instances.iter().map(instance).collect();
+    Some(Found { key, group, instances })
 }

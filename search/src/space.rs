@@ -1,6 +1,6 @@
 //! The instances of one family: finding a feasible one, and walking to those that the cost model likes.
 
-use crate::cost::Model;
+use crate::cost::{Model, Rates};
 use crate::family::{Expanded, SHARED_MEMORY, STAGES};
 use crate::{Builtin, Method, Settings, View};
 use fastrand::Rng;
@@ -84,7 +84,11 @@ impl Space {
 
     /// The values must meet the constraints.
     pub fn view<'a>(&'a self, values: &'a [u64], target: &Target) -> View<'a> {
-        View { expanded: &self.expanded, values, predicted_us: self.model.us(&self.expanded, values, target) }
+        View { expanded: &self.expanded, values, predicted_us: self.us(values, target, &Rates::FITTED) }
+    }
+
+    pub fn us(&self, values: &[u64], target: &Target, rates: &Rates) -> f64 {
+        self.model.us(&self.expanded, values, target, rates)
     }
 
     /// The predicted time, if the values meet the constraints and no pruner discards them.

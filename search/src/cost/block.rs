@@ -1,7 +1,8 @@
 //! What one block of a piece asks of its multiprocessor and of memory.
 
-use super::rates::*;
-use super::work::{Action, Move, Nest, Operation, Place, Work, slots};
+use super::card::Card;
+use super::rates::Rates;
+use super::work::{Action, Effort, Move, Nest, Operation, Place, Work};
 use superopt_graph::family::{Digit, Engine, Schedule, Tiling};
 use superopt_graph::fusion::Fusion;
 use superopt_graph::index::Axis;
@@ -50,6 +51,7 @@ pub struct Tiles<'a> {
     pub schedule: &'a Schedule<u64>,
     pub steps: Vec<u64>,
     pub threads: u64,
+    pub rates: &'a Rates,
 }
 
 /// The values of a digit within one warp.
@@ -84,14 +86,18 @@ impl Tiles<'_> {
             all * (nest.share + cut).min(1.0)
         };
         let turns: Vec<f64> = work.nests.iter().map(turns).collect();
-        let mut demand =
-            Demand { slots: START_SLOTS + STEP_SLOTS * turns[1..].iter().sum::<f64>(), ..Demand::default() };
+        let mut demand = Demand {
+            slots: self.rates.start_slots + self.rates.step_slots * turns[1..].iter().sum::<f64>(),
+            ..Demand::default()
+        };
         // For each nest, the loads of one step and the share of its steps in which any of them misses.
         let (mut loads, mut fills) = (vec![(0.0, 0.0_f64); turns.len()], Vec::new());
         for operation in &work.operations {
             let (times, before) = (turns[operation.nest], demand.slots);
             match &operation.action {
-                Action::Arithmetic(slots) => demand.slots += times * slots * self.elements(operation),
+                Action::Arithmetic(effort) => {
+                    demand.slots += times * effort.slots(self.rates) * self.elements(operation)
+                }
                 &Action::Merge(axis) => self.merge(axis, self.elements(operation), times, &mut demand),
                 &Action::Dot { rows, columns, contracted, left_is_shared } => {
                     self.dot([rows, columns, contracted], left_is_shared, times, &mut demand);
@@ -113,12 +119,12 @@ impl Tiles<'_> {
             }
             demand.code += (demand.slots - before) / times;
         }
-        let rounds = |nest: usize| turns[nest] * loads[nest].1 * (loads[nest].0 / LOADS_IN_FLIGHT).max(1.0);
+        let rounds = |nest: usize| turns[nest] * loads[nest].1 * (loads[nest].0 / self.rates.loads_in_flight).max(1.0);
         demand.first_rounds = rounds(0).min(1.0);
         demand.later_rounds = (0..turns.len()).map(rounds).sum::<f64>() - demand.first_rounds;
         for (number, ring) in self.schedule.rings.iter().enumerate() {
             let count: f64 = fills.iter().filter(|(own, _)| *own == number).map(|&(_, nest)| turns[nest]).sum();
-            demand.slots += RING_SLOTS * count;
+            demand.slots += self.rates.ring_slots * count;
             demand.rings.push((count.max(1.0), ring.stages as f64));
         }
         demand
@@ -128,7 +134,7 @@ impl Tiles<'_> {
     fn miss_share(&self, work: &Work, operation: &Operation, movement: &Move) -> f64 {
         let along = movement.divided.filter(|(axis, _)| work.nests[operation.nest].loops.last() == Some(axis));
         along.map_or(1.0, |(axis, by)| {
-            (self.span(axis) * movement.element_bytes as f64 / by as f64 / 32.0).clamp(HIT_SHARE, 1.0)
+            (self.span(axis) * movement.element_bytes as f64 / by as f64 / 32.0).clamp(self.rates.hit_share, 1.0)
         })
     }
 
@@ -136,12 +142,12 @@ impl Tiles<'_> {
         let tiling = self.tiling(axis);
         let shuffles = f64::from(in_warp(tiling.lanes).ilog2());
         demand.slots += times * elements * shuffles * 3.0;
-        demand.stalls += times * shuffles * SHUFFLE_CYCLES;
+        demand.stalls += times * shuffles * self.rates.shuffle_cycles;
         let split = self.schedule.split.as_ref().filter(|split| split.axis == tiling.axis);
         let warps = tiling.lanes.size / in_warp(tiling.lanes) * tiling.warps.size;
         if warps > 1 && split.is_none_or(|split| !split.defer_warps) {
             demand.slots += times * elements * (2.0 + 1.3 * warps as f64);
-            demand.stalls += times * BARRIER_CYCLES;
+            demand.stalls += times * self.rates.barrier_cycles;
         }
         if split.is_some_and(|split| !split.defer_warps && split.parts > 1) {
             demand.cluster_merges += times;
@@ -157,11 +163,11 @@ impl Tiles<'_> {
             let wide = columns.tile() + if left_is_shared { 64 } else { 0 };
             demand.shared_cycles += times * warps / 4.0 * (wide * contracted.tile()) as f64 / 64.0;
             demand.slots += times * contracted.tile() as f64 / 4.0;
-            demand.stalls += times * if left_is_shared { 10.0 } else { WGMMA_CYCLES };
+            demand.stalls += times * if left_is_shared { 10.0 } else { self.rates.wgmma_cycles };
         } else {
             demand.slots += times * instructions;
             // Instructions on one accumulator wait for each other.
-            demand.stalls += times * contracted.registers() as f64 / 4.0 * MMA_CYCLES;
+            demand.stalls += times * contracted.registers() as f64 / 4.0 * self.rates.mma_cycles;
         }
     }
 
@@ -184,8 +190,11 @@ impl Tiles<'_> {
         let warps = (self.threads / 32) as f64;
         let lanes_of = |&axis: &usize| if operation.view == Some(axis) { 8 } else { in_warp(self.tiling(axis).lanes) };
         let distinct = operation.axes.iter().map(lanes_of).product::<u64>() as f64;
-        let unpacking =
-            if bytes < 4.0 && !(is_matrix && bytes == 2.0) { elements * (3.0 - bytes) * UNPACK_SLOTS } else { 0.0 };
+        let unpacking = if bytes < 4.0 && !(is_matrix && bytes == 2.0) {
+            elements * (3.0 - bytes) * self.rates.unpack_slots
+        } else {
+            0.0
+        };
         let instructions = elements * bytes / moved;
         match movement.place {
             _ if movement.is_bypassed => {}
@@ -193,15 +202,16 @@ impl Tiles<'_> {
                 let is_fragment =
                     is_matrix && bytes == 2.0 && movement.place != Place::Shared && operation.axes.len() > 1;
                 let instructions = elements * bytes / if is_fragment { 16.0 } else { moved };
-                demand.slots += times * (SHARED_MOVE_SLOTS * instructions + unpacking);
+                demand.slots += times * (self.rates.shared_move_slots * instructions + unpacking);
                 demand.shared_cycles += times * warps * (elements * bytes * distinct / 128.0).max(instructions);
             }
             Place::Global | Place::Output => {
                 let is_ragged = |&axis: &usize| !self.tiling(axis).axis.extent.is_multiple_of(self.tiling(axis).tile());
-                demand.slots += times * elements * EDGE_SLOTS * f64::from(operation.axes.iter().any(is_ragged));
+                demand.slots +=
+                    times * elements * self.rates.edge_slots * f64::from(operation.axes.iter().any(is_ragged));
                 let lines = (distinct / lanes as f64) * ((vector * lanes) as f64 * bytes / 128.0).ceil();
-                demand.slots += times * (GLOBAL_MOVE_SLOTS * instructions + unpacking);
-                demand.shared_cycles += times * warps * instructions * lines.max(1.0) * LINE_CYCLES;
+                demand.slots += times * (self.rates.global_move_slots * instructions + unpacking);
+                demand.shared_cycles += times * warps * instructions * lines.max(1.0) * self.rates.line_cycles;
             }
         }
         if movement.place == Place::Shared {
@@ -235,7 +245,8 @@ impl Tiles<'_> {
 
 impl Demand {
     /// Adds a stage that the fixed rule spreads: `terms`, of whose axes the block covers `span`.
-    pub fn add_minor(&mut self, fusion: &Fusion, terms: &[TermId], span: impl Fn(Axis) -> f64, threads: u64) {
+    pub fn add_minor(&mut self, fusion: &Fusion, terms: &[TermId], span: impl Fn(Axis) -> f64, card: &Card) {
+        let (threads, rates) = (card.mapping.threads, card.rates);
         let mut rounds: f64 = 0.0;
         for &term in terms {
             let mut volume: f64 = fusion.terms.free(term).iter().map(|&axis| span(axis)).product();
@@ -245,16 +256,16 @@ impl Demand {
                     rounds = rounds.max((volume / threads as f64 / MINOR_ELEMENTS).ceil());
                 }
                 Term::Reduce(_, axis, _) => {
-                    self.stalls += 5.0 * SHUFFLE_CYCLES;
+                    self.stalls += 5.0 * rates.shuffle_cycles;
                     volume *= span(axis);
                 }
                 _ => {}
             }
-            let each = slots(fusion, term, true) * MINOR_SLOWDOWN;
+            let each = Effort::of(fusion, term, true).slots(rates) * rates.minor_slowdown;
             self.slots += (volume / threads as f64).ceil() * each;
             self.code += (volume / threads as f64).ceil().min(MINOR_ELEMENTS) * each;
         }
-        self.stalls += BARRIER_CYCLES;
+        self.stalls += rates.barrier_cycles;
         self.later_rounds += rounds;
         self.first_rounds += rounds.min(1.0);
     }

@@ -1,7 +1,7 @@
 //! Which operations a stage runs inside which loops. It follows the lowering's rule: each term is evaluated once, in
 //! the outermost loop that it can be in.
 
-use super::rates::*;
+use super::rates::Rates;
 use crate::floor::PIECE_PRODUCTS;
 use rustc_hash::FxHashSet;
 use superopt_graph::dtype::Kind;
@@ -38,8 +38,7 @@ pub struct Operation {
 }
 
 pub enum Action {
-    /// Issue slots for each element.
-    Arithmetic(f64),
+    Arithmetic(Effort),
     /// Combines a total across the threads that share this axis.
     Merge(usize),
     Dot {
@@ -75,17 +74,39 @@ pub enum Place {
     StagedOutput,
 }
 
-/// Issue slots for one element. Special functions run at an eighth of the usual rate, but beside other work.
-pub fn slots(fusion: &Fusion, term: TermId, approximate: bool) -> f64 {
-    let wide = if fusion.terms.kind(term) == Kind::Int { 2.0 } else { 1.0 };
-    match &fusion.terms[term] {
-        Term::Const(_) | Term::Map(Func::Fit(_) | Func::Neg | Func::Abs, _) => 0.0,
-        Term::Map(Func::Mul, _) => MUL_SLOTS * wide,
-        Term::Map(Func::Exp | Func::Recip | Func::Rsqrt, _) if approximate => APPROXIMATE_SLOTS,
-        Term::Map(Func::Exp | Func::Recip | Func::Rsqrt | Func::Sqrt | Func::Div, _) => EXACT_SLOTS,
-        Term::Map(Func::Tanh | Func::Erf | Func::Log | Func::Log1p, _) => SERIES_SLOTS,
-        Term::Map(Func::Sin | Func::Cos | Func::Pow | Func::FloorDiv | Func::Mod, _) => 2.0 * SERIES_SLOTS,
-        _ => wide,
+/// What one element takes: a number of instructions, or of calls to a function, of one kind.
+#[derive(Clone, Copy)]
+pub enum Effort {
+    Plain(f64),
+    Multiply(f64),
+    Approximate,
+    Exact,
+    Series(f64),
+}
+
+impl Effort {
+    pub fn of(fusion: &Fusion, term: TermId, approximate: bool) -> Effort {
+        let wide = if fusion.terms.kind(term) == Kind::Int { 2.0 } else { 1.0 };
+        match &fusion.terms[term] {
+            Term::Const(_) | Term::Map(Func::Fit(_) | Func::Neg | Func::Abs, _) => Effort::Plain(0.0),
+            Term::Map(Func::Mul, _) => Effort::Multiply(wide),
+            Term::Map(Func::Exp | Func::Recip | Func::Rsqrt, _) if approximate => Effort::Approximate,
+            Term::Map(Func::Exp | Func::Recip | Func::Rsqrt | Func::Sqrt | Func::Div, _) => Effort::Exact,
+            Term::Map(Func::Tanh | Func::Erf | Func::Log | Func::Log1p, _) => Effort::Series(1.0),
+            Term::Map(Func::Sin | Func::Cos | Func::Pow | Func::FloorDiv | Func::Mod, _) => Effort::Series(2.0),
+            _ => Effort::Plain(wide),
+        }
+    }
+
+    /// Special functions run at an eighth of the usual rate, but beside other work.
+    pub fn slots(self, rates: &Rates) -> f64 {
+        match self {
+            Effort::Plain(count) => count,
+            Effort::Multiply(count) => count * rates.mul_slots,
+            Effort::Approximate => rates.approximate_slots,
+            Effort::Exact => rates.exact_slots,
+            Effort::Series(count) => count * rates.series_slots,
+        }
     }
 }
 
@@ -185,7 +206,7 @@ impl Walk<'_> {
                 fusion.terms[term].operands().into_iter().for_each(|operand| self.evaluate(operand, view));
                 let action = match self.accesses.iter().find(|access| access.read == Some(term)).cloned() {
                     Some(access) => self.movement(&access, self.source(&access, term)),
-                    None => Action::Arithmetic(slots(fusion, term, self.approximate)),
+                    None => Action::Arithmetic(Effort::of(fusion, term, self.approximate)),
                 };
                 self.push(free, view, action);
             }
@@ -211,11 +232,15 @@ impl Walk<'_> {
                 Some(dot) => self.dot(dot),
                 None => {
                     self.evaluate(member.body, view);
-                    self.push(&[terms.free(member.term), &[own.axis]].concat(), view, Action::Arithmetic(1.0));
+                    self.push(
+                        &[terms.free(member.term), &[own.axis]].concat(),
+                        view,
+                        Action::Arithmetic(Effort::Plain(1.0)),
+                    );
                 }
             }
             if member.stream.is_some() {
-                self.push(terms.free(member.term), view, Action::Arithmetic(1.0));
+                self.push(terms.free(member.term), view, Action::Arithmetic(Effort::Plain(1.0)));
             }
         }
         self.open.truncate(self.open.len() - usize::from(is_looped));
@@ -229,9 +254,9 @@ impl Walk<'_> {
         for (operand, view) in [(dot.left, None), (dot.right, Some(dot.columns))] {
             self.evaluate(operand, view);
             if !dot.dtype.is_half() {
-                self.push(terms.free(operand), view, Action::Arithmetic(7.5));
+                self.push(terms.free(operand), view, Action::Arithmetic(Effort::Plain(7.5)));
             } else if !matches!(terms[operand], Term::Read(..)) {
-                self.push(terms.free(operand), view, Action::Arithmetic(0.5));
+                self.push(terms.free(operand), view, Action::Arithmetic(Effort::Plain(0.5)));
             }
         }
         let [rows, columns, contracted] = [dot.rows, dot.columns, dot.contracted].map(|axis| self.position(axis));

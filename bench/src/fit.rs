@@ -1,0 +1,227 @@
+//! Fits the cost model's constants to recordings.
+//!
+//! A round makes the logarithm of each prediction linear in the logarithms of the constants, and descends on that.
+
+use crate::Outcome;
+use rayon::prelude::*;
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+use superopt_graph::target::Target;
+use superopt_search::recording::Recording;
+use superopt_search::{Rates, Samples, Settings};
+
+/// The share of the error that all of a graph's candidates have in common which is forgiven, as it changes no rank.
+const FORGIVEN: f64 = 0.6;
+/// Errors count by their square below this, and by their size above.
+const SMALL_ERROR: f64 = 0.05;
+/// The weight of the favourites' regret beside the mean error, and the share within which a candidate is a favourite.
+const REGRET_WEIGHT: f64 = 0.5;
+const FAVOURED: f64 = 0.04;
+/// What moving a constant costs, by the square of the factor's logarithm. It holds those that the data says little of.
+const INERTIA: f64 = 0.0005;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[arg(required = true)]
+    recordings: Vec<PathBuf>,
+    /// With none, the present constants are only judged
+    #[arg(long, default_value_t = 8)]
+    rounds: usize,
+    /// Put the constants into this file, which is search/src/cost/rates.rs
+    #[arg(long)]
+    write: Option<PathBuf>,
+    /// Leave the graphs with these names out of the fit, and only judge them
+    #[arg(long, value_delimiter = ',')]
+    hold_out: Vec<String>,
+    /// List every candidate in this file, with its measured and predicted time
+    #[arg(long)]
+    list: Option<PathBuf>,
+}
+
+/// The candidates of one graph in one recording.
+struct Set {
+    recording: String,
+    graph: String,
+    samples: Samples,
+    judge: Judge,
+}
+
+/// The logarithms of measured times, and weights that favour the fast ones.
+struct Judge {
+    measured: Vec<f64>,
+    weights: Vec<f64>,
+}
+
+fn least(values: &[f64]) -> f64 {
+    values.iter().copied().fold(f64::INFINITY, f64::min)
+}
+
+impl Judge {
+    fn new(times: &[f64]) -> Judge {
+        let total: f64 = times.iter().map(|us| us.recip()).sum();
+        let weights = times.iter().map(|us| us.recip() / total).collect();
+        Judge { measured: times.iter().map(|us| us.ln()).collect(), weights }
+    }
+
+    /// The mean error, and the expected regret of drawing a favourite.
+    fn loss(&self, predicted: &[f64]) -> f64 {
+        let all = || predicted.iter().zip(&self.measured).zip(&self.weights);
+        let common = FORGIVEN * all().map(|((own, measured), weight)| weight * (own - measured)).sum::<f64>();
+        let (lowest, best) = (least(predicted), least(&self.measured));
+        let (mut error, mut regret, mut chances) = (0.0, 0.0, 0.0);
+        for ((own, measured), weight) in all() {
+            error += weight * ((own - measured - common).powi(2) + SMALL_ERROR.powi(2)).sqrt();
+            let chance = ((lowest - own) / FAVOURED).exp();
+            regret += chance * (measured - best);
+            chances += chance;
+        }
+        error + REGRET_WEIGHT * regret / chances
+    }
+
+    /// That of the fastest among the `count` best predictions.
+    fn regret(&self, predicted: &[f64], count: usize) -> f64 {
+        let mut ranked = Vec::from_iter(predicted.iter().zip(&self.measured));
+        ranked.sort_by(|a, b| a.0.total_cmp(b.0));
+        let favourites = Vec::from_iter(ranked.into_iter().take(count).map(|(_, &measured)| measured));
+        (least(&favourites) - least(&self.measured)).exp_m1()
+    }
+}
+
+impl Set {
+    fn predict(&self, rates: &Rates) -> Vec<f64> {
+        self.samples.predict(rates).into_iter().map(f64::ln).collect()
+    }
+}
+
+/// The present constants, each multiplied by the exponential of its move.
+fn moved(moves: &[f64]) -> Rates {
+    let mut rates = Rates::FITTED;
+    rates.each().into_iter().zip(moves).for_each(|((_, value, _), by)| *value *= by.exp());
+    rates
+}
+
+fn squares(moves: impl Iterator<Item = f64>) -> f64 {
+    moves.map(|by| by * by).sum()
+}
+
+fn loss(sets: &[&Set], predicted: &[Vec<f64>], moves: &[f64]) -> f64 {
+    let total: f64 = sets.iter().zip(predicted).map(|(set, own)| set.judge.loss(own)).sum();
+    total / sets.len() as f64 + INERTIA * squares(moves.iter().copied())
+}
+
+fn fit(sets: &[&Set], rounds: usize) -> Rates {
+    const NUDGE: f64 = 0.05;
+    let predict = |moves: &[f64]| sets.par_iter().map(|set| set.predict(&moved(moves))).collect::<Vec<_>>();
+    let limits = Vec::from_iter(moved(&[]).each().into_iter().map(|(_, value, most)| (most / *value).ln()));
+    let with = |moves: &[f64], at: usize, by: f64| [&moves[..at], &[moves[at] + by], &moves[at + 1..]].concat();
+    let (mut start, mut caution) = (vec![0.0; limits.len()], 0.004);
+    for round in 1..=rounds {
+        let base = predict(&start);
+        let before = loss(sets, &base, &start);
+        eprintln!("round {round}: the loss is {before:.4}");
+        let nudged = Vec::from_iter((0..start.len()).map(|at| predict(&with(&start, at, -NUDGE))));
+        let (mut moves, mut predicted, mut lowest) = (start.clone(), base.clone(), before);
+        for step in [0.2, 0.1, 0.1, 0.05, 0.05, 0.05, 0.02, 0.02] {
+            for (at, by) in (0..start.len()).flat_map(|at| [(at, step), (at, -step)]) {
+                let (tried, mut guess) = (with(&moves, at, by), predicted.clone());
+                for ((guess, base), nudged) in guess.iter_mut().zip(&base).zip(&nudged[at]) {
+                    let slopes = base.iter().zip(nudged).map(|(base, nudged)| (base - nudged) / NUDGE);
+                    guess.iter_mut().zip(slopes).for_each(|(own, slope)| *own += by * slope);
+                }
+                let own = loss(sets, &guess, &tried) + caution * squares(tried.iter().zip(&start).map(|(a, b)| a - b));
+                if own < lowest && tried[at] <= limits[at] {
+                    (moves, predicted, lowest) = (tried, guess, own);
+                }
+            }
+        }
+        if loss(sets, &predict(&moves), &moves) < before {
+            (start, caution) = (moves, caution * 0.7);
+        } else {
+            caution *= 4.0;
+        }
+    }
+    moved(&start)
+}
+
+fn load(path: &Path) -> Result<Vec<Set>, Box<dyn std::error::Error>> {
+    let recording: Recording = serde_json::from_slice(&std::fs::read(path)?)?;
+    if recording.version != Recording::VERSION {
+        return Err(format!("it is of version {}, and not {}", recording.version, Recording::VERSION).into());
+    }
+    let target = Target { is_checked: true, ..recording.card.target().ok_or("it describes no possible GPU")? };
+    let settings = Settings { numerics: recording.numerics, ..Settings::new(target) };
+    let mut sets = Vec::new();
+    for sweep in &recording.sweeps {
+        let graph = superopt_graph::parse(sweep.graph.to_string().as_bytes(), "graph")?;
+        let samples = Samples::new(&graph, sweep, &settings);
+        let recording = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+        let graph = sweep.graph["name"].as_str().unwrap_or_default().to_owned();
+        sets.push(Set { recording, graph, judge: Judge::new(&samples.times), samples });
+    }
+    sets.retain(|set| !set.samples.times.is_empty());
+    Ok(sets)
+}
+
+/// The source with each `name = value` replaced, to three digits.
+fn rewritten(source: &str, mut rates: Rates) -> Result<String, String> {
+    let mut source = source.to_owned();
+    for (name, value, _) in rates.each() {
+        let head = format!("    {name} = ");
+        let start = source.find(&head).ok_or(format!("it does not set {name}"))? + head.len();
+        let length = source[start..].find([' ', ';']).unwrap_or_default();
+        let rounded: f64 = format!("{value:.2e}").parse().expect("a number parses");
+        source.replace_range(start..start + length, &format!("{rounded:?}"));
+    }
+    Ok(source)
+}
+
+fn report(sets: &[Set], rates: &Rates) {
+    println!("{:44} candidates    error    top 1   top 10   top 30", "");
+    let line = |name: &str, count: usize, shares: [f64; 4]| {
+        println!("{name:44} {count:10}{}", shares.map(|share| format!("{:8.1}%", 100.0 * share)).concat());
+    };
+    for sets in sets.chunk_by(|a, b| a.recording == b.recording) {
+        let mut means = [0.0; 4];
+        for set in sets {
+            let (predicted, judge) = (set.predict(rates), &set.judge);
+            let errors = predicted.iter().zip(&judge.measured).map(|(own, measured)| (own - measured).abs());
+            let regret = |count| judge.regret(&predicted, count);
+            let shares = [errors.sum::<f64>() / predicted.len() as f64, regret(1), regret(10), regret(30)];
+            means.iter_mut().zip(shares).for_each(|(mean, share)| *mean += share / sets.len() as f64);
+            line(&format!("  {}", set.graph), predicted.len(), shares);
+        }
+        line(&format!("{}, mean", sets[0].recording), sets.iter().map(|set| set.samples.times.len()).sum(), means);
+    }
+}
+
+pub fn run(options: &Options) -> Outcome {
+    let within = |path: &Path, error: &dyn std::fmt::Display| format!("{}: {error}", path.display());
+    let mut sets = Vec::new();
+    for path in &options.recordings {
+        sets.extend(load(path).map_err(|error| within(path, &error))?);
+    }
+    if let Some(name) = options.hold_out.iter().find(|&name| sets.iter().all(|set| set.graph != *name)) {
+        return Err(format!("no recording has a graph called {name}").into());
+    }
+    let fitted = Vec::from_iter(sets.iter().filter(|set| !options.hold_out.contains(&set.graph)));
+    if fitted.is_empty() {
+        return Err("there is no candidate to fit to".into());
+    }
+    let rates = fit(&fitted, options.rounds);
+    report(&sets, &rates);
+    if let Some(path) = &options.list {
+        let mut list = String::new();
+        for Set { recording, graph, samples, .. } in &sets {
+            for (at, (us, predicted)) in samples.times.iter().zip(samples.predict(&rates)).enumerate() {
+                writeln!(list, "{recording}\t{graph}\t{us}\t{predicted:.3}\t{}", samples.describe(at))?;
+            }
+        }
+        std::fs::write(path, list).map_err(|error| within(path, &error))?;
+    }
+    if let Some(path) = &options.write {
+        let source = std::fs::read_to_string(path).map_err(|error| within(path, &error))?;
+        let source = rewritten(&source, rates).map_err(|error| within(path, &error))?;
+        std::fs::write(path, source).map_err(|error| within(path, &error))?;
+    }
+    Ok(true)
+}
