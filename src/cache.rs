@@ -3,7 +3,6 @@
 use crate::optimized::Found;
 use crate::sealed::{digest, seal, unseal};
 use serde::Serialize;
-use std::io::Write;
 use std::path::PathBuf;
 
 pub(crate) fn folder() -> Option<PathBuf> {
@@ -29,13 +28,10 @@ impl Entry {
         (name == self.name).then_some(found)
     }
 
-    /// Readers see the old file or the new one, whole.
     pub fn write(&self, found: &Found) {
         let write = || {
             std::fs::create_dir_all(&self.folder).ok()?;
-            let mut file = tempfile::NamedTempFile::new_in(&self.folder).ok()?;
-            file.write_all(&seal(&(&self.name, found))?).ok()?;
-            file.persist(self.folder.join(&self.name)).ok()
+            superopt_graph::file::replace(&self.folder.join(&self.name), &seal(&(&self.name, found))?).ok()
         };
         write();
     }

@@ -42,29 +42,20 @@ impl Executable {
         self.workspace_bytes
     }
 
-    /// Queues the kernels on a stream, given the device addresses of the graph's inputs and outputs.
+    /// Queues the kernels on a stream, given the device addresses of the graph's inputs and outputs, and a
+    /// value for each of its [`dims`](Graph::dims) if it has any.
     ///
     /// It never allocates device memory or synchronises, so it can be captured in a CUDA graph.
     ///
     /// # Safety
-    /// - Each tensor is dense and row-major, and its memory stays allocated until the kernels end. It is an error,
-    ///   and harmless, if one is not 16-byte aligned.
+    /// - Each tensor is dense and row-major, has the shape that [`Graph::at`] gives, and stays allocated until the
+    ///   kernels end. It is an error, and harmless, if one is not 16-byte aligned.
     /// - Outputs overlap nothing, except that one which is `in_place` has its input's address.
     /// - No unfinished work in the stream writes a `constant` input.
     /// - The workspace is 256-byte aligned, was zeroed before its first use, and serves one stream at a time.
     /// - `stream` is null, or a `cudaStream_t` or `CUstream` of this GPU's primary context.
     #[allow(unsafe_code)]
-    pub unsafe fn launch(&self, inputs: &[u64], outputs: &[u64], workspace: u64, stream: *mut c_void) -> Result<()> {
-        // SAFETY: the caller makes the same promises.
-        unsafe { self.launch_at(&[], inputs, outputs, workspace, stream) }
-    }
-
-    /// As [`launch`](Self::launch), with a value for each of the graph's [`dims`](Graph::dims).
-    ///
-    /// # Safety
-    /// As for [`launch`](Self::launch), with tensors of the shapes that [`Graph::at`] gives for these sizes.
-    #[allow(unsafe_code)]
-    pub unsafe fn launch_at(
+    pub unsafe fn launch(
         &self,
         dims: &[u64],
         inputs: &[u64],

@@ -79,7 +79,10 @@ impl Graph {
     }
 
     fn with_weights(self, weights: impl IntoIterator<Item = (String, Array)>) -> Graph {
-        Graph { weights: Arc::new(weights.into_iter().map(|(name, array)| (name, Tensor(array))).collect()), ..self }
+        Graph {
+            weights: Arc::new(weights.into_iter().map(|(name, array)| (name, Tensor::new(array))).collect()),
+            ..self
+        }
     }
 
     /// The value of a constant input, if the graph came with it, as one from an ONNX model does.
@@ -89,7 +92,7 @@ impl Graph {
 
     /// The weights as a safetensors file, if there are any.
     pub(crate) fn weights_file(&self) -> Result<Option<Vec<u8>>> {
-        let weights = self.inner.input_values().filter_map(|value| Some((value, &self.weight(&value.name)?.0)));
+        let weights = self.inner.input_values().filter_map(|value| Some((value, self.weight(&value.name)?.array())));
         let (values, arrays): (Vec<_>, Vec<_>) = weights.unzip();
         (!values.is_empty()).then(|| tensor_file::encode(values, arrays).map_err(Error::from_graph)).transpose()
     }
@@ -140,13 +143,13 @@ impl Graph {
         if inputs.len() != self.inner.inputs().len() {
             return invalid(format!("expected {} inputs, and got {}", self.inner.inputs().len(), inputs.len()));
         }
-        for (Tensor(got), wanted) in inputs.iter().zip(self.inner.input_values()) {
+        for (got, wanted) in inputs.iter().map(Tensor::array).zip(self.inner.input_values()) {
             if (got.dtype, &got.shape) != (wanted.dtype, &wanted.shape) {
                 let (name, got) = (&wanted.name, format!("{}{:?}", got.dtype, got.shape));
                 return invalid(format!("input {name:?} must be {}{:?}, and is {got}", wanted.dtype, wanted.shape));
             }
         }
-        Ok(inputs.iter().map(|tensor| tensor.0.clone()).collect())
+        Ok(inputs.iter().map(|tensor| tensor.array().clone()).collect())
     }
 }
 
@@ -165,5 +168,5 @@ impl FromStr for Graph {
 }
 
 pub(crate) fn tensors(arrays: Vec<Array>) -> Vec<Tensor> {
-    arrays.into_iter().map(Tensor).collect()
+    arrays.into_iter().map(Tensor::new).collect()
 }

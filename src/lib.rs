@@ -37,6 +37,7 @@ mod report;
 mod rules;
 mod sealed;
 mod study;
+mod summary;
 mod tensor;
 
 pub use error::{Error, ErrorKind, Result};

@@ -8,10 +8,9 @@ use crate::options::{Event, Options};
 use crate::parts::{self, Searched};
 use std::sync::Arc;
 use std::time::Instant;
-use superopt_graph::launch::Plan;
 use superopt_graph::target::{Arch, Target};
-use superopt_runtime::{self as runtime, Bench, Compiler, Device, Nvrtc, Reference};
-use superopt_search::{Settings, StopReason, Timer, Trial};
+use superopt_runtime::{Bench, Compiler, Device, Nvrtc, Reference};
+use superopt_search::{Settings, StopReason};
 
 /// Searches for the fastest kernels that compute the graph.
 ///
@@ -104,11 +103,11 @@ fn search(
             });
         }
     };
-    let mut timer = BenchTimer::start(device, graph, settings)?;
-    let outcome = search(Some(&mut timer))?;
-    let accuracy = outcome.time_us.and_then(|_| timer.0.accuracy(&outcome.plan).ok()).unwrap_or_default();
-    let compiled = timer.0.compile(&outcome.plan);
-    let compiled = timer.0.finish().and(compiled).map_err(Error::from_runtime)?;
+    let mut bench = start_bench(device, graph, settings)?;
+    let outcome = search(Some(&mut bench))?;
+    let accuracy = outcome.time_us.and_then(|_| bench.accuracy(&outcome.plan).ok()).unwrap_or_default();
+    let compiled = bench.compile(&outcome.plan);
+    let compiled = bench.finish().and(compiled).map_err(Error::from_runtime)?;
     let gpu = match outcome.time_us {
         Some(_) => Ok(device.name.clone()),
         None if outcome.search.faults.is_empty() => Err("the search ended before any timing".into()),
@@ -125,33 +124,11 @@ fn search(
     })
 }
 
-pub(crate) struct BenchTimer(Bench);
-
-impl BenchTimer {
-    pub fn start(device: &Device, graph: &superopt_graph::Graph, settings: &Settings) -> Result<BenchTimer> {
-        let reference = Reference::of(graph, settings.target.arch);
-        Bench::start(device, graph, reference, settings.seed).map(BenchTimer).map_err(Error::from_runtime)
-    }
-
-    pub fn finish(self) -> Result<()> {
-        self.0.finish().map_err(Error::from_runtime)
-    }
+pub(crate) fn start_bench(device: &Device, graph: &superopt_graph::Graph, settings: &Settings) -> Result<Bench> {
+    let reference = Reference::of(graph, settings.target.arch);
+    Bench::start(device, graph, reference, settings.seed).map_err(Error::from_runtime)
 }
 
-impl Timer for BenchTimer {
-    fn screen(&mut self, plans: &[Plan]) -> Vec<Trial> {
-        self.0.screen(plans).into_iter().map(trial).collect()
-    }
-
-    fn race(&mut self, plans: &[Plan]) -> Vec<Trial> {
-        self.0.race(plans).into_iter().map(trial).collect()
-    }
-}
-
-fn trial(trial: runtime::Trial) -> Trial {
-    match trial {
-        runtime::Trial::Timed { us } => Trial::Timed { us },
-        runtime::Trial::Wrong(cause) => Trial::Wrong(cause),
-        runtime::Trial::Failed(cause) => Trial::Failed(cause),
-    }
+pub(crate) fn finish_bench(bench: Bench) -> Result<()> {
+    bench.finish().map_err(Error::from_runtime)
 }

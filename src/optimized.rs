@@ -161,7 +161,7 @@ impl Optimized {
 
 impl fmt::Display for Optimized {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        report::summary(self, f)
+        crate::summary::write(self, f)
     }
 }
 

@@ -1,4 +1,4 @@
-//! `report.json`, and the summary for people.
+//! `report.json`.
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::optimized::Optimized;
@@ -7,7 +7,6 @@ use crate::sealed::digest;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
-use std::fmt;
 use std::path::Path;
 use superopt_graph::dims::Size;
 use superopt_graph::graph::ValueId;
@@ -15,13 +14,10 @@ use superopt_graph::in_place::InPlace;
 use superopt_graph::launch::Instance;
 use superopt_graph::roundings::{Rounding, moved};
 use superopt_graph::thread::Kernel;
-use superopt_runtime::bench::Inputs;
-use superopt_search::{KernelSummary, Outcome, StopReason};
+use superopt_search::{KernelSummary, Outcome};
 
 pub(crate) const FILE: &str = "report.json";
 const VERSION: u32 = 1;
-/// The summary lists this many kernels, and this many tensors of each.
-const SHOWN: usize = 12;
 
 /// The part of a report that superopt reads back.
 #[derive(Deserialize)]
@@ -126,78 +122,4 @@ fn roundings(optimized: &Optimized) -> Vec<Rounding> {
 fn with(mut object: Value, key: &str, value: Value) -> Value {
     object[key] = value;
     object
-}
-
-/// The user's text with nothing in it that a terminal would act on.
-pub(crate) fn printable(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
-}
-
-fn counted(count: usize, one: &str, many: &str) -> String {
-    format!("{count} {}", if count == 1 { one } else { many })
-}
-
-pub(crate) fn summary(optimized: &Optimized, f: &mut fmt::Formatter) -> fmt::Result {
-    let outcome = &optimized.found.outcome;
-    let Outcome { plan, search, floor_us, predicted_us, .. } = outcome;
-    let shown = plan.calling.instances.get(optimized.found.searched.shown);
-    let launches = shown.map_or(0..plan.launches.len(), |instance| instance.launches.clone());
-    let (name, count) = (printable(optimized.graph().name()), launches.len());
-    write!(f, "{name}: {} for {}", counted(count, "kernel", "kernels"), plan.arch)?;
-    if let Some(Instance { bounds, .. }) = shown {
-        let sizes = plan.calling.dims.iter().zip(bounds).map(|(dim, (size, _))| format!("{}={size}", dim.name));
-        let instances = counted(plan.calling.instances.len(), "instance", "instances");
-        write!(f, " at {}, of {instances} in all", sizes.collect::<Vec<_>>().join(" "))?;
-    }
-    writeln!(f)?;
-    for (number, (_, KernelSummary { fuses, family, .. })) in
-        (1..).zip(kernels(outcome).skip(launches.start).take(count.min(SHOWN)))
-    {
-        let more = if fuses.len() > SHOWN { format!(" and {} more", fuses.len() - SHOWN) } else { String::new() };
-        let names = printable(&fuses[..fuses.len().min(SHOWN)].join(", "));
-        writeln!(f, "  {number}. {names}{more}: {}", printable(&family))?;
-    }
-    if count > SHOWN {
-        writeln!(f, "  and {} more", count - SHOWN)?;
-    }
-    match (outcome.time_us, &optimized.found.gpu) {
-        (Some(us), Ok(gpu)) => writeln!(f, "time:   {us:.2} us on the {gpu}; the floor is {floor_us:.2} us")?,
-        (_, Ok(reason) | Err(reason)) => {
-            writeln!(f, "time:   untimed ({reason})")?;
-            writeln!(f, "        the cost model predicts {predicted_us:.2} us; the floor is {floor_us:.2} us")?;
-        }
-    }
-    let sampled = optimized.found.accuracy.iter().filter(|accuracy| accuracy.inputs == Inputs::Sampled);
-    if let Some(worst) = sampled.max_by(|a, b| a.error.whole.total_cmp(&b.error.whole)) {
-        writeln!(f, "error:  {:.1e} relative; op by op has {:.1e}", worst.error.whole, worst.op_by_op.whole)?;
-    }
-    let ending = match search.stop_reason {
-        _ if optimized.cached => " (from the cache)",
-        StopReason::Budget => " (the budget ran out)",
-        StopReason::Interrupted => " (interrupted)",
-        _ => "",
-    };
-    let (variants, families) =
-        (counted(search.variants, "variant", "variants"), counted(search.families, "family", "families"));
-    let pruned: usize = search.pruned.values().sum();
-    writeln!(
-        f,
-        "search: {variants}, {families}, {pruned} pruned, {} timed, {:.1} s{ending}",
-        search.timed, search.seconds
-    )?;
-    write!(f, "proof:  {}", status(outcome))?;
-    if let Some(first) = outcome.proof.not_proved.first() {
-        let others = outcome.proof.not_proved.len() - 1;
-        write!(
-            f,
-            "; not proved: {}{}",
-            printable(first),
-            if others > 0 { format!(", and {others} more") } else { String::new() }
-        )?;
-    }
-    if let Some(first) = search.faults.first() {
-        let faults = counted(search.faults.len(), "candidate", "candidates");
-        write!(f, "\nbug:    {faults} failed, the first so: {}", printable(first))?;
-    }
-    Ok(())
 }

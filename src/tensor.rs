@@ -2,6 +2,7 @@
 
 use crate::error::{Error, ErrorKind, Result};
 use std::fmt;
+use std::sync::Arc;
 use superopt_graph::array::Array;
 use superopt_graph::dtype::DType as Inner;
 use superopt_graph::graph::Value;
@@ -71,21 +72,33 @@ impl TensorSpec {
     }
 }
 
-/// A dense, row-major tensor in host memory.
+/// A dense, row-major tensor in host memory. It is cheap to clone.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Tensor(pub(crate) Array);
+pub struct Tensor(Arc<Array>);
 
 impl Tensor {
+    pub(crate) fn new(array: Array) -> Tensor {
+        Tensor(Arc::new(array))
+    }
+
+    pub(crate) fn array(&self) -> &Array {
+        &self.0
+    }
+
     /// A tensor of these little-endian elements.
     pub fn from_bytes(shape: &[u64], dtype: DType, bytes: Vec<u8>) -> Result<Tensor> {
         check_count(shape, dtype.inner().bytes(), bytes.len(), "bytes")?;
-        Ok(Tensor(Array { shape: shape.to_vec(), dtype: dtype.inner(), bytes }))
+        Ok(Tensor::new(Array { shape: shape.to_vec(), dtype: dtype.inner(), bytes }))
     }
 
     /// A tensor of these values, each cast to `dtype`.
     pub fn from_values(shape: &[u64], dtype: DType, values: &[f64]) -> Result<Tensor> {
         check_count(shape, 1, values.len(), "values")?;
-        Ok(Tensor(Array::from_values(shape.to_vec(), dtype.inner(), values.iter().map(|&value| Scalar::real(value)))))
+        Ok(Tensor::new(Array::from_values(
+            shape.to_vec(),
+            dtype.inner(),
+            values.iter().map(|&value| Scalar::real(value)),
+        )))
     }
 
     /// Its extents, outermost first.

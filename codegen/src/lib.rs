@@ -1,10 +1,9 @@
 //! Internal to superopt: thread programs, CUDA text and the emulator.
 
 pub mod assemble;
+pub mod cuda;
+pub mod emulator;
 pub mod generate;
 pub mod lower;
 pub mod naive;
-
-pub mod cuda;
-pub mod emulator;
 pub mod wrap;

@@ -1,7 +1,6 @@
 //! A tensor's elements on the host.
 
 use crate::dtype::DType;
-use crate::error::{Result, fail};
 use crate::scalar::Scalar;
 
 /// Dense, row-major and little-endian, as on the GPU and in a safetensors file.
@@ -10,16 +9,6 @@ pub struct Array {
     pub shape: Vec<u64>,
     pub dtype: DType,
     pub bytes: Vec<u8>,
-}
-
-/// `count` zeros, or an error if the host has no room for them.
-pub(crate) fn allocate<T: Clone + Default>(count: u64) -> Result<Vec<T>> {
-    let mut zeros = Vec::new();
-    if zeros.try_reserve_exact(count as usize).is_err() {
-        fail!(Limit, "it needs {} MiB, which the host's memory cannot give", (count * size_of::<T>() as u64) >> 20);
-    }
-    zeros.resize(count as usize, T::default());
-    Ok(zeros)
 }
 
 impl Array {

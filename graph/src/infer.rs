@@ -232,7 +232,7 @@ impl Call<'_> {
             Neg | Abs | Floor | Round | Relu => self.not_bool(self.dtypes[0]),
             Not => self.not_float(self.dtypes[0]),
             Silu | Softplus | Gelu | GeluTanh => self.float(0),
-            Exp | Log | Sqrt | Rsqrt | Tanh | Sigmoid | Erf | Sin | Cos => Ok(floating(self.dtypes[0])),
+            Exp | Expm1 | Log | Log1p | Sqrt | Rsqrt | Tanh | Sigmoid | Erf | Sin | Cos => Ok(floating(self.dtypes[0])),
         }
     }
 

@@ -56,10 +56,10 @@ pub fn normalise(program: &Program) -> Program {
     inline_trivial(&mut program);
     // A decoding shows as one only once its own steps are merged, and goes into its product in the second round.
     for _ in 0..2 {
-        program = program.pruned();
+        program = program.without_unused();
         merge_into_sole_readers(&mut program);
     }
-    program = program.pruned();
+    program = program.without_unused();
     hoist_small(&mut program);
     program
 }

@@ -30,7 +30,8 @@ named! {
     Unary {
         Neg = "neg", Abs = "abs", Exp = "exp", Log = "log", Sqrt = "sqrt", Rsqrt = "rsqrt", Tanh = "tanh",
         Sigmoid = "sigmoid", Erf = "erf", Sin = "sin", Cos = "cos", Floor = "floor", Round = "round", Relu = "relu",
-        Silu = "silu", Softplus = "softplus", Not = "not", Gelu = "gelu", GeluTanh = "gelu",
+        Silu = "silu", Softplus = "softplus", Not = "not", Gelu = "gelu", GeluTanh = "gelu", Log1p = "log1p",
+        Expm1 = "expm1",
     }
 }
 

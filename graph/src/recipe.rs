@@ -36,3 +36,10 @@ pub struct Instance {
     /// For the kernel's comment.
     pub description: String,
 }
+
+impl Recipe {
+    /// The program as it is, by the plain lowering.
+    pub fn plain(program: &Program) -> Recipe {
+        Recipe { program: program.clone(), derivation: Derivation::default(), cuts: None, instances: Vec::new() }
+    }
+}

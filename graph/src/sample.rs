@@ -1,8 +1,9 @@
 //! Random inputs.
 
-use crate::array::{Array, allocate};
+use crate::array::Array;
 use crate::error::Result;
 use crate::graph::{Graph, Sample, Value};
+use crate::memory::allocate;
 use crate::scalar::Scalar;
 use fastrand::Rng;
 use rayon::prelude::*;

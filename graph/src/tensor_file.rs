@@ -3,11 +3,12 @@
 use crate::array::Array;
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result, fail, nearest, quoted};
+use crate::file::replace;
 use crate::graph::Value;
+use crate::memory::require;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::path::Path;
 
 /// The key that the format keeps for itself.
@@ -41,6 +42,9 @@ impl TensorFile {
     pub fn open(path: &Path) -> Result<Self> {
         let place = path.display().to_string();
         let unreadable = |cause| Error::new(ErrorKind::Io, format!("cannot read {place}: {cause}"));
+        // The file's bytes, and the arrays that are taken from them.
+        require(path.metadata().map_err(unreadable)?.len().saturating_mul(2))
+            .map_err(|error| error.about("file", &place))?;
         Ok(TensorFile { bytes: std::fs::read(path).map_err(unreadable)?, place })
     }
 
@@ -94,24 +98,17 @@ pub fn encode<'a>(
         let shape = array.shape.iter().map(|&extent| extent as usize).collect();
         views.insert(&value.name, TensorView::new(stored_type(array.dtype), shape, &array.bytes).map_err(unfit)?);
     }
+    require(views.values().map(|view| view.data().len() as u64).sum())
+        .map_err(|error| Error { subject: Some("the safetensors file".into()), ..error })?;
     safetensors::serialize(views, None).map_err(unfit)
 }
 
 /// Writes the file whole or not at all. A name that repeats is written once.
-pub fn write<'a>(path: &Path, values: impl IntoIterator<Item = &'a Value>, arrays: &'a [Array]) -> Result<()> {
+pub fn write<'a>(
+    path: &Path,
+    values: impl IntoIterator<Item = &'a Value>,
+    arrays: impl IntoIterator<Item = &'a Array>,
+) -> Result<()> {
     replace(path, &encode(values, arrays)?)
         .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot write {}: {cause}", path.display())))
-}
-
-fn replace(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
-    // A pipe, a device or a link must stay what it is.
-    if path.metadata().is_ok_and(|found| !found.is_file()) {
-        return std::fs::write(path, bytes);
-    }
-    let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-    let folder = path.parent().unwrap_or(&path);
-    folder.metadata()?;
-    let mut draft = tempfile::Builder::new().make_in(folder, |name| std::fs::File::create_new(name))?;
-    draft.write_all(bytes)?;
-    draft.persist(&path).map(drop).map_err(|failure| failure.error)
 }

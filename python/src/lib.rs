@@ -144,7 +144,7 @@ impl Executable {
         stream: usize,
     ) -> PyResult<()> {
         // SAFETY: the one caller, in `_launch.py`, passes tensors that it has checked and PyTorch's current stream.
-        py.detach(|| unsafe { self.0.launch_at(&dims, &inputs, &outputs, workspace, stream as _) }).map_err(raised)
+        py.detach(|| unsafe { self.0.launch(&dims, &inputs, &outputs, workspace, stream as _) }).map_err(raised)
     }
 }
 

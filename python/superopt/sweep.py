@@ -19,16 +19,16 @@ from pathlib import Path
 from typing import Any
 
 # How often a task starts again after its worker or its node died.
-RETRIES = 3
-FAILED, BAD_INPUT = 1, 2
+_RETRIES = 3
+_FAILED, _BAD_INPUT = 1, 2
 
 
-class SweepError(Exception):
+class _SweepError(Exception):
     pass
 
 
 @dataclass(frozen=True)
-class File:
+class _File:
     """An argument that names a file, with what the file holds."""
 
     name: str
@@ -36,7 +36,7 @@ class File:
 
 
 @dataclass(frozen=True)
-class Result:
+class _Result:
     status: int
     complaint: str
     # By path within the output folder, and by name within the cache.
@@ -44,21 +44,21 @@ class Result:
     cache: dict[str, bytes]
 
 
-def _packed(words: Sequence[str]) -> list[str | File]:
+def _packed(words: Sequence[str]) -> list[str | _File]:
     split = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    return [File(Path(word).name, Path(word).read_bytes()) if os.path.isfile(word) else word for word in split]
+    return [_File(Path(word).name, Path(word).read_bytes()) if os.path.isfile(word) else word for word in split]
 
 
 def _contents(folder: Path) -> dict[str, bytes]:
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def _work(command: list[str], words: list[str | File], more: list[str]) -> Result:
+def _work(command: list[str], words: list[str | _File], more: list[str]) -> _Result:
     """Runs superopt on a node, in a folder and with a cache of its own."""
     with tempfile.TemporaryDirectory() as name:
         home = Path(name)
 
-        def unpacked(position: int, word: str | File) -> str:
+        def unpacked(position: int, word: str | _File) -> str:
             if isinstance(word, str):
                 return word
             _write(home / str(position) / word.name, word.contents)
@@ -67,7 +67,7 @@ def _work(command: list[str], words: list[str | File], more: list[str]) -> Resul
         arguments = [*command, *(unpacked(*entry) for entry in enumerate(words)), *more, "-o", "output"]
         environment = {**os.environ, "SUPEROPT_CACHE_DIR": str(home / "cache")}
         ended = subprocess.run(arguments, cwd=home, env=environment, capture_output=True, text=True, errors="replace")
-        return Result(ended.returncode, ended.stderr.strip(), _contents(home / "output"), _contents(home / "cache"))
+        return _Result(ended.returncode, ended.stderr.strip(), _contents(home / "output"), _contents(home / "cache"))
 
 
 def _write(path: Path, contents: bytes) -> None:
@@ -84,23 +84,23 @@ def _cache_folder() -> Path:
 
 
 def _spread(
-    options: argparse.Namespace, tasks: dict[str, tuple[list[str | File], list[str]]], needs_gpu: bool
-) -> Iterator[tuple[str, Result | None]]:
+    options: argparse.Namespace, tasks: dict[str, tuple[list[str | _File], list[str]]], needs_gpu: bool
+) -> Iterator[tuple[str, _Result | None]]:
     """Gives each task's name and result as it ends. One that failed is reported here, and has none."""
     if not tasks:
         return
     try:
         import ray
     except ImportError:
-        raise SweepError("Ray is not installed; pip install 'superopt[ray]'") from None
+        raise _SweepError("Ray is not installed; run `pip install ray`") from None
     try:
         ray.init(address=options.address, log_to_driver=False)
     except (ConnectionError, ValueError) as cause:
-        raise SweepError(f"cannot join the cluster: {cause}") from None
+        raise _SweepError(f"cannot join the cluster: {cause}") from None
     gpus = int(needs_gpu and ray.cluster_resources().get("GPU", 0) > 0)
     if needs_gpu and not gpus:
         print("the cluster has no GPU, so nothing is timed", file=sys.stderr)
-    remote: Any = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=RETRIES, scheduling_strategy="SPREAD")(_work)
+    remote: Any = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=_RETRIES, scheduling_strategy="SPREAD")(_work)
     running = {remote.remote(options.command, words, more): name for name, (words, more) in tasks.items()}
     while running:
         [ended], _ = ray.wait(list(running))
@@ -108,7 +108,7 @@ def _spread(
         try:
             result = ray.get(ended)
         except ray.exceptions.RayError as cause:
-            result = Result(FAILED, str(cause), {}, {})
+            result = _Result(_FAILED, str(cause), {}, {})
         news = "done" if result.status == 0 else f"failed with status {result.status}: {result.complaint}"
         print(f"{len(tasks) - len(running)} of {len(tasks)}: {name} {news}", file=sys.stderr)
         yield name, result if result.status == 0 else None
@@ -123,7 +123,7 @@ def _study(options: argparse.Namespace, words: list[str]) -> int:
     listing = subprocess.run([*here, "--pending"], stdout=subprocess.PIPE, text=True)
     if listing.returncode:
         return listing.returncode
-    packed: list[str | File] = ["study", *_packed(words)]
+    packed: list[str | _File] = ["study", *_packed(words)]
     failures = 0
     for run, result in _spread(
         options, {run: (packed, ["--only", run]) for run in listing.stdout.split()}, _needs_gpu(words)
@@ -134,24 +134,24 @@ def _study(options: argparse.Namespace, words: list[str]) -> int:
     if failures:
         print(f"{failures} runs failed; the same command resumes with them", file=sys.stderr)
     # With every run at hand, this only writes the results.
-    return FAILED if failures else subprocess.run(here).returncode
+    return _FAILED if failures else subprocess.run(here).returncode
 
 
 def _tune(options: argparse.Namespace, words: list[str]) -> int:
     end = words.index("--") if "--" in words else len(words)
     graphs, shared = [Path(word) for word in words[:end]], words[end + 1 :]
     if not graphs:
-        raise SweepError("no graph was given")
-    tasks: dict[str, tuple[list[str | File], list[str]]] = {}
+        raise _SweepError("no graph was given")
+    tasks: dict[str, tuple[list[str | _File], list[str]]] = {}
     for graph in graphs:
         if not graph.is_file():
-            raise SweepError(f"{graph} is not a file; options for superopt go after --")
+            raise _SweepError(f"{graph} is not a file; options for superopt go after --")
         if [other.stem for other in graphs].count(graph.stem) > 1:
-            raise SweepError(f"several graphs would be written to {options.output / graph.stem}")
+            raise _SweepError(f"several graphs would be written to {options.output / graph.stem}")
         if (options.output / graph.stem / "report.json").exists():
             print(f"{graph.stem} was done before", file=sys.stderr)
         elif os.path.lexists(options.output / graph.stem):
-            raise SweepError(f"{options.output / graph.stem} is in the way; move it, or choose another folder")
+            raise _SweepError(f"{options.output / graph.stem} is in the way; move it, or choose another folder")
         else:
             tasks[graph.stem] = (_packed([str(graph), *shared]), [])
     options.output.mkdir(parents=True, exist_ok=True)
@@ -165,10 +165,10 @@ def _tune(options: argparse.Namespace, words: list[str]) -> int:
                 for path, contents in result.output.items():
                     _write(Path(stage, "folder", path), contents)
                 Path(stage, "folder").rename(options.output / name)
-    return FAILED if failures else 0
+    return _FAILED if failures else 0
 
 
-def main(arguments: Sequence[str]) -> int:
+def _main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         "python -m superopt.sweep",
         description=__doc__,
@@ -184,12 +184,12 @@ def main(arguments: Sequence[str]) -> int:
     options, words = parser.parse_known_args(arguments[:end])
     try:
         if not options.command or not shutil.which(options.command[0]):
-            raise SweepError(f"there is no command {shlex.join(options.command)!r}; name one with --command")
+            raise _SweepError(f"there is no command {shlex.join(options.command)!r}; name one with --command")
         return jobs[options.job](options, [*words, *arguments[end:]])
-    except (SweepError, OSError) as error:
+    except (_SweepError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        return BAD_INPUT
+        return _BAD_INPUT
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(_main(sys.argv[1:]))

@@ -30,6 +30,7 @@ pub use outcome::{Attempt, KernelSummary, Outcome, Statistics, StopReason};
 pub use replay::{Measured, NoTimer, Replay};
 pub use samples::Samples;
 pub use search::{Search, optimize};
-pub use settings::{Event, Settings, Timer, Trial};
+pub use settings::{Event, Settings, Timer};
+pub use superopt_runtime::Trial;
 pub use superopt_verify::Proof;
 pub use sweep::sweep;

@@ -18,8 +18,7 @@ pub fn proved(mut outcome: Outcome, input: &Program, settings: &Settings) -> Out
         Err(error) => {
             outcome.search.faults.insert(0, format!("the winner failed its proof; {error}"));
             let plan = naive(input, target.arch, false);
-            let recipe =
-                Recipe { program: input.clone(), derivation: Default::default(), cuts: None, instances: Vec::new() };
+            let recipe = Recipe::plain(input);
             let plain = Outcome { kernels: plain_summaries(&plan), plan, recipe, time_us: None, ..outcome };
             return proved(plain, input, settings);
         }

@@ -85,7 +85,7 @@ impl<'a> Search<'a> {
             .enumerate()
             .filter_map(|(outline, own)| Some(Candidate { outline, choices: choose(own)? }));
         let sampled: Vec<Candidate> = sampled.collect();
-        rng.choice(&sampled).map_or_else(|| self.plain_recipe(), |candidate| self.recipe(candidate))
+        rng.choice(&sampled).map_or_else(|| Recipe::plain(&self.input), |candidate| self.recipe(candidate))
     }
 
     /// The candidates of the replay, if there is one, and what the pruners have done to each.
@@ -113,10 +113,6 @@ impl<'a> Search<'a> {
         }
     }
 
-    fn plain_recipe(&self) -> Recipe {
-        Recipe { program: self.input.clone(), derivation: Default::default(), cuts: None, instances: Vec::new() }
-    }
-
     fn recipe(&self, candidate: &Candidate) -> Recipe {
         let outline = &self.outlines[candidate.outline];
         let Variant { program, derivation, .. } = self.variants[outline.variant].clone();
@@ -140,7 +136,7 @@ impl<'a> Search<'a> {
         let floor_us = self.floor_us();
         let (kernels, plan, recipe, predicted_us) = built.unwrap_or_else(|| {
             let plan = naive(&self.input, target.arch, false);
-            (plain_summaries(&plan), plan, self.plain_recipe(), floor_us)
+            (plain_summaries(&plan), plan, Recipe::plain(&self.input), floor_us)
         });
         let mut search = self.statistics.clone();
         search.account(&self.groups, &self.outlines, self.settings);

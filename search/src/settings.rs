@@ -1,6 +1,6 @@
 //! What a search is given: its settings, and a way to time plans.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,6 +9,7 @@ use superopt_graph::Numerics;
 use superopt_graph::launch::Plan;
 use superopt_graph::rule::Rule;
 use superopt_graph::target::Target;
+use superopt_runtime::{Bench, Trial};
 
 use crate::{Method, StopReason};
 
@@ -28,24 +29,22 @@ pub struct Settings {
     pub observer: Arc<dyn Fn(&Event) + Send + Sync>,
 }
 
-/// What became of a candidate on the GPU.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Trial {
-    /// Its outputs were right.
-    Timed {
-        us: f64,
-    },
-    Wrong(String),
-    /// It did not compile, faulted or hung.
-    Failed(String),
-}
-
 /// Checks and times whole plans, giving a trial for each.
 pub trait Timer {
     /// Quickly, to rank many.
     fn screen(&mut self, plans: &[Plan]) -> Vec<Trial>;
     /// Carefully, to choose among a few and report the time.
     fn race(&mut self, plans: &[Plan]) -> Vec<Trial>;
+}
+
+impl Timer for Bench {
+    fn screen(&mut self, plans: &[Plan]) -> Vec<Trial> {
+        Bench::screen(self, plans)
+    }
+
+    fn race(&mut self, plans: &[Plan]) -> Vec<Trial> {
+        Bench::race(self, plans)
+    }
 }
 
 /// Something that the search did.

@@ -1,7 +1,7 @@
 //! `superopt check`: proves an output folder afresh.
 
 use super::{DONE, UNDECIDED, say};
-use crate::report::printable;
+use crate::summary::printable;
 use crate::{Error, ErrorKind, Result, certificate};
 use std::path::{Path, PathBuf};
 use superopt_verify::{Obligation, Proof};

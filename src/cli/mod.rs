@@ -13,7 +13,8 @@ pub use superopt_runtime::bench::offer_command;
 pub use superopt_runtime::offer_nvrtc_folder;
 
 use crate::{Error, ErrorKind, Graph, Result, folder};
-use clap::{Parser, Subcommand};
+use clap::error::ContextKind;
+use clap::{CommandFactory, Parser, Subcommand};
 use dims::DimArguments;
 use search::SearchArguments;
 use std::ffi::OsString;
@@ -73,6 +74,12 @@ pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
     }
     let arguments = match Arguments::try_parse_from(words) {
         Ok(arguments) => arguments,
+        // clap takes any second word for a misplaced command, as in `superopt optimize graph.json`.
+        Err(usage) if usage.get(ContextKind::InvalidSubcommand).is_some() => {
+            let commands = Vec::from_iter(Arguments::command().get_subcommands().map(|one| one.get_name().to_owned()));
+            note(format_args!("error: give one GRAPH to optimize, or start with a command: {}", commands.join(", ")));
+            return BAD_INPUT;
+        }
         Err(usage) => {
             usage.print().ok();
             return if usage.use_stderr() { BAD_INPUT } else { DONE };

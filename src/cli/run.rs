@@ -60,15 +60,15 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
             optimize()?.load(0)?.run_at(&dims, &inputs)?
         }
     };
-    let arrays: Vec<_> = outputs.into_iter().map(|tensor| tensor.0).collect();
-    tensor_file::write(&arguments.outputs, graph.inner.output_values(), &arrays).map_err(Error::from_graph)?;
+    let arrays = outputs.iter().map(Tensor::array);
+    tensor_file::write(&arguments.outputs, graph.inner.output_values(), arrays).map_err(Error::from_graph)?;
     Ok(DONE)
 }
 
 /// The graph's weights, and its other inputs from the file.
 fn inputs(graph: &Graph, file: &TensorFile) -> Result<Vec<Tensor>> {
     let wanted = graph.inner.input_values().filter(|value| graph.weight(&value.name).is_none());
-    let mut given = file.arrays(wanted).map_err(Error::from_graph)?.into_iter().map(Tensor);
+    let mut given = file.arrays(wanted).map_err(Error::from_graph)?.into_iter().map(Tensor::new);
     Ok(graph
         .inner
         .input_values()

@@ -1,7 +1,7 @@
 //! A search from the command line: its options, its progress, and Ctrl-C.
 
 use super::note;
-use crate::report::printable;
+use crate::summary::printable;
 use crate::{Event, Graph, Numerics, Optimized, Options, Result, Target};
 use indicatif::{ProgressBar, ProgressStyle};
 use std::path::PathBuf;

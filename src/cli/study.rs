@@ -1,9 +1,10 @@
 //! `superopt study` and `superopt record`.
 
+use super::dims::DimArguments;
 use super::search::CommonArguments;
 use super::{DONE, note, say};
-use crate::report::printable;
 use crate::study::record::record;
+use crate::summary::printable;
 use crate::{Error, ErrorKind, Graph, Options, Result, Study};
 use std::path::PathBuf;
 use superopt_search::Builtin;
@@ -32,6 +33,8 @@ pub(super) struct Arguments {
     /// Lets the cost model choose, and times nothing
     #[arg(long, conflicts_with = "replay")]
     no_tune: bool,
+    #[command(flatten)]
+    dims: DimArguments,
     #[command(flatten)]
     common: CommonArguments,
     /// Only lists the runs that the folder lacks
@@ -63,6 +66,8 @@ pub(super) struct RecordArguments {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
+    dims: DimArguments,
+    #[command(flatten)]
     common: CommonArguments,
 }
 
@@ -82,14 +87,14 @@ fn pruners() -> String {
     )
 }
 
-fn load(paths: &[PathBuf], common: &CommonArguments) -> Result<(Vec<Graph>, Options)> {
-    let graphs = paths.iter().map(Graph::load).collect::<Result<_>>()?;
+fn load(paths: &[PathBuf], dims: &DimArguments, common: &CommonArguments) -> Result<(Vec<Graph>, Options)> {
+    let graphs = paths.iter().map(|path| dims.load(path)).collect::<Result<_>>()?;
     Ok((graphs, common.options()?.on_event(|event| note(printable(&event.to_string())))))
 }
 
 pub(super) fn main(arguments: &Arguments) -> Result<u8> {
     let Arguments { output, strategies, pruners, seeds, .. } = arguments;
-    let (graphs, options) = load(&arguments.graphs, &arguments.common)?;
+    let (graphs, options) = load(&arguments.graphs, &arguments.dims, &arguments.common)?;
     let study = Study::new(&graphs, &options.tune(!arguments.no_tune)).strategies(strategies)?.pruners(pruners)?;
     let study = arguments.replay.iter().try_fold(study.seeds(seeds), Study::replay)?;
     match &arguments.only {
@@ -106,7 +111,7 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
 
 pub(super) fn record_main(arguments: &RecordArguments) -> Result<u8> {
     let RecordArguments { output, draws, rounds, seed, dry_run, .. } = arguments;
-    let (graphs, options) = load(&arguments.graphs, &arguments.common)?;
+    let (graphs, options) = load(&arguments.graphs, &arguments.dims, &arguments.common)?;
     let recording = record(&graphs, &options.seed(*seed).tune(!dry_run), [*draws, *rounds].map(usize::from), output)?;
     for (graph, sweep) in graphs.iter().zip(&recording.sweeps) {
         let (name, count, plans) = (printable(graph.name()), sweep.candidates(), sweep.plans.len());

@@ -3,6 +3,7 @@
 //! Each run leaves one file, named after all that it depends on. A study skips the runs whose files it finds, so it
 //! can be resumed, or be put together from the work of several machines.
 
+mod folder;
 mod page;
 mod pruners;
 pub(crate) mod record;
@@ -12,10 +13,10 @@ mod run;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sealed::{digest, seal};
 use crate::{Graph, Options};
+use folder::{claim, read, save, save_results};
 use pruners::Selection;
 use run::{Record, Run};
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fmt, fs};
@@ -23,10 +24,6 @@ use superopt_search::recording::Recording;
 use superopt_search::{Event, Strategy};
 
 const VERSION: u32 = 1;
-/// Marks a folder as a study's, whose files may be replaced.
-const MARKER: &str = "study.json";
-const RUNS: &str = "runs";
-const OUTPUTS: [&str; 3] = ["results.csv", "trace.jsonl", "study.html"];
 const USUAL_BUDGET: Duration = Duration::from_secs(60);
 
 /// Searches graphs with every combination of some strategies, sets of pruners and seeds, and compares the searches.
@@ -90,8 +87,7 @@ impl Study {
     pub fn run(&self, folder: impl AsRef<Path>) -> Result<String> {
         let folder = folder.as_ref();
         let records = self.complete(folder, |_| true)?;
-        let texts = [results::csv(&records), results::trace(&records), page::html(&records)];
-        OUTPUTS.iter().zip(texts).try_for_each(|(name, text)| write(&folder.join(name), text.as_bytes()))?;
+        save_results(folder, &records)?;
         Ok(results::summary(&records))
     }
 
@@ -111,14 +107,7 @@ impl Study {
             let known = read(folder, &run.name);
             let note = if known.is_some() { " (done before)" } else { "" };
             (self.options.observer)(&crate::Event(&Event::Phase(format!("{} of {}: {run}{note}", at + 1, runs.len()))));
-            known.map_or_else(
-                || {
-                    let record = run.execute()?;
-                    let text = serde_json::to_vec(&record).expect("a record is plain data");
-                    write(&path_of(folder, &run.name), &text).map(|()| record)
-                },
-                Ok,
-            )
+            known.map_or_else(|| run.execute().and_then(|record| save(folder, &record).map(|()| record)), Ok)
         };
         runs.iter().enumerate().filter(|(_, run)| is_wanted(&run.name)).map(complete).collect()
     }
@@ -190,45 +179,4 @@ fn require_plain(graph: &Graph) -> Result<()> {
     let is_plain = graph.inner.dims().is_empty() && graph.inner.in_place().is_empty();
     let cause = || format!("{:?} has dims or in_place, and only graphs without them can be studied", graph.name());
     is_plain.then_some(()).ok_or_else(|| Error::new(ErrorKind::Unsupported, cause()))
-}
-
-fn path_of(folder: &Path, run: &str) -> PathBuf {
-    folder.join(RUNS).join(run).with_extension("json")
-}
-
-/// A damaged record is as good as none.
-fn read(folder: &Path, run: &str) -> Option<Record> {
-    let record: Record = serde_json::from_slice(&fs::read(path_of(folder, run)).ok()?).ok()?;
-    (record.version == VERSION && record.run == run).then_some(record)
-}
-
-/// Makes the folder a study's, unless that would put other files at risk.
-fn claim(folder: &Path) -> Result<()> {
-    let marker = format!("{{\"superopt study\": {VERSION}}}\n");
-    if fs::read(folder.join(MARKER)).ok().as_deref() != Some(marker.as_bytes()) {
-        if let Some(name) =
-            [MARKER, RUNS].iter().chain(&OUTPUTS).find(|name| folder.join(name).symlink_metadata().is_ok())
-        {
-            return Err(Error::io(
-                "write",
-                folder,
-                format!("its {name} is not a study's; move it, or choose another folder"),
-            ));
-        }
-        write(&folder.join(MARKER), marker.as_bytes())?;
-    }
-    fs::create_dir_all(folder.join(RUNS)).map_err(|cause| Error::io("write", folder, cause))
-}
-
-/// Readers see the old file or the new one, whole.
-fn write(path: &Path, bytes: &[u8]) -> Result<()> {
-    let write = || {
-        let path = std::path::absolute(path)?;
-        let folder = path.parent().unwrap_or(&path);
-        fs::create_dir_all(folder)?;
-        let mut file = tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
-        file.write_all(bytes)?;
-        file.persist(&path).map(drop).map_err(|failure| failure.error)
-    };
-    write().map_err(|cause| Error::io("write", path, cause))
 }

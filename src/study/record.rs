@@ -1,28 +1,33 @@
 //! Makes recordings and reads them back.
 
-use super::{invalid, require_plain, write};
+use super::folder::write;
+use super::{invalid, require_plain};
 use crate::error::{Error, ErrorKind, Result};
-use crate::optimize::{BenchTimer, hardware, settings};
+use crate::optimize::{finish_bench, hardware, settings, start_bench};
 use crate::{Graph, Options};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::time::Instant;
 use superopt_graph::launch::Plan;
+use superopt_runtime::Bench;
 use superopt_search::recording::{Card, Recording, Sweep};
 use superopt_search::{Event, Settings, Timer, Trial};
 
 /// Gets a fresh bench after a failure, since one bench gives up after a few.
-struct Patient<F>(F, Result<BenchTimer>);
+struct Patient<F> {
+    start: F,
+    bench: Result<Bench>,
+}
 
 /// Makes times up.
 struct DryRun;
 
-impl<F: Fn() -> Result<BenchTimer>> Timer for Patient<F> {
+impl<F: Fn() -> Result<Bench>> Timer for Patient<F> {
     fn screen(&mut self, plans: &[Plan]) -> Vec<Trial> {
-        let trials = self.1.as_mut().map_or(Vec::new(), |bench| bench.screen(plans));
+        let trials = self.bench.as_mut().map_or(Vec::new(), |bench| bench.screen(plans));
         if trials.iter().any(|trial| matches!(trial, Trial::Failed(_))) {
-            let old = std::mem::replace(&mut self.1, Err(invalid("the bench is being replaced")));
-            self.1 = old.and_then(BenchTimer::finish).and_then(|()| self.0());
+            let old = std::mem::replace(&mut self.bench, Err(invalid("the bench is being replaced")));
+            self.bench = old.and_then(finish_bench).and_then(|()| (self.start)());
         }
         trials
     }
@@ -75,14 +80,14 @@ pub(crate) fn record(graphs: &[Graph], options: &Options, extent: [usize; 2], pa
             deadline: all.deadline.map(|end| now + end.saturating_duration_since(now) / left),
             ..all.clone()
         };
-        let start = device.as_ref().map(|device| || BenchTimer::start(device, &graph.inner, &own));
-        let mut bench = start.map(|start| Patient(start, start()));
+        let start = device.as_ref().map(|device| || start_bench(device, &graph.inner, &own));
+        let mut bench = start.map(|start| Patient { start, bench: start() });
         let (sweep, faults) = match &mut bench {
             Some(bench) => superopt_search::sweep(&graph.inner, &own, extent, bench),
             None => superopt_search::sweep(&graph.inner, &own, extent, &mut DryRun),
         };
         faults.iter().for_each(|fault| (all.observer)(&Event::Phase(format!("bug: {fault}"))));
-        bench.map(|bench| bench.1?.finish()).transpose()?;
+        bench.map(|patient| finish_bench(patient.bench?)).transpose()?;
         recording.sweeps.push(sweep);
         save(&recording)?;
     }

@@ -3,7 +3,7 @@
 use super::VERSION;
 use super::run::{Record, TOPS};
 use crate::html::number;
-use crate::report::printable;
+use crate::summary::printable;
 use serde_json::{Value, json};
 use superopt_search::Builtin;
 

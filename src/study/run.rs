@@ -2,8 +2,8 @@
 
 use super::{VERSION, invalid};
 use crate::error::{Error, ErrorKind, Result};
-use crate::optimize::{BenchTimer, hardware, settings};
-use crate::report::printable;
+use crate::optimize::{finish_bench, hardware, settings, start_bench};
+use crate::summary::printable;
 use crate::{Graph, Options};
 use cpu_time::ProcessTime;
 use serde::{Deserialize, Serialize};
@@ -103,14 +103,14 @@ impl Run<'_> {
         let observer =
             move |event: &Event| shared.lock().unwrap_or_else(PoisonError::into_inner).add(event, start, wait);
         let settings = Settings { observer: Arc::new(observer), ..settings(&options, target, start) };
-        let mut bench = device.map(|device| BenchTimer::start(&device, graph, &settings)).transpose()?;
+        let mut bench = device.map(|device| start_bench(&device, graph, &settings)).transpose()?;
         let mut no_timer = replay.is_some().then_some(NoTimer);
         let timer_in_use = bench.as_mut().map(|own| own as &mut dyn Timer).or(no_timer.as_mut().map(|own| own as _));
         let mut search = Search::new(graph, &settings, timer_in_use.is_none());
         let mut outcome = search.finish(timer_in_use);
         let cpu_seconds = cpu.elapsed().as_secs_f64();
         outcome.search.seconds = start.elapsed().as_secs_f64();
-        bench.map(BenchTimer::finish).transpose()?;
+        bench.map(finish_bench).transpose()?;
         if outcome.search.stop_reason == StopReason::Interrupted {
             return Err(Error::new(ErrorKind::Failed, "the study was interrupted; run it again to resume"));
         }

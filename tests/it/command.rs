@@ -101,6 +101,7 @@ fn bad_input_gets_one_message_and_leaves_nothing() {
     home.fails("g.json --budget -1", 2, "0 or more");
     home.fails("g.json --budget 1e999", 2, "seconds");
     home.fails("", 2, "Usage");
+    home.fails("optimize g.json", 2, "give one GRAPH to optimize, or start with a command: run, check");
     home.fails("run g.json --inputs none --outputs y --on reference", 2, "none");
     assert_eq!(home.listing(""), ["bad.json", "g.json"]);
 }

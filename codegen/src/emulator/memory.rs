@@ -4,6 +4,7 @@ use super::clock::{Agent, Events, LanePasts};
 use super::fault::{FaultKind, Step, clash, trap};
 use std::borrow::Cow;
 use std::ops::Range;
+use superopt_graph::memory::{allocate, require};
 
 /// The widest access. Being aligned, every access lies within one chunk.
 pub(super) const CHUNK: usize = 16;
@@ -113,12 +114,11 @@ impl<'a> Memory<'a> {
     }
 
     pub fn global(len: u64) -> Result<Self, String> {
-        let mut bytes = Vec::new();
+        let with_history = (len / CHUNK as u64).saturating_mul((CHUNK + size_of::<(Vec<Access>, Access)>()) as u64);
+        let bytes = require(with_history).and_then(|()| allocate(len));
         bytes
-            .try_reserve_exact(len as usize)
-            .map_err(|_| format!("a buffer of {len} bytes is too large to emulate"))?;
-        bytes.resize(len as usize, 0);
-        Ok(Memory::unwritten(bytes))
+            .map(Memory::unwritten)
+            .map_err(|cause| format!("a buffer of {len} bytes is too large to emulate: {cause}"))
     }
 
     pub fn shared(len: u32) -> Self {

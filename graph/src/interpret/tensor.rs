@@ -1,9 +1,10 @@
 //! The interpreter's tensors, whose elements are all 64 bits wide.
 
-use crate::array::{Array, allocate};
+use crate::array::Array;
 use crate::dtype::Kind;
 use crate::error::Result;
 use crate::limits::RANK;
+use crate::memory::allocate;
 use crate::scalar::Scalar;
 use rayon::prelude::*;
 use std::sync::Arc;

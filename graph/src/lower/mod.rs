@@ -63,7 +63,7 @@ pub fn lower(graph: &Graph, numerics: Numerics) -> Program {
         }
         builder.program.outputs.push(tensor);
     }
-    builder.program.pruned()
+    builder.program.without_unused()
 }
 
 impl Builder {

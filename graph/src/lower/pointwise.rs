@@ -54,6 +54,7 @@ impl Builder {
                 Unary::Abs => Func::Abs,
                 Unary::Exp => Func::Exp,
                 Unary::Log => Func::Log,
+                Unary::Log1p => Func::Log1p,
                 Unary::Sqrt => Func::Sqrt,
                 Unary::Rsqrt => Func::Rsqrt,
                 Unary::Tanh => Func::Tanh,
@@ -63,6 +64,7 @@ impl Builder {
                 Unary::Floor => Func::Floor,
                 Unary::Round => Func::Rint,
                 Unary::Not => Func::Not,
+                Unary::Expm1 => return b.expm1(x),
                 Unary::Relu => return b.relu(x, kind),
                 Unary::Sigmoid => return b.sigmoid(x),
                 Unary::Silu => return b.silu(x),
@@ -173,6 +175,13 @@ impl Builder {
     fn relu(&mut self, x: TermId, kind: Kind) -> TermId {
         let zero = self.zero(kind);
         self.map(Func::Max, &[x, zero])
+    }
+
+    /// As `tanh(x / 2) * (exp(x) + 1)`, in which nothing cancels.
+    fn expm1(&mut self, x: TermId) -> TermId {
+        let (half, growth) = (self.with_real(Func::Mul, x, 0.5), self.map(Func::Exp, &[x]));
+        let (ratio, sum) = (self.map(Func::Tanh, &[half]), self.with_real(Func::Add, growth, 1.0));
+        self.times(ratio, sum)
     }
 
     fn sigmoid(&mut self, x: TermId) -> TermId {

@@ -1,10 +1,11 @@
 //! The types and contents of a model's tensors, in the file or beside it.
 
 use super::proto;
-use crate::array::{Array, allocate};
+use crate::array::Array;
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result, fail, quoted};
 use crate::infer::check_shape;
+use crate::memory::{allocate, require};
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Component, Path, PathBuf};
 
@@ -33,6 +34,17 @@ pub(super) fn sizes(numbers: &[i64]) -> Result<Vec<u64>> {
         Some(negative) => fail!(Shape, "{negative} cannot be a size"),
         None => Ok(numbers.iter().map(|&number| number as u64).collect()),
     }
+}
+
+/// Fails at once if the host cannot hold the external weights twice: as read, and on their way to a file or a kernel.
+pub(super) fn check_room(tensors: &[proto::Tensor]) -> Result<()> {
+    let bytes = |tensor: &proto::Tensor| {
+        let (shape, dtype) = (sizes(&tensor.shape).ok()?, dtype(tensor.dtype.into()).ok()?);
+        Some(shape.into_iter().fold(dtype.bytes(), u64::saturating_mul))
+    };
+    let total = tensors.iter().filter(|tensor| tensor.is_external).filter_map(bytes).fold(0, u64::saturating_add);
+    let subject = Some(format!("a model with {} MiB of weights", total >> 20));
+    require(total.saturating_mul(2)).map_err(|error| Error { subject, ..error })
 }
 
 /// The tensor's elements. `model` is the path of the file that holds it.

@@ -50,6 +50,7 @@ pub fn load(path: &Path, sizes: &Sizes) -> Result<Model> {
     let Some(graph) = &model.graph else { fail!(Syntax, "the file is not an ONNX model: it holds no graph") };
     let mut walk = walk::Walk::new(&model, graph, path)?;
     let inputs = inputs(graph, sizes)?;
+    data::check_room(&graph.initializers)?;
     let outputs = walk.main(graph, inputs)?;
     if outputs.is_empty() {
         fail!(Syntax, "the model has no output");

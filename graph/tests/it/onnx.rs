@@ -161,6 +161,13 @@ fn external_data_stays_inside_the_models_folder() {
 }
 
 #[test]
+fn weights_that_the_host_cannot_hold_together_are_refused_before_any_is_read() {
+    let weights = Vec::from_iter((0..1 << 14).map(|at| tensor(&format!("w{at}"), FLOAT, &[1 << 28]).int(14, 1)));
+    let refused = import(on_x(13, "1", &weights, &["y = Add x w0"]), &[]);
+    assert_refused(refused, "a model with 16777216 MiB of weights: it needs 33554432 MiB of the host's memory");
+}
+
+#[test]
 fn the_manual_lists_the_operators() {
     let table =
         include_str!("../../../docs/onnx.md").split("## Operators").nth(1).unwrap().split("\n\n").next().unwrap();

@@ -22,7 +22,7 @@ def _logical(op: str, out: Spec, *operands: Node) -> Node:
     return Node(op, *(cast(x, torch.bool) for x in operands))
 
 
-for _name in "neg abs exp log sqrt rsqrt tanh sigmoid erf sin cos floor round relu silu".split():
+for _name in "neg abs exp expm1 log log1p sqrt rsqrt tanh sigmoid erf sin cos floor round relu silu".split():
     rule(_name)(partial(_unary, _name))
 for _name in "mul pow maximum minimum eq ne lt le gt ge".split():
     rule(_name)(partial(_binary, _name))

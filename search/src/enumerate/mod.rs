@@ -267,7 +267,7 @@ impl<'a> Enumerator<'a> {
     fn test(&mut self, term: TermId, operators: usize) {
         let Some(program) = self.language.program(self.input, term) else { return };
         self.report.tested += 1;
-        let recipe = Recipe { program, derivation: Default::default(), cuts: None, instances: Vec::new() };
+        let recipe = Recipe::plain(&program);
         if superopt_verify::second_opinion(self.input, &recipe, &[]).is_ok() {
             self.found.push((term, operators, superopt_graph::normalise(&recipe.program)));
         }

@@ -15,7 +15,7 @@ impl Forms {
     /// The outputs at these positions, over axes that are named by their dimension.
     pub fn outputs(&mut self, program: &Program, positions: &[usize]) -> Vec<Form> {
         let outputs = positions.iter().map(|&position| program.outputs[position]).collect();
-        let program = Program { outputs, ..program.clone() }.pruned();
+        let program = Program { outputs, ..program.clone() }.without_unused();
         let mut defined: FxHashMap<TensorId, Form> = FxHashMap::default();
         let mut forms: FxHashMap<TermId, Form> = FxHashMap::default();
         for definition in &program.definitions {

@@ -130,8 +130,8 @@ fn below_zero(c: &Call, value: ValueId) -> Result<ValueId> {
 }
 
 fn elu(c: &Call, exponent: ValueId, alpha: f64) -> Result<ValueId> {
-    let exp = c.unary(Exp, c.cast(exponent, DType::F32)?)?;
-    below_zero(c, c.cast(c.mul(c.sub(exp, 1.0)?, alpha)?, c.dtype(exponent))?)
+    let curve = c.unary(Expm1, c.cast(exponent, DType::F32)?)?;
+    below_zero(c, c.cast(c.mul(curve, alpha)?, c.dtype(exponent))?)
 }
 
 /// Integers are rounded towards zero.

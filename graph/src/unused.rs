@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 impl Program {
     /// The program without dead definitions and terms. The inputs, used or not, become the first
     /// tensors, and the defined ones follow in order.
-    pub fn pruned(&self) -> Program {
+    pub fn without_unused(&self) -> Program {
         let mut live = vec![false; self.tensors.len()];
         self.outputs.iter().for_each(|output| live[output.0 as usize] = true);
         let mut kept = Vec::new();
@@ -24,11 +24,11 @@ impl Program {
         }
         kept.reverse();
 
-        let mut pruned = Program::default();
+        let mut smaller = Program::default();
         let mut tensors = FxHashMap::default();
         for &tensor in self.inputs.iter().chain(kept.iter().map(|(definition, _)| &definition.tensor)) {
-            tensors.insert(tensor, TensorId(pruned.tensors.len() as u32));
-            pruned.tensors.push(self.tensor(tensor).clone());
+            tensors.insert(tensor, TensorId(smaller.tensors.len() as u32));
+            smaller.tensors.push(self.tensor(tensor).clone());
         }
         let mut copies: FxHashMap<TermId, TermId> = FxHashMap::default();
         for (Definition { tensor, axes, body }, parts) in kept {
@@ -40,12 +40,12 @@ impl Program {
                 if let Term::Read(tensor, ..) = &mut copy {
                     *tensor = tensors[tensor];
                 }
-                copies.insert(part, pruned.terms.intern(copy));
+                copies.insert(part, smaller.terms.intern(copy));
             }
-            pruned.definitions.push(Definition { tensor: tensors[tensor], axes: axes.clone(), body: copies[body] });
+            smaller.definitions.push(Definition { tensor: tensors[tensor], axes: axes.clone(), body: copies[body] });
         }
-        pruned.inputs = self.inputs.iter().map(|input| tensors[input]).collect();
-        pruned.outputs = self.outputs.iter().map(|output| tensors[output]).collect();
-        pruned
+        smaller.inputs = self.inputs.iter().map(|input| tensors[input]).collect();
+        smaller.outputs = self.outputs.iter().map(|output| tensors[output]).collect();
+        smaller
     }
 }
