@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import subprocess
 import sys
 
@@ -221,6 +222,17 @@ def test_other_sizes_are_built_by_octaves(compiled, caplog):
         x = torch.randn(rows)
         assert_close(ours(x), x.exp().mean(0))
     assert caplog.text.count("forward graph") == 2 and "from 5 to 8" in caplog.text and "from 9 to 16" in caplog.text
+
+
+def test_python_floats_that_change_neither_split_a_region_nor_rebuild_it(compiled, caplog):
+    def function(x, scale):
+        return (x.exp() * scale + (1 - scale)) / math.sqrt(x.shape[0])
+
+    ours = compiled(function, dynamic=True)
+    for rows, scale in ((5, 0.5), (7, 2.5), (8, -3.0)):
+        x = torch.randn(rows)
+        assert_close(ours(x, scale), function(x, scale))
+    assert caplog.text.count("forward graph") == 1 and "region 2" not in caplog.text
 
 
 def test_sizes_that_cannot_stay_open_are_built_one_by_one_up_to_a_limit(compiled, caplog, monkeypatch, untimed):

@@ -20,7 +20,8 @@ def unary(x, y, n, m):
     exact = (-x, x.floor(), x.ceil(), x.round(), x.trunc(), x.sign(), n.sign(), x.relu(), ~n, n.logical_not())
     smooth = (x.exp(), x.exp2(), p.log(), p.log2(), p.log10(), p.sqrt(), p.rsqrt(), p.reciprocal(), n.sin(), x.cos())
     tests = (x.log().isnan(), (x / (n > 0)).isinf(), x.log().isfinite(), x.log().nan_to_num(2.0))
-    return *exact, *smooth, *tests, x.tanh(), x.erf(), x.sigmoid()
+    near_zero = ((p * 1e-9).log1p() * 1e9, (x * 1e-9).expm1() * 1e9, p.log1p(), x.expm1(), F.elu(x), F.logsigmoid(x))
+    return *exact, *smooth, *tests, *near_zero, x.tanh(), x.erf(), x.sigmoid()
 
 
 def activations(x, y, n, m):

@@ -16,7 +16,7 @@ from .._launch import Launcher
 from .._library import native
 from .._samples import sample_like
 from .._settings import Settings
-from .partition import Part, memory_order
+from .partition import Part, device_of, memory_order
 
 # By graph file without its samples, so that equal regions are solved once.
 _SOLVED: dict[tuple[str, Settings], Launcher] = {}
@@ -41,10 +41,14 @@ class Kernels:
         declared: dict[Node, dict[str, Any]] = {}
         # The position among the arguments, and the order of the axes if it is not theirs.
         self._inputs: list[tuple[int, list[int] | None]] = []
+        # Positions among those, of numbers that come in CPU tensors.
+        self._from_host: list[int] = []
         for at, traced in enumerate(arguments):
             node, order = part.sources.get(traced, (None, []))
             if node and node in read:
-                declared[node] = {"name": f"input_{len(declared)}", "constant": traced in frozen}
+                is_here = device_of(traced) == self._device
+                self._from_host += [] if is_here else [len(declared)]
+                declared[node] = {"name": f"input_{len(declared)}", "constant": is_here and traced in frozen}
                 self._inputs.append((at, None if order == sorted(order) else order))
         self._dtypes = [node.dtype for node in [*outputs, *updates]]
         graph = document("region", declared, outputs, updates)
@@ -73,6 +77,9 @@ class Kernels:
 
     def __call__(self, *args: Any) -> list[Any]:
         inputs = [args[at] if order is None else args[at].permute(order) for at, order in self._inputs]
+        for at in self._from_host:
+            # Unlike a copy, this does not wait for the stream.
+            inputs[at] = torch.full((), inputs[at].item(), dtype=inputs[at].dtype, device=self._device)
         sizes = args[self._first_size :]
         made = [(result, result.make(sizes)) for result in self._results]
         written = [tensor for result, tensor in made if result.node]

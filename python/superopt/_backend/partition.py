@@ -38,6 +38,22 @@ def device_of(node: fx.Node) -> torch.device | None:
     return next((leaf.device for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)), None)
 
 
+def is_host_number(value: Any) -> bool:
+    """Whether it is a CPU tensor without axes, which PyTorch lets operators on any device take."""
+    return isinstance(value, torch.Tensor) and value.dim() == 0 and value.device.type == "cpu"
+
+
+def _is_python_arithmetic(node: fx.Node) -> bool:
+    """Dynamo turns the Python floats that may change, and the arithmetic on them, into such tensors of float64."""
+    values = [one.meta.get("val") for one in (node, *node.all_input_nodes)]
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    if not is_host_number(values[0]) or not all(map(is_host_number, tensors)):
+        return False
+    if node.target is aten.scalar_tensor.default and all(map(_is_python_arithmetic, node.users)):
+        return True
+    return any(tensor.dtype == torch.float64 for tensor in tensors)
+
+
 class Part:
     """Consecutive operators on one device, and their translation."""
 
@@ -70,7 +86,7 @@ class Part:
         if not isinstance(example, torch.Tensor):
             raise Unsupported("an operand depends on data, or is no tensor")
         shape, dtype = spec = self.whole.sizes.specs(node)
-        if device_of(node) != self.device:
+        if device_of(node) != self.device and not is_host_number(node.meta["val"]):
             return missing(f"an operand is on {device_of(node)}").having(shape, dtype)
         order = memory_order(example) or list(range(len(shape)))
         self.sources[node] = source(spec._replace(shape=tuple(shape[axis] for axis in order))), order
@@ -128,7 +144,7 @@ class Partition:
             self.repeated.add(node)
         elif node.op == "get_attr" or node.target is operator.getitem and node.args[0] not in self._owners:
             self._leave(node)
-        elif node.target is aten.copy_.default:
+        elif node.target is aten.copy_.default or _is_python_arithmetic(node):
             self._leave(node)
         else:
             try:
@@ -203,7 +219,7 @@ class Partition:
             part = self._owners.get(root)
             if not part or target not in part.sources or target.op != "placeholder" or part.value(new) is None:
                 continue
-            same_form = part.value(new).spec == part.value(target).spec
+            same_form = part.value(new).spec == part.value(target).spec and device_of(target) == part.device
             if same_form and readers(target) == {node, part} and memory_order(self.sizes.example(target)) is not None:
                 part.write_backs.append(node)
                 self._steps.remove(node)
