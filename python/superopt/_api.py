@@ -82,12 +82,10 @@ def optimize(
     """
     settings = Settings(str(device), target, budget, tune and device != "emulator", seed, numerics, cache)
     sizes = list((dims or {}).items())
-    if (
-        not all(isinstance(size, int) and 0 <= size < 2**63 for _, size in sizes)
-        or sizes
-        and isinstance(graph, Mapping)
-    ):
-        raise Error(f"dims gives whole numbers for the named sizes of a file, and is {dims!r}")
+    if not all(isinstance(name, str) and isinstance(size, int) and 0 <= size < 2**63 for name, size in sizes):
+        raise Error(f"dims must give a whole number for each name, and is {dims!r}")
+    if sizes and isinstance(graph, Mapping):
+        raise Error("dims fixes the named sizes of a file; in a dict, write the numbers in place of the names")
     if not isinstance(graph, Mapping):
         return Program(native.optimize_file(graph, sizes, settings), settings)
     try:
@@ -104,12 +102,13 @@ def load(folder: str | PathLike[str], *, device: str | torch.device = "cuda") ->
 
 def export(
     module: torch.nn.Module,
-    example_inputs: Sequence[Any] | torch.Tensor,
+    example_inputs: Sequence[Any] | Mapping[str, Any] | torch.Tensor,
     path: str | PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """The contents of a graph file that computes `module(*example_inputs)`. With a `path`, it is also written there.
 
-    The graph's inputs are the tensors among the examples, then the module's parameters and buffers under their names.
+    A mapping gives the examples by keyword. The graph's inputs are the tensors among them, then those of the module
+    that it reads, each under its path of attributes.
     What the module changes in place follows its outputs, as `in_place` ones.
     """
     from ._export import graph_of

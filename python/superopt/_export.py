@@ -1,6 +1,7 @@
 """From a module to a graph file, by way of `torch.export`."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,17 +9,18 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_leaves
 
 from ._aten import Node, Unsupported, describe, document, is_bookkeeping, source, translate
-from ._aten.nodes import constant, spec_of, specs_of
+from ._aten.nodes import constant, spec_of, specs_of, type_name
 from ._error import Error
 from ._samples import sample_like
 
 
-def graph_of(module: torch.nn.Module, example_inputs: Sequence[Any] | torch.Tensor) -> dict[str, Any]:
-    examples = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else tuple(example_inputs)
+def graph_of(module: torch.nn.Module, examples: Sequence[Any] | Mapping[str, Any] | torch.Tensor) -> dict[str, Any]:
+    examples = [examples] if isinstance(examples, torch.Tensor) else examples
+    args, kwargs = ((), dict(examples)) if isinstance(examples, Mapping) else (tuple(examples), {})
     with torch.no_grad():
-        exported = torch.export.export(module, examples).run_decompositions({})
+        exported = torch.export.export(module, args, kwargs).run_decompositions({})
     signature = exported.graph_signature
-    given = iter(tree_leaves(examples))
+    given = iter(tree_leaves((args, kwargs)))
     stored = {**exported.state_dict, **exported.constants}
     changed = {spec.target for spec in signature.output_specs if spec.kind != OutputKind.USER_OUTPUT}
 
@@ -31,6 +33,9 @@ def graph_of(module: torch.nn.Module, example_inputs: Sequence[Any] | torch.Tens
         try:
             if spec.kind == InputKind.CONSTANT_TENSOR and name not in changed and (small := constant(value)):
                 value = small
+            elif spec.kind == InputKind.CONSTANT_TENSOR and not _has(module, name):
+                # It was made while tracing, so no caller could pass it.
+                value = Node("literal", value=value.tolist(), dtype=type_name(value.dtype)).having(*spec_of(value))
             elif isinstance(value, torch.Tensor) and (
                 placeholder.users or name in changed or spec.kind == InputKind.USER_INPUT
             ):
@@ -60,6 +65,13 @@ def graph_of(module: torch.nn.Module, example_inputs: Sequence[Any] | torch.Tens
     homes = {fields["name"]: node for node, fields in declared.items()}
     updates = {homes[target]: result for target, result in results if target}
     return document(type(module).__name__, declared, [result for target, result in results if not target], updates)
+
+
+def _has(module: torch.nn.Module, path: str) -> bool:
+    try:
+        return operator.attrgetter(path)(module) is not None
+    except AttributeError:
+        return False
 
 
 def _stand_in(value: Any) -> Any:

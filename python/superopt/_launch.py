@@ -77,14 +77,32 @@ class Launcher:
             raise Error(f"input {missing[0]!r} is missing")
         for name, tensor in given.items():
             if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_nested:
-                raise Error(f"input {name!r} must be a dense tensor, and is a {type(tensor).__name__}")
+                kind = "sparse or nested" if isinstance(tensor, torch.Tensor) else f"of type {type(tensor).__name__}"
+                raise Error(f"input {name!r} must be a dense tensor, and is {kind}")
         device = self._device_of(given)
         given = self._weights(device) | given
         inputs = [given[name] for name in self._names]
         dims = tuple(self.optimized.dims_for([tensor.shape for tensor in inputs])) if self._has_dims else ()
         fresh = (spec for at, spec in enumerate(self.specs(dims)[1]) if at not in self._in_place)
         outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in fresh]
-        return self.launch(dims, inputs, outputs, device)
+        outputs = self.launch(dims, self._apart(inputs), outputs, device)
+        # Autograd can then tell that a tensor which it saved has changed.
+        torch.autograd.graph.increment_version([inputs[at] for at in self._in_place.values()])
+        return outputs
+
+    def _apart(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """With a copy in place of each input that overlaps one which the kernels overwrite."""
+        apart, homes = list(inputs), self._in_place.values()
+        by_storage: dict[int, list[int]] = {}
+        for at, tensor in enumerate(inputs if homes else ()):
+            by_storage.setdefault(tensor.untyped_storage().data_ptr(), []).append(at)
+        for home in homes:
+            for at in by_storage[inputs[home].untyped_storage().data_ptr()]:
+                if at != home and _overlap(inputs[at], inputs[home]):
+                    if at in homes:
+                        raise Error(f"inputs {self._names[home]!r} and {self._names[at]!r} overlap, and both change")
+                    apart[at] = inputs[at].detach().clone()
+        return apart
 
     def launch(
         self, dims: Dims, inputs: Sequence[torch.Tensor], fresh: Sequence[torch.Tensor], device: torch.device
@@ -131,6 +149,12 @@ def _check(names: Sequence[str], specs: Sequence[Spec], tensors: Sequence[torch.
             raise Error(f"input {name!r} must be {dtype}{list(shape)}, and is {tensor.dtype}{list(tensor.shape)}")
         if tensor.device != device:
             raise Error(f"input {name!r} is on {tensor.device}, and others are on {device}")
+
+
+def _overlap(*pair: torch.Tensor) -> bool:
+    """Strided tensors do not count, since the kernels get copies of them."""
+    starts, ends = _addresses(pair), [tensor.data_ptr() + tensor.nbytes for tensor in pair]
+    return all(tensor.is_contiguous() for tensor in pair) and max(starts) < min(ends)
 
 
 def _addresses(tensors: Sequence[torch.Tensor]) -> list[int]:

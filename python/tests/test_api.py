@@ -1,6 +1,7 @@
 """`optimize`, `load`, `export` and the command."""
 
 import json
+import operator
 import pickle
 import shutil
 import subprocess
@@ -131,6 +132,45 @@ def test_a_module_that_changes_a_buffer_exports_in_place(engine):
     base = torch.ones(6)
     doubled, total = program(torch.arange(3.0), base[::2])
     assert doubled.tolist() == [2, 4, 6] and base.tolist() == [1, 1, 2, 1, 3, 1] and total.data_ptr() == base.data_ptr()
+
+
+def test_an_exported_graph_finds_every_tensor_of_its_module(engine):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.Sequential(
+                torch.nn.Embedding(70, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 70)
+            )
+            self.layers[2].weight = self.layers[0].weight
+            self.unsaved = torch.nn.Buffer(torch.randn(70), persistent=False)
+            self.plain = torch.randn(70)
+
+        def forward(self, ids, shift):
+            return self.layers(ids) * self.unsaved + self.plain * torch.tensor([*range(70)]) - shift
+
+    module, examples = Model().eval(), {"shift": torch.randn(70), "ids": torch.tensor([3, 69])}
+    graph = superopt.export(module, examples)
+    state = {one["name"]: operator.attrgetter(one["name"])(module) for one in graph["inputs"][2:]}
+    program = superopt.optimize(graph, device=engine, tune=False)
+    assert_close(program(**examples, **state), module(**examples), rtol=1e-4, atol=1e-4)
+
+
+def test_an_input_that_is_overwritten_may_overlap_others_and_autograd_notices(engine):
+    inputs = [{"name": name, "shape": [4], "dtype": "f32"} for name in ("cache", "rows")]
+    nodes = [
+        {"name": "at", "op": "literal", "value": [3, 2, 1, 0], "dtype": "i64"},
+        {"name": "new", "op": "scatter", "inputs": ["cache", "at", "rows"]},
+        {"name": "y", "op": "sub", "inputs": ["new", "rows"]},
+    ]
+    graph = {"inputs": inputs, "nodes": nodes, "outputs": ["y", "new"], "in_place": {"new": "cache"}}
+    program, cache = superopt.optimize(graph, device=engine, tune=False), torch.arange(4.0)
+    loss = (torch.ones(4, requires_grad=True) * cache).sum()
+    assert [result.tolist() for result in program(cache, cache)] == [[3, 1, -1, -3], [3, 2, 1, 0]]
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    both = graph | {"in_place": {"new": "cache", "y": "rows"}}
+    with pytest.raises(superopt.Error, match="overlap, and both change"):
+        superopt.optimize(both, device=engine, tune=False)(cache, cache)
 
 
 def test_export_names_every_unsupported_operator():
