@@ -5,6 +5,7 @@ use crate::error::{Result, fail};
 use crate::graph::{Graph, Operand};
 use crate::limits;
 use crate::op::{Binary, Equation, Op, Reduction, Unary, Window};
+use crate::promotion::{accumulated, common_type, floating, promote};
 
 type Inferred = Result<(Vec<u64>, DType)>;
 
@@ -45,43 +46,6 @@ pub(crate) fn broadcast(shapes: &[&[u64]]) -> Result<Vec<u64>> {
         }
     }
     Ok(result)
-}
-
-fn promote(a: DType, b: DType) -> Result<DType> {
-    Ok(match a.kind().cmp(&b.kind()) {
-        std::cmp::Ordering::Less => b,
-        std::cmp::Ordering::Greater => a,
-        _ if a == b => a,
-        _ if a.bytes() != b.bytes() => std::cmp::max_by_key(a, b, |dtype| dtype.bytes()),
-        _ if a.kind() == Kind::Real => DType::F32,
-        _ => fail!(Type, "{a} and {b} promote to i16, which is not supported; cast one of them to i32"),
-    })
-}
-
-/// `torch.result_type`: tensors of rank 0, and after them numbers, count only if they are of a higher kind.
-fn common_type(graph: &Graph, operands: &[Operand]) -> Result<DType> {
-    let mut by_priority = [DType::Bool; 3];
-    for &operand in operands {
-        let priority = usize::from(graph.shape(operand).is_empty()) + usize::from(operand.value().is_none());
-        by_priority[priority] = promote(by_priority[priority], graph.dtype(operand))?;
-    }
-    Ok(by_priority.into_iter().fold(DType::Bool, |best, next| if next.kind() > best.kind() { next } else { best }))
-}
-
-fn floating(dtype: DType) -> DType {
-    if dtype.kind() == Kind::Real { dtype } else { DType::F32 }
-}
-
-/// The type of a sum or product of many values.
-fn accumulated(dtype: DType) -> DType {
-    if dtype.kind() == Kind::Real { dtype } else { DType::I64 }
-}
-
-impl Graph {
-    /// The type that the operands of a binary operator are converted to.
-    pub(crate) fn operand_type(&self, binary: Binary, operands: &[Operand]) -> Result<DType> {
-        common_type(self, operands).map(|dtype| if binary == Binary::Div { floating(dtype) } else { dtype })
-    }
 }
 
 /// The operands of one node.
@@ -396,19 +360,19 @@ impl Call<'_> {
 
     fn attention(&self) -> Inferred {
         let (q, k, v) = (self.shapes[0], self.shapes[1], self.shapes[2]);
+        let misshapen = || {
+            fail!(
+                Shape,
+                "attention needs q[.., H, S, D], k[.., Hk, T, D], v[.., Hk, T, E], and has {q:?}, {k:?}, {v:?}"
+            )
+        };
         let ([qb @ .., heads, rows, depth], [kb @ .., key_heads, keys, kd], [vb @ .., value_heads, values, width]) =
             (q, k, v)
         else {
-            fail!(
-                Shape,
-                "attention needs q[.., H, S, D], k[.., Hk, T, D], v[.., Hk, T, E], and has {q:?}, {k:?}, {v:?}"
-            );
+            return misshapen();
         };
         if depth != kd || keys != values || key_heads != value_heads {
-            fail!(
-                Shape,
-                "attention needs q[.., H, S, D], k[.., Hk, T, D], v[.., Hk, T, E], and has {q:?}, {k:?}, {v:?}"
-            );
+            return misshapen();
         }
         if !heads.is_multiple_of(*key_heads) {
             fail!(Shape, "the {key_heads} key heads do not divide the {heads} query heads");

@@ -31,6 +31,7 @@ pub mod passes;
 pub mod print;
 mod print_tiles;
 pub mod program;
+mod promotion;
 pub mod recipe;
 pub mod roundings;
 pub mod rule;

@@ -3,6 +3,10 @@
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
+/// The shared memory and the size of a cluster that a kernel may have without asking.
+pub const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
+pub const PORTABLE_CLUSTER: u32 = 8;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Arch {
     #[serde(rename = "sm_80")]

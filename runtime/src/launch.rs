@@ -13,11 +13,8 @@ use superopt_codegen::cuda::ENTRY;
 use superopt_graph::array::Array;
 use superopt_graph::launch::Buffer;
 use superopt_graph::program::Tensor;
+use superopt_graph::target::{DEFAULT_SHARED_BYTES, PORTABLE_CLUSTER};
 use superopt_graph::thread::TensorMap;
-
-/// The shared memory that a kernel may use without asking.
-const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
-const PORTABLE_CLUSTER: u32 = 8;
 
 /// A kernel on a device. It is never unloaded, since a caller's CUDA graph may hold it for any length of time.
 #[derive(Clone, Copy)]

@@ -102,3 +102,11 @@ fn the_command_takes_sizes_from_the_inputs_or_from_dim() {
     home.succeeds(&format!("{run} --dim kept=1"));
     assert_eq!(tensor_file::read(&home.path("out"), graph.output_values()).unwrap()[0].get(0), Scalar::Int(5));
 }
+
+#[test]
+fn a_study_takes_a_graph_once_its_sizes_are_fixed() {
+    let home = Home::new();
+    std::fs::write(home.path("growing.json"), GROWING).unwrap();
+    home.fails("study growing.json", 2, "has dims");
+    assert!(home.succeeds("study growing.json --dim n=8 --budget 0").contains("growing  symbolic"));
+}

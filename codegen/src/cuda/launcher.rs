@@ -6,14 +6,11 @@ use rustc_hash::FxHashMap;
 use superopt_graph::dims::{Size, show_shape};
 use superopt_graph::launch::{Buffer, Calling, Instance, Launch, Plan};
 use superopt_graph::program::Tensor;
+use superopt_graph::target::{DEFAULT_SHARED_BYTES, PORTABLE_CLUSTER};
 use superopt_graph::thread::{Kernel, TensorMap};
 
 /// The value of `NAME_ABI_VERSION`. It changes when the functions' signatures or meaning do.
 pub const ABI_VERSION: u32 = 1;
-
-/// The shared memory that a kernel may use without asking.
-const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
-const PORTABLE_CLUSTER: u32 = 8;
 
 fn workspace_signature(prefix: &str) -> String {
     format!("size_t {prefix}_workspace_bytes(const int64_t* dims)")

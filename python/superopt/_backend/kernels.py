@@ -54,7 +54,7 @@ class Kernels:
         graph = document("region", declared, outputs, updates)
         words = set(re.findall(r"\w+", json.dumps(graph))) if sizes.dims else set()
         dims = {at: dim for at, dim in enumerate(sizes.dims) if dim["name"] in words}
-        self._dims, self.text = list(dims), json.dumps(graph | {"dims": list(dims.values())})
+        self.dims, self.text = list(dims), json.dumps(graph | {"dims": list(dims.values())})
 
     def solve(self, args: Sequence[Any], settings: Settings) -> bool:
         """Gets the kernels, and says whether an equal part already had them."""
@@ -68,7 +68,7 @@ class Kernels:
             _SOLVED[key] = launcher
         self.launcher, sizes = _SOLVED[key], args[self._first_size :]
         wanted = [result.room(sizes) for result in self._results if result.node]
-        _, outputs = self.launcher.specs(tuple(sizes[at] for at in self._dims))
+        _, outputs = self.launcher.specs(tuple(sizes[at] for at in self.dims))
         if [spec.dtype for spec in outputs] != self._dtypes or [
             spec.shape for spec in outputs[: len(wanted)]
         ] != wanted:
@@ -83,7 +83,7 @@ class Kernels:
         sizes = args[self._first_size :]
         made = [(result, result.make(sizes)) for result in self._results]
         written = [tensor for result, tensor in made if result.node]
-        self.launcher.launch(tuple(sizes[at] for at in self._dims), inputs, written, self._device)
+        self.launcher.launch(tuple(sizes[at] for at in self.dims), inputs, written, self._device)
         return [result.finish(tensor, sizes) for result, tensor in made]
 
 

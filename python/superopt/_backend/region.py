@@ -40,6 +40,7 @@ class Region:
             self._run = self._part.as_traced().forward
             return self(*args)
         self.verdict += f" in {self.kernels.launcher.optimized.kernels()} kernels"
+        self.verdict += " for all sizes together" * bool(self.kernels.dims)
         self.verdict += ", as an earlier region" * was_solved
         self._run, self.optimized = self.kernels, True
         if self._fallback:
