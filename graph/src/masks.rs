@@ -1,21 +1,79 @@
-//! Finds the index masks outside which a pass over an axis has nothing to add.
+//! Finds the masks outside which a pass over an axis has nothing to add.
 
-use crate::index::Index;
-use crate::passes::Reduction;
+use crate::dtype::Kind;
+use crate::fusion::{Fusion, Store};
+use crate::index::{Axis, Index};
+use crate::passes::{Reduction, reductions};
 use crate::scalar::{Func, Scalar};
 use crate::term::{Term, TermId, Terms};
 use rustc_hash::FxHashMap;
 
+/// A mask that data decides, such as a length. It holds where `index + sign * data` is at least 0.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Limit {
+    pub index: Index,
+    pub sign: i64,
+    /// An integer that is the same all along the pass, and takes no reduction or look-up to compute.
+    pub data: TermId,
+}
+
 /// Indices, each at least 0 wherever a body of these reductions, which share a pass, is not its identity.
 pub fn required(terms: &Terms, pass: &[Reduction]) -> Vec<Index> {
+    let index_of = |test| match &terms[test] {
+        Term::Test(index) if is_along(index, pass[0].axis) => Some([index.clone(), -index.clone() - 1]),
+        _ => None,
+    };
+    needed(terms, pass, index_of)
+}
+
+/// Limits, each of which holds wherever a body of these reductions is not its identity.
+pub fn limits(terms: &Terms, pass: &[Reduction]) -> Vec<Limit> {
+    let limit_of = |test| {
+        let own = Limit::of(terms, test)?;
+        let opposite = Limit { index: -own.index.clone() - 1, sign: -own.sign, data: own.data };
+        (is_along(&own.index, pass[0].axis) && !terms.free(own.data).contains(&pass[0].axis)).then_some([own, opposite])
+    };
+    needed(terms, pass, limit_of)
+}
+
+/// The axes along which data can cut a loop short.
+pub fn limited_axes(fusion: &Fusion, stores: &[Store]) -> Vec<Axis> {
+    let all = reductions(fusion, stores, |_, _| true);
+    let is_limited = |&axis: &Axis| {
+        let pass: Vec<Reduction> = all.iter().copied().filter(|reduction| reduction.axis == axis).collect();
+        !limits(&fusion.terms, &pass).is_empty()
+    };
+    fusion.axes(stores).inner.into_iter().filter(is_limited).collect()
+}
+
+impl Limit {
+    /// The limit that is the same as `test`, if that compares an index with data.
+    pub fn of(terms: &Terms, test: TermId) -> Option<Limit> {
+        let Term::Map(func @ (Func::Le | Func::Lt), args) = &terms[test] else { return None };
+        let gap = i64::from(*func == Func::Lt);
+        let limit = match (&terms[args[0]], &terms[args[1]]) {
+            (Term::Index(index), _) => Limit { index: -index.clone() - gap, sign: 1, data: args[1] },
+            (_, Term::Index(index)) => Limit { index: index.clone() - gap, sign: -1, data: args[0] },
+            _ => return None,
+        };
+        let is_plain = |term: TermId| {
+            terms.kind(term) != Kind::Real
+                && (matches!(terms[term], Term::Map(..)) || terms[term].operands().is_empty())
+        };
+        terms.reachable([limit.data]).into_iter().all(is_plain).then_some(limit)
+    }
+}
+
+fn is_along(index: &Index, axis: Axis) -> bool {
+    index.is_affine() && index.mentions(axis)
+}
+
+/// The masks that the pass needs, given for each test the one where it holds and the one where it fails.
+fn needed<M>(terms: &Terms, pass: &[Reduction], masks_of: impl Fn(TermId) -> Option<[M; 2]>) -> Vec<M> {
     let below = terms.reachable(pass.iter().map(|r| r.body));
     let mut masks = Vec::new();
     for &test in &below {
-        let Term::Test(index) = &terms[test] else { continue };
-        if !index.is_affine() || !index.mentions(pass[0].axis) {
-            continue;
-        }
-        for (value, elsewhere) in [(false, index.clone()), (true, -index.clone() - 1)] {
+        for (value, elsewhere) in [false, true].into_iter().zip(masks_of(test).into_iter().flatten()) {
             let mut known = FxHashMap::from_iter([(test, Scalar::Bool(value))]);
             for &term in &below {
                 if let Some(value) = forced(terms, term, &known, pass) {

@@ -1,6 +1,8 @@
 //! Inlines the definitions at which no plan would cut.
 
+use crate::dtype::Kind;
 use crate::index::Axis;
+use crate::masks::Limit;
 use crate::program::{Definition, Program};
 use crate::scalar::Func;
 use crate::term::{TensorId, Term, TermId, Terms};
@@ -115,6 +117,19 @@ fn is_layout(program: &Program, body: TermId) -> bool {
     }
 }
 
+/// Whether a definition compares positions with a few integers. A loop can only end early if it sees that itself.
+fn is_limit(program: &Program, definition: &Definition, survey: &Survey) -> bool {
+    use Func::*;
+    let is_cheap = |&part: &TermId| match &program.terms[part] {
+        Term::Map(func, _) => matches!(func, Le | Lt | Add | Sub | Cast(_) | And | Or | Not | Select),
+        Term::Read(tensor, _, kind) => {
+            *kind == Kind::Int && program.tensor(*tensor).elements() < program.tensor(definition.tensor).elements()
+        }
+        _ => true,
+    };
+    survey.parts.iter().all(is_cheap) && survey.parts.iter().any(|&part| Limit::of(&program.terms, part).is_some())
+}
+
 /// Copies layouts, constants and masks into all their readers.
 fn inline_trivial(program: &mut Program) {
     let mut trivial: FxHashMap<TensorId, Definition> = FxHashMap::default();
@@ -122,8 +137,12 @@ fn inline_trivial(program: &mut Program) {
         let body = inline_all(&mut program.terms, program.definitions[position].body, |tensor| trivial.get(&tensor));
         program.definitions[position].body = body;
         let survey = Survey::new(&program.terms, body);
-        if survey.size <= TRIVIAL_SIZE && survey.is_pointwise && (survey.reads.is_empty() || is_layout(program, body)) {
-            trivial.insert(program.definitions[position].tensor, program.definitions[position].clone());
+        let definition = &program.definitions[position];
+        if survey.size <= TRIVIAL_SIZE
+            && survey.is_pointwise
+            && (survey.reads.is_empty() || is_layout(program, body) || is_limit(program, definition, &survey))
+        {
+            trivial.insert(definition.tensor, definition.clone());
         }
     }
 }

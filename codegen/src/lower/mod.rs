@@ -8,6 +8,7 @@ mod dot;
 mod evaluate;
 mod fragments;
 mod grid;
+mod limits;
 mod memory;
 mod merge;
 mod note;
@@ -116,7 +117,7 @@ fn lower_kernel(
     let scheduled = || mapping.schedules.iter().flatten();
     let cluster = scheduled().map(Schedule::cluster).max().unwrap_or(1);
     let threads = mapping.threads + 32 * scheduled().map(Schedule::producer_warps).max().unwrap_or(0);
-    let settings = Settings { arch: target.arch, mapping, threads, approximate };
+    let settings = Settings { arch: target.arch, mapping, threads, cluster, approximate };
     let dependent = target.arch == Arch::Sm90a;
     let persistent = (mapping.persistent > 1).then_some(target.multiprocessors * mapping.resident);
 

@@ -9,7 +9,7 @@ use super::sweep::Range;
 use super::value::{Array, Value};
 use superopt_graph::dtype::Kind;
 use superopt_graph::family::Dot;
-use superopt_graph::index::Index;
+use superopt_graph::passes::Reduction;
 use superopt_graph::scalar::Func;
 use superopt_graph::thread::{Expr, Stmt};
 
@@ -56,7 +56,7 @@ impl Lowering<'_, '_> {
         true
     }
 
-    pub fn loop_overlapped(&mut self, pass: &[Running], masks: &[Index]) {
+    pub fn loop_overlapped(&mut self, pass: &[Running], masked: &[Reduction]) {
         let dots: Vec<(Dot, Array)> = pass.iter().filter_map(|r| Some((r.dot?, r.total.clone()))).collect();
         let lefts: Vec<_> = dots.iter().map(|(dot, _)| self.declare_operand(dot, None)).collect();
         let held = dots.iter().map(|(_, total)| total.var).chain(lefts.iter().map(|left| left.array.var));
@@ -68,7 +68,7 @@ impl Lowering<'_, '_> {
         late.dedup();
         let release_late = self.release(&late, true);
 
-        let range = self.sweep(pass[0].reduction.axis, masks, true, &mut |this, range: &Range| {
+        let range = self.sweep(pass[0].reduction.axis, masked, true, &mut |this, range: &Range| {
             let started = apply(Func::Lt, [range.from.clone(), this.builder.narrow(&range.step.into())]);
             let scopes = this.context.scopes.len();
             this.context.delayed = Some(Delayed { scopes, started: started.clone(), products: products.clone() });

@@ -3,6 +3,7 @@
 use super::builder::{Builder, apply, int, only_if, volume};
 use super::fragments::staging_bytes;
 use super::grid::Grid;
+use super::limits::Limits;
 use super::memory::Home;
 use super::producer::Producer;
 use super::ring::{Feed, RingState};
@@ -26,6 +27,7 @@ pub struct Settings<'a> {
     pub mapping: &'a Mapping<u64>,
     /// With producers.
     pub threads: u64,
+    pub cluster: u64,
     pub approximate: bool,
 }
 
@@ -64,6 +66,9 @@ pub fn lower_piece(
         approximate: settings.approximate,
         homes,
         rings,
+        block: &grid.block,
+        is_clustered: settings.cluster > 1,
+        limits: Limits::default(),
         coordinates: grid.coordinates.clone(),
         persistent: grid.is_persistent(),
         overlap: settings.mapping.overlap > 1 && schedule.engine == Engine::Wgmma,
@@ -90,12 +95,18 @@ pub fn lower_piece(
 
     let feeds: Vec<Feed> =
         contexts.iter_mut().flat_map(|context| std::mem::take(&mut context.scopes[0].feeds)).collect();
-    let mut producers = Vec::new();
+    let (mut producers, limits) = (Vec::new(), shared.limits.body);
     for (number, ring) in shared.rings.iter().enumerate() {
         let mut producer = Producer { builder, arch: settings.arch, ring, number, coordinates: &grid.coordinates };
-        let feed = producer.run(&feeds, requests, &|builder, body| grid.per_tile(builder, body));
-        producers.extend(only_if(apply(Func::Eq, [Expr::Warp, int(threads / 32 + number as u64)]), feed));
+        let is_its_warp = apply(Func::Eq, [Expr::Warp, int(threads / 32 + number as u64)]);
+        if requests && !limits.is_empty() {
+            body.extend(only_if(is_its_warp.clone(), producer.request(&feeds)));
+        }
+        let feed = producer.run(&feeds, requests && limits.is_empty(), &|builder, body| grid.per_tile(builder, body));
+        producers.extend(only_if(is_its_warp, feed));
     }
+    body.extend((settings.arch == Arch::Sm90a && !limits.is_empty()).then_some(Stmt::WaitForPrevious));
+    body.extend(limits);
     if schedule.engine == Engine::Wgmma && settings.mapping.resident == 1 && threads > 128 {
         let (consumers, spare) = if threads == 256 { (240, 24) } else { (160, 32) };
         consumer.insert(0, Stmt::SetRegisters { count: consumers, increase: true });

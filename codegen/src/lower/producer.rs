@@ -30,22 +30,31 @@ impl Producer<'_> {
         let mut body = self.ring.start_counting(self.builder).to_vec();
         if self.arch == Arch::Sm90a && !self.ring.constant {
             if prefetch {
-                let requests = self.follow(feeds, true);
-                body.extend(per_tile(self.builder, requests));
+                body.extend(self.follow(feeds, true));
             }
             body.push(Stmt::WaitForPrevious);
         }
         let fills = self.follow(feeds, false);
         body.extend(per_tile(self.builder, fills));
         if self.arch == Arch::Sm90a {
-            let lane = self.builder.digit(Digit { stride: 1, size: 32 });
-            return only_if(self.builder.all_hold(&[-Index::from(lane)]), body);
+            return self.in_one_lane(body);
         }
         // A thread's copies must land before it exits.
         let step = self.builder.axis("drain", self.ring.stages, Role::Uniform);
         let drain = [vec![self.ring.wait_until_empty(self.builder)], self.ring.advance(self.builder)].concat();
-        body.push(Range { step, from: int(0), to: int(self.ring.stages) }.around(self.builder, drain));
+        body.push(Range { step, from: int(0), to: int(self.ring.stages), foreseen: None }.around(self.builder, drain));
         body
+    }
+
+    /// Only the prefetch, for a kernel that must wait for data before it knows its loops.
+    pub fn request(&mut self, feeds: &[Feed]) -> Vec<Stmt> {
+        let requests = self.follow(feeds, true);
+        self.in_one_lane(requests)
+    }
+
+    fn in_one_lane(&mut self, body: Vec<Stmt>) -> Vec<Stmt> {
+        let lane = self.builder.digit(Digit { stride: 1, size: 32 });
+        only_if(self.builder.all_hold(&[-Index::from(lane)]), body)
     }
 
     /// The ring's share of the feeds. With `prefetch`, only its first turn, and only as far as L2.
@@ -59,7 +68,8 @@ impl Producer<'_> {
                     let mut range = range.clone();
                     if prefetch {
                         let turn = apply(Func::Add, [range.from.clone(), int(self.ring.stages)]);
-                        range.to = apply(Func::Min, [range.to, turn]);
+                        [range.from, range.to] =
+                            range.foreseen.take().unwrap_or([range.from, apply(Func::Min, [range.to, turn])]);
                     }
                     let inner = self.follow(inner, prefetch);
                     body.extend((!inner.is_empty()).then(|| range.around(self.builder, inner)));

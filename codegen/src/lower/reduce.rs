@@ -5,7 +5,6 @@ use super::scope::{Lowering, View};
 use super::value::{Array, Value, register_type};
 use superopt_graph::dtype::Kind;
 use superopt_graph::family::{Dot, Engine};
-use superopt_graph::masks;
 use superopt_graph::passes::Reduction;
 use superopt_graph::scalar::{Func, Monoid, Scalar};
 use superopt_graph::term::TermId;
@@ -95,9 +94,9 @@ impl Lowering<'_, '_> {
 
     fn loop_over(&mut self, pass: &[Running], view: View) {
         let members: Vec<Reduction> = pass.iter().map(|running| running.reduction).collect();
-        let masks = if view.is_none() { masks::required(&self.fusion().terms, &members) } else { Vec::new() };
+        let masked = if view.is_none() { &members[..] } else { &[] };
         if self.can_overlap(pass) {
-            return self.loop_overlapped(pass, &masks);
+            return self.loop_overlapped(pass, masked);
         }
         // Reads are 0 beyond an edge, so dots of nothing but reads need no masks.
         let needs_no_mask = |dot: Dot| [dot.left, dot.right].iter().all(|&operand| self.is_staged(operand));
@@ -105,7 +104,7 @@ impl Lowering<'_, '_> {
         // Products straight from shared memory run on while the next step starts, so its stages are released a step late.
         let lags = pass.iter().all(|running| running.dot.is_some_and(|dot| self.runs_from_shared(&dot)));
         let mut rings = Vec::new();
-        let range = self.sweep(members[0].axis, &masks, peel, &mut |this, range| {
+        let range = self.sweep(members[0].axis, masked, peel, &mut |this, range| {
             this.accumulate(pass, view);
             this.await_dots(pass, u32::from(lags));
             rings = this.acquired();

@@ -1,10 +1,11 @@
 //! The state of a stage's lowering: the open loops, and the position of each axis inside them.
 
 use super::builder::{Builder, Role};
+use super::limits::Limits;
 use super::memory::Home;
 use super::overlap::Delayed;
 use super::ring::{Feed, RingState};
-use super::stage::{Layout, Stage};
+use super::stage::{Block, Layout, Stage};
 use super::value::Value;
 use rustc_hash::{FxHashMap, FxHashSet};
 use superopt_graph::family::{Digit, Engine};
@@ -29,6 +30,9 @@ pub struct Shared<'a> {
     pub approximate: bool,
     pub homes: FxHashMap<TensorId, Home>,
     pub rings: Vec<RingState>,
+    pub block: &'a Block,
+    pub is_clustered: bool,
+    pub limits: Limits,
     /// The coordinates of the block.
     pub coordinates: Vec<Axis>,
     pub persistent: bool,

@@ -4,6 +4,8 @@ use super::builder::{Builder, Role, apply, int};
 use super::ring::Feed;
 use super::scope::{Lowering, Scope};
 use superopt_graph::index::{Atom, Axis, Index};
+use superopt_graph::masks;
+use superopt_graph::passes::Reduction;
 use superopt_graph::scalar::Func;
 use superopt_graph::thread::{Expr, Stmt};
 
@@ -20,6 +22,8 @@ pub struct Range {
     pub step: Axis,
     pub from: Expr,
     pub to: Expr,
+    /// If data decides the bounds: those of the steps that are worth requesting before it is known.
+    pub foreseen: Option<[Expr; 2]>,
 }
 
 impl Range {
@@ -33,12 +37,17 @@ impl Steps {
     /// Keeps the steps at which `condition` holds in every thread and register (`everywhere`), or in some.
     /// Returns whether the condition has a form for which that can be told.
     fn restrict(&mut self, builder: &Builder, step: Axis, condition: &Index, everywhere: bool) -> bool {
+        self.restrict_by(&|axis| builder.role(axis) == Role::Uniform, step, condition, everywhere)
+    }
+
+    /// The bounds mention only axes that are `known`.
+    fn restrict_by(&mut self, known: &dyn Fn(Axis) -> bool, step: Axis, condition: &Index, everywhere: bool) -> bool {
         let Some(slope) = condition.stride(step).filter(|&slope| slope != 0) else { return false };
         let mut uniform = Index::from(condition.constant());
         for (atom, coefficient) in condition.parts().iter().filter(|(atom, _)| *atom != Atom::Axis(step)) {
             let part = Index::from(atom.clone()) * *coefficient;
             let mut varies = false;
-            part.walk(&mut |atom| varies |= matches!(atom, Atom::Axis(axis) if builder.role(*axis) != Role::Uniform));
+            part.walk(&mut |atom| varies |= matches!(atom, Atom::Axis(axis) if !known(*axis)));
             let (low, high) = part.range();
             uniform = uniform + if varies { Index::from(if everywhere { low } else { high }) } else { part };
         }
@@ -64,23 +73,49 @@ fn extreme(builder: &Builder, func: Func, first: Expr, others: &[Index]) -> Expr
 }
 
 impl Lowering<'_, '_> {
-    /// Runs `body` for each tile along `axis` in which all `masks` can hold, and gives the loop's range.
-    /// With `peel`, ragged and masked tiles get loops of their own.
-    pub fn sweep(&mut self, axis: Axis, masks: &[Index], peel: bool, body: &mut dyn FnMut(&mut Self, &Range)) -> Range {
+    /// A mask as an index over the lowering's own axes, unless it needs a loop that is not open.
+    fn place_mask(&mut self, axis: Axis, mask: &Index) -> Option<Index> {
+        let axes = self.fusion().terms.free_in(std::slice::from_ref(mask));
+        let is_open = |a: &Axis| self.context.scopes.iter().any(|s| s.along.is_some_and(|(along, _)| along == *a));
+        // Outside a view, a dot's columns and its contracted axis share their lanes, which would cancel.
+        let dot = self.context.stage.dots.iter().find(|dot| dot.contracted == axis && mask.mentions(dot.columns));
+        let view = dot.map(|dot| dot.columns);
+        self.looped(&axes).iter().all(is_open).then(|| self.place(mask, view))
+    }
+
+    /// The steps that data leaves to the pass whose loop is the innermost.
+    fn limited(&mut self, (axis, step): (Axis, Axis), pass: &[Reduction]) -> Steps {
+        let mut steps = Steps::default();
+        for limit in masks::limits(&self.fusion().terms, pass) {
+            if let Some(index) = self.place_mask(axis, &limit.index)
+                && let Some(margin) = self.margin(&limit)
+            {
+                steps.restrict_by(&|axis| self.is_settled(axis), step, &(index + margin), false);
+            }
+        }
+        for end in steps.lower.iter_mut().chain(&mut steps.upper) {
+            *end = self.loop_end(end, step.extent);
+        }
+        steps
+    }
+
+    /// Runs `body` for each tile along `axis` that can add to `pass`, or for all if that is empty, and gives the
+    /// loop's range. With `peel`, ragged and masked tiles get loops of their own.
+    pub fn sweep(
+        &mut self,
+        axis: Axis,
+        pass: &[Reduction],
+        peel: bool,
+        body: &mut dyn FnMut(&mut Self, &Range),
+    ) -> Range {
         let name = format!("{}_step", self.context.axis_name(axis));
         let step = self.builder.axis(&name, self.layout(axis).steps(), Role::Uniform);
         self.context.scopes.push(Scope { along: Some((axis, step)), ..Scope::default() });
         let mut conditions = self.inside(&[axis], None);
-        for mask in masks {
-            let axes = self.fusion().terms.free_in(std::slice::from_ref(mask));
-            let is_open = |a: &Axis| self.context.scopes.iter().any(|s| s.along.is_some_and(|(along, _)| along == *a));
-            if self.looped(&axes).iter().all(is_open) {
-                // Outside a view, a dot's columns and its contracted axis share their lanes, which would cancel.
-                let dot =
-                    self.context.stage.dots.iter().find(|dot| dot.contracted == axis && mask.mentions(dot.columns));
-                conditions.push(self.place(mask, dot.map(|dot| dot.columns)));
-            }
+        for mask in masks::required(&self.fusion().terms, pass) {
+            conditions.extend(self.place_mask(axis, &mask));
         }
+        let limited = self.limited((axis, step), pass);
         self.context.scopes.pop();
 
         let (mut visited, mut interior) = (Steps::default(), Steps::default());
@@ -101,7 +136,13 @@ impl Lowering<'_, '_> {
         });
         let from = extreme(self.builder, Func::Max, int(0), &visited.lower);
         let to = extreme(self.builder, Func::Min, int(step.extent), &visited.upper);
-        let range = Range { step, from: from.clone(), to: to.clone() };
+        let foreseen = (limited != Steps::default()).then(|| {
+            let next = apply(Func::Add, [from.clone(), int(limited.lower.is_empty().into())]);
+            [from.clone(), apply(Func::Min, [next, to.clone()])]
+        });
+        let from = extreme(self.builder, Func::Max, from, &limited.lower);
+        let to = extreme(self.builder, Func::Min, to, &limited.upper);
+        let range = Range { step, from: from.clone(), to: to.clone(), foreseen };
 
         let mut copies = Vec::new();
         let mut start = from;
@@ -122,7 +163,7 @@ impl Lowering<'_, '_> {
             body(self, &range);
             let scope = self.context.scopes.pop().expect("pushed above");
             feeds = scope.feeds;
-            self.emit([Range { step, from, to }.around(self.builder, scope.body)]);
+            self.emit([Range { step, from, to, foreseen: None }.around(self.builder, scope.body)]);
         }
         self.scope().feeds.push(Feed::Loop(range.clone(), feeds));
         range

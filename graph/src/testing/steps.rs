@@ -114,19 +114,21 @@ fn softmax(g: &mut G, x: ValueId) -> Result<ValueId> {
     if g.rng.u8(..3) == 0 { g.node(Op::LogSoftmax { axis }, &[x]) } else { softmax_along(g, x, axis) }
 }
 
-/// Hides some columns of each row, by their positions or by a length in an input. The first stays.
+/// Hides some columns of each row, by their positions or by lengths in an input. One stays.
 fn mask(g: &mut G, x: ValueId) -> Result<ValueId> {
     let (last, columns) = g.last(x);
     let column = g.node(Op::Iota { size: columns, dtype: DType::I32 }, &[])?;
-    let limit = if g.rng.bool() {
-        g.integers(&[1], DType::I32, 0, columns as i64)?
+    let visible = if g.rng.bool() {
+        let shape: Vec<u64> = g.shape(x)[..last].iter().map(|&extent| g.pick(&[1, extent])).chain([1]).collect();
+        let (limit, comparison) = (g.integers(&shape, DType::I32, 0, columns as i64)?, g.pick(&[Le, Le, Ge]));
+        g.binary(comparison, column, limit)?
     } else {
         let size = g.shape(x)[last - 1];
         let row = g.node(Op::Iota { size, dtype: DType::I32 }, &[])?;
         let (row, lead) = (g.node(Op::Reshape(vec![size, 1]), &[row])?, g.rng.i64(0..4));
-        g.binary(Add, row, lead)?
+        let limit = g.binary(Add, row, lead)?;
+        g.binary(Le, column, limit)?
     };
-    let visible = g.binary(Le, column, limit)?;
     g.select(visible, x, f64::NEG_INFINITY)
 }
 

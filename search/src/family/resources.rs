@@ -9,6 +9,7 @@ use superopt_graph::family::{Engine, Mapping, Merge, Schedule};
 use superopt_graph::formula::Formula;
 use superopt_graph::fusion::{Fusion, Piece, Store};
 use superopt_graph::index::Axis;
+use superopt_graph::masks::limited_axes;
 use superopt_graph::target::Target;
 use superopt_graph::term::{Term, TermId};
 
@@ -22,6 +23,8 @@ const LATE_REGISTERS: u64 = 40;
 const RESERVED_SHARED_BYTES: u64 = 1024;
 /// Beyond this many unrolled operations, compiling takes too long and the instruction cache thrashes.
 const MOST_OPERATIONS: u64 = 6000;
+/// An axis this long keeps a loop if data can cut it short.
+const WORTH_NARROWING: u64 = 1024;
 /// How far a card may exceed its usual rates when it is cool.
 const BOOST: f64 = 1.3;
 
@@ -81,6 +84,12 @@ pub fn constrain(fusion: &Fusion, mapping: &Mapping<Formula>, sizes: &mut Sizes,
     for tiled in scheduled() {
         sizes.require("code size", tiled.operations(), MOST_OPERATIONS);
         sizes.require("blocks", tiled.blocks(), 1 << 30);
+        for axis in limited_axes(fusion, &tiled.piece.stores).into_iter().filter(|axis| axis.extent >= WORTH_NARROWING)
+        {
+            let split = tiled.schedule.split.as_ref().filter(|split| split.axis == axis);
+            let step = tiled.schedule.tiling(axis).tile() * split.map_or(1.into(), |split| split.parts.clone());
+            sizes.require("a loop for data to narrow", step * 2, axis.extent);
+        }
         for dot in tiled.schedule.dots.iter().filter(|_| tiled.schedule.engine == Engine::Wgmma) {
             // The assembler holds each instruction against the registers that the block starts with.
             let instruction = rounded_up(tiled.schedule.tiling(dot.columns).registers() * 2 + SPARE_REGISTERS + 6, 8);
@@ -96,8 +105,11 @@ pub fn constrain(fusion: &Fusion, mapping: &Mapping<Formula>, sizes: &mut Sizes,
     needs
 }
 
-/// The floor of the first piece, on the share of the card that its blocks can occupy.
+/// The floor of the first piece, on the share of the card that its blocks can occupy. Data may leave nothing to do.
 pub fn bound_ns(fusion: &Fusion, mapping: &Mapping<Formula>, floor: Floor, target: &Target) -> Formula {
+    if fusion.pieces.iter().any(|piece| !limited_axes(fusion, &piece.stores).is_empty()) {
+        return 0.into();
+    }
     let ns = |us: f64| Formula::from((us * 1000.0 / BOOST) as u64);
     let whole_card = ns(floor.memory_us(target));
     let [Some(schedule)] = &mapping.schedules[..] else { return whole_card };

@@ -1,4 +1,5 @@
 mod instances;
+mod limits;
 mod proofs;
 mod regressions;
 mod structure;

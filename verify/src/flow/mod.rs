@@ -10,6 +10,7 @@ mod bounds;
 mod buffers;
 mod clock;
 mod footprint;
+mod given;
 mod lanes;
 mod moves;
 mod obligation;

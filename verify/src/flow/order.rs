@@ -64,10 +64,13 @@ struct Cluster<'a, 'k> {
 
 pub(super) fn check(kernel: &Kernel) -> Checked<'_, Flows<'_>> {
     let (mut tracer, mut sources) = (Tracer::new(kernel)?, Sources::default());
-    for class in tracer.classes()? {
-        let (number, traces) = (class[0], tracer.trace(class[0])?);
-        sources.start(class, tracer.accesses.batches.all.len());
-        Cluster::new(kernel, number, &tracer.accesses, &mut sources, traces.len()).run(&traces)?;
+    for case in 0..tracer.cases()? {
+        tracer.assume(case);
+        for class in tracer.classes()? {
+            let (number, traces) = (class[0], tracer.trace(class[0])?);
+            sources.start(class, tracer.accesses.batches.all.len());
+            Cluster::new(kernel, number, &tracer.accesses, &mut sources, traces.len()).run(&traces)?;
+        }
     }
     Ok(sources.into_flows(&tracer.accesses.batches.all, tracer.accesses.footprints.all))
 }

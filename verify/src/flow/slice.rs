@@ -1,10 +1,11 @@
 //! Cuts a kernel down to some statements of interest and the integer arithmetic that leads to them.
 
+use super::given::Given;
 use super::verdict::{Checked, unknown};
 use std::collections::BTreeSet;
 use std::mem::discriminant;
 use superopt_graph::scalar::Func;
-use superopt_graph::thread::{Element, Expr, Kernel, Stmt, Ty};
+use superopt_graph::thread::{Element, Expr, Kernel, Stmt, Ty, VarId};
 use superopt_graph::thread_walk::noted;
 
 #[derive(Clone, Copy)]
@@ -81,11 +82,12 @@ pub(super) struct Node<'k> {
 pub(super) type Wanted<'k, 'w> = &'w dyn Fn(&'k Stmt) -> Option<Vec<&'k Expr>>;
 
 /// The wanted statements of a kernel, with the loops and branches around them and the variables that they need.
-pub(super) fn slice<'k>(kernel: &'k Kernel, wanted: Wanted<'k, '_>) -> Checked<'k, Vec<Node<'k>>> {
+/// Whoever runs it sets the `given` variables.
+pub(super) fn slice<'k>(kernel: &'k Kernel, wanted: Wanted<'k, '_>, given: &[Given]) -> Checked<'k, Vec<Node<'k>>> {
     let mut needed = vec![false; kernel.vars.len() + 3];
     loop {
         let before = needed.clone();
-        let nodes = prune(kernel, &kernel.body, wanted, &mut needed)?;
+        let nodes = prune(kernel, &kernel.body, (wanted, given), &mut needed)?;
         if needed == before {
             return Ok(nodes);
         }
@@ -103,17 +105,21 @@ pub(super) fn control_operands(stmt: &Stmt) -> Option<Vec<&Expr>> {
 fn prune<'k>(
     kernel: &Kernel,
     body: &'k [Stmt],
-    wanted: Wanted<'k, '_>,
+    (wanted, given): (Wanted<'k, '_>, &[Given]),
     needed: &mut [bool],
 ) -> Checked<'k, Vec<Node<'k>>> {
     const DATA: &str = "an address, a loop or a branch depends on data";
     let mut nodes = Vec::new();
     for (stmt, note) in noted(body).rev() {
-        let bodies =
-            stmt.bodies().into_iter().map(|body| prune(kernel, body, wanted, needed)).collect::<Checked<Vec<_>>>()?;
+        let bodies = stmt
+            .bodies()
+            .into_iter()
+            .map(|body| prune(kernel, body, (wanted, given), needed))
+            .collect::<Checked<Vec<_>>>()?;
         let own = wanted(stmt);
         let is_wanted = own.is_some();
         let exprs = own.or_else(|| match stmt {
+            Stmt::Let(var, _) if given.iter().any(|(own, _)| own == var) => None,
             Stmt::Let(var, value) | Stmt::Assign(var, value) if needed[var.0 as usize] => Some(vec![value]),
             _ => control_operands(stmt).filter(|_| bodies.iter().any(|body| !body.is_empty())),
         });
@@ -140,6 +146,10 @@ fn descendants<'a, 'k>(roots: &'a [Node<'k>]) -> Vec<&'a Node<'k>> {
         next += 1;
     }
     nodes
+}
+
+pub(super) fn reads(slice: &[Node], var: VarId) -> bool {
+    descendants(slice).iter().any(|node| node.reads.iter().flatten().any(|&slot| slot == var.0 as usize))
 }
 
 /// Makes one wanted node of each unrolled loop that changes nothing outside itself and holds wanted statements of just

@@ -1,9 +1,10 @@
-//! What each warp of a cluster does to shared memory and barriers. None of it depends on data.
+//! What each warp of a cluster does to shared memory and barriers. Data enters only through given variables.
 
 use super::batch::{BatchId, Batches};
 use super::footprint::{Effect, FootprintId, Footprints, Request, Shape};
+use super::given::{Given, given};
 use super::lanes::{ALL, LANES, Lanes};
-use super::slice::{Node, control_operands, depending_on_block, fold_loops, slice};
+use super::slice::{Node, control_operands, depending_on_block, fold_loops, reads, slice};
 use super::verdict::{Checked, refuted, unknown};
 use super::walk::{Counter, Instance, Walker};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -11,6 +12,7 @@ use std::rc::Rc;
 use superopt_graph::thread::{Expr, Kernel, Space, Stmt, WgmmaLeft};
 
 const MOST_BLOCKS: u32 = 1 << 24;
+const MOST_CASES: u64 = 1 << 12;
 
 pub(super) struct Event<'k> {
     pub stmt: &'k Stmt,
@@ -51,6 +53,7 @@ fn operands(stmt: &Stmt) -> Option<Vec<&Expr>> {
 pub(super) struct Tracer<'k> {
     kernel: &'k Kernel,
     nodes: Vec<Node<'k>>,
+    given: Vec<Given>,
     walker: Walker<'k>,
     pub accesses: Accesses<'k>,
 }
@@ -68,11 +71,29 @@ pub(super) struct Accesses<'k> {
 
 impl<'k> Tracer<'k> {
     pub fn new(kernel: &'k Kernel) -> Checked<'k, Self> {
-        let mut nodes = slice(kernel, &operands)?;
+        let mut given = given(kernel);
+        let mut nodes = slice(kernel, &operands, &given)?;
+        given.retain(|(var, _)| reads(&nodes, *var));
         fold_loops(&mut nodes, |stmt| {
             matches!(stmt, Stmt::Load { .. } | Stmt::LoadMatrix { .. } | Stmt::CopyAsync { .. } | Stmt::Wgmma { .. })
         });
-        Ok(Tracer { kernel, nodes, walker: Walker::new(kernel), accesses: Accesses::default() })
+        Ok(Tracer { kernel, nodes, given, walker: Walker::new(kernel), accesses: Accesses::default() })
+    }
+
+    /// How many combinations of values the given variables have.
+    pub fn cases(&self) -> Checked<'k, u64> {
+        match self.given.iter().fold(1u64, |cases, (_, values)| cases.saturating_mul(values.clone().count() as u64)) {
+            cases @ ..=MOST_CASES => Ok(cases),
+            _ => unknown(None, format!("data decides among more than {MOST_CASES} lengths of loops")),
+        }
+    }
+
+    pub fn assume(&mut self, mut case: u64) {
+        for (var, values) in &self.given {
+            let count = values.clone().count() as u64;
+            self.walker.set(*var, values.start() + (case % count) as i64);
+            case /= count;
+        }
     }
 
     /// The clusters, in classes that have the same traces.
@@ -92,7 +113,7 @@ impl<'k> Tracer<'k> {
         let wanted = |stmt: &'k Stmt| {
             operands(stmt).or_else(|| control_operands(stmt)).filter(|_| varying.contains(&std::ptr::from_ref(stmt)))
         };
-        let nodes = slice(kernel, &wanted)?;
+        let nodes = slice(kernel, &wanted, &self.given)?;
         let mut classes: FxHashMap<Vec<i64>, Vec<u32>> = FxHashMap::default();
         for cluster in 0..kernel.blocks / kernel.cluster {
             let mut signature: Vec<i64> = Vec::new();
@@ -128,7 +149,7 @@ impl<'k> Tracer<'k> {
 
     /// The events of each warp of each of the cluster's blocks.
     pub fn trace(&mut self, cluster: u32) -> Checked<'k, Vec<Vec<Event<'k>>>> {
-        let Tracer { kernel, nodes, walker, accesses } = self;
+        let Tracer { kernel, nodes, walker, accesses, .. } = self;
         let warps = kernel.threads / LANES as u32;
         let mut traces: Vec<Vec<Event>> = (0..kernel.cluster * warps).map(|_| Vec::new()).collect();
         let mut counters: Rc<[Counter]> = Rc::new([]);

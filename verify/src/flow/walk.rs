@@ -75,6 +75,10 @@ impl<'k> Walker<'k> {
         }
     }
 
+    pub fn set(&mut self, var: VarId, value: i64) {
+        self.slots[var.0 as usize] = (Lanes::Same(value), ALL);
+    }
+
     /// Runs each warp of a block in turn.
     pub fn run(&mut self, slice: &[Node<'k>], block: u32, visit: Visit<'k, '_>) -> Checked<'k> {
         for warp in 0..self.kernel.threads / LANES as u32 {

@@ -45,7 +45,7 @@ pub(super) fn check<'k>(kernel: &'k Kernel, sizes: &[u64]) -> Checked<'k> {
         }
         coverage.push(Coverage { unit_bits, units, words: vec![0; units.div_ceil(64) as usize] });
     }
-    let stores = slice(kernel, &|stmt| written(kernel, stmt).map(|(.., operands)| operands))?;
+    let stores = slice(kernel, &|stmt| written(kernel, stmt).map(|(.., operands)| operands), &[])?;
     let mut walker = Walker::new(kernel);
     for block in 0..kernel.blocks {
         walker.run(&stores, block, &mut |walker, node, operands| {

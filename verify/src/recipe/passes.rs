@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use superopt_graph::dtype::Kind;
 use superopt_graph::fusion::{Fusion, Store};
 use superopt_graph::index::Index;
-use superopt_graph::masks;
+use superopt_graph::masks::{self, Limit};
 use superopt_graph::passes::{Reduction, Stream, reductions};
 use superopt_graph::scalar::{Func, Scalar};
 use superopt_graph::term::{Term, TermId, Terms};
@@ -33,7 +33,12 @@ pub(crate) fn pass_obligations(fusion: &Fusion, instance: usize) -> Vec<Obligati
         // The lowering may also run each of them in a pass of its own.
         let alone = pass.iter().flat_map(|r| masks::required(terms, &[*r]).into_iter().map(move |mask| (r, mask)));
         let together = pass.iter().flat_map(|r| masks.iter().map(move |mask| (r, mask.clone())));
-        obligations.extend(alone.chain(together).map(|(reduction, mask)| neutral(terms, reduction, &mask)));
+        obligations.extend(alone.chain(together).map(|(reduction, mask)| neutral(terms, reduction, &mask, None)));
+        for part in pass.chunks(1).chain([&pass[..]]) {
+            for Limit { index, sign, data } in masks::limits(terms, part) {
+                obligations.extend(part.iter().map(|reduction| neutral(terms, reduction, &index, Some((sign, data)))));
+            }
+        }
     }
     obligations.sort_by(|a, b| a.name.cmp(&b.name));
     obligations.dedup();
@@ -88,12 +93,18 @@ fn with_shift(
 /// A number or a truth value as a real, and whether it is -inf instead.
 type Extended = (String, String);
 
-/// Where the mask is negative, the body is the reduction's identity. Unknown values are finite.
-fn neutral(terms: &Terms, reduction: &Reduction, mask: &Index) -> Obligation {
-    let mut script = Script::default();
-    let outside = format!("(< {} 0)", script.index(mask));
-    script.assume(outside);
-    let (value, is_least) = masked(terms, reduction.body, &mut FxHashMap::default(), &mut script);
+/// Where the index, plus any multiple of data, is negative, the body is the identity. Unknown values are finite.
+fn neutral(terms: &Terms, reduction: &Reduction, index: &Index, plus: Option<(i64, TermId)>) -> Obligation {
+    let (mut script, mut known) = (Script::default(), FxHashMap::default());
+    let (mut sum, mut mask) = (script.index(index), index.to_string());
+    if let Some((sign, data)) = plus {
+        let (value, _) = script.unknown("data", "Int", format!("the integer {data}"));
+        known.insert(data, (format!("(to_real {value})"), "false".to_owned()));
+        let sign = if sign > 0 { '+' } else { '-' };
+        (sum, mask) = (format!("({sign} {sum} {value})"), format!("{mask} {sign} {data}"));
+    }
+    script.assume(format!("(< {sum} 0)"));
+    let (value, is_least) = masked(terms, reduction.body, &mut known, &mut script);
     let goal = match constant(reduction.monoid.identity(terms.kind(reduction.body)), &mut script) {
         (_, least) if least == "true" => is_least,
         (identity, _) => all([format!("(not {is_least})"), format!("(= {value} {identity})")]),
@@ -119,6 +130,7 @@ fn masked(terms: &Terms, term: TermId, known: &mut FxHashMap<TermId, Extended>, 
     let (value, is_least) = match &terms[term] {
         Term::Const(value) => constant(*value, script),
         Term::Test(index) if index.is_affine() => truth(format!("(>= {} 0)", script.index(index))),
+        Term::Index(index) if index.is_affine() => (format!("(to_real {})", script.index(index)), finite),
         Term::Map(func, operands) => {
             let args: Vec<Extended> = operands.iter().map(|&arg| masked(terms, arg, known, script)).collect();
             let ((a, a_least), (b, b_least)) = (&args[0], &args[args.len() - 1]);
@@ -130,6 +142,9 @@ fn masked(terms: &Terms, term: TermId, known: &mut FxHashMap<TermId, Extended>, 
                     format!("(ite (= {a} 0.0) {b} {})", args[1].0),
                     format!("(ite (= {a} 0.0) {b_least} {})", args[1].1),
                 ),
+                (Le | Lt, _) if Limit::of(terms, term).is_some() => {
+                    truth(format!("({} {a} {b})", if *func == Le { "<=" } else { "<" }))
+                }
                 (Not, Kind::Bool) => truth(format!("(= {a} 0.0)")),
                 (And, Kind::Bool) => truth(format!("(and (distinct {a} 0.0) (distinct {b} 0.0))")),
                 (Or, Kind::Bool) => truth(format!("(or (distinct {a} 0.0) (distinct {b} 0.0))")),
