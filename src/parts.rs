@@ -3,7 +3,6 @@
 use crate::error::{Error, ErrorKind, Result};
 use crate::optimized::Found;
 use serde::{Deserialize, Serialize};
-use std::sync::Arc;
 use std::time::Instant;
 use superopt_codegen::wrap::Parts;
 use superopt_graph::Graph;
@@ -63,7 +62,9 @@ fn join(graph: &Graph, parts: &Parts, Searched { outcomes, of_instances, shown }
     let plan = parts.join(graph, &plans).map_err(|cause| Error::new(ErrorKind::Failed, cause))?;
     let mut searched =
         of_instances.iter().flat_map(|&part| plans[part].launches.iter().zip(&outcomes[part].kernels)).peekable();
-    let summary = |Launch { kernel, .. }: &Launch| match searched.next_if(|(own, _)| Arc::ptr_eq(&own.kernel, kernel)) {
+    let summary = |Launch { kernel, .. }: &Launch| match searched
+        .next_if(|(own, _)| own.kernel.description == kernel.description)
+    {
         Some((_, summary)) => summary.clone(),
         None => KernelSummary {
             fuses: kernel.buffers.iter().filter(|buffer| buffer.written).map(|buffer| buffer.name.clone()).collect(),

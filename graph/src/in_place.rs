@@ -5,7 +5,8 @@
 
 use crate::error::{Result, fail, quoted};
 use crate::graph::{Graph, Operand, ValueId};
-use crate::op::Op;
+use crate::op::{Binary, Op};
+use crate::scalar::Scalar;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -80,6 +81,25 @@ impl Graph {
         Ok(())
     }
 
+    /// The earliest value with the same elements in the same order. An index that is an input is known from the start.
+    fn same_elements(&self, value: ValueId) -> ValueId {
+        let node_of = |value| self.nodes().iter().rfind(|node| node.value == value);
+        let is_zero = |operand: Operand| match operand {
+            Operand::Number(number) => number == Scalar::Int(0),
+            Operand::Value(value) => node_of(value).is_some_and(|node| matches!(node.op, Op::Iota { size: 1, .. })),
+        };
+        let source = |&value: &ValueId| {
+            let node = node_of(value)?;
+            let source = match (&node.op, &node.operands[..]) {
+                (Op::Reshape(_), &[source]) => source,
+                (Op::Binary(Binary::Add), &[zero, source] | &[source, zero]) if is_zero(zero) => source,
+                _ => return None,
+            };
+            source.value().filter(|&source| self.value(source).dtype == self.value(value).dtype)
+        };
+        std::iter::successors(Some(value), source).last().unwrap_or(value)
+    }
+
     /// The graph must have no dims.
     pub fn opened(&self) -> Result<Opened> {
         if self.in_place().is_empty() {
@@ -106,7 +126,7 @@ impl Graph {
                 (&Op::Scatter { axis }, &[_, Operand::Value(index), Operand::Value(rows)])
                     if let Some(&pair) = self.in_place().iter().find(is_updated) =>
                 {
-                    scatters.push((pair, axis, index, rows));
+                    scatters.push((pair, axis, graph.same_elements(index), rows));
                     graph.add_input(value.clone(), false, Some(self.inputs()[pair.input].sample))?
                 }
                 _ => graph.add_node(&value.name, node.op.clone(), &operands)?,

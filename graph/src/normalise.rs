@@ -1,12 +1,14 @@
 //! Inlines the definitions at which no plan would cut.
 
 use crate::dtype::Kind;
+use crate::fusion::Product;
 use crate::index::Axis;
 use crate::masks::Limit;
 use crate::program::{Definition, Program};
 use crate::scalar::Func;
 use crate::term::{TensorId, Term, TermId, Terms};
 use rustc_hash::FxHashMap;
+use std::ops::Range;
 
 /// The most terms and index atoms in a body that is copied into all its readers.
 const TRIVIAL_SIZE: usize = 48;
@@ -71,15 +73,27 @@ pub fn normalise(program: &Program) -> Program {
 fn hoist_small(program: &mut Program) {
     for position in 1..program.definitions.len() {
         let Definition { tensor, body, .. } = program.definitions[position];
-        let read = |term| if let Term::Read(tensor, ..) = program.terms[term] { Some(tensor) } else { None };
-        let reads: Vec<TensorId> = program.terms.reachable([body]).into_iter().filter_map(read).collect();
+        let reads = Survey::new(&program.terms, body).reads;
         let is_passed = |earlier: &&Definition| {
             let is_larger = program.tensor(earlier.tensor).elements() / MUCH_LARGER > program.tensor(tensor).elements();
             is_larger && !reads.contains(&earlier.tensor) && !program.outputs.contains(&earlier.tensor)
         };
         let passed = program.definitions[..position].iter().rev().take(MOST_PASSED).take_while(is_passed).count();
-        program.definitions[position - passed..=position].rotate_right(1);
+        let place = (position - passed..position).find(|&place| !parts_siblings(program, place..position));
+        program.definitions[place.unwrap_or(position)..=position].rotate_right(1);
     }
+}
+
+/// Whether one of these definitions and one just before them are products of one tensor, which could share a launch.
+fn parts_siblings(program: &Program, later: Range<usize>) -> bool {
+    let factors = |definitions: &[Definition]| -> Vec<TensorId> {
+        let parts = program.terms.reachable(definitions.iter().map(|definition| definition.body));
+        let operands = parts.into_iter().filter_map(|part| Product::of(&program.terms, part)).flat_map(|p| p.operands);
+        operands.flat_map(|operand| Survey::new(&program.terms, operand).reads).collect()
+    };
+    // A product may be followed by the addition of its bias.
+    let before = factors(&program.definitions[later.start.saturating_sub(2)..later.start]);
+    !before.is_empty() && factors(&program.definitions[later]).iter().any(|tensor| before.contains(tensor))
 }
 
 /// A body, and what inlining asks about it.

@@ -1,6 +1,7 @@
 //! Closes the plan of an opened graph: makes each update, and copies any other `in_place` output home at the end.
 
 use super::kernels::{Job, launches};
+use super::redirect::{can_redirect, redirect};
 use super::{Homes, around, reserve};
 use rustc_hash::FxHashMap;
 use superopt_graph::Graph;
@@ -69,10 +70,35 @@ fn schedule(opened: &Opened, inner: &Plan, uses: &Uses) -> Result<Vec<usize>, St
     Ok(places)
 }
 
+/// The launch that computes an update's only row, and its parameter, if it can store that row in place itself.
+fn own_writer(opened: &Opened, inner: &Plan, uses: &Uses, update: &Update) -> Option<(usize, usize)> {
+    let Port::Output(output) = update.rows else { return None };
+    let (rows, old) = (buffer(update.rows), Port::Input(update.pair.input));
+    let position = uses.written_until.get(&rows)? - 1;
+    let launch = &inner.launches[position];
+    let parameter = launch.buffers.iter().position(|&own| own == rows)?;
+    let operands =
+        |port: Port| opened.updates.iter().flat_map(|u| [u.index, u.rows]).filter(|&own| own == port).count();
+    let is_private =
+        output >= opened.outputs.len() && operands(update.rows) == 1 && !uses.first_read.contains_key(&rows);
+    let is_free = operands(old) == 0 && uses.read_until.get(&buffer(old)).is_none_or(|&until| until <= position);
+    let is_index_ready = match update.index {
+        Port::Input(input) => {
+            input < inner.inputs.len() - opened.updates.len() && opened.updates.iter().all(|u| u.pair.input != input)
+        }
+        Port::Output(_) => uses.written_until.get(&buffer(update.index)).is_some_and(|&until| until <= position),
+    };
+    let fits = inner.outputs[output].shape[update.axis] == 1
+        && can_redirect(&launch.kernel, parameter, &inner.inputs[update.pair.input], update.axis);
+    (is_private && is_free && is_index_ready && fits).then_some((position, parameter))
+}
+
 /// The plan of `graph`, from that of `opened.graph`. Fails if that does not heed `opened.waits()`.
 pub(super) fn close(graph: &Graph, opened: &Opened, inner: &Plan) -> Result<Plan, String> {
     let (mut plan, uses) = (around(graph, inner), Uses::of(inner));
     let places = schedule(opened, inner, &uses)?;
+    let writers: Vec<_> = opened.updates.iter().map(|update| own_writer(opened, inner, &uses, update)).collect();
+    let redirected = || opened.updates.iter().zip(&writers).filter_map(|(update, &writer)| Some((update, writer?)));
     let results = opened.updates.iter().map(|update| Buffer::Output(update.pair.output as u32));
     let mut homes =
         Homes { inputs: (0..plan.inputs.len() as u32).map(Buffer::Input).chain(results).collect(), outputs: vec![] };
@@ -82,6 +108,9 @@ pub(super) fn close(graph: &Graph, opened: &Opened, inner: &Plan) -> Result<Plan
         let is_in_place = graph.in_place().iter().any(|pair| Some(pair.output) == own);
         let home = match own {
             Some(output) if !is_in_place => Buffer::Output(output as u32),
+            _ if let Some((update, _)) = redirected().find(|(update, _)| update.rows == Port::Output(position)) => {
+                Buffer::Output(update.pair.output as u32)
+            }
             _ => reserve(&mut plan, tensor.bytes()),
         };
         last_copies
@@ -89,7 +118,8 @@ pub(super) fn close(graph: &Graph, opened: &Opened, inner: &Plan) -> Result<Plan
         homes.outputs.push(home);
     }
     for position in 0..=inner.launches.len() {
-        let placed = || opened.updates.iter().zip(&places);
+        let placed =
+            || opened.updates.iter().zip(&places).zip(&writers).filter_map(|(own, w)| w.is_none().then_some(own));
         let due: Vec<&Update> = placed().filter(|(_, place)| **place == position).map(|(update, _)| update).collect();
         let mut snapshots = Vec::new();
         for input in due.iter().map(|update| update.pair.input) {
@@ -103,15 +133,20 @@ pub(super) fn close(graph: &Graph, opened: &Opened, inner: &Plan) -> Result<Plan
             }
         }
         plan.launches.extend(launches("Keeps old values that are read after an update.", snapshots, inner.arch));
+        let operand = |port| match port {
+            Port::Input(input) => (&inner.inputs[input], homes.inputs[input]),
+            Port::Output(output) => (&inner.outputs[output], homes.outputs[output]),
+        };
         let updates = due.iter().map(|&&Update { pair, axis, index, rows }| {
-            let operands = [index, rows].map(|port| match port {
-                Port::Input(input) => (&inner.inputs[input], homes.inputs[input]),
-                Port::Output(output) => (&inner.outputs[output], homes.outputs[output]),
-            });
-            Job::scatter((&plan.outputs[pair.output], Buffer::Output(pair.output as u32)), axis, operands)
+            let target = (&plan.outputs[pair.output], Buffer::Output(pair.output as u32));
+            Job::scatter(target, axis, [index, rows].map(operand))
         });
         plan.launches.extend(launches("Writes new rows in place.", updates.collect(), inner.arch));
-        plan.launches.extend(inner.launches.get(position).map(|launch| homes.launch(launch)));
+        let Some(mut launch) = inner.launches.get(position).map(|launch| homes.launch(launch)) else { break };
+        for (update, (_, parameter)) in redirected().filter(|(_, writer)| writer.0 == position) {
+            redirect(&mut launch, parameter, (&inner.inputs[update.pair.input], update.axis), operand(update.index));
+        }
+        plan.launches.push(launch);
     }
     plan.launches.extend(launches("Copies results into their inputs' buffers.", last_copies, inner.arch));
     Ok(plan)

@@ -28,16 +28,16 @@ pub(super) struct Job {
 }
 
 #[derive(Default)]
-struct Builder {
-    buffers: Vec<Buffer>,
-    vars: Vec<Var>,
+pub(super) struct Builder {
+    pub buffers: Vec<Buffer>,
+    pub vars: Vec<Var>,
 }
 
-fn int(value: u64) -> Expr {
+pub(super) fn int(value: u64) -> Expr {
     Expr::I64(value as i64)
 }
 
-fn apply(func: Func, a: Expr, b: Expr) -> Expr {
+pub(super) fn apply(func: Func, a: Expr, b: Expr) -> Expr {
     match (func, a, b) {
         (Add, Expr::I64(0), kept) | (Mul, Expr::I64(1), kept) | (And, Expr::Bool(true), kept) => kept,
         (Add, kept, Expr::I64(0)) | (Mul, kept @ Expr::I64(0), _) | (Mul, kept, Expr::I64(1)) => kept,
@@ -45,8 +45,12 @@ fn apply(func: Func, a: Expr, b: Expr) -> Expr {
     }
 }
 
-fn only_if(condition: Expr, then: Vec<Stmt>) -> Stmt {
+pub(super) fn only_if(condition: Expr, then: Vec<Stmt>) -> Stmt {
     Stmt::If { condition, then, otherwise: Vec::new() }
+}
+
+pub(super) fn is_inside(place: &Expr, extent: u64) -> Expr {
+    apply(And, apply(Le, int(0), place.clone()), apply(Lt, place.clone(), int(extent)))
 }
 
 fn value_of(size: &Size) -> Expr {
@@ -102,8 +106,8 @@ impl Builder {
         ]
     }
 
-    /// Loads an element of an integer tensor, as an `I64`.
-    fn integer(&mut self, body: &mut Vec<Stmt>, (buffer, dtype): (Buffer, DType), position: Expr) -> Expr {
+    /// Adds a declaration and a load of an element of an integer tensor, and gives it as an `I64`.
+    pub fn integer(&mut self, body: &mut Vec<Stmt>, (buffer, dtype): (Buffer, DType), position: Expr) -> Expr {
         let array = self.var("index", if dtype == DType::I64 { Ty::I64 } else { Ty::Word }, Some(1));
         let from = self.address(buffer, position, dtype.bytes());
         body.extend([Stmt::Declare(array, None), Stmt::Load { into: first(array), from, bytes: dtype.bytes() as u32 }]);
@@ -188,7 +192,7 @@ impl Job {
             let [row, share, lane] = <[Expr; 3]>::try_from(digits(&at, &warps)).expect("one digit for each extent");
             let mut body = Vec::new();
             let place = b.integer(&mut body, indices, row.clone());
-            let mut wanted = apply(And, apply(Le, int(0), place.clone()), apply(Lt, place.clone(), int(extent)));
+            let mut wanted = is_inside(&place, extent);
             if count > 1 {
                 let [last, later, other] = ["last", "later", "other"].map(|name| b.var(name, Ty::I64, None));
                 let mut scan = Vec::new();

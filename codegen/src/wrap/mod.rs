@@ -3,6 +3,7 @@
 mod dims;
 mod in_place;
 mod kernels;
+mod redirect;
 
 use superopt_graph::Graph;
 use superopt_graph::dims::pad::Padded;

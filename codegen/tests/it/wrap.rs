@@ -73,6 +73,20 @@ fn a_scatter_writes_only_its_rows() {
 }
 
 #[test]
+fn a_single_row_is_stored_in_place_by_the_kernel_that_computes_it() {
+    let inputs = ["c f16 2,6,3", "i i32 1", "x f16 2,1,3"];
+    let run = |nodes: &[&str], outputs| {
+        in_place("y: 'c'", &inputs, &[nodes, &["r exp x", "y scatter c j r; axis: 1", "s sum y"]].concat(), outputs)
+    };
+    assert_eq!(run(&["j neg i"], "s y"), "One One One");
+    assert_eq!(run(&["first iota; size: 1", "j add first i"], "s y"), "One One");
+    assert_eq!(run(&["j neg i", "old sum c"], "old s y"), "One One One One");
+    assert_eq!(run(&["j neg i"], "r s y"), "One One Writes One");
+    let late_reader = ["r exp x", "y scatter c i r; axis: 1", "d sub y c"];
+    assert_eq!(in_place("y: 'c'", &inputs, &late_reader, "d y"), "One Keeps Writes One");
+}
+
+#[test]
 fn readers_see_the_old_or_the_new_value_as_the_graph_says() {
     let inputs = ["k f32 6,4", "v f32 6,4", "i i64 6", "r f32 6,4"];
     let run =
