@@ -12,6 +12,7 @@ of a CUDA graph, in turns with `torch.compile`. Each task is a process with an e
 
 import argparse
 import copy
+import faulthandler
 import logging
 import os
 import sys
@@ -75,18 +76,22 @@ def caller(task: str, args: argparse.Namespace) -> Callable[[Callable[[Any], Any
 
 
 def perform(task: str, args: argparse.Namespace) -> int:
+    logging.basicConfig(format="%(relativeCreated)7.0f ms %(message)s")
+    (log := logging.getLogger("superopt")).setLevel(logging.INFO)
+    # A task that is about to be killed says where it is.
+    faulthandler.dump_traceback_later(0.95 * args.timeout)
     import torch
 
     sys.path.append(str(BENCH / "yardstick"))
     import graph_torch
 
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("superopt").setLevel(logging.INFO)
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     torch.backends.cudnn.allow_tf32 = False
     make = caller(task, args)
+    log.info("the model is built")
     exact, eager = (make(lambda model: model, wide)() for wide in (True, False))
+    log.info("it has run in PyTorch")
 
     def first_call(name: str, **how: Any) -> tuple[Call, str | None]:
         call = make(lambda model: torch.compile(model, fullgraph=True, dynamic=False, **how), False)
