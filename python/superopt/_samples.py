@@ -1,11 +1,12 @@
 """Describes real tensors as `sample` entries, so that kernels are checked and timed on data like the user's."""
 
 import math
+import statistics
 from typing import Any
 
 import torch
 
-_MOST_ELEMENTS = 1 << 16
+_MOST_ELEMENTS = 1 << 11
 # Zeros, or equal values, would let a wrong kernel pass its check: this is the least spread, as a share of the mean.
 _LEAST_SPREAD = 0.1
 # Draws around a mean of this many deviations stay positive.
@@ -19,13 +20,14 @@ def sample_like(tensor: torch.Tensor) -> dict[str, Any]:
     if not tensor.is_floating_point():
         most = torch.iinfo(torch.int64).max - 1
         return {"sample": {"low": min(int(tensor.min()), most), "high": min(int(tensor.max()), most) + 1}}
-    values = tensor.detach().flatten()[:: tensor.numel() // _MOST_ELEMENTS | 1].cpu().double()
+    # In Python: on a busy host, PyTorch's threads take far longer to meet than this takes to compute.
+    drawn = tensor.detach().flatten()[:: tensor.numel() // _MOST_ELEMENTS | 1].tolist()
     # Zeros are mostly padding, and huge values masks.
-    values = values[(values != 0) & (values.abs() < torch.finfo(tensor.dtype).max / 2)]
-    if values.numel() == 0:
+    huge = torch.finfo(tensor.dtype).max / 2
+    if not (values := [value for value in drawn if 0 < abs(value) < huge]):
         return {"sample": {"std": _LEAST_SPREAD}}
-    mean = float(values.mean())
-    std = max(math.sqrt(float((values - mean).square().mean())), _LEAST_SPREAD * abs(mean))
-    if float(values.min()) > 0:
+    mean = statistics.fmean(values)
+    std = max(math.sqrt(statistics.fmean((value - mean) ** 2 for value in values)), _LEAST_SPREAD * abs(mean))
+    if min(values) > 0:
         std = min(std, mean / _POSITIVE)
     return {"sample": {"mean": float(f"{mean:.2g}"), "std": float(f"{std:.2g}")}}

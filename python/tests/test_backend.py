@@ -60,7 +60,7 @@ def test_without_fallback_they_are_an_error(compiled):
 
 def test_independent_operators_do_not_split_a_region_and_random_numbers_keep_their_order(compiled, searched, untimed):
     def noisy(x):
-        return (x.exp() + torch.rand(4)) * torch.randn(4)
+        return (x.exp() + torch.rand(4, device=x.device)) * torch.randn(4, device=x.device)
 
     x = torch.randn(4)
     results = [torch.manual_seed(1) and function(x) for function in (compiled(noisy, fallback=True), noisy)]
@@ -205,7 +205,7 @@ def test_only_frozen_parameters_are_constant(compiled, searched):
 
 def test_a_marked_range_of_sizes_is_built_once(compiled, caplog, untimed):
     def function(x, row):
-        longer = torch.cat([x, row]).T.softmax(1) / x.shape[0] + torch.arange(x.shape[0] + 1)
+        longer = torch.cat([x, row]).T.softmax(1) / x.shape[0] + torch.arange(x.shape[0] + 1, device=x.device)
         return longer[:, -1], longer.flatten().sort().values[: x.shape[0]], x.shape[0] + 1
 
     ours = compiled(function, fallback=True)

@@ -98,13 +98,15 @@ def layouts(x, y, n, m):
 
 
 def constants(x, y, n, m):
-    ranges = (torch.arange(4), torch.arange(9, 2, -3), torch.arange(0.5, 2, 0.25), torch.arange(3, dtype=torch.float16))
-    filled = (torch.zeros_like(n), x.new_ones(2), torch.full([2], 3.7, dtype=torch.int32), torch.eye(3))
-    return *ranges, *filled, torch.tensor([1.0, -math.inf]) + x[0, :2]
+    here = {"device": x.device}
+    ranges = [torch.arange(*ends, **here) for ends in ([4], [9, 2, -3], [0.5, 2, 0.25])]
+    typed = torch.arange(3, dtype=torch.float16, **here), torch.full([2], 3.7, dtype=torch.int32, **here)
+    filled = torch.zeros_like(n), x.new_ones(2), torch.eye(3, **here)
+    return *ranges, *typed, *filled, torch.tensor([1.0, -math.inf], **here) + x[0, :2]
 
 
 def indexing(x, y, n, m):
-    rows, columns, cube = torch.tensor([3, 0]), n[0].abs(), x.view(2, 3, 4)
+    rows, columns, cube = torch.tensor([3, 0], device=x.device), n[0].abs(), x.view(2, 3, 4)
     reads = (
         F.embedding(m.abs(), x.T),
         x.index_select(1, columns),

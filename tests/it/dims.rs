@@ -72,8 +72,9 @@ fn searched_kernels_are_right_at_and_between_the_tuned_sizes() {
 
 #[test]
 fn an_update_goes_between_its_rows_and_its_readers() {
-    let kernels = optimized(PROJECTED, Target::Sm90a).kernels();
-    assert_eq!(kernels.iter().map(|kernel| kernel.fuses.join(" ")).collect::<Vec<_>>(), ["row", "updated", "y"]);
+    let fused = |text: &str| Vec::from_iter(optimized(text, Target::Sm90a).kernels().iter().map(|k| k.fuses.join(" ")));
+    assert_eq!(fused(PROJECTED), ["row", "y"]);
+    assert_eq!(fused(&PROJECTED.replace("[1", "[2")), ["row", "updated", "y"]);
 }
 
 #[test]

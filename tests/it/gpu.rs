@@ -138,6 +138,30 @@ fn a_finalist_that_is_right_only_on_gentle_inputs_is_refused() {
 }
 
 #[test]
+fn cancellation_fails_on_every_draw() {
+    let Some(device) = gpu() else { return };
+    let graph = |nodes| {
+        format!(
+            r#"{{"inputs": [{{"name": "x", "shape": [64, 256], "dtype": "f32"}}], "outputs": ["y"],
+                "nodes": [{{"name": "m", "op": "mean", "inputs": ["x"], "axes": [1], "keepdims": true}}, {nodes},
+                          {{"name": "y", "op": "mean", "inputs": ["s"], "axes": [1]}}]}}"#
+        )
+    };
+    let centred =
+        graph(r#"{"name": "d", "op": "sub", "inputs": ["x", "m"]}, {"name": "s", "op": "mul", "inputs": ["d", "d"]}"#);
+    let of_squares = graph(
+        r#"{"name": "a", "op": "mul", "inputs": ["x", "x"]}, {"name": "b", "op": "mul", "inputs": ["m", "m"]},
+           {"name": "s", "op": "sub", "inputs": ["a", "b"]}"#,
+    );
+    let plans = [&of_squares, &centred, &of_squares].map(|text| {
+        let graph = superopt_graph::parse(text.as_bytes(), "test").unwrap();
+        naive(&normalise(&lower(&graph, Numerics::Stable)), device.arch(), false)
+    });
+    let trials = bench(&device, &centred).race(&plans);
+    assert!(kinds(&trials) == "wtw" && format!("{trials:?}").contains("large mean"), "{trials:?}");
+}
+
+#[test]
 fn too_little_memory_is_said_so() {
     let Some(device) = gpu() else { return };
     let bench = bench(&device, &REVERSAL.replace("512", "2000000000"));

@@ -132,7 +132,7 @@ class _Graph:
         lines = [f"superopt: {self._role} graph" + "".join(ranges)]
         lines += [f"region {number}: {region.verdict}" for number, region in enumerate(regions, 1)]
         lines += [f"left to PyTorch: {line}" for line in _counted(left)]
-        is_whole = not left and all(region.optimized for region in regions)
+        is_whole = not left and not any(region.deserves_warning for region in regions)
         _LOG.log(logging.INFO if is_whole else logging.WARNING, "%s", "\n  ".join(lines))
 
 

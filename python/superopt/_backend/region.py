@@ -1,5 +1,6 @@
 """Runs one part of a graph: by optimized kernels, unless those cannot be had or are slower than PyTorch's."""
 
+import json
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -24,7 +25,7 @@ class Region:
             replace(settings, tune=False) if settings.emulated else replace(settings, device=str(part.device))
         )
         self._run: Callable[..., Sequence[Any]] = self._first_call
-        self.optimized = False
+        self.deserves_warning = True
         self.verdict = f"{sum(node.target is not operator.getitem for node in part.members)} operators"
 
     def __call__(self, *args: Any) -> Sequence[Any]:
@@ -39,10 +40,12 @@ class Region:
             self.verdict += f" left to PyTorch: {error}"
             self._run = self._part.as_traced().forward
             return self(*args)
-        self.verdict += f" in {self.kernels.launcher.optimized.kernels()} kernels"
-        self.verdict += " for all sizes together" * bool(self.kernels.dims)
+        optimized = self.kernels.launcher.optimized
+        self.verdict += f" in {optimized.kernels()} kernels" + " for all sizes together" * bool(self.kernels.dims)
         self.verdict += ", as an earlier region" * was_solved
-        self._run, self.optimized = self.kernels, True
+        if faults := json.loads(optimized.report_json())["search"]["faults"]:
+            self.verdict += f", after {len(faults)} candidates failed their checks (a bug of superopt)"
+        self._run, self.deserves_warning = self.kernels, bool(faults)
         if self._fallback:
             self._race(args)
         return self(*args)
@@ -54,4 +57,4 @@ class Region:
             self.verdict += f", {times[0]:.1f} us against PyTorch's {times[1]:.1f} us"
             if times[0] > times[1]:
                 self.verdict += ": slower, so left to PyTorch"
-                self._run, self.optimized = traced, False
+                self._run, self.deserves_warning = traced, True

@@ -101,6 +101,12 @@ pub struct Accuracy {
 }
 
 impl Accuracy {
+    /// Whether some outputs fail, but only on harsh inputs, and with no NaN or infinity out of place.
+    pub(super) fn may_be_chance(outputs: &[Accuracy]) -> bool {
+        let mut failed = outputs.iter().filter(|output| output.excess().is_some()).peekable();
+        failed.peek().is_some() && failed.all(|output| output.inputs.is_harsh() && output.error.worst_row.is_finite())
+    }
+
     /// What is wrong, if the error is more than allowed.
     pub(super) fn excess(&self) -> Option<String> {
         Some(format!("on {}, output {:?} has {}", self.inputs, self.output, self.error.beyond(self.allowed?)?))

@@ -8,6 +8,7 @@ use crate::compile::Compiled;
 use crate::driver::{Context, Entered, Memory, Replay, Stream};
 use crate::error::{Error, Result};
 use crate::launch::{Loaded, POISON, Pointers};
+use std::rc::Rc;
 use std::time::Duration;
 use superopt_graph::compare::Errors;
 use superopt_graph::program::Tensor;
@@ -30,6 +31,9 @@ const SLOW_CALL_US: f64 = 10e3;
 /// Kernels hang if they take this much longer than twice op-by-op evaluation.
 const PATIENCE: Duration = Duration::from_secs(1);
 const ROUNDS: usize = 7;
+/// Overflow and cancellation show on every draw of harsh inputs. A near tie among huge scores, which any rounding can
+/// tip, shows on few. So each kind may be drawn again, this many times for all finalists together.
+const MOST_REDRAWS: u64 = 2;
 /// Sustained work reaches the card's power limit, so a turn follows a rest of this many times its length, up to a cap.
 const REST: (f64, Duration) = (8.0, Duration::from_millis(30));
 
@@ -82,6 +86,9 @@ pub(super) struct Rig {
     workspaces: Vec<Memory>,
     /// One for each of `Inputs::ALL`.
     answers: Vec<Answer>,
+    redraws: [u64; Inputs::ALL.len()],
+    /// The plans that give the answers: in f32, and op by op.
+    references: Rc<[Loaded; 2]>,
     /// How long op-by-op evaluation takes, which no candidate should exceed by much.
     plain_call: Option<Duration>,
     best_us: f64,
@@ -110,14 +117,14 @@ impl Rig {
             signature: (inputs, outputs),
             workspaces: Vec::new(),
             answers: Vec::new(),
+            redraws: Default::default(),
+            references: Rc::new([Loaded::new(exact, ordinal)?, Loaded::new(op_by_op, ordinal)?]),
             plain_call: None,
             best_us: f64::INFINITY,
             _entered: entered,
         };
-        rig.reserve(exact.workspace_bytes.max(op_by_op.workspace_bytes))?;
-        let (exact, op_by_op) = (Loaded::new(exact, ordinal)?, rig.load(op_by_op)?);
         for inputs in Inputs::ALL {
-            let answer = rig.answer(inputs, &exact, &op_by_op)?;
+            let answer = rig.answer(inputs)?;
             rig.answers.push(answer);
         }
         rig.workspaces.clear();
@@ -127,7 +134,7 @@ impl Rig {
 
     /// Draws the first `sets` sets afresh. A set gets the same values each time.
     fn sample(&self, inputs: Inputs, sets: u64) -> Result<()> {
-        let mut seeds = fastrand::Rng::with_seed(self.seed);
+        let mut seeds = fastrand::Rng::with_seed(self.seed.wrapping_add(self.redraws[inputs as usize]));
         for ((tensor, address), &law) in self.signature.0.iter().zip(self.inputs.addresses(0)).zip(&self.distributions)
         {
             let law = if tensor.constant { law } else { inputs.change(law) };
@@ -140,8 +147,9 @@ impl Rig {
         self.stream.wait(Duration::MAX)
     }
 
-    /// The workspace must have room for both plans.
-    fn answer(&mut self, inputs: Inputs, wide: &Loaded, plain: &Loaded) -> Result<Answer> {
+    fn answer(&mut self, inputs: Inputs) -> Result<Answer> {
+        let [wide, plain] = &*self.references.clone();
+        self.reserve(wide.plan.workspace_bytes.max(plain.plan.workspace_bytes))?;
         self.sample(inputs, 1)?;
         let memory = |tensor: &Tensor| Memory::new(tensor.bytes()).map(|memory| Exact::new(memory, inputs.is_harsh()));
         let mut exact = wide.plan.outputs.iter().map(memory).collect::<Result<Vec<_>>>()?;
@@ -245,7 +253,13 @@ impl Rig {
         let mut accuracy = Vec::new();
         for inputs in Inputs::ALL {
             self.sample(inputs, 1)?;
-            accuracy.extend(self.judge(plan, inputs)?.1);
+            let mut own = self.judge(plan, inputs)?.1;
+            while Accuracy::may_be_chance(&own) && self.redraws[inputs as usize] < MOST_REDRAWS {
+                self.redraws[inputs as usize] += 1;
+                self.answers[inputs as usize] = self.answer(inputs)?;
+                own = self.judge(plan, inputs)?.1;
+            }
+            accuracy.extend(own);
         }
         self.sample(Inputs::Sampled, 1).map(|()| accuracy)
     }
@@ -291,13 +305,15 @@ impl Rig {
     /// Makes the plan a finalist, if it is right on all kinds of inputs and its replays write the same bits as single calls do.
     pub fn enter(&mut self, plan: Compiled) -> Result<Trial> {
         let plan = self.load(plan)?;
-        let runner = match self.check(&plan)? {
-            Trial::Timed { us } => self.runner(&plan, us > LONG_RACE_CALL_US)?,
+        let us = match self.check(&plan)? {
+            Trial::Timed { us } => us,
             wrong => return Ok(wrong),
         };
         if let Some(excess) = self.accuracy(&plan)?.iter().find_map(Accuracy::excess) {
             return Ok(Trial::Wrong(excess));
         }
+        // Only now, since another draw may have moved the workspace.
+        let runner = self.runner(&plan, us > LONG_RACE_CALL_US)?;
         self.poison_outputs(self.sets)?;
         (0..self.sets).try_for_each(|set| self.call_once(&plan, set).map(drop))?;
         let singly = self.tools.digest(&self.stream, &self.outputs.memory)?;
