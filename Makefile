@@ -10,7 +10,7 @@ EXTRAS = ray==2.61.0 playwright==1.66.1
 PACKAGES ?= target/python/packages
 WITH_TOOLS = PATH=$(abspath $(PACKAGES))/bin:"$$PATH" PYTHONPATH=$(abspath $(PACKAGES))
 
-.PHONY: setup demo test test-python test-extras pruning lint
+.PHONY: setup demo test test-python test-extras pruning fit lint
 
 # Z3, NVRTC and nvcc from their makers' wheels. None of them needs a GPU.
 setup: .deps/nvidia/cu13/bin/nvcc
@@ -47,6 +47,11 @@ test-extras:
 pruning: setup
 	cargo build
 	$(PYTHON) bench/pruning.py target/debug/superopt out/pruning
+
+# The cost model's constants.
+fit: setup
+	cargo run -p superopt-bench -- fit bench/recordings/paper-h200.json bench/recordings/tuning/*.json \
+		--write search/src/cost/rates.rs
 
 lint: setup $(PACKAGES)/torch
 	cargo fmt --all --check

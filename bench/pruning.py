@@ -1,9 +1,12 @@
-"""Runs the studies behind docs/pruning.md on the `paper` workloads, and prints its tables. Needs no GPU.
+"""Runs the studies behind docs/pruning.md on the `paper` workloads, and writes their tables into it. Needs no GPU.
 
 python bench/pruning.py SUPEROPT OUT
+
+The cost model is judged on every bench/recordings/paper-*.json, and all else on the first of them.
 """
 
 import csv
+import re
 import statistics
 import subprocess
 import sys
@@ -14,7 +17,8 @@ Row = dict[str, str]
 
 BENCH = Path(__file__).parent
 GRAPHS = sorted(map(str, (BENCH / "workloads/paper").glob("*.json")))
-REPLAY = ["--replay", str(BENCH / "recordings/paper-h200.json")]
+RECORDINGS = sorted(BENCH.glob("recordings/paper-*.json"))
+PAGE = BENCH.parent / "docs/pruning.md"
 PRUNERS = ["infeasible", "dominated", "floor", "slow-plans", "slow-families", "slow-instances"]
 # The others only act on measured times.
 BEFORE_TIMING = ["infeasible", "floor", "slow-plans", "slow-families"]
@@ -44,9 +48,14 @@ def share(rows: list[Row], column: str, combine: Callable[[list[float]], float] 
 
 
 def table(title: str, head: str, rows: Iterable[list[str]]) -> None:
-    print(f"\n### {title}\n| {head} |\n|{'---|' * (head.count('|') + 1)}")
-    for row in rows:
-        print(f"| {' | '.join(row)} |")
+    """Replaces the table under the page's heading, and prints it."""
+    lines = [f"| {head} |", f"|{'---|' * (head.count('|') + 1)}", *(f"| {' | '.join(row)} |" for row in rows)]
+    block = "\n".join([f"### {title}", *lines, ""])
+    text, found = re.subn(rf"### {re.escape(title)}\n(\|.*\n)*", lambda _: block, PAGE.read_text())
+    if not found:
+        sys.exit(f"{PAGE} has no heading {title}")
+    PAGE.write_text(text)
+    print(block)
 
 
 def whole_space(rows: list[Row]) -> None:
@@ -76,13 +85,14 @@ def recorded_space(rows: list[Row]) -> None:
     table("Pruners on the recording", head, map(line, labels))
 
 
-def cost_model(rows: list[Row]) -> None:
-    def line(row: Row) -> list[str]:
+def cost_model(by_card: dict[str, list[Row]]) -> None:
+    def line(card: str, row: Row) -> list[str]:
         counts = [row["recorded"], row["stale"], row["below_bound"], total([row], "recorded_best_us", 2)]
-        return [row["graph"], *counts, *(share([row], f"top{top}_regret") for top in (1, 10, 30))]
+        regrets = [share([row], column) for column in ("top1_regret", "top10_regret", "top30_regret", "regret")]
+        return [card, row["graph"], *counts, *regrets]
 
-    head = "workload | candidates | stale | below their bound | best µs | top 1 | top 10 | top 30"
-    table("The cost model's regret", head, map(line, rows))
+    head = "card | workload | candidates | stale | below their bound | best µs | top 1 | top 10 | top 30 | tuned"
+    table("The cost model's regret", head, (line(card, row) for card, rows in by_card.items() for row in rows))
 
 
 def concrete(recorded: list[list[Row]], whole: list[list[Row]]) -> None:
@@ -126,15 +136,17 @@ def main() -> None:
     without = ",".join(f"without:{name}" for name in BEFORE_TIMING)
     whole = study("whole", "--no-tune", "--pruners", f"all,{without}", "--budget", "600")
     only = ",".join(f"only:{name}" for name in PRUNERS)
-    replayed = study("replay", *REPLAY, "--pruners", f"all,sound,none,{only}", "--budget", "600")
-    listed = study("concrete-replay", *REPLAY, "--strategies", "concrete", "--budget", "600")
+    replay = ["--replay", str(RECORDINGS[0])]
+    replayed = study("replay", *replay, "--pruners", f"all,sound,none,{only}", "--budget", "600")
+    listed = study("concrete-replay", *replay, "--strategies", "concrete", "--budget", "600")
     unbounded = study("concrete", "--no-tune", "--strategies", "concrete", "--budget", "10")
     enumerated = study(
         "enumerate", "--no-tune", "--strategies=enumerate", "--pruners=all,without:subterm", "--budget=10"
     )
     whole_space(whole)
     recorded_space(replayed)
-    cost_model(where(replayed, pruners="all"))
+    cards = {path.stem.removeprefix("paper-").upper(): str(path) for path in RECORDINGS}
+    cost_model({card: study(card, "--replay", path, "--budget", "600") for card, path in cards.items()})
     concrete([where(replayed, pruners="all"), listed], [where(whole, pruners="all"), unbounded])
     enumeration(enumerated)
 

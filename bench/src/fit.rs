@@ -18,7 +18,7 @@ const SMALL_ERROR: f64 = 0.05;
 const REGRET_WEIGHT: f64 = 0.5;
 const FAVOURED: f64 = 0.04;
 /// What moving a constant costs, by the square of the factor's logarithm. It holds those that the data says little of.
-const INERTIA: f64 = 0.0005;
+const INERTIA: f64 = 0.0004;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -43,6 +43,7 @@ struct Set {
     recording: String,
     graph: String,
     samples: Samples,
+    weight: f64,
     judge: Judge,
 }
 
@@ -104,9 +105,10 @@ fn squares(moves: impl Iterator<Item = f64>) -> f64 {
     moves.map(|by| by * by).sum()
 }
 
+/// A change to one kernel of many shows little in their total, so graphs count by their kernels.
 fn loss(sets: &[&Set], predicted: &[Vec<f64>], moves: &[f64]) -> f64 {
-    let total: f64 = sets.iter().zip(predicted).map(|(set, own)| set.judge.loss(own)).sum();
-    total / sets.len() as f64 + INERTIA * squares(moves.iter().copied())
+    let total: f64 = sets.iter().zip(predicted).map(|(set, own)| set.weight * set.judge.loss(own)).sum();
+    total / sets.iter().map(|set| set.weight).sum::<f64>() + INERTIA * squares(moves.iter().copied())
 }
 
 fn fit(sets: &[&Set], rounds: usize) -> Rates {
@@ -156,7 +158,7 @@ fn load(path: &Path) -> Result<Vec<Set>, Box<dyn std::error::Error>> {
         let samples = Samples::new(&graph, sweep, &settings);
         let recording = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         let graph = sweep.graph["name"].as_str().unwrap_or_default().to_owned();
-        sets.push(Set { recording, graph, judge: Judge::new(&samples.times), samples });
+        sets.push(Set { recording, graph, weight: samples.kernels_each(), judge: Judge::new(&samples.times), samples });
     }
     sets.retain(|set| !set.samples.times.is_empty());
     Ok(sets)
@@ -224,4 +226,30 @@ pub fn run(options: &Options) -> Outcome {
         std::fs::write(path, source).map_err(|error| within(path, &error))?;
     }
     Ok(true)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SOURCE: &str = include_str!("../../search/src/cost/rates.rs");
+
+    #[test]
+    fn only_the_numbers_of_the_source_are_rewritten() {
+        assert_eq!(rewritten(SOURCE, Rates::FITTED).unwrap(), SOURCE);
+        let changed = rewritten(SOURCE, Rates { hit_share: 0.123_456, ..Rates::FITTED }).unwrap();
+        let lines = changed.lines().zip(SOURCE.lines()).filter(|(new, old)| new != old).map(|(new, _)| new);
+        assert_eq!(Vec::from_iter(lines), ["    hit_share = 0.123 at most 1.0;"]);
+        assert!(rewritten("fn main() {}", Rates::FITTED).is_err());
+    }
+
+    #[test]
+    fn a_fit_moves_towards_the_constants_that_made_the_times() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/recordings/tuning/mixed-h200.json");
+        let mut set = load(Path::new(path)).unwrap().into_iter().find(|set| set.graph == "gqa").unwrap();
+        let slow = Rates { ring_cycles: 8.0 * Rates::FITTED.ring_cycles, merge_kernel_us: 3.0, ..Rates::FITTED };
+        set.judge = Judge::new(&set.samples.predict(&slow));
+        let error = |rates: &Rates| squares(set.predict(rates).iter().zip(&set.judge.measured).map(|(a, b)| a - b));
+        assert!(error(&fit(&[&set], 6)) < 0.05 * error(&Rates::FITTED));
+    }
 }

@@ -103,7 +103,13 @@ impl Group {
     }
 
     /// With an excerpt, by the concrete strategy.
-    pub fn solve(fusion: Fusion, recorded: Option<usize>, excerpt: Option<Excerpt>, settings: &Settings) -> Group {
+    pub fn solve(
+        fusion: Fusion,
+        recorded: Option<usize>,
+        excerpt: Option<Excerpt>,
+        is_of_few: bool,
+        settings: &Settings,
+    ) -> Group {
         let mut group = Group { recorded, ..Group::unsolved(fusion, settings) };
         for space in &mut group.spaces {
             space.listed = settings.method.replay.as_ref().zip(recorded).map(|(own, at)| own.listed(at, space.number));
@@ -117,12 +123,9 @@ impl Group {
             let seed = rng.u64(..);
             group.keep(|space, visited| space.start(QUICK.samples, &mut own_rng(seed, space), visited, settings));
             group.descend(QUICK, &mut rng, &settings.target);
-            // A kernel that is mostly launch has little to gain.
-            if group
-                .spaces
-                .first()
-                .is_some_and(|space| space.expanded.floor.us(&settings.target) > 4.0 * settings.target.launch_us)
-            {
+            // A kernel that is mostly launch has little to gain, unless the graph has little else.
+            let is_long = |space: &Space| space.expanded.floor.us(&settings.target) > 4.0 * settings.target.launch_us;
+            if is_of_few || group.spaces.first().is_some_and(is_long) {
                 let passed_over = std::mem::take(&mut group.passed_over);
                 group.descend(POLISH, &mut rng, &settings.target);
                 group.passed_over.retain(|family| passed_over.contains(family));

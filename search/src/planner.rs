@@ -3,7 +3,6 @@
 //! An edge costs its floor until a path uses it, and only then is it fused and solved.
 
 use crate::concrete::Excerpt;
-use crate::cost::Rates;
 use crate::floor::Floor;
 use crate::fuse::{Fused, Liveness};
 use crate::group::{Group, Key};
@@ -18,6 +17,10 @@ use superopt_rewrite::Variant;
 
 /// The most definitions in one kernel.
 const LONGEST_RUN: usize = 24;
+/// A program of so few definitions has few fusions, and each can be searched harder.
+const SHORT_PROGRAM: usize = 16;
+/// The share of a launch's usual cost that a run adds to its floor.
+const LEAST_LAUNCH: f64 = 0.7;
 /// A plan is worth timing if it is predicted to take at most this many times the best, and this much more.
 const SLACK: (f64, f64) = (1.25, 1.5);
 const MOST_OUTLINES: usize = 8;
@@ -110,8 +113,7 @@ impl<'a> Planner<'a> {
         let earliest = liveness.earliest_starts(&settings.waits);
         let runs = runs.filter(|run| earliest[run.clone()].iter().all(|&start| start <= run.start));
         let edge = |run: Range<usize>| {
-            let floor_us =
-                target.launch_us * Rates::FITTED.overlapped_launch + Floor::of_run(&liveness, &run).us(target);
+            let floor_us = target.launch_us * LEAST_LAUNCH + Floor::of_run(&liveness, &run).us(target);
             Edge {
                 state: if liveness.stored(&run).next().is_some() { State::Open } else { State::Empty },
                 run,
@@ -269,8 +271,10 @@ impl<'a> Planner<'a> {
                 State::Solved(*group, tensors)
             });
         }
+        let is_short = self.liveness.program.definitions.len() <= SHORT_PROGRAM;
         groups.all.par_extend(
-            new.into_par_iter().map(|(fusion, recorded, excerpt)| Group::solve(fusion, recorded, excerpt, settings)),
+            new.into_par_iter()
+                .map(|(fusion, recorded, excerpt)| Group::solve(fusion, recorded, excerpt, is_short, settings)),
         );
         !open.is_empty()
     }

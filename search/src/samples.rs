@@ -37,6 +37,11 @@ impl Samples {
         Samples { times, picks, kernels, target: settings.target.clone() }
     }
 
+    /// The mean over the candidates.
+    pub fn kernels_each(&self) -> f64 {
+        self.picks.iter().map(Vec::len).sum::<usize>() as f64 / self.picks.len() as f64
+    }
+
     /// In the order of `times`.
     pub fn predict(&self, rates: &Rates) -> Vec<f64> {
         let of_kernel = |Found { group, instances, .. }: &Found| {

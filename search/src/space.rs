@@ -7,13 +7,14 @@ use fastrand::Rng;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use superopt_graph::family::Family;
-use superopt_graph::formula::Constraint;
+use superopt_graph::family::{Engine, Family};
+use superopt_graph::formula::{Constraint, Formula};
 use superopt_graph::target::Target;
 use superopt_verify::{Feasibility, feasible, feasible_within};
 
 /// Random draws for each feasible point that is wanted.
 const DRAWS: usize = 8;
+const HELD_DRAWS: usize = 40;
 /// A family in which no random point fits is seldom worth a long search, and a large graph has thousands.
 const MOST_BOXES: usize = 1_500;
 /// Without the solver, this many combinations of a family are tried in turn before it is given up.
@@ -122,6 +123,32 @@ impl Space {
                 break;
             }
         }
+        for values in self.without_loops(count * HELD_DRAWS, rng).take(count / 3) {
+            self.visit(&values, visited, target);
+        }
+    }
+
+    /// Random points at which registers hold the reduced axes whole. Such a block reads nothing twice, but its
+    /// neighbours do, so no descent leads to it.
+    fn without_loops(&self, draws: usize, rng: &mut Rng) -> impl Iterator<Item = Vec<u64>> {
+        let family = self.family();
+        let inner = family.fusion.axes(&family.fusion.pieces[0].stores).inner;
+        let schedule = family.mapping.schedules[0]
+            .as_ref()
+            .filter(|own| own.engine == Engine::Fma && own.rings.is_empty() && !inner.is_empty());
+        schedule.into_iter().cycle().take(draws).filter_map(move |schedule| {
+            let mut values: Vec<u64> =
+                family.symbols.iter().map(|symbol| rng.choice(&symbol.values).copied()).collect::<Option<_>>()?;
+            for tiling in &schedule.tilings {
+                let Formula::Symbol(at) = tiling.repeats else { continue };
+                let split = schedule.split.as_ref().filter(|split| split.axis == tiling.axis);
+                let parts = split.map_or(1, |split| split.parts.evaluate(&values));
+                let each = parts * tiling.vector.evaluate(&values) * tiling.lanes.size.evaluate(&values);
+                let needed = if inner.contains(&tiling.axis) { tiling.axis.extent.div_ceil(each) } else { 1 };
+                values[at] = family.symbols[at].values.iter().copied().find(|&value| value >= needed)?;
+            }
+            family.admits(&values).then_some(values)
+        })
     }
 
     /// Visits some points. If chance finds none, the solver finds one or says why there is none.

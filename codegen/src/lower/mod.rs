@@ -25,6 +25,7 @@ mod transfer;
 mod value;
 
 pub use fragments::staging_bytes;
+pub use memory::Panels;
 
 use builder::{Builder, apply, int};
 use grid::Grid;

@@ -3,7 +3,8 @@
 use super::card::Card;
 use super::rates::Rates;
 use super::work::{Action, Effort, Move, Nest, Operation, Place, Work};
-use superopt_graph::family::{Digit, Engine, Schedule, Tiling};
+use superopt_codegen::lower::Panels;
+use superopt_graph::family::{Digit, Engine, Ring, Schedule, Tiling};
 use superopt_graph::fusion::Fusion;
 use superopt_graph::index::Axis;
 use superopt_graph::term::{Term, TermId};
@@ -15,32 +16,70 @@ const MINOR_ELEMENTS: f64 = 128.0;
 pub struct Demand {
     /// Issue slots of one thread.
     pub slots: f64,
+    /// Those of them that are special functions.
+    pub specials: f64,
+    /// Cycles in which a warp waits for its own results, and other warps can run.
+    pub latency: f64,
     /// Cycles in which a warp only waits for its neighbours.
     pub stalls: f64,
     pub matrix_flops: f64,
     /// Cycles of the path that shared memory and L1 share.
     pub shared_cycles: f64,
     pub l2_bytes: f64,
-    /// Round trips to memory in sequence, by the threads' own loads: those that can start at once, and the rest.
+    /// The steps of the longest loop.
+    pub steps: f64,
+    /// Round trips to memory in sequence, by the threads' own loads: those that can start at once, and the time of the rest.
     pub first_rounds: f64,
-    pub later_rounds: f64,
+    pub waits_us: f64,
     /// Instructions, each counted once.
     pub code: f64,
-    /// How often each ring is filled, and its stages.
-    pub rings: Vec<(f64, f64)>,
+    pub rings: Vec<Fills>,
     /// Bytes that the threads store themselves.
     pub stored_bytes: f64,
     pub cluster_merges: f64,
     pub streams: Vec<Stream>,
 }
 
+/// All that a block brings through one ring.
+#[derive(Clone, Debug, Default)]
+pub struct Fills {
+    pub count: f64,
+    pub stages: f64,
+    pub bytes: f64,
+    pub cold_bytes: f64,
+    /// The copies that the producer starts, and their rows.
+    pub boxes: f64,
+    pub rows: f64,
+    /// Before the previous kernel has ended, as a ring of constants does.
+    pub starts_early: bool,
+}
+
+/// A thread's own loads in one step of a loop, and the shares of steps in which any of them misses a cache.
+#[derive(Clone, Default)]
+struct Loads {
+    instructions: f64,
+    beyond_l1: f64,
+    beyond_l2: f64,
+}
+
+impl Fills {
+    /// The share of them that can arrive before the previous kernel has ended.
+    pub fn ahead(&self) -> f64 {
+        f64::from(self.starts_early) * (self.stages / self.count).min(1.0)
+    }
+}
+
 /// A block's part in one access to global memory.
 #[derive(Clone, Debug)]
 pub struct Stream {
     pub block_bytes: f64,
+    /// Those of them that the block is the first to read.
+    pub cold_bytes: f64,
     pub all_bytes: f64,
     /// Consecutive bytes that are asked for together.
     pub width: f64,
+    /// The bytes of a row that one copy takes.
+    pub copied: f64,
     pub spans_rows: bool,
     pub is_repeat: bool,
     pub is_store: bool,
@@ -51,6 +90,7 @@ pub struct Tiles<'a> {
     pub schedule: &'a Schedule<u64>,
     pub steps: Vec<u64>,
     pub threads: u64,
+    pub blocks: f64,
     pub rates: &'a Rates,
 }
 
@@ -86,17 +126,23 @@ impl Tiles<'_> {
             all * (nest.share + cut).min(1.0)
         };
         let turns: Vec<f64> = work.nests.iter().map(turns).collect();
+        let (rates, steps) = (self.rates, turns[1..].iter().sum::<f64>());
+        let ring = |ring: &Ring<u64>| Fills { stages: ring.stages as f64, ..Fills::default() };
         let mut demand = Demand {
-            slots: self.rates.start_slots + self.rates.step_slots * turns[1..].iter().sum::<f64>(),
+            slots: rates.start_slots + rates.step_slots * steps,
+            steps: turns.iter().copied().fold(1.0, f64::max),
+            latency: rates.step_cycles * steps,
+            rings: self.schedule.rings.iter().map(ring).collect(),
             ..Demand::default()
         };
-        // For each nest, the loads of one step and the share of its steps in which any of them misses.
-        let (mut loads, mut fills) = (vec![(0.0, 0.0_f64); turns.len()], Vec::new());
+        let (mut loads, mut filled) = (vec![Loads::default(); turns.len()], Vec::new());
         for operation in &work.operations {
             let (times, before) = (turns[operation.nest], demand.slots);
             match &operation.action {
                 Action::Arithmetic(effort) => {
-                    demand.slots += times * effort.slots(self.rates) * self.elements(operation)
+                    let count = times * self.elements(operation);
+                    demand.slots += count * effort.slots(rates);
+                    demand.specials += count * f64::from(effort.is_special());
                 }
                 &Action::Merge(axis) => self.merge(axis, self.elements(operation), times, &mut demand),
                 &Action::Dot { rows, columns, contracted, left_is_shared } => {
@@ -104,14 +150,17 @@ impl Tiles<'_> {
                 }
                 Action::Move(movement) => {
                     let instructions = self.transfer(operation, movement, times, &mut demand);
-                    let (count, share) = &mut loads[operation.nest];
-                    match movement.place {
-                        Place::Global => {
-                            *count += instructions;
-                            *share = share.max(self.miss_share(work, operation, movement));
+                    match (movement.place, demand.streams.last()) {
+                        (Place::Global, Some(stream)) => {
+                            let (own, misses) =
+                                (&mut loads[operation.nest], self.miss_share(work, operation, movement));
+                            own.instructions += instructions;
+                            own.beyond_l1 = own.beyond_l1.max(misses);
+                            own.beyond_l2 = own.beyond_l2.max(misses * stream.cold_bytes / stream.block_bytes);
                         }
-                        Place::Ring(ring) if !fills.contains(&(ring, operation.nest)) => {
-                            fills.push((ring, operation.nest))
+                        (Place::Ring(ring), _) if !filled.contains(&(ring, operation.nest)) => {
+                            filled.push((ring, operation.nest));
+                            demand.rings[ring].count += times;
                         }
                         _ => {}
                     }
@@ -119,14 +168,16 @@ impl Tiles<'_> {
             }
             demand.code += (demand.slots - before) / times;
         }
-        let rounds = |nest: usize| turns[nest] * loads[nest].1 * (loads[nest].0 / self.rates.loads_in_flight).max(1.0);
-        demand.first_rounds = rounds(0).min(1.0);
-        demand.later_rounds = (0..turns.len()).map(rounds).sum::<f64>() - demand.first_rounds;
-        for (number, ring) in self.schedule.rings.iter().enumerate() {
-            let count: f64 = fills.iter().filter(|(own, _)| *own == number).map(|&(_, nest)| turns[nest]).sum();
-            demand.slots += self.rates.ring_slots * count;
-            demand.rings.push((count.max(1.0), ring.stages as f64));
+        for (nest, (own, turns)) in loads.iter().zip(&turns).enumerate() {
+            let rounds = turns * (own.instructions / rates.loads_in_flight).max(1.0);
+            let later = if nest == 0 { rounds - 1.0 } else { rounds };
+            demand.first_rounds += (rounds - later) * own.beyond_l1;
+            demand.waits_us += later * (own.beyond_l1 * rates.load_us + own.beyond_l2 * rates.miss_us);
         }
+        let fills: f64 = demand.rings.iter().map(|ring| ring.count).sum();
+        let is_wgmma = self.schedule.engine == Engine::Wgmma;
+        demand.slots += fills * rates.ring_slots;
+        demand.latency += fills * if is_wgmma { rates.wgmma_ring_cycles } else { rates.ring_cycles };
         demand
     }
 
@@ -150,7 +201,7 @@ impl Tiles<'_> {
             demand.stalls += times * self.rates.barrier_cycles;
         }
         if split.is_some_and(|split| !split.defer_warps && split.parts > 1) {
-            demand.cluster_merges += times;
+            demand.cluster_merges += times * self.rates.exchange_barriers;
         }
     }
 
@@ -167,7 +218,7 @@ impl Tiles<'_> {
         } else {
             demand.slots += times * instructions;
             // Instructions on one accumulator wait for each other.
-            demand.stalls += times * contracted.registers() as f64 / 4.0 * self.rates.mma_cycles;
+            demand.latency += times * contracted.registers() as f64 / 4.0 * self.rates.mma_cycles;
         }
     }
 
@@ -226,19 +277,43 @@ impl Tiles<'_> {
         {
             width = width.max(128.0);
         }
+        let is_store = matches!(movement.place, Place::Output | Place::StagedOutput);
+        let cold_bytes =
+            block_bytes.min(movement.bytes as f64 / self.blocks) * f64::from(!movement.is_repeat && !is_store);
+        let mut copied = width;
+        if let (Place::Ring(ring), Some((tiling, _))) = (movement.place, along) {
+            let rows =
+                (operation.axes.iter().map(|&axis| self.tiling(axis).tile()).product::<u64>() / tiling.tile()).max(1);
+            let panels = Panels::new(rows, tiling.tile() * movement.element_bytes, movement.element_bytes);
+            let fills = &mut demand.rings[ring];
+            copied = panels.width as f64;
+            fills.bytes += block_bytes;
+            fills.cold_bytes += cold_bytes;
+            fills.boxes += times * panels.count as f64;
+            fills.rows += block_bytes / copied.min(128.0);
+            fills.starts_early = movement.is_constant;
+        }
         // Loads that fill less than a sector find the rest of it in L1, but stores do not.
-        let filled = if movement.place == Place::Output { moved * lanes as f64 } else { width };
+        let filled = if movement.place == Place::Output { moved * lanes as f64 } else { copied };
         demand.l2_bytes += block_bytes * (32.0 / filled).max(1.0);
         match movement.place {
-            Place::Ring(_) => demand.shared_cycles += block_bytes / width.min(128.0),
+            Place::Ring(_) => demand.shared_cycles += block_bytes / 128.0,
             Place::Output => demand.stored_bytes += block_bytes * (32.0 / filled).max(1.0),
             _ => {}
         }
         let is_rows = |&axis: &usize| self.schedule.dots.first().is_none_or(|dot| dot.rows == self.tiling(axis).axis);
         let spans_rows = operation.axes.iter().any(is_rows);
-        let is_store = matches!(movement.place, Place::Output | Place::StagedOutput);
         let (all_bytes, is_repeat) = (movement.bytes as f64, movement.is_repeat);
-        demand.streams.push(Stream { block_bytes, all_bytes, width, spans_rows, is_repeat, is_store });
+        demand.streams.push(Stream {
+            block_bytes,
+            cold_bytes,
+            all_bytes,
+            width,
+            copied,
+            spans_rows,
+            is_repeat,
+            is_store,
+        });
         instructions
     }
 }
@@ -266,7 +341,7 @@ impl Demand {
             self.code += (volume / threads as f64).ceil().min(MINOR_ELEMENTS) * each;
         }
         self.stalls += rates.barrier_cycles;
-        self.later_rounds += rounds;
+        self.waits_us += rounds * rates.minor_load_us;
         self.first_rounds += rounds.min(1.0);
     }
 }

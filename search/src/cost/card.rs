@@ -18,10 +18,39 @@ pub struct Card<'a> {
     pub spilling: f64,
 }
 
+/// How far a block's first data has come when its work may begin.
+#[derive(Clone, Copy)]
+pub struct Start {
+    /// The shares of the wait that remain, for the threads' own loads, for rings, and for rings of constants.
+    pub load_wait: f64,
+    pub wait: f64,
+    pub constant_wait: f64,
+    /// The share of those rings that is full.
+    pub ahead: f64,
+}
+
+impl Start {
+    pub const COLD: Start = Start { load_wait: 1.0, wait: 1.0, constant_wait: 1.0, ahead: 0.0 };
+    /// A persistent block's producers run ahead from one tile to the next.
+    pub const RUNNING: Start = Start { load_wait: 0.0, wait: 0.0, constant_wait: 0.0, ahead: 0.0 };
+
+    /// Once this share of what remained has arrived as well.
+    pub fn advanced(self, share: f64) -> Start {
+        let rest = 1.0 - share;
+        Start {
+            load_wait: self.load_wait * rest,
+            wait: self.wait * rest,
+            constant_wait: self.constant_wait * rest,
+            ahead: 1.0 - (1.0 - self.ahead) * rest,
+        }
+    }
+}
+
 impl<'a> Card<'a> {
     pub fn new(mapping: &'a Mapping<u64>, needs: &Needs, values: &[u64], target: &'a Target, rates: &'a Rates) -> Self {
         let (all, totals) = (needs.registers.evaluate(values) as f64, needs.totals.evaluate(values) as f64);
-        let wanted = totals + (all - totals) * rates.register_appetite;
+        let hoisted = if mapping.early > 1 { rates.early_appetite } else { 0.0 };
+        let wanted = totals + (all - totals) * (rates.register_appetite + hoisted);
         let missing = (wanted / needs.register_limit(mapping, values) as f64 - 1.0).max(0.0);
         let occupancy = needs.occupancy(values, mapping.resident, target) as f64;
         Card { mapping, target, rates, occupancy, spilling: 1.0 + rates.spill * missing }
@@ -54,33 +83,62 @@ impl<'a> Card<'a> {
         demand.matrix_flops / rate / if is_slow { self.rates.mma_rate } else { self.rates.wgmma_rate }
     }
 
-    /// How long the block keeps the busiest unit from other blocks.
-    pub fn busy(&self, demand: &Demand, schedule: &Schedule<u64>) -> f64 {
-        let issue = demand.slots * self.crowd();
-        self.matrix_us(demand, schedule)
-            .max(self.us(issue.max(demand.shared_cycles).max(demand.l2_bytes / self.rates.intake)))
+    /// From the end of one kernel to the start of the next one's work.
+    pub fn launch_us(&self, blocks: f64) -> f64 {
+        let (rates, multiprocessors) = (self.rates, self.target.multiprocessors as f64);
+        let spare = (multiprocessors / blocks - 1.0).clamp(0.0, 1.0);
+        let share = match self.target.arch {
+            Arch::Sm80 => 1.0,
+            Arch::Sm90a => rates.dependent_launch * (1.0 - rates.spare_gain * spare),
+        };
+        self.target.launch_us * share + rates.dispatch_us * blocks.min(multiprocessors)
     }
 
-    /// How long the block takes with the multiprocessor to itself, if this share of the wait for its first data remains.
-    pub fn alone(&self, demand: &Demand, schedule: &Schedule<u64>, first_wait: f64) -> f64 {
-        // A scheduler's warps hide each other's waits, and a tensor core serves one scheduler.
-        let matrix = self.matrix_us(demand, schedule) / self.crowd().min(1.0);
-        let issue = self.us(demand.slots * self.crowd().max(self.rates.issue_gap) + demand.stalls);
-        let exposed = if self.mapping.overlap > 1 { self.rates.exposed_overlapped } else { self.rates.exposed }
-            / self.crowd().max(1.0);
-        let compute = (matrix.max(issue) + exposed * matrix.min(issue)).max(self.busy(demand, schedule));
+    /// How long the block keeps the busiest unit from other blocks.
+    pub fn busy(&self, demand: &Demand, schedule: &Schedule<u64>, start: Start) -> f64 {
+        let rates = self.rates;
+        let issue = demand.slots.max(demand.specials * rates.special_cycles) * self.crowd();
+        let cold_bytes: f64 = demand.streams.iter().map(|stream| stream.cold_bytes).sum();
+        let (mut bytes, mut rows) = (demand.l2_bytes + rates.cold_surcharge * cold_bytes, 0.0);
+        for ring in &demand.rings {
+            bytes -= (ring.bytes + rates.cold_surcharge * ring.cold_bytes) * ring.ahead() * start.ahead;
+            rows += ring.rows * (1.0 - ring.ahead() * start.ahead);
+        }
+        let intake = (bytes / rates.intake).max(rows * rates.row_cycles);
+        self.matrix_us(demand, schedule).max(self.us(issue.max(demand.shared_cycles).max(intake)))
+    }
+
+    /// How long the block takes with the multiprocessor to itself.
+    pub fn alone(&self, demand: &Demand, schedule: &Schedule<u64>, start: Start) -> f64 {
+        let rates = self.rates;
+        // A scheduler's warps hide each other's waits, and a tensor core serves one scheduler. The fullest counts.
+        let crowd = self.crowd().ceil();
+        let matrix = self.matrix_us(demand, schedule) * crowd / self.crowd();
+        let chain = demand.slots * rates.dependence + demand.latency;
+        let issue = self.us((demand.slots * crowd).hypot(chain) + demand.stalls);
+        // The first step and the last have nothing to overlap with.
+        let overlapped = f64::from(self.mapping.overlap > 1) * (1.0 - 1.0 / demand.steps.max(1.0));
+        let exposed = (rates.exposed + overlapped * (rates.exposed_overlapped - rates.exposed)) / crowd;
+        let compute = (matrix.max(issue) + exposed * matrix.min(issue)).max(self.busy(demand, schedule, start));
         // A stage is filled, and then held while it is read.
-        let held = if schedule.engine == Engine::Wgmma { self.rates.wgmma_hold } else { 1.0 };
-        let circling = |&(fills, stages): &(f64, f64)| {
-            (fills - stages * first_wait.ceil()).max(0.0) / stages * (self.rates.fill_us + held * compute / fills)
-        };
-        let streaming = self.slowest([compute, demand.rings.iter().map(circling).fold(0.0, f64::max)]);
-        let fill = if demand.rings.is_empty() { 0.0 } else { self.rates.fill_us };
-        let start = first_wait
-            * (fill.max(demand.first_rounds * self.rates.first_load_us)
-                + self.us(demand.code * self.rates.fetch_cycles));
-        let cluster_barrier = self.rates.cluster_barrier_us + self.rates.cluster_block_us * schedule.cluster() as f64;
-        let waits = demand.later_rounds * self.rates.load_us + demand.cluster_merges * cluster_barrier;
-        start + streaming + waits + self.us(demand.stored_bytes / self.rates.outflow)
+        let held = if schedule.engine == Engine::Wgmma { rates.wgmma_hold } else { rates.hold };
+        let (mut circling, mut producing, mut first_data) = (0.0, 0.0, 0.0);
+        for ring in demand.rings.iter().filter(|ring| ring.count > 0.0) {
+            let refills = (ring.count - if start.wait > 0.0 { ring.stages } else { 0.0 }).max(0.0);
+            let copies = self.us(ring.boxes * rates.box_cycles + ring.count * rates.producer_cycles);
+            let wait = if ring.starts_early { start.constant_wait } else { start.wait };
+            circling = f64::max(circling, refills / ring.stages * (rates.fill_us + held * compute / ring.count));
+            producing = f64::max(producing, copies * (1.0 - ring.ahead() * start.ahead));
+            first_data = f64::max(first_data, wait * rates.first_fill_us);
+        }
+        let first_data = f64::max(first_data, start.load_wait * demand.first_rounds * rates.first_load_us);
+        let fetching = start.wait * self.us(demand.code * rates.fetch_cycles);
+        let cluster_barrier = rates.cluster_barrier_us + rates.cluster_block_us * schedule.cluster() as f64;
+        let waits = demand.waits_us + demand.cluster_merges * cluster_barrier;
+        first_data
+            + fetching
+            + self.slowest([compute, circling, producing])
+            + waits
+            + self.us(demand.stored_bytes / rates.outflow)
     }
 }

@@ -10,7 +10,7 @@ use superopt_graph::fusion::{Access, Fusion, Piece, Store};
 use superopt_graph::index::{Atom, Axis, Index};
 use superopt_graph::masks;
 use superopt_graph::passes::{Reduction, reductions};
-use superopt_graph::scalar::Func;
+use superopt_graph::scalar::{Func, Monoid};
 use superopt_graph::term::{Term, TermId};
 
 /// Axes are positions among the schedule's tilings.
@@ -53,6 +53,7 @@ pub enum Action {
 pub struct Move {
     /// An earlier pass has made the same read.
     pub is_repeat: bool,
+    pub is_constant: bool,
     pub place: Place,
     pub element_bytes: u64,
     /// The most bytes that it reaches in all blocks together.
@@ -79,9 +80,15 @@ pub enum Place {
 pub enum Effort {
     Plain(f64),
     Multiply(f64),
+    /// An addition that joins a multiplication.
+    Fused,
     Approximate,
     Exact,
     Series(f64),
+}
+
+fn is_product(fusion: &Fusion, term: TermId) -> bool {
+    matches!(fusion.terms[term], Term::Map(Func::Mul, _))
 }
 
 impl Effort {
@@ -90,6 +97,13 @@ impl Effort {
         match &fusion.terms[term] {
             Term::Const(_) | Term::Map(Func::Fit(_) | Func::Neg | Func::Abs, _) => Effort::Plain(0.0),
             Term::Map(Func::Mul, _) => Effort::Multiply(wide),
+            Term::Map(Func::Add | Func::Sub, operands)
+                if operands
+                    .iter()
+                    .any(|&own| is_product(fusion, own) && fusion.terms.free(own) == fusion.terms.free(term)) =>
+            {
+                Effort::Fused
+            }
             Term::Map(Func::Exp | Func::Recip | Func::Rsqrt, _) if approximate => Effort::Approximate,
             Term::Map(Func::Exp | Func::Recip | Func::Rsqrt | Func::Sqrt | Func::Div, _) => Effort::Exact,
             Term::Map(Func::Tanh | Func::Erf | Func::Log | Func::Log1p, _) => Effort::Series(1.0),
@@ -98,13 +112,18 @@ impl Effort {
         }
     }
 
-    /// Special functions run at an eighth of the usual rate, but beside other work.
+    /// Whether it also takes a turn of the unit for special functions.
+    pub fn is_special(self) -> bool {
+        matches!(self, Effort::Approximate | Effort::Exact | Effort::Series(_))
+    }
+
     pub fn slots(self, rates: &Rates) -> f64 {
         match self {
             Effort::Plain(count) => count,
             Effort::Multiply(count) => count * rates.mul_slots,
+            Effort::Fused => rates.fused_slots,
             Effort::Approximate => rates.approximate_slots,
-            Effort::Exact => rates.exact_slots,
+            Effort::Exact => rates.approximate_slots + rates.exact_slots,
             Effort::Series(count) => count * rates.series_slots,
         }
     }
@@ -232,11 +251,10 @@ impl Walk<'_> {
                 Some(dot) => self.dot(dot),
                 None => {
                     self.evaluate(member.body, view);
-                    self.push(
-                        &[terms.free(member.term), &[own.axis]].concat(),
-                        view,
-                        Action::Arithmetic(Effort::Plain(1.0)),
-                    );
+                    let is_fused = matches!(terms[member.term], Term::Reduce(Monoid::Sum, ..))
+                        && is_product(self.fusion, member.body);
+                    let effort = if is_fused { Effort::Fused } else { Effort::Plain(1.0) };
+                    self.push(&[terms.free(member.term), &[own.axis]].concat(), view, Action::Arithmetic(effort));
                 }
             }
             if member.stream.is_some() {
@@ -304,6 +322,7 @@ impl Walk<'_> {
         let is_operand = |read| dots.iter().any(|dot| dot.left == read || dot.right == read);
         Action::Move(Move {
             is_repeat: access.read.is_some_and(|read| !self.read.insert(read)),
+            is_constant: self.fusion.tensor(access.tensor).constant,
             place,
             element_bytes,
             bytes: self.fusion.bytes(access),

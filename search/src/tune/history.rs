@@ -2,6 +2,7 @@
 
 use super::belief::Belief;
 use crate::Builtin;
+use crate::cost::live;
 use crate::group::{Choice, Group};
 use rustc_hash::FxHashSet;
 use superopt_graph::family::Mapping;
@@ -23,7 +24,8 @@ pub struct History {
 
 /// Different values can give one kernel, as when a ring has more stages than steps.
 fn identity(group: &Group, choice: &Choice) -> (usize, Mapping<u64>) {
-    (choice.family, group.spaces[choice.family].family().instance(&choice.values))
+    let family = group.spaces[choice.family].family();
+    (choice.family, family.instance(&live(family, &choice.values)))
 }
 
 impl History {
