@@ -3,7 +3,7 @@
 use crate::error::{Error, ErrorKind, Result};
 use crate::optimized::Found;
 use serde::{Deserialize, Serialize};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use superopt_codegen::wrap::Parts;
 use superopt_graph::Graph;
 use superopt_graph::launch::Launch;
@@ -34,9 +34,15 @@ pub(crate) fn search(
 ) -> Result<Found> {
     let Some(parts) = of(graph)? else { return search(graph, settings) };
     let mut all = Vec::new();
+    let share = |time: Duration, among: usize| time / among as u32;
+    let whole = settings.deadline.map(|end| end.saturating_duration_since(Instant::now()));
     for (done, opened) in parts.opened.iter().enumerate() {
-        let (now, left) = (Instant::now(), (parts.opened.len() - done) as u32);
-        let deadline = settings.deadline.map(|end| now + end.saturating_duration_since(now) / left);
+        // A part that overruns must not leave the next with no time to plan.
+        let (now, count) = (Instant::now(), parts.opened.len());
+        let own = |(end, whole): (Instant, _)| {
+            share(end.saturating_duration_since(now), count - done).max(share(whole, count))
+        };
+        let deadline = settings.deadline.zip(whole).map(|limits| now + own(limits));
         all.push(search(&opened.graph, &Settings { deadline, waits: opened.waits(), ..settings.clone() })?);
     }
     let of_instances: Vec<usize> = parts.boxes.iter().map(|one| one.part).collect();

@@ -4,10 +4,12 @@
 //! are one-dimensional, and a block is a whole number of warps. Shared addresses are byte offsets
 //! into the block's dynamic shared memory, whose start is 1024-byte aligned.
 
+use crate::dims::{Size, shape_at};
 use crate::dtype::DType;
 use crate::index::{Axis, Index};
 use crate::scalar::Func;
 use serde::{Deserialize, Serialize};
+use std::borrow::Cow;
 
 /// The type of a register. `Word` is 32 raw bits: packed elements on their way to or from memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -322,6 +324,39 @@ pub struct TensorMap {
     pub box_extents: Vec<u32>,
     /// 32, 64 or 128, and then also the width of a box row; or 0 for none.
     pub swizzle_bytes: u32,
+    /// The extents and strides above are those at the largest run-time sizes.
+    pub shortenings: Vec<Shortening>,
+}
+
+/// The extent of one axis of a map, and every stride above that axis's own, is multiplied by `size / capacity`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Shortening {
+    pub axis: usize,
+    pub size: Size,
+    pub capacity: u64,
+}
+
+impl TensorMap {
+    /// The extents and the strides, as formulas in the run-time sizes.
+    pub fn layout(&self) -> [Vec<Size>; 2] {
+        let scaled = |whole: u64, applies: &dyn Fn(&Shortening) -> bool| {
+            let applied = || self.shortenings.iter().filter(|one| applies(one));
+            let unit = Size::from(applied().fold(whole, |unit, one| unit / one.capacity));
+            applied().fold(unit, |product, one| &product * &one.size)
+        };
+        let extents = (self.extents.iter().enumerate()).map(|(at, &extent)| scaled(extent, &|one| one.axis == at));
+        let strides = self.stride_bytes.iter().map(|&own| scaled(own, &|one| own > self.stride_bytes[one.axis]));
+        [extents.collect(), strides.collect()]
+    }
+
+    /// The map of one call.
+    pub fn at(&self, dims: &[u64]) -> Cow<'_, TensorMap> {
+        if self.shortenings.is_empty() {
+            return Cow::Borrowed(self);
+        }
+        let [extents, stride_bytes] = self.layout().map(|sizes| shape_at(&sizes, dims));
+        Cow::Owned(TensorMap { extents, stride_bytes, shortenings: Vec::new(), ..self.clone() })
+    }
 }
 
 /// A kernel's arguments are one pointer for each of `buffers`, then each of `maps` by value, then the first `dims()`

@@ -31,7 +31,23 @@ fn visit(body: &mut [Stmt], change: &mut impl FnMut(&mut Stmt)) {
     }
 }
 
+fn replace(body: &mut Vec<Stmt>, by: &mut impl FnMut(Stmt) -> Vec<Stmt>) {
+    for mut stmt in std::mem::take(body) {
+        match &mut stmt {
+            Stmt::For { body, .. } => replace(body, by),
+            Stmt::If { then, otherwise, .. } => [then, otherwise].into_iter().for_each(|body| replace(body, by)),
+            _ => {}
+        }
+        body.extend(by(stmt));
+    }
+}
+
 impl Kernel {
+    /// Puts any number of statements in the place of each, nested ones first.
+    pub fn replace_statements(&mut self, mut by: impl FnMut(Stmt) -> Vec<Stmt>) {
+        replace(&mut self.body, &mut by);
+    }
+
     /// Visits every statement in the order of `statements`.
     pub fn change_statements(&mut self, mut change: impl FnMut(&mut Stmt)) {
         visit(&mut self.body, &mut change);

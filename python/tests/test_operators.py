@@ -7,6 +7,7 @@ import superopt
 import torch
 import torch.nn.functional as F
 from superopt._aten.nodes import DTYPES, document
+from superopt._backend.kernels import Kernels
 from superopt._backend.partition import Partition
 from superopt._backend.sizes import Sizes
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -136,12 +137,35 @@ def attention(q, k, v, mask, bias):
     return *plain, attend(q[:, :2], k, v, mask), attend(q[:, 2:], k, v, bias)
 
 
+@pytest.mark.parametrize("fallback", [False, True])
+def test_a_boolean_mask_reaches_the_search_as_it_is(compiled, monkeypatch, fallback):
+    def attend(q, k, v, last):
+        mask = torch.arange(7, device=q.device) <= last
+        return F.scaled_dot_product_attention(q.transpose(1, 2), k, v, mask, scale=0.3).transpose(1, 2).flatten(2)
+
+    def refuse(self, args, settings):
+        raise superopt.Error(self.text, "failed")
+
+    q, k, v = (torch.randn(shape, dtype=torch.bfloat16) for shape in [(1, 3, 2, 8), (1, 2, 7, 8), (1, 2, 7, 8)])
+    inputs = q, k, v, torch.tensor([[0], [3], [9]])
+    assert_close(compiled(attend)(*inputs), attend(*inputs), rtol=2e-2, atol=2e-2)
+    torch.compiler.reset()
+    monkeypatch.setattr(Kernels, "solve", refuse)
+    if fallback:
+        assert torch.equal(compiled(attend, fallback=True)(*inputs), attend(*inputs))
+    else:
+        with pytest.raises(superopt.Error, match=r'"op": "where", "inputs": \["le_0", "mul_0", "-inf"\]'):
+            compiled(attend)(*inputs)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_attention_and_its_gradient_with_rows_that_see_nothing(compiled, dtype):
     shapes = (1, 4, 5, 8), (1, 2, 7, 8), (1, 2, 7, 8)
     tensors = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
     mask, bias = torch.rand(5, 7) > 0.4, torch.randn(5, 7, dtype=dtype)
     mask[1], bias[2], bias[3, :4] = False, -math.inf, -math.inf
+    # PyTorch gives cuDNN a finite bias for a mask, so there a row that sees nothing has no zeros to compare.
+    mask[1, 0] = mask.is_cuda and dtype == torch.bfloat16
 
     def results(function, dtype):
         outputs = function(*(tensor.to(dtype) for tensor in tensors), mask, bias.to(dtype))

@@ -138,7 +138,7 @@ impl Loaded {
                 Buffer::Workspace { offset, .. } => pointers.workspace + offset,
             };
             let mut addresses: Vec<u64> = buffers.iter().map(address).collect();
-            let maps = binary.maps.iter().map(|map| encode(map, addresses[map.buffer as usize]));
+            let maps = binary.maps.iter().map(|map| encode(&map.at(dims), addresses[map.buffer as usize]));
             let mut maps = maps.collect::<Result<Vec<_>>>()?;
             let mut arguments: Vec<*mut c_void> = addresses.iter_mut().map(|one| (&raw mut *one).cast()).collect();
             arguments.extend(maps.iter_mut().map(|map| (&raw mut *map).cast::<c_void>()));

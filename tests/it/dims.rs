@@ -38,6 +38,18 @@ const PROJECTED: &str = r#"{
     "in_place": {"updated": "cache"}
 }"#;
 
+/// Two sizes vary, and the products are large enough for TMA. The rows of `bias` end anywhere, so it must be copied.
+const BATCHED: &str = r#"{
+    "dims": [{"name": "b", "max": 3}, {"name": "n", "min": 120, "max": 384}],
+    "inputs": [
+        {"name": "q", "shape": ["b", "n", 64], "dtype": "bf16"},
+        {"name": "k", "shape": ["b", "n", 64], "dtype": "bf16"},
+        {"name": "bias", "shape": ["b", 1, "n"], "dtype": "bf16"}
+    ],
+    "nodes": [{"name": "y", "op": "attention", "inputs": ["q", "k", "k", "bias"]}],
+    "outputs": ["y"]
+}"#;
+
 /// Holds `run` against the interpreter at these sizes.
 pub fn check_at(text: &str, dims: &[u64], run: impl Fn(&[Tensor]) -> superopt::Result<Vec<Tensor>>) {
     let case = Case::sampled(parse(text.as_bytes(), "").unwrap().at(dims).unwrap(), 0);
@@ -51,10 +63,11 @@ pub fn check_at(text: &str, dims: &[u64], run: impl Fn(&[Tensor]) -> superopt::R
 }
 
 /// Each graph, with sizes to try it at.
-pub const GRAPHS: [(&str, &[&[u64]]); 3] = [
+pub const GRAPHS: [(&str, &[&[u64]]); 4] = [
     (CACHED_ATTENTION, &[&[1], &[2], &[11], &[16]]),
     (GROWING, &[&[1], &[31], &[32], &[33], &[96]]),
     (PROJECTED, &[&[]]),
+    (BATCHED, &[&[1, 121], &[2, 257]]),
 ];
 
 fn optimized(text: &str, target: Target) -> Optimized {
@@ -68,6 +81,17 @@ fn searched_kernels_are_right_at_and_between_the_tuned_sizes() {
             sizes.iter().for_each(|dims| check_at(text, dims, |inputs| optimized.emulate(inputs)));
         }
     }
+}
+
+#[test]
+fn kernels_use_the_dense_tensors_between_the_tuned_sizes() {
+    let copied = |text| {
+        let kernels = optimized(text, Target::Sm90a).kernels().into_iter();
+        kernels.filter(|kernel| kernel.family.contains("pad")).flat_map(|kernel| kernel.fuses).collect::<Vec<_>>()
+    };
+    assert_eq!(copied(GROWING), [""; 0]);
+    assert!(copied(BATCHED).iter().all(|name| name == "bias"), "{:?}", copied(BATCHED));
+    assert!(optimized(BATCHED, Target::Sm90a).cuda_source().contains("*cuuint64_t(dims[1])"));
 }
 
 #[test]

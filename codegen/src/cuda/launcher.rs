@@ -192,13 +192,15 @@ fn pointer(buffer: &Buffer) -> String {
 
 fn view(map: &TensorMap) -> String {
     let swizzle = if map.swizzle_bytes == 0 { "NONE".to_owned() } else { format!("{}B", map.swizzle_bytes) };
-    let lists = format!("{:?}, {:?}, {:?}", map.extents, map.stride_bytes, map.box_extents);
+    let formula = |size: &Size| size.show(|dim| format!("cuuint64_t(dims[{dim}])"));
+    let [extents, strides] = map.layout().map(|sizes| Vec::from_iter(sizes.iter().map(formula)).join(", "));
+    let box_extents = Vec::from_iter(map.box_extents.iter().map(u32::to_string)).join(", ");
     format!(
         "{{{}, CU_TENSOR_MAP_DATA_TYPE_UINT{}, {},\n        {}, CU_TENSOR_MAP_SWIZZLE_{swizzle}}}",
         map.offset_bytes,
         8 * map.element_bytes,
         map.extents.len(),
-        lists.replace('[', "{").replace(']', "}"),
+        format_args!("{{{extents}}}, {{{strides}}}, {{{box_extents}}}"),
     )
 }
 

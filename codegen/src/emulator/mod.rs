@@ -23,6 +23,7 @@ mod warp;
 pub use fault::{Fault, FaultKind, Place};
 
 use buffers::Buffers;
+use std::sync::Arc;
 use superopt_graph::array::Array;
 use superopt_graph::launch::Plan;
 
@@ -39,8 +40,12 @@ pub fn run_at(plan: &Plan, dims: &[u64], inputs: &[Array]) -> Result<Vec<Array>,
     let mut buffers = Buffers::new(plan, inputs)?;
     for (number, launch) in launches.iter().enumerate() {
         let invalid = |cause: String| Fault::new(FaultKind::Invalid, format!("launch {number}: {cause}"));
-        launch.kernel.check(plan.arch).map_err(|error| invalid(error.to_string()))?;
-        let code = resolve::resolve(&launch.kernel, dims).map_err(invalid)?;
+        let mut kernel = launch.kernel.clone();
+        if kernel.maps.iter().any(|map| !map.shortenings.is_empty()) {
+            Arc::make_mut(&mut kernel).maps.iter_mut().for_each(|map| *map = map.at(dims).into_owned());
+        }
+        kernel.check(plan.arch).map_err(|error| invalid(error.to_string()))?;
+        let code = resolve::resolve(&kernel, dims).map_err(invalid)?;
         let bound = buffers.bind(launch).map_err(invalid)?;
         machine::run_grid(&code, plan.arch, number, bound)?;
     }

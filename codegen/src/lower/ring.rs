@@ -82,6 +82,7 @@ impl Window {
             stride_bytes: self.axes.iter().map(|&axis| self.stride(axis) * self.element_bytes).collect(),
             box_extents,
             swizzle_bytes: if self.panels.swizzled { self.panels.width as u32 } else { 0 },
+            shortenings: Vec::new(),
         })
     }
 }

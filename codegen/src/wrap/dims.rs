@@ -1,43 +1,53 @@
-//! A plan for run-time sizes, from static ones: each copies its tensors into padded form and back.
+//! A plan for run-time sizes, from static ones: each works on the dense tensors, or else on padded copies of them.
 
+use super::dense::{give_size, on_dense};
 use super::kernels::{Job, launches};
 use super::{Homes, around, reserve};
 use superopt_graph::Graph;
 use superopt_graph::dims::{Bounds, Size};
 use superopt_graph::graph::ValueId;
 use superopt_graph::launch::{Buffer, Instance, Plan};
+use superopt_graph::program::Tensor;
 
 /// The plan of `graph` within `bounds`, from that of its padded form, whose extra inputs are `sizes`.
 pub(super) fn unpad(graph: &Graph, bounds: &Bounds, sizes: &[Size], inner: &Plan) -> Plan {
     let mut plan = around(graph, inner);
-    let varying = |value: ValueId| {
+    let mut searched = inner.launches.clone();
+    // The shape of a tensor that needs a padded copy. The kernels are changed to do without one, if they can.
+    let mut copied = |value: ValueId, tensor: &Tensor, buffers: &[Buffer]| {
         let shape: Vec<Size> = graph.sizes(value).iter().map(|size| size.within(bounds)).collect();
-        shape.iter().any(Size::varies).then_some(shape)
+        let Some(changed) = on_dense(&searched, buffers, tensor, (&shape, bounds)) else { return Some(shape) };
+        searched = changed;
+        None
     };
     let (mut homes, mut before, mut after) = (Homes { inputs: vec![], outputs: vec![] }, vec![], vec![]);
-    for ((input, tensor), own) in graph.inputs().iter().zip(&inner.inputs).zip((0..).map(Buffer::Input)) {
-        homes.inputs.push(varying(input.value).map_or(own, |shape| {
+    let mut shapes = Vec::new();
+    for (position, (input, tensor)) in graph.inputs().iter().zip(&inner.inputs).enumerate() {
+        let (own, pair) = (Buffer::Input(position as u32), graph.in_place().iter().find(|pair| pair.input == position));
+        let names = Vec::from_iter(pair.map(|pair| Buffer::Output(pair.output as u32)).into_iter().chain([own]));
+        shapes.push(copied(input.value, tensor, &names));
+        homes.inputs.push(shapes[position].as_ref().map_or(own, |shape| {
             let padded = reserve(&mut plan, tensor.bytes());
-            before.push(Job::pad(tensor, &shape, own, padded));
+            before.push(Job::pad(tensor, shape, own, padded));
             padded
         }));
-    }
-    for (size, tensor) in sizes.iter().zip(&inner.inputs[graph.inputs().len()..]) {
-        let home = reserve(&mut plan, tensor.bytes());
-        before.push(Job::size(tensor, size, home));
-        homes.inputs.push(home);
     }
     for (position, (&output, tensor)) in graph.outputs().iter().zip(&inner.outputs).enumerate() {
         let (own, pair) =
             (Buffer::Output(position as u32), graph.in_place().iter().find(|pair| pair.output == position));
-        homes.outputs.push(varying(output).map_or(own, |shape| {
+        let shape = pair.map_or_else(|| copied(output, tensor, &[own]), |pair| shapes[pair.input].clone());
+        homes.outputs.push(shape.map_or(own, |shape| {
             let padded = pair.map_or_else(|| reserve(&mut plan, tensor.bytes()), |pair| homes.inputs[pair.input]);
             after.push(Job::unpad(tensor, &shape, padded, own));
             padded
         }));
     }
+    for (size, tensor) in sizes.iter().zip(&inner.inputs[graph.inputs().len()..]) {
+        give_size(&mut searched, Buffer::Input(homes.inputs.len() as u32), size);
+        homes.inputs.push(reserve(&mut plan, tensor.bytes()));
+    }
     plan.launches = launches("Pads inputs to this instance's sizes.", before, inner.arch);
-    plan.launches.extend(inner.launches.iter().map(|launch| homes.launch(launch)));
+    plan.launches.extend(searched.iter().map(|launch| homes.launch(launch)));
     plan.launches.extend(launches("Copies outputs out of their padding.", after, inner.arch));
     plan
 }

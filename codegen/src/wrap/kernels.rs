@@ -40,7 +40,7 @@ pub(super) fn int(value: u64) -> Expr {
 pub(super) fn apply(func: Func, a: Expr, b: Expr) -> Expr {
     match (func, a, b) {
         (Add, Expr::I64(0), kept) | (Mul, Expr::I64(1), kept) | (And, Expr::Bool(true), kept) => kept,
-        (Add, kept, Expr::I64(0)) | (Mul, kept @ Expr::I64(0), _) | (Mul, kept, Expr::I64(1)) => kept,
+        (Add, kept, Expr::I64(0) | Expr::I32(0)) | (Mul, kept @ Expr::I64(0), _) | (Mul, kept, Expr::I64(1)) => kept,
         (_, a, b) => Expr::Apply(func, vec![a, b]),
     }
 }
@@ -53,7 +53,7 @@ pub(super) fn is_inside(place: &Expr, extent: u64) -> Expr {
     apply(And, apply(Le, int(0), place.clone()), apply(Lt, place.clone(), int(extent)))
 }
 
-fn value_of(size: &Size) -> Expr {
+pub(super) fn value_of(size: &Size) -> Expr {
     let term = |(first, dims): (i64, Vec<usize>)| {
         dims.into_iter().fold(Expr::I64(first), |product, dim| apply(Mul, product, Expr::Dim(dim as u32)))
     };
@@ -130,19 +130,6 @@ impl Job {
             count,
             Box::new(move |b, at| b.transfer(unit, (from, at.clone()), (to, at)).into()),
         )
-    }
-
-    /// Writes a size's value.
-    pub fn size(tensor: &Tensor, size: &Size, to: Buffer) -> Job {
-        let value = value_of(size);
-        let body = move |b: &mut Builder, _| {
-            let array = b.var("size", Ty::I64, Some(1));
-            vec![
-                Stmt::Declare(array, Some(value)),
-                Stmt::Store { to: b.address(to, int(0), 8), from: first(array), bytes: 8 },
-            ]
-        };
-        Job { reads: Vec::new(), writes: (tensor.name.clone(), to), count: 1, body: Box::new(body) }
     }
 
     /// Fills `padded` from a dense tensor of this shape, and with zeros.

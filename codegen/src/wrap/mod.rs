@@ -1,5 +1,6 @@
-//! `in_place` and run-time sizes, as kernels that only move bytes around the plans of plain graphs.
+//! `in_place` and run-time sizes, as changes to the plans of plain graphs that only move bytes.
 
+mod dense;
 mod dims;
 mod in_place;
 mod kernels;

@@ -42,7 +42,7 @@ pub(super) fn redirect(
     let mut fetch = Vec::new();
     let place = builder.integer(&mut fetch, (index.1, index.0.dtype), int(0));
     let (extent, row_bytes) = (target.shape[axis], row_bytes(target, axis));
-    replace(&mut kernel.body, &|stmt| match stmt {
+    kernel.replace_statements(|stmt| match stmt {
         Stmt::WaitForPrevious => vec![stmt, fetch[1].clone()],
         Stmt::Store { to: Address { space, offset }, from, bytes } if space == Space::Global(parameter as u32) => {
             let offset = if old.type_of(&offset) == Ty::I64 { offset } else { Expr::Resize(Ty::I64, offset.into()) };
@@ -57,15 +57,4 @@ pub(super) fn redirect(
     fetch.truncate(if kernel.dependent { 1 } else { 2 });
     kernel.body.splice(0..0, fetch);
     kernel.vars = builder.vars;
-}
-
-fn replace(body: &mut Vec<Stmt>, by: &impl Fn(Stmt) -> Vec<Stmt>) {
-    for mut stmt in std::mem::take(body) {
-        match &mut stmt {
-            Stmt::For { body, .. } => replace(body, by),
-            Stmt::If { then, otherwise, .. } => [then, otherwise].into_iter().for_each(|body| replace(body, by)),
-            _ => {}
-        }
-        body.extend(by(stmt));
-    }
 }

@@ -2,7 +2,7 @@
 
 use superopt_codegen::naive::naive;
 use superopt_codegen::{emulator, wrap};
-use superopt_graph::launch::{Buffer, Plan};
+use superopt_graph::launch::{Buffer, Launch, Plan};
 use superopt_graph::target::Arch;
 use superopt_graph::testing::Case;
 use superopt_graph::{Graph, Numerics, lower, normalise, parse};
@@ -231,10 +231,11 @@ pub fn small_dispatching_plan() -> Plan {
 }
 
 #[test]
-fn a_tuned_size_needs_no_padding_and_a_size_out_of_range_is_refused() {
+fn no_size_needs_a_copy_and_a_size_out_of_range_is_refused() {
     let plan = small_dispatching_plan();
-    let counts = [3, 4, 5].map(|n| plan.launches_at(&[n]).unwrap().len());
-    assert!(counts[1] == 2 && counts[0] > 2 && counts[2] > 2, "{counts:?}");
+    let is_copy =
+        |launch: &Launch| launch.kernel.description.contains("adding") || launch.kernel.description.contains("Pads");
+    assert!(!plan.launches.iter().any(is_copy));
     assert!(emulator::run_at(&plan, &[10], &[]).unwrap_err().to_string().contains("n must be from 0 to 9"));
 }
 

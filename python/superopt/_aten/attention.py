@@ -96,7 +96,7 @@ class _Attention:
         return reduced("sum", reshape(gradient, [*x.shape[:-2], self.group(x), *x.shape[-2:]]), [-3], keepdims=False)
 
 
-@rule("scaled_dot_product_attention")
+@rule("scaled_dot_product_attention superopt.attention")
 def _whole(out: Spec, *args: Any, **kwargs: Any) -> Node:
     return _Attention("scaled_dot_product_attention", args, kwargs).output()
 

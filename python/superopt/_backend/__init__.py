@@ -15,6 +15,7 @@ from .._aten import Unsupported
 from .._error import Error
 from .._library import native
 from .._settings import Settings
+from .attention import keep_attention_whole
 from .partition import Part, Partition
 from .region import Region
 from .sizes import Sizes, ranges_around, varying
@@ -40,6 +41,7 @@ def backend(
         _LOG.warning("superopt: mode=%r is ignored", mode)
     settings = Settings(str(chosen.pop("device", "cuda")), **chosen, any_samples=True)
     compiler = partial(_Graph, settings=settings, fallback=fallback)
+    keep_attention_whole(graph)
     return aot_autograd(
         fw_compiler=partial(compiler, role="forward"),
         bw_compiler=partial(compiler, role="backward"),

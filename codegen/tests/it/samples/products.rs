@@ -78,6 +78,7 @@ pub fn wgmma_product(product: Product, blocks: i32) -> Plan {
         stride_bytes: vec![2, 2 * tensor.shape[1]],
         box_extents: vec![64, 64],
         swizzle_bytes: 128,
+        shortenings: Vec::new(),
     };
     let maps = inputs.iter().chain([&y]).zip(0..).map(map).collect();
     let mut b = Builder::new(inputs, y, blocks, 256, OUT + 8192 + 16 * STAGES);
