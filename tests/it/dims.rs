@@ -42,9 +42,9 @@ const PROJECTED: &str = r#"{
 const BATCHED: &str = r#"{
     "dims": [{"name": "b", "max": 3}, {"name": "n", "min": 120, "max": 384}],
     "inputs": [
-        {"name": "q", "shape": ["b", "n", 64], "dtype": "bf16"},
-        {"name": "k", "shape": ["b", "n", 64], "dtype": "bf16"},
-        {"name": "bias", "shape": ["b", 1, "n"], "dtype": "bf16"}
+        {"name": "q", "shape": ["b", 1, "n", 64], "dtype": "bf16"},
+        {"name": "k", "shape": ["b", 1, "n", 64], "dtype": "bf16"},
+        {"name": "bias", "shape": ["b", 1, 1, "n"], "dtype": "bf16"}
     ],
     "nodes": [{"name": "y", "op": "attention", "inputs": ["q", "k", "k", "bias"]}],
     "outputs": ["y"]

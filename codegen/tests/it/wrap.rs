@@ -204,21 +204,9 @@ fn indices_count_in_true_sizes() {
 #[test]
 fn random_graphs_hold_when_an_extent_becomes_a_dim() {
     let mut accepted = 0;
-    for Case { graph, .. } in (0..400).map(Case::random) {
-        let Some(&extent) = graph.input_values().flat_map(|value| &value.shape).find(|&&extent| extent > 3) else {
-            continue;
-        };
-        let mut file: serde_json::Value = serde_json::from_str(&graph.to_json()).unwrap();
-        for list in ["inputs", "nodes"] {
-            let shapes = file[list].as_array_mut().unwrap().iter_mut().filter_map(|entry| entry.get_mut("shape"));
-            shapes
-                .flat_map(|shape| shape.as_array_mut().unwrap())
-                .filter(|size| **size == extent)
-                .for_each(|size| *size = "n".into());
-        }
-        file["dims"] = serde_json::json!([{"name": "n", "min": extent - 2, "max": extent + 1}]);
-        if let Ok(dynamic) = parse(file.to_string().as_bytes(), "") {
-            check(&planned(&dynamic), &[extent], &Case::sampled(graph, 0));
+    for case in (0..400).map(Case::random) {
+        if let Some((dynamic, extent)) = case.with_dim(0) {
+            check(&planned(&dynamic), &[extent], &case);
             accepted += 1;
         }
     }

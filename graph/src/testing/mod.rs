@@ -74,6 +74,21 @@ impl Case {
         generator::case(seed, true)
     }
 
+    /// The graph with the `nth` long extent of its inputs made a dim wherever it occurs, if that is valid, and the extent.
+    pub fn with_dim(&self, nth: usize) -> Option<(Graph, u64)> {
+        let extents = self.graph.input_values().flat_map(|value| &value.shape);
+        let extent = *extents.filter(|&&extent| extent > 3).nth(nth)?;
+        let mut file: serde_json::Value = serde_json::from_str(&self.graph.to_json()).ok()?;
+        for list in ["inputs", "nodes"] {
+            let shapes =
+                file[list].as_array_mut()?.iter_mut().filter_map(|entry| entry.get_mut("shape")?.as_array_mut());
+            shapes.flatten().filter(|size| **size == extent).for_each(|size| *size = "n".into());
+        }
+        let max = (extent + 1).next_multiple_of(16);
+        file["dims"] = serde_json::json!([{"name": "n", "min": extent - 2, "max": max}]);
+        Some((crate::parse(file.to_string().as_bytes(), "").ok()?, extent))
+    }
+
     /// Says what is wrong with `outputs`, if anything.
     pub fn check(&self, outputs: &[Array]) -> std::result::Result<(), String> {
         let name = &self.graph.name;

@@ -18,7 +18,9 @@ use superopt_graph::launch::Plan;
 use superopt_rewrite::Variant;
 
 /// How many standard deviations each round hopes for: early rounds explore, and late ones polish.
-const OPTIMISM: [f64; 8] = [2.0, 2.0, 1.5, 1.5, 1.0, 1.0, 1.0, 1.0];
+const OPTIMISM: [f64; 5] = [2.0, 2.0, 1.5, 1.5, 1.0];
+/// Only plans of many kernels still gain after half of these.
+const MOST_ROUNDS: usize = 16;
 /// Candidates in a round, for each distinct kernel of the best plan and at most.
 const ROUND: (usize, usize) = (30, 96);
 /// Tuning ends after two rounds that gain less than this share.
@@ -68,7 +70,8 @@ impl Tuner<'_> {
     pub fn run(&mut self, timer: &mut dyn Timer) -> Option<(Candidate, f64)> {
         let mut progress = Progress::default();
         let mut idle_rounds = 0;
-        for (round, optimism) in OPTIMISM.into_iter().enumerate() {
+        for round in 0..MOST_ROUNDS {
+            let optimism = OPTIMISM[round.min(OPTIMISM.len() - 1)];
             let stop = self.settings.must_stop();
             if stop == Some(StopReason::Interrupted) || (stop.is_some() && round > 0) || idle_rounds == 2 {
                 break;

@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 use std::path::{Path, PathBuf};
-use superopt_codegen::{emulator, generate::generate};
+use superopt_codegen::{emulator, generate::generate, wrap::Parts};
 use superopt_graph::recipe::Recipe;
 use superopt_graph::target::{Arch, Target};
 use superopt_graph::testing::Case;
@@ -53,6 +53,41 @@ pub fn tiled_cases() -> Vec<Case> {
         Case::sampled(superopt_graph::parse(&std::fs::read(&path).unwrap(), &name).unwrap(), 1)
     };
     folder.read_dir().unwrap().map(|entry| case(entry.unwrap().path())).collect()
+}
+
+/// Random instances for padded tensors, changed to use the dense ones. Gives how many tensor maps that shortened.
+fn check_with_a_dim(case: &Case, nth: usize, arch: Arch) -> Option<usize> {
+    let (graph, extent) = case.with_dim(nth)?;
+    let parts = Parts::of(&graph).unwrap();
+    let settings = Settings::new(Target { multiprocessors: 4, ..Target::typical(arch) });
+    let searches = Vec::from_iter(parts.opened.iter().map(|opened| Search::new(&opened.graph, &settings, true)));
+    let check = |seed| {
+        let plan =
+            |search: &Search| generate(&search.sample(&mut fastrand::Rng::with_seed(seed)), &settings.target).ok();
+        let plans = searches.iter().map(plan).collect::<Option<Vec<_>>>()?;
+        let plan = parts.join(&graph, &Vec::from_iter(&plans)).unwrap();
+        let outputs = emulator::run_at(&plan, &[extent], &case.inputs).map_err(|fault| fault.to_string());
+        let checked = outputs.and_then(|outputs| case.check(&outputs));
+        checked.unwrap_or_else(|problem| panic!("{} with {extent} as a dim, on {arch}: {problem}", case.graph.name));
+        Some(
+            plan.launches
+                .iter()
+                .flat_map(|launch| &launch.kernel.maps)
+                .filter(|map| !map.shortenings.is_empty())
+                .count(),
+        )
+    };
+    Some((0..3).filter_map(check).sum())
+}
+
+#[test]
+fn instances_are_right_below_their_capacity() {
+    let extra = std::env::var("SUPEROPT_TEST_GRAPHS").map_or(0, |count| count.parse().unwrap());
+    let cases: Vec<Case> = tiled_cases().into_iter().chain((0..extra).map(Case::random)).collect();
+    let check = |case: &Case| {
+        [(0, Arch::Sm90a), (1, Arch::Sm80), (1, Arch::Sm90a)].map(|(nth, arch)| check_with_a_dim(case, nth, arch))
+    };
+    assert!(cases.par_iter().flat_map_iter(check).flatten().sum::<usize>() > 10);
 }
 
 #[test]
