@@ -31,6 +31,16 @@ fn at_least(terms: &Terms, term: TermId) -> f64 {
     bounds[&term]
 }
 
+/// Within 3e-7, and within 4e-5 of the result. The instruction for it is too coarse where an exponential follows.
+fn approximate_tanh(x: Value) -> Value {
+    let of = |func, args: &[&Value]| Value::Apply(func, args.iter().copied().cloned().collect());
+    let [one, two, small] = [1.0, 2.0, 1.0 / 128.0].map(Value::real);
+    let growth = Value::Approx(Approx::Exp2, of(Func::Mul, &[&x, &Value::real(2.0 * LOG2_E)]).into());
+    let share = Value::Approx(Approx::Recip, of(Func::Add, &[&growth, &one]).into());
+    let far = of(Func::Sub, &[&one, &of(Func::Mul, &[&share, &two])]);
+    of(Func::Select, &[&of(Func::Lt, &[&of(Func::Abs, &[&x]), &small]), &x, &far])
+}
+
 impl Lowering<'_, '_> {
     pub fn evaluate(&mut self, term: TermId, view: View) -> Value {
         let view = view.filter(|axis| self.free(term).contains(axis));
@@ -77,6 +87,9 @@ impl Lowering<'_, '_> {
                     // The exact function is this instruction with a detour for subnormal numbers.
                     (Func::Rsqrt, _) if at_least(&self.fusion().terms, args[0]) >= f32::MIN_POSITIVE.into() => {
                         Value::Approx(Approx::Rsqrt, values[0].clone().into())
+                    }
+                    (Func::Tanh, _) if self.shared.approximate => {
+                        approximate_tanh(Value::Array(self.keep("angle", Kind::Real, &values[0])))
                     }
                     _ => self.apply(*func, values),
                 }

@@ -106,6 +106,7 @@ impl Effort {
             }
             Term::Map(Func::Exp | Func::Recip | Func::Rsqrt, _) if approximate => Effort::Approximate,
             Term::Map(Func::Exp | Func::Recip | Func::Rsqrt | Func::Sqrt | Func::Div, _) => Effort::Exact,
+            Term::Map(Func::Tanh, _) if approximate => Effort::Series(0.5),
             Term::Map(Func::Tanh | Func::Erf | Func::Log | Func::Log1p, _) => Effort::Series(1.0),
             Term::Map(Func::Sin | Func::Cos | Func::Pow | Func::FloorDiv | Func::Mod, _) => Effort::Series(2.0),
             _ => Effort::Plain(wide),

@@ -1,6 +1,8 @@
-//! Instances that the fuzzer found to be wrong.
+//! Instances that the fuzzer found to be wrong, and approximations that could be.
 
 use superopt_codegen::{emulator, generate::generate};
+use superopt_graph::array::Array;
+use superopt_graph::dtype::DType;
 use superopt_graph::family::{Digit, Engine, Mapping, Ring, Schedule, Tiling};
 use superopt_graph::target::{Arch, Target};
 use superopt_graph::testing::Case;
@@ -45,4 +47,18 @@ fn odd_divisions_in_addresses_are_hidden_from_the_compiler() {
     let addresses: Vec<&str> = source.lines().filter_map(|line| Some(line.split_once("x_ptr + ")?.1)).collect();
     assert!(addresses.iter().any(|address| address.contains("op::opaque_")), "{addresses:?}");
     assert!(!addresses.iter().any(|address| address.contains("op::div") || address.contains("op::rem")));
+}
+
+#[test]
+fn the_approximate_tanh_is_within_a_rounding_for_every_f16() {
+    let text = br#"{"outputs": ["y"], "inputs": [{"name": "x", "shape": [65536], "dtype": "f16"}],
+        "nodes": [{"name": "y", "op": "tanh", "inputs": ["x"]}]}"#;
+    let settings = Settings::new(Target::typical(Arch::Sm90a));
+    let plan = Search::new(&superopt_graph::parse(text, "tanh").unwrap(), &settings, true).finish(None).plan;
+    assert!(!superopt_codegen::cuda::source(&plan, "tanh").contains("tanhf"));
+    let x = Array { shape: vec![65536], dtype: DType::F16, bytes: (0..=u16::MAX).flat_map(u16::to_le_bytes).collect() };
+    for (x, y) in x.values().zip(emulator::run(&plan, std::slice::from_ref(&x)).unwrap()[0].values()) {
+        let (exact, got) = (x.to_f64().tanh(), y.to_f64());
+        assert!(exact.is_nan() && got.is_nan() || (got - exact).abs() <= 5.3e-4 * exact.abs(), "{got} for {exact}");
+    }
 }
