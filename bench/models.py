@@ -3,11 +3,11 @@
     python3 bench/models.py [TASK]... [--jobs N] [--timeout SECONDS] [--budget SECONDS] [--no-tune]
 
 llama qwen3 gpt2 bert vit  are checked against PyTorch, with nothing left to it.
-decode                     also times a Qwen3-0.6B step at batch 1, with a static cache of 1024 that is half full.
+decode                     also times a Qwen3-0.6B step at batch 1, with a static cache of 1024 that starts half full.
 encode                     also times BERT-base on 32 sequences of 128 tokens, with no padding.
 
 A result is right if it is as close to the model in f32 as the yardstick demands. Times are the yardstick's: replays
-of a CUDA graph, in turns with `torch.compile`. Each task is a process with an empty cache, and its log is in --out.
+of a CUDA graph, in turns with each peer. Each task is a process with an empty cache, and its log is in --out.
 """
 
 import argparse
@@ -37,6 +37,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "vit": ("ViTModel", {}),
 }
 TIMED = {"decode": "qwen3", "encode": "bert"}
+MODES = {"max-autotune": "max-autotune-no-cudagraphs", "compile": "default"}
 CACHE, FILLED = 1024, 512
 # Marks the lines of a task's log that are results.
 RESULT = "result: "
@@ -109,13 +110,12 @@ def perform(task: str, args: argparse.Namespace) -> int:
     if task in TIMED and not wrong and engine != "emulator":
         import timing
 
-        timers = {"superopt": timing.capture(ours, [()])}
-        print(f"{RESULT}superopt alone {timing.race(timers, rounds=3)['superopt']:.0f} us", flush=True)
-        if args.peer != "none":
-            mode = "max-autotune-no-cudagraphs" if args.peer == "max-autotune" else "default"
-            timers[args.peer] = timing.capture(first_call(args.peer, mode=mode)[0], [()])
-            us, peer_us = timing.race(timers).values()
-            print(f"{RESULT}superopt {us:.0f} us, {args.peer} {peer_us:.0f} us: {peer_us / us:.2f}x", flush=True)
+        timer = timing.capture(ours, [()])
+        print(f"{RESULT}superopt alone {timing.race({'superopt': timer}, rounds=3)['superopt']:.0f} us", flush=True)
+        for peer in args.peers:
+            theirs = first_call(peer, mode=MODES[peer])[0] if peer in MODES else make(lambda model: model, False)
+            us, peer_us = timing.race({"superopt": timer, peer: timing.capture(theirs, [()])}).values()
+            print(f"{RESULT}superopt {us:.0f} us, {peer} {peer_us:.0f} us: {peer_us / us:.2f}x", flush=True)
     return 1 if wrong else 0
 
 
@@ -137,7 +137,7 @@ def main() -> int:
     parser.add_argument("--timeout", type=float, default=500, help="seconds for each task")
     parser.add_argument("--budget", type=float, help="seconds for each of superopt's searches")
     parser.add_argument("--no-tune", action="store_true", help="let the cost model choose")
-    parser.add_argument("--peer", choices=["max-autotune", "default", "none"], default="max-autotune")
+    parser.add_argument("--peers", nargs="*", choices=[*MODES, "eager"], default=["max-autotune"])
     parser.add_argument("--layers", type=int, help="fewer than the real model has, for a quick look")
     parser.add_argument("--device", default="cuda", help="cpu runs the emulator, which is very slow at these sizes")
     parser.add_argument("--perform", help=argparse.SUPPRESS)
