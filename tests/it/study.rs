@@ -85,7 +85,7 @@ fn parts_from_outside_decide_the_winner_which_stays_right() {
 #[test]
 fn each_pruner_removes_nothing_once_it_is_off() {
     let home = Home::new();
-    let graph = concat!(env!("CARGO_MANIFEST_DIR"), "/bench/workloads/paper/rmsnorm_matmul_1k.json");
+    let graph = concat!(env!("CARGO_MANIFEST_DIR"), "/bench/workloads/paper/gqa.json");
     fs::copy(graph, home.path("g.json")).unwrap();
     home.succeeds("study g.json --no-tune -o s --pruners all,without:infeasible,without:floor,without:slow-families,without:slow-plans");
     let rows = results(&home, "s");
