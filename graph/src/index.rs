@@ -24,9 +24,36 @@ pub enum Atom {
 
 /// `constant + Σ coefficient · atom`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "Stored")]
 pub struct Index {
     parts: Vec<(Atom, i64)>,
     constant: i64,
+}
+
+/// An index as a file gives it, with any numbers.
+#[derive(Deserialize)]
+struct Stored {
+    parts: Vec<(Atom, i64)>,
+    constant: i64,
+}
+
+impl TryFrom<Stored> for Index {
+    type Error = &'static str;
+
+    /// Inner indices have passed already.
+    fn try_from(Stored { parts, constant }: Stored) -> Result<Index, Self::Error> {
+        let widen = |(low, high): (i64, i64), (atom, coefficient): &(Atom, i64)| {
+            let is_sane = match atom {
+                Atom::Axis(Axis { extent, .. }) | Atom::Data(_, extent) => i64::try_from(*extent).is_ok(),
+                Atom::Div(_, by) | Atom::Mod(_, by) => *by > 0,
+            };
+            let (from, to) = is_sane.then(|| atom.range())?;
+            let (a, b) = (from.checked_mul(*coefficient)?, to.checked_mul(*coefficient)?);
+            Some((low.checked_add(a.min(b))?, high.checked_add(a.max(b))?))
+        };
+        let range = parts.iter().try_fold((constant, constant), widen);
+        range.map(|_| Index { parts, constant }).ok_or("an index exceeds 64 bits, or has a divisor below 1")
+    }
 }
 
 pub fn gcd(a: i64, b: i64) -> i64 {
@@ -380,6 +407,25 @@ mod tests {
             assert_eq!(index.evaluate(leaf), value, "{index} at {point:?}");
             assert!(index.range().0 <= value && value <= index.range().1, "{index}");
             assert!(!index.is_multiple_of(4) || value % 4 == 0, "{index}");
+        }
+    }
+
+    #[test]
+    fn a_stored_index_must_have_a_value_everywhere() {
+        let read = |index: &Index| serde_json::from_value::<Index>(serde_json::to_value(index).unwrap()).ok();
+        let inner = || Box::new(Index::from(AXES[0]));
+        let with = |atom: Atom, coefficient, constant| Index { parts: vec![(atom, coefficient)], constant };
+        let largest = with(Atom::Mod(inner(), 5), 2, i64::MAX - 8);
+        assert_eq!(read(&largest), Some(largest));
+        for broken in [
+            with(Atom::Mod(inner(), 5), 2, i64::MAX - 7),
+            with(Atom::Div(inner(), 2), i64::MAX, 0),
+            with(Atom::Div(inner(), 0), 1, 0),
+            with(Atom::Mod(inner(), -3), 1, 0),
+            with(Atom::Axis(Axis { name: 0, extent: u64::MAX }), 1, 0),
+            with(Atom::Mod(with(Atom::Axis(AXES[0]), i64::MIN, 0).into(), 5), 1, 0),
+        ] {
+            assert_eq!(read(&broken), None, "{broken}");
         }
     }
 
