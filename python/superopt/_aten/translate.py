@@ -27,7 +27,8 @@ def rule(names: str) -> Callable[[Rule], Rule]:
 
     def register(function: Rule) -> Rule:
         for name in names.split():
-            _RULES[name if name.startswith(("prims.", "superopt.")) else f"aten.{name}"] = function, inspect.signature(function)
+            qualified = name if name.startswith(("prims.", "superopt.")) else f"aten.{name}"
+            _RULES[qualified] = function, inspect.signature(function)
         return function
 
     return register
