@@ -5,12 +5,12 @@ Z3 = z3-solver==5.4.1.0
 CUDA = nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-crt==13.0.88 \
 	nvidia-cuda-cccl==13.0.85 nvidia-cuda-runtime==13.0.96
 # What the Python tests and the linters need: about 5 GB, so the other targets do without.
-TOOLS = torch==2.11.0 transformers==5.17.0 pytest==9.2.0 maturin==1.16.0 ruff==0.17.8 mypy==2.5.0
+TOOLS = torch==2.11.0 transformers==5.17.0 pytest==9.2.0 pytest-xdist==3.9.0 maturin==1.16.0 ruff==0.17.8 mypy==2.5.0
 EXTRAS = ray==2.61.0 playwright==1.66.1
 PACKAGES ?= target/python/packages
 WITH_TOOLS = PATH=$(abspath $(PACKAGES))/bin:"$$PATH" PYTHONPATH=$(abspath $(PACKAGES))
 
-.PHONY: setup demo test test-python test-extras pruning fit lint
+.PHONY: setup tools demo test test-python test-extras pruning fit lint
 
 # Z3, NVRTC and nvcc from their makers' wheels. None of them needs a GPU.
 setup: .deps/nvidia/cu13/bin/nvcc
@@ -26,13 +26,15 @@ demo: setup
 test: setup
 	cargo test --workspace
 
-$(PACKAGES)/torch:
+tools: $(PACKAGES)/xdist
+
+$(PACKAGES)/xdist:
 	rm -rf $(PACKAGES).partial
 	$(PIP_INSTALL) --no-compile --target $(PACKAGES).partial $(TOOLS)
 	rm -rf $(PACKAGES) && mv $(PACKAGES).partial $(PACKAGES)
 
 # Tests the wheel as installed. A debug build shares most of its work with `make test`.
-test-python: setup $(PACKAGES)/torch
+test-python: setup tools
 	rm -rf target/python/wheel target/python/installed
 	$(WITH_TOOLS) maturin build --profile dev --interpreter $(PYTHON) --out target/python/wheel
 	$(PIP_INSTALL) --no-deps --target target/python/installed target/python/wheel/*.whl
@@ -53,7 +55,7 @@ fit: setup
 	cargo run -p superopt-bench -- fit bench/recordings/paper-h200.json bench/recordings/tuning/*.json \
 		--write search/src/cost/rates.rs
 
-lint: setup $(PACKAGES)/torch
+lint: setup tools
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- -D warnings
 	$(WITH_TOOLS) ruff check
