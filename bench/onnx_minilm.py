@@ -1,6 +1,6 @@
 """Runs Xenova/all-MiniLM-L6-v2 from its ONNX file through `superopt run`, and holds it against ONNX Runtime.
 
-    pip install onnxruntime huggingface_hub tokenizers safetensors
+    pip install onnxruntime huggingface_hub "tokenizers<1" safetensors
     python bench/onnx_minilm.py [--on gpu|emulator|reference] [--superopt PATH] [SENTENCE...]
 """
 
