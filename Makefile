@@ -5,7 +5,8 @@ Z3 = z3-solver==5.4.1.0
 CUDA = nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-crt==13.0.88 \
 	nvidia-cuda-cccl==13.0.85 nvidia-cuda-runtime==13.0.96
 # What the Python tests and the linters need: about 5 GB, so the other targets do without.
-TOOLS = torch==2.11.0 transformers==5.17.0 pytest==9.2.0 pytest-xdist==3.9.0 maturin==1.16.0 ruff==0.17.8 mypy==2.5.0
+TOOLS = torch==2.11.0 transformers==5.17.0 pytest==9.2.0 pytest-xdist==3.9.0 maturin==1.16.0 ruff==0.17.8 mypy==2.5.0 \
+	onnx==1.23.1 onnxruntime==1.30.0 expecttest==0.3.0
 EXTRAS = ray==2.61.0 playwright==1.66.1
 PACKAGES ?= target/python/packages
 WITH_TOOLS = PATH=$(abspath $(PACKAGES))/bin:"$$PATH" PYTHONPATH=$(abspath $(PACKAGES))

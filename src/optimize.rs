@@ -24,7 +24,8 @@ pub fn optimize(graph: &Graph, options: &Options) -> Result<Optimized> {
         device.as_ref().map(|device| (&device.name, device.driver, Nvrtc::get().ok().map(|nvrtc| nvrtc.version)));
     let rules: Vec<&str> = settings.rules.iter().map(|rule| rule.text.as_str()).collect();
     let text = if options.cache_any_samples { without_samples(graph) } else { graph.to_json() };
-    let key = (rules, text, &settings.target, card, settings.numerics, options.seed, options.budget);
+    let limits = (options.budget, options.max_workspace, options.wait_first);
+    let key = (rules, text, &settings.target, card, settings.numerics, options.seed, limits);
     let entry = (options.cache && options.method.is_default()).then(|| Entry::of(&key)).flatten();
     if let Some(found) = entry.as_ref().and_then(Entry::read) {
         return Ok(Optimized::new(graph, found, true));
@@ -49,6 +50,7 @@ pub(crate) fn settings(options: &Options, target: Target, start: Instant) -> Set
         numerics: options.numerics.inner(),
         seed: options.seed,
         rules: [superopt_rewrite::builtin_rules(), options.rules.clone()].concat(),
+        max_workspace: options.max_workspace,
         method: Arc::new(options.method.clone()),
         deadline: options.budget.and_then(|budget| start.checked_add(budget)),
         interrupted: options.interrupted.clone(),

@@ -47,6 +47,8 @@ pub struct Options {
     pub(crate) tune: bool,
     pub(crate) seed: u64,
     pub(crate) numerics: Numerics,
+    pub(crate) max_workspace: Option<u64>,
+    pub(crate) wait_first: bool,
     pub(crate) rules: Vec<Rule>,
     pub(crate) method: Method,
     pub(crate) cache: bool,
@@ -65,6 +67,8 @@ impl Options {
             tune: true,
             seed: 0,
             numerics: Numerics::Stable,
+            max_workspace: None,
+            wait_first: false,
             rules: Vec::new(),
             method: Method::default(),
             cache: true,
@@ -102,6 +106,18 @@ impl Options {
     /// Which roundings to keep.
     pub fn numerics(self, numerics: Numerics) -> Self {
         Options { numerics, ..self }
+    }
+
+    /// Considers only plans whose workspace has at most this many bytes. The search fails if there is none.
+    pub fn max_workspace(self, bytes: u64) -> Self {
+        Options { max_workspace: Some(bytes), ..self }
+    }
+
+    /// Whether a call waits for all earlier work before it reads even a `constant` input. It is public only for the
+    /// Python package, which cannot tell who last wrote a parameter.
+    #[doc(hidden)]
+    pub fn wait_first(self, wait_first: bool) -> Self {
+        Options { wait_first, ..self }
     }
 
     /// Rewrites with the rules of this file as well as the built-in ones. Fails unless every one is proved.

@@ -35,13 +35,16 @@ struct Settings {
     seed: u64,
     numerics: String,
     cache: bool,
+    max_workspace: Option<u64>,
     any_samples: bool,
+    wait_first: bool,
 }
 
 impl Settings {
     fn options(&self) -> superopt::Result<Options> {
         let mut options = Options::new().device(self.ordinal).tune(self.tune).seed(self.seed).cache(self.cache);
         options = options.numerics(self.numerics.parse()?).cache_any_samples(self.any_samples);
+        options = self.max_workspace.into_iter().fold(options.wait_first(self.wait_first), Options::max_workspace);
         if let Some(target) = &self.target {
             options = options.target(target.parse()?);
         }

@@ -74,13 +74,14 @@ def optimize(
     seed: int = 0,
     numerics: str = "stable",
     cache: bool = True,
+    max_workspace: int | None = None,
 ) -> Program:
     """Searches for the fastest kernels that compute a graph, given as a path (graph file or ONNX) or as a dict.
 
     `device` is the GPU to tune on, or "emulator" for a program that takes CPU tensors. The other options are those of
     the command line. With no GPU the search still succeeds, and the cost model chooses.
     """
-    settings = Settings(str(device), target, budget, tune and device != "emulator", seed, numerics, cache)
+    settings = Settings(str(device), target, budget, tune and device != "emulator", seed, numerics, cache, max_workspace)
     sizes = list((dims or {}).items())
     if not all(isinstance(name, str) and isinstance(size, int) and 0 <= size < 2**63 for name, size in sizes):
         raise Error(f"dims must give a whole number for each name, and is {dims!r}")

@@ -15,11 +15,15 @@ class Settings:
     seed: int = 0
     numerics: str = "stable"
     cache: bool = True
+    max_workspace: int | None = None
     # A cached search serves whatever the inputs' `sample` entries say.
     any_samples: bool = False
+    # The kernel just before a call may have written a `constant` input.
+    wait_first: bool = False
 
     def __post_init__(self) -> None:
         budget_fits = self.budget is None or isinstance(self.budget, int | float) and self.budget >= 0
+        room_fits = self.max_workspace is None or type(self.max_workspace) is int and 0 <= self.max_workspace < 2**64
         rules = {
             "device": (re.fullmatch(r"emulator|cuda(:\d{1,4})?", self.device), '"cuda", "cuda:N" or "emulator"'),
             "target": (self.target in (None, "sm_80", "sm_90a"), '"sm_80" or "sm_90a"'),
@@ -27,6 +31,7 @@ class Settings:
             "tune": (isinstance(self.tune, bool), "True or False"),
             "seed": (isinstance(self.seed, int) and 0 <= self.seed < 2**64, "a whole number of 64 bits, 0 or more"),
             "numerics": (self.numerics in ("stable", "strict"), '"stable" or "strict"'),
+            "max_workspace": (room_fits, "a whole number of bytes, 0 or more"),
             "cache": (isinstance(self.cache, bool), "True or False"),
         }
         for name, (holds, wanted) in rules.items():

@@ -22,6 +22,8 @@ pub struct Settings {
     pub rules: Vec<Rule>,
     /// Pairs of an input and an output. The input may only be read by a later kernel than the one that writes the output.
     pub waits: Vec<(usize, usize)>,
+    /// No plan may need more bytes of workspace.
+    pub max_workspace: Option<u64>,
     pub method: Arc<Method>,
     /// The search ends with the best plan so far at the deadline, or once `interrupted` is set.
     pub deadline: Option<Instant>,
@@ -73,6 +75,7 @@ impl Settings {
             seed: 0,
             rules: superopt_rewrite::builtin_rules(),
             waits: Vec::new(),
+            max_workspace: None,
             method: Arc::default(),
             deadline: None,
             interrupted: Arc::default(),

@@ -39,6 +39,9 @@ pub(super) struct SearchArguments {
     /// Seeds the search and its test data
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
+    /// Considers only plans whose workspace is at most this large
+    #[arg(long, value_name = "BYTES")]
+    max_workspace: Option<u64>,
     /// Switches a built-in pruner off
     #[arg(long, value_name = "NAME")]
     without_pruner: Vec<String>,
@@ -72,6 +75,7 @@ impl CommonArguments {
 impl SearchArguments {
     pub fn optimize(&self, graph: &Graph) -> Result<Optimized> {
         let options = self.common.options()?.tune(!self.no_tune).seed(self.seed).cache(!self.no_cache);
+        let options = self.max_workspace.into_iter().fold(options, Options::max_workspace);
         let options = self.without_pruner.iter().try_fold(options, |options, name| options.without_pruner(name))?;
 
         let interrupted = catch_interrupt();
