@@ -9,9 +9,19 @@ TOOLS = torch==2.11.0 transformers==5.17.0 pytest==9.2.0 pytest-xdist==3.9.0 mat
 	onnx==1.23.1 onnxruntime==1.30.0 expecttest==0.3.0
 EXTRAS = ray==2.61.0 playwright==1.66.1
 PACKAGES ?= target/python/packages
+# Named after the list, so that a change of TOOLS installs them anew.
+TOOLS_STAMP = $(PACKAGES)/tools-$(firstword $(shell echo '$(TOOLS)' | cksum))
 WITH_TOOLS = PATH=$(abspath $(PACKAGES))/bin:"$$PATH" PYTHONPATH=$(abspath $(PACKAGES))
+WITH_WHEEL = $(WITH_TOOLS):$(abspath target/python/installed):$(abspath .deps)$(EXTRA_PATH)
 
-.PHONY: setup tools demo test test-python test-extras pruning fit lint
+# Builds the wheel with the given Cargo profile, and installs it where WITH_WHEEL finds it.
+define install_wheel
+rm -rf target/python/wheel target/python/installed
+$(WITH_TOOLS) maturin build --profile $(1) --interpreter $(PYTHON) --out target/python/wheel
+$(PIP_INSTALL) --no-deps --target target/python/installed target/python/wheel/*.whl
+endef
+
+.PHONY: setup tools demo test test-python test-extras race opinfo pruning fit lint
 
 # Z3, NVRTC and nvcc from their makers' wheels. None of them needs a GPU.
 setup: .deps/nvidia/cu13/bin/nvcc
@@ -27,24 +37,34 @@ demo: setup
 test: setup
 	cargo test --workspace
 
-tools: $(PACKAGES)/xdist
+tools: $(TOOLS_STAMP)
 
-$(PACKAGES)/xdist:
+$(TOOLS_STAMP):
 	rm -rf $(PACKAGES).partial
 	$(PIP_INSTALL) --no-compile --target $(PACKAGES).partial $(TOOLS)
 	rm -rf $(PACKAGES) && mv $(PACKAGES).partial $(PACKAGES)
+	touch $@
 
 # Tests the wheel as installed. A debug build shares most of its work with `make test`.
 test-python: setup tools
-	rm -rf target/python/wheel target/python/installed
-	$(WITH_TOOLS) maturin build --profile dev --interpreter $(PYTHON) --out target/python/wheel
-	$(PIP_INSTALL) --no-deps --target target/python/installed target/python/wheel/*.whl
-	$(WITH_TOOLS):$(abspath target/python/installed):$(abspath .deps)$(EXTRA_PATH) $(PYTHON) -m pytest $(PYTEST_OPTIONS)
+	$(call install_wheel,dev)
+	$(WITH_WHEEL) $(PYTHON) -m pytest $(PYTEST_OPTIONS)
 
 # Sweeps over a two-node Ray cluster, and the pages in the `chromium` on the PATH, or else in Playwright's own.
 test-extras:
 	$(PIP_INSTALL) --no-compile --target target/python/extras $(EXTRAS)
 	$(MAKE) test-python EXTRA_PATH=:$(abspath target/python/extras) PYTEST_OPTIONS="-k 'test_sweep or test_pages'"
+
+# The programs of bench/programs, models aside, beside torch.compile. Needs a GPU, or RACE_OPTIONS=--small.
+race: setup tools
+	$(call install_wheel,release)
+	$(WITH_WHEEL) TORCHINDUCTOR_COMPILE_THREADS=1 $(PYTHON) bench/yardstick/race.py \
+		$(filter-out %/models.py,$(wildcard bench/programs/*.py)) --fallback --peers compile $(RACE_OPTIONS)
+
+# PyTorch's own operator samples through the back end.
+opinfo: setup tools
+	$(call install_wheel,dev)
+	$(WITH_WHEEL) $(PYTHON) bench/opinfo.py --jobs 2
 
 # The tables of docs/pruning.md.
 pruning: setup
@@ -60,5 +80,5 @@ lint: setup tools
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- -D warnings
 	$(WITH_TOOLS) ruff check
-	$(WITH_TOOLS) ruff format --check python bench/models.py
+	$(WITH_TOOLS) ruff format --check
 	$(WITH_TOOLS) $(PYTHON) -m mypy
