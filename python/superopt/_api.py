@@ -81,7 +81,9 @@ def optimize(
     `device` is the GPU to tune on, or "emulator" for a program that takes CPU tensors. The other options are those of
     the command line. With no GPU the search still succeeds, and the cost model chooses.
     """
-    settings = Settings(str(device), target, budget, tune and device != "emulator", seed, numerics, cache, max_workspace)
+    settings = Settings(
+        str(device), target, budget, tune and device != "emulator", seed, numerics, cache, max_workspace
+    )
     sizes = list((dims or {}).items())
     if not all(isinstance(name, str) and isinstance(size, int) and 0 <= size < 2**63 for name, size in sizes):
         raise Error(f"dims must give a whole number for each name, and is {dims!r}")

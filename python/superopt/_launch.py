@@ -20,17 +20,22 @@ Dims = tuple[int, ...]
 class Launcher:
     """It keeps nothing between calls but loaded kernels and weights, so threads and streams can share it."""
 
-    def __init__(self, optimized: native.Optimized, emulated: bool) -> None:
+    def __init__(self, optimized: native.Optimized, emulated: bool, waits_first: bool = False) -> None:
         self.optimized = optimized
         self.emulated = emulated
         graph = json.loads(optimized.graph_json())
         self._names = [declared["name"] for declared in graph["inputs"]]
         self._has_dims = "dims" in graph
         self._specs: dict[Dims, tuple[list[Spec], list[Spec]]] = {}
-        self._constants = [at for at, declared in enumerate(graph["inputs"]) if declared.get("constant")]
+        constants = [at for at, declared in enumerate(graph["inputs"]) if declared.get("constant")]
+        # The inputs that the first kernel may read while the work just before it runs.
+        self._early = [] if waits_first else constants
+        self._workspace_bytes = optimized.workspace_bytes()
         homes = graph.get("in_place", {})
         # For each output that lives in an input, that input.
-        self._in_place = {graph["outputs"].index(output): self._names.index(home) for output, home in homes.items()}
+        self._in_place = dict(
+            sorted((graph["outputs"].index(new), self._names.index(old)) for new, old in homes.items())
+        )
         self._needed = [name for name in self._names if not optimized.has_weight(name)]
         self._uploaded: dict[torch.device, dict[str, torch.Tensor]] = {}
         self._executables: dict[int, native.Executable] = {}
@@ -85,6 +90,7 @@ class Launcher:
         dims = tuple(self.optimized.dims_for([tensor.shape for tensor in inputs])) if self._has_dims else ()
         fresh = (spec for at, spec in enumerate(self.specs(dims)[1]) if at not in self._in_place)
         outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in fresh]
+        self.check(dims, inputs, device)
         outputs = self.launch(dims, self._apart(inputs), outputs, device)
         # Autograd can then tell that a tensor which it saved has changed.
         torch.autograd.graph.increment_version([inputs[at] for at in self._in_place.values()])
@@ -107,19 +113,20 @@ class Launcher:
     def launch(
         self, dims: Dims, inputs: Sequence[torch.Tensor], fresh: Sequence[torch.Tensor], device: torch.device
     ) -> list[torch.Tensor]:
-        """Gives all the outputs. `fresh` has room for those that do not live in an input."""
-        wanted, results = self.specs(dims)
-        _check(self._names, wanted, inputs, device)
-        dense, rest = [_dense(tensor) for tensor in inputs], iter(fresh)
-        outputs = [dense[self._in_place[at]] if at in self._in_place else next(rest) for at in range(len(results))]
-        if executable := self.load(device):
-            if any(dense[at] is not inputs[at] for at in self._constants):
-                # A kernel may read a constant while the work just before it runs, so that must not be the copy.
+        """Gives all the outputs, from inputs that would pass `check`. `fresh` has room for those not in place."""
+        dense, outputs = [_dense(tensor) for tensor in inputs], list(fresh)
+        for at, own in self._in_place.items():
+            outputs.insert(at, dense[own])
+        if executable := self._executables.get(device.index) or self.load(device):
+            if self._early and any(dense[at] is not inputs[at] for at in self._early):
+                # The work just before must not be the copy.
                 torch.ones(1, device=device)
             # PyTorch's allocator ties it to this stream or capture. Kernels write each part before they read it.
-            workspace = torch.empty(executable.workspace_bytes(), dtype=torch.uint8, device=device)
-            stream = torch.cuda.current_stream(device).cuda_stream
-            executable.launch(dims, _addresses(dense), _addresses(outputs), workspace.data_ptr(), stream)
+            room = (
+                torch.empty(self._workspace_bytes, dtype=torch.uint8, device=device) if self._workspace_bytes else None
+            )
+            workspace, stream = 0 if room is None else room.data_ptr(), torch._C._cuda_getCurrentRawStream(device.index)
+            executable.launch(dims, _addresses(dense), _addresses(outputs), workspace, stream)
         else:
             computed = self.optimized.emulate(
                 dims, [ctypes.string_at(tensor.data_ptr(), tensor.nbytes) for tensor in dense]
@@ -132,6 +139,13 @@ class Launcher:
                 inputs[own].detach().copy_(dense[own])
         return outputs
 
+    def check(self, dims: Dims, inputs: Sequence[torch.Tensor], device: torch.device) -> None:
+        for name, (shape, dtype), tensor in zip(self._names, self.specs(dims)[0], inputs, strict=True):
+            if tensor.shape != shape or tensor.dtype != dtype:
+                raise Error(f"input {name!r} must be {dtype}{list(shape)}, and is {tensor.dtype}{list(tensor.shape)}")
+            if tensor.device != device:
+                raise Error(f"input {name!r} is on {tensor.device}, and others are on {device}")
+
     def _device_of(self, given: Mapping[str, torch.Tensor]) -> torch.device:
         device = next((tensor.device for tensor in given.values()), None)
         if device is None and not self.emulated and not torch.cuda.is_available():
@@ -141,14 +155,6 @@ class Launcher:
             wanted = "CPU tensors" if self.emulated else 'CUDA tensors, or CPU tensors with device="emulator"'
             raise Error(f"the inputs are on {device}, and the program takes {wanted}")
         return device
-
-
-def _check(names: Sequence[str], specs: Sequence[Spec], tensors: Sequence[torch.Tensor], device: torch.device) -> None:
-    for name, (shape, dtype), tensor in zip(names, specs, tensors, strict=True):
-        if tensor.shape != shape or tensor.dtype != dtype:
-            raise Error(f"input {name!r} must be {dtype}{list(shape)}, and is {tensor.dtype}{list(tensor.shape)}")
-        if tensor.device != device:
-            raise Error(f"input {name!r} is on {tensor.device}, and others are on {device}")
 
 
 def _overlap(*pair: torch.Tensor) -> bool:

@@ -1,7 +1,7 @@
 """The options of a search, checked."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ._error import Error
 
@@ -20,6 +20,8 @@ class Settings:
     any_samples: bool = False
     # The kernel just before a call may have written a `constant` input.
     wait_first: bool = False
+    # The time of the code that would run instead. Kernels predicted to take ten times as long are not timed or proved.
+    rival_us: float | None = None
 
     def __post_init__(self) -> None:
         budget_fits = self.budget is None or isinstance(self.budget, int | float) and self.budget >= 0
@@ -37,6 +39,10 @@ class Settings:
         for name, (holds, wanted) in rules.items():
             if not holds:
                 raise Error(f"{name} must be {wanted}, and is {getattr(self, name)!r}")
+
+    def on(self, device: object) -> "Settings":
+        """For kernels that run on this device of PyTorch's."""
+        return replace(self, tune=False) if self.emulated else replace(self, device=str(device))
 
     @property
     def emulated(self) -> bool:

@@ -9,7 +9,7 @@ import sys
 import pytest
 import superopt
 import torch
-from superopt._backend import kernels, timing
+from superopt._backend import graph, inductor, kernels, options
 from torch.testing import assert_close
 
 
@@ -26,7 +26,9 @@ def searched(monkeypatch):
 
 @pytest.fixture
 def untimed(monkeypatch):
-    monkeypatch.setattr(timing, "race", lambda calls, device: None)
+    """Nothing races, and what is left runs eagerly, which saves Inductor's time. See test_inductor.py."""
+    monkeypatch.setattr(options.Options, "races", False)
+    monkeypatch.setattr(inductor, "compiled", lambda function, *_: inductor.Compiled(function, lambda _: True))
 
 
 def test_the_back_end_is_found_without_an_import():
@@ -78,26 +80,10 @@ def test_sizes_that_depend_on_data_stay_with_pytorch(compiled, caplog, untimed):
     assert "depends on data" in caplog.text and "region 2" in caplog.text
 
 
-def test_cpu_tensors_stay_with_pytorch_unless_emulated(caplog):
-    assert torch.compile(torch.exp, backend="superopt")(torch.zeros(1)) == 1
-    assert 'it runs on cpu; options={"device": "emulator"}' in caplog.text
-
-
-@pytest.mark.parametrize("fallback, ours, kept", [(True, 3.0, False), (True, 1.0, True), (False, 3.0, True)])
-def test_a_slower_region_stays_with_pytorch(compiled, caplog, monkeypatch, fallback, ours, kept):
-    def step(count, x):
-        return count.add_(1) * x
-
-    monkeypatch.setattr(timing, "race", lambda calls, device: [call() for call in calls] and [ours, 2.0])
-    function, count = compiled(step, fallback=fallback), torch.zeros(2)
-    assert function(count, torch.ones(2)).tolist() == [1, 1]
-    launches, launch = [], kernels.Launcher.launch
-    monkeypatch.setattr(kernels.Launcher, "launch", lambda *args: launches.append(1) or launch(*args))
-    assert function(count, torch.ones(2)).tolist() == [2, 2]
-    assert bool(launches) == kept and ("3.0 us against PyTorch's 2.0 us: slower" in caplog.text) != kept
-
-
-@pytest.mark.parametrize("options", [{"falback": False}, {"fallback": 0}, {"device": "tpu"}, {"budget": -1}])
+@pytest.mark.parametrize(
+    "options",
+    [{"falback": False}, {"fallback": 0}, {"device": "tpu"}, {"budget": -1}, {"save": 1}, {"exclude": "cumsun"}],
+)
 def test_wrong_options_are_named(options):
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=next(iter(options))):
         torch.compile(torch.exp, backend="superopt", options=options)(torch.zeros(1))
@@ -211,17 +197,29 @@ def test_a_marked_range_of_sizes_is_built_once(compiled, caplog, untimed):
     ours = compiled(function, fallback=True)
     for rows in (5, 2, 4, 7):
         x, row = torch.randn(rows, 3), torch.randn(1, 3)
-        torch._dynamo.mark_dynamic(x, 0, min=2, max=7)
+        if rows == 5:
+            torch._dynamo.mark_dynamic(x, 0, min=2, max=7)
         assert_close(ours(x, row), function(x, row), check_stride=True)
     assert caplog.text.count("forward graph") == 1 and "from 2 to 7" in caplog.text
 
 
 def test_other_sizes_are_built_by_octaves(compiled, caplog):
     ours = compiled(lambda x: x.exp().mean(0), dynamic=True)
-    for rows in range(5, 17):
+    for rows in [5, 17, 64, 65, 100, 128, 129, 256]:
         x = torch.randn(rows)
         assert_close(ours(x), x.exp().mean(0))
-    assert caplog.text.count("forward graph") == 2 and "from 5 to 8" in caplog.text and "from 9 to 16" in caplog.text
+    assert caplog.text.count("forward graph") == 3
+    assert all(f"from {ends}" in caplog.text for ends in ("2 to 64", "65 to 128", "129 to 256"))
+
+
+def test_short_sizes_keep_their_octaves_where_padding_would_cost(compiled, caplog):
+    compiled(lambda x: x[:, :4].exp(), dynamic=None)(maybe_dynamic(torch.randn(5, 1 << 14)))
+    assert "from 5 to 8" in caplog.text
+
+
+def maybe_dynamic(x):
+    torch._dynamo.maybe_mark_dynamic(x, 0)
+    return x
 
 
 def test_python_floats_that_change_neither_split_a_region_nor_rebuild_it(compiled, caplog):
@@ -236,7 +234,7 @@ def test_python_floats_that_change_neither_split_a_region_nor_rebuild_it(compile
 
 
 def test_sizes_that_cannot_stay_open_are_built_one_by_one_up_to_a_limit(compiled, caplog, monkeypatch, untimed):
-    monkeypatch.setattr(superopt._backend, "_MOST_BUILDS", 2)
+    monkeypatch.setattr(graph, "_MOST_BUILDS", 2)
     ours = compiled(lambda x: x[::2] * 2, dynamic=True, fallback=True)
     for rows in range(9, 14):
         x = torch.randn(rows)
@@ -269,11 +267,67 @@ def test_a_later_process_finds_the_search_in_the_cache_whatever_its_data(compile
     assert [report["cached"] for report in reports] == [False, True] and searched[0] != searched[1]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_tuned_region_is_timed_against_pytorch(caplog):
-    def function(x):
-        return (x.sin() * x.cos() + 1).softmax(-1)
+def test_regions_are_saved_and_the_log_gives_each_kernel(compiled, caplog, searched, tmp_path):
+    compiled(lambda x: x.exp().sum(0), save=tmp_path / "regions")(torch.randn(3, 5))
+    (folder,) = (tmp_path / "regions").iterdir()
+    assert json.loads((folder / "report.json").read_text())["proof"]["status"] == "proved"
+    assert f"saved in {folder}" in caplog.text and "bytes of workspace" in caplog.text and "floor" in caplog.text
 
-    x = torch.randn(1024, 1024, device="cuda")
-    assert_close(torch.compile(function, backend="superopt", options={"budget": 3})(x), function(x))
-    assert "us against PyTorch's" in caplog.text and "slower" not in caplog.text
+
+@pytest.mark.parametrize("name", ["linear", "aten.addmm.default", ["cumsum", torch.ops.aten.addmm]])
+def test_an_operator_can_be_kept_out(compiled, caplog, searched, untimed, name):
+    def function(x, w, b):
+        return torch.nn.functional.linear(x, w, b).tanh()
+
+    args = torch.randn(2, 3), torch.randn(4, 3), torch.randn(4)
+    assert_close(compiled(function, exclude=name)(*args), function(*args))
+    assert [node["op"] for node in searched[0]["nodes"]] == ["tanh"] and "addmm.default (excluded)" in caplog.text
+
+
+def test_a_workspace_limit_holds(compiled):
+    def function(x, w):
+        return (x @ w).softmax(0) @ w
+
+    with pytest.raises(superopt.Error, match="workspace"):
+        compiled(function, max_workspace=0)(torch.randn(4096, 512), torch.randn(512, 512))
+
+
+def test_an_update_that_copies_its_buffer_is_warned_of(compiled, caplog, untimed):
+    def function(cache, at, row):
+        old = cache.clone()
+        return cache.index_copy_(0, at, row).sum(0).sort().values + old
+
+    compiled(function, fallback=True)(torch.randn(5, 4), torch.tensor([1]), torch.randn(1, 4))
+    assert "copies its whole buffer" in caplog.text
+
+
+def masked_attention(q, mask):
+    return torch.nn.functional.scaled_dot_product_attention(q, q, q, mask)
+
+
+def test_attention_keeps_its_forward_gradient(compiled):
+    def function(q, tangent, mask):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            return torch.func.jvp(lambda q: masked_attention(q, mask), (q,), (tangent,))
+
+    args = torch.randn(1, 1, 3, 4), torch.randn(1, 1, 3, 4), torch.ones(3, 3, dtype=torch.bool).tril()
+    assert_close(compiled(function, budget=0)(*args), function(*args))
+
+
+def test_attention_on_distributed_tensors(untimed):
+    from torch.distributed import HashStore, destroy_process_group, init_process_group
+    from torch.distributed.tensor import DTensor, init_device_mesh
+    from torch.testing._internal.distributed import fake_pg  # noqa: F401  (it registers the group "fake")
+
+    def function(q, mask):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            return masked_attention(q, mask)
+
+    init_process_group("fake", store=HashStore(), rank=0, world_size=1)
+    try:
+        local = torch.randn(1, 2, 3, 4), torch.ones(3, 3, dtype=torch.bool).tril()
+        spread = [DTensor.from_local(tensor, init_device_mesh("cpu", (1,))) for tensor in local]
+        ours = torch.compile(function, backend="superopt", options={"device": "emulator"}, fullgraph=True)
+        assert_close(ours(*spread).to_local(), function(*local))
+    finally:
+        destroy_process_group()

@@ -79,3 +79,14 @@ def test_a_training_step_gives_the_gradients_of_pytorch(compiled, caplog, name):
     model.loss_type = "ForCausalLM"
     assert_close(step(compiled(model, budget=0)), step(model), rtol=1e-4, atol=1e-5)
     assert "backward graph" in caplog.text
+
+
+@pytest.mark.parametrize(("cache", "builds"), [("static", 2), ("dynamic", 3)])
+def test_generate_builds_for_the_prompt_and_for_all_steps(engine, caplog, cache, builds):
+    config = hf.Qwen3Config(**DECODER | {"num_hidden_layers": 1, "eos_token_id": None})
+    model, prompt = hf.Qwen3ForCausalLM(config).eval().requires_grad_(False), torch.randint(0, 50, (1, 5))
+    how = {"max_new_tokens": 14, "do_sample": False, "cache_implementation": cache, "disable_compile": True}
+    wanted = model.generate(prompt, **how)
+    model.compile(backend="superopt", options={"device": engine, "fallback": False, "tune": False, "budget": 0})
+    assert model.generate(prompt, **how).tolist() == wanted.tolist()
+    assert caplog.text.count("forward graph") == builds

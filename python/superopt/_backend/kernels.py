@@ -1,8 +1,10 @@
 """A part of a graph as a graph file and its kernels, and how its tensors map to those of the file."""
 
+import hashlib
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -30,7 +32,7 @@ class Kernels:
     def __init__(self, part: Part, frozen: set[fx.Node]) -> None:
         self._device, sizes, arguments = part.device, part.whole.sizes, part.inputs()
         self._results = [_Result(part, node) for node in part.outputs]
-        self._first_size = len(arguments) - len(sizes.dims)
+        self.first_size = len(arguments) - len(sizes.dims)
         self.overwritten = {arguments.index(copy.all_input_nodes[0]) for copy in part.write_backs}
         outputs, updates = [result.node for result in self._results if result.node], {}
         for copy in part.write_backs:
@@ -55,18 +57,26 @@ class Kernels:
         words = set(re.findall(r"\w+", json.dumps(graph))) if sizes.dims else set()
         dims = {at: dim for at, dim in enumerate(sizes.dims) if dim["name"] in words}
         self.dims, self.text = list(dims), json.dumps(graph | {"dims": list(dims.values())})
+        self._checked: set[tuple[int, ...]] = set()
+        self.are_tensors = [result.form is not None for result in self._results]
+        strides = [repr(node.meta.get("val").stride()) for node in arguments[: self.first_size]]
+        form = self.text, self._inputs, strides, [result.form for result in self._results]
+        self.digest = hashlib.sha256(repr(form).encode()).hexdigest()
 
     def solve(self, args: Sequence[Any], settings: Settings) -> bool:
         """Gets the kernels, and says whether an equal part already had them."""
-        was_solved = (key := (self.text, settings)) in _SOLVED
+        was_solved = (key := (self.text, replace(settings, rival_us=None))) in _SOLVED
         if not was_solved:
             graph = json.loads(self.text)
             for fields, (at, _) in zip(graph["inputs"], self._inputs, strict=True):
                 fields |= sample_like(args[at])
-            launcher = Launcher(native.optimize_text(json.dumps(graph), settings), settings.emulated)
+            optimized = native.optimize_text(json.dumps(graph), settings)
+            if settings.rival_us and optimized.time_us() is None and optimized.predicted_us() > 10 * settings.rival_us:
+                raise Error(f"{optimized.predicted_us():.0f} us predicted against {settings.rival_us:.0f} us")
+            launcher = Launcher(optimized, settings.emulated, settings.wait_first)
             launcher.load(self._device)
             _SOLVED[key] = launcher
-        self.launcher, sizes = _SOLVED[key], args[self._first_size :]
+        self.launcher, sizes = _SOLVED[key], args[self.first_size :]
         wanted = [result.room(sizes) for result in self._results if result.node]
         _, outputs = self.launcher.specs(tuple(sizes[at] for at in self.dims))
         if [spec.dtype for spec in outputs] != self._dtypes or [
@@ -80,11 +90,19 @@ class Kernels:
         for at in self._from_host:
             # Unlike a copy, this does not wait for the stream.
             inputs[at] = torch.full((), inputs[at].item(), dtype=inputs[at].dtype, device=self._device)
-        sizes = args[self._first_size :]
+        sizes = args[self.first_size :]
         made = [(result, result.make(sizes)) for result in self._results]
         written = [tensor for result, tensor in made if result.node]
-        self.launcher.launch(tuple(sizes[at] for at in self.dims), inputs, written, self._device)
+        dims = tuple([sizes[at] for at in self.dims])
+        # PyTorch's guards see to it that later calls are like the first.
+        if dims not in self._checked:
+            self.launcher.check(dims, inputs, self._device)
+            self._checked.add(dims)
+        self.launcher.launch(dims, inputs, written, self._device)
         return [result.finish(tensor, sizes) for result, tensor in made]
+
+    def blank_results(self, sizes: Sequence[int]) -> list[Any]:
+        return [result.finish(result.make(sizes), sizes) for result in self._results]
 
 
 class _Result:
@@ -94,6 +112,7 @@ class _Result:
         value: Node | None = part.members[traced]
         self.node = value
         self._traced: Any = traced.meta.get("val")
+        self.form: Any = None
         if self._traced is None:
             return
         sizes = part.whole.sizes
@@ -105,6 +124,8 @@ class _Result:
         if not all(isinstance(stride, int | sympy.Expr) for stride in strides):
             strides = _dense_strides(shape, self._order)
         self._layout = sizes.function((shape, tuple(strides)))
+        self._kind = {"dtype": self._traced.dtype, "device": self._traced.device}
+        self.form = shape, strides, self._kind, bool(value)
 
     def room(self, sizes: Sequence[int]) -> tuple[int, ...]:
         """The shape that the kernels write."""
@@ -117,13 +138,13 @@ class _Result:
             return None
         if self.node and self._order is not None:
             return self._strided(sizes)
-        return torch.zeros(self._layout(*sizes)[0], dtype=self._traced.dtype, device=self._traced.device)
+        return torch.zeros(self._layout(*sizes)[0], **self._kind)
 
     def finish(self, made: Any, sizes: Sequence[int]) -> Any:
         return self._strided(sizes).copy_(made) if self.node and self._order is None else made
 
     def _strided(self, sizes: Sequence[int]) -> torch.Tensor:
-        return torch.empty_strided(*self._layout(*sizes), dtype=self._traced.dtype, device=self._traced.device)
+        return torch.empty_strided(*self._layout(*sizes), **self._kind)
 
 
 def _dense_strides(shape: Sequence[Any], order: list[int] | None) -> list[Any]:

@@ -107,11 +107,13 @@ class Part:
 
 
 class Partition:
-    def __init__(self, module: fx.GraphModule, sizes: Sizes, device_type: str) -> None:
-        self.module, self.sizes, self._device_type = module, sizes, device_type
+    """`kept_out` gives a reason for each operator that no part may take."""
+
+    def __init__(self, module: fx.GraphModule, sizes: Sizes, device_type: str, kept_out: Mapping[fx.Node, str]) -> None:
+        self.module, self.sizes, self.device_type, self.kept_out = module, sizes, device_type, kept_out
         self.repeated: set[fx.Node] = set()
         # Each operator that stays with PyTorch, and why.
-        self.left: list[str] = []
+        self.left: dict[fx.Node, str] = {}
         self.parts: list[Part] = []
         self._steps: list[fx.Node | Part] = []
         self._owners: dict[fx.Node, Part] = {}
@@ -150,7 +152,7 @@ class Partition:
             try:
                 self._take(node)
             except Unsupported as cause:
-                self.left.append(f"{describe(node)} ({cause})")
+                self.left[node] = f"{describe(node)} ({cause})"
                 self._leave(node)
 
     def _can_repeat(self, node: fx.Node) -> bool:
@@ -172,10 +174,12 @@ class Partition:
             part = self._owners[node.all_input_nodes[0]]
             part.members[node], self._owners[node] = part.translated(node), part
             return
+        if node in self.kept_out:
+            raise Unsupported(self.kept_out[node])
         device = device_of(node)
         if not device:
             raise Unsupported("its result is no tensor")
-        if device.type != self._device_type:
+        if device.type != self.device_type:
             hint = '; options={"device": "emulator"} takes CPU tensors' if device.type == "cpu" else ""
             raise Unsupported(f"it runs on {device}{hint}")
         part = self._open if self._open and self._open.device == device else Part(self, device)
@@ -260,6 +264,8 @@ class _Copier:
 
     def copy(self, node: fx.Node) -> fx.Node:
         self.copies[node] = self.graph.node_copy(node, self.operand)
+        if node.target is torch.ops.superopt.attention.default:
+            self.copies[node].target = torch.nn.functional.scaled_dot_product_attention
         return self.copies[node]
 
     def finish(self, outputs: Any) -> fx.GraphModule:

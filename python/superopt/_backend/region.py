@@ -1,60 +1,93 @@
 """Runs one part of a graph: by optimized kernels, unless those cannot be had or are slower than PyTorch's."""
 
-import json
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
 from torch import fx
 
 from .._error import Error
 from .._settings import Settings
-from . import timing
+from . import inductor, timing
+from .compilation import Compilation
 from .kernels import Kernels
 from .partition import Part
 
+# No code is much faster than the floor, so a region this close to it is spared the wait for Inductor's.
+_NEAR_FLOOR = 1.1
+# Whether each region won its race, and the times in words, so that equal ones race once.
+_RACED: dict[tuple[str, Settings], tuple[bool, str]] = {}
+
 
 class Region:
-    """It compiles at its first call."""
+    """It compiles at its first call. With `is_all`, the race of the whole function is its race."""
 
-    def __init__(self, part: Part, frozen: set[fx.Node], settings: Settings, fallback: bool) -> None:
-        self._part, self._fallback = part, fallback
-        self.kernels = Kernels(part, frozen)
-        self._settings = (
-            replace(settings, tune=False) if settings.emulated else replace(settings, device=str(part.device))
-        )
+    def __init__(self, part: Part, frozen: set[fx.Node], compilation: Compilation, is_all: bool) -> None:
+        self.part, self.kernels = part, Kernels(part, frozen)
+        self._compilation, self._options, self._is_all = compilation, compilation.options, is_all
+        self._settings = self._options.settings.on(part.device)
         self._run: Callable[..., Sequence[Any]] = self._first_call
-        self.deserves_warning = True
+        self.is_given_up = self.deserves_warning = False
         self.verdict = f"{sum(node.target is not operator.getitem for node in part.members)} operators"
+        self.details: list[str] = []
+        self.warnings: list[str] = []
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         return self._run(*args)
 
     def _first_call(self, *args: Any) -> Sequence[Any]:
         try:
-            was_solved = self.kernels.solve(args, self._settings)
+            is_kept = self._race(args) if self._options.races else self._solve(args, None)
         except Error as error:
-            if not self._fallback:
+            if not self._options.fallback:
                 raise
-            self.verdict += f" left to PyTorch: {error}"
-            self._run = self._part.as_traced().forward
-            return self(*args)
-        optimized = self.kernels.launcher.optimized
-        self.verdict += f" in {optimized.kernels()} kernels" + " for all sizes together" * bool(self.kernels.dims)
-        self.verdict += ", as an earlier region" * was_solved
-        if faults := json.loads(optimized.report_json())["search"]["faults"]:
-            self.verdict += f", after {len(faults)} candidates failed their checks (a bug of superopt)"
-        self._run, self.deserves_warning = self.kernels, bool(faults)
-        if self._fallback:
-            self._race(args)
+            self.verdict, is_kept = f"{self.verdict} left to PyTorch: {error}", False
+        self._run = self.kernels if is_kept else self.part.as_traced().forward
+        self._compilation.has_kernels |= is_kept
+        self.is_given_up = not is_kept
+        self.deserves_warning |= not is_kept
         return self(*args)
 
-    def _race(self, args: Sequence[Any]) -> None:
-        kernels, traced = self.kernels, self._part.as_traced().forward
-        copies = [arg.clone() if at in kernels.overwritten else arg for at, arg in enumerate(args)]
-        if times := timing.race([lambda: kernels(*copies), lambda: traced(*copies)], self._part.device):
-            self.verdict += f", {times[0]:.1f} us against PyTorch's {times[1]:.1f} us"
-            if times[0] > times[1]:
-                self.verdict += ": slower, so left to PyTorch"
-                self._run, self.deserves_warning = traced, True
+    def _solve(self, args: Sequence[Any], rival_us: float | None) -> bool:
+        was_solved = self.kernels.solve(args, replace(self._settings, rival_us=rival_us))
+        optimized = self.kernels.launcher.optimized
+        self.verdict += f" in {optimized.kernels()} kernels" + " for all sizes together" * bool(self.kernels.dims)
+        self.verdict += f" and {optimized.workspace_bytes()} bytes of workspace" + ", as an earlier region" * was_solved
+        if faults := optimized.faults():
+            self.verdict += f", after {faults} candidates failed their checks (a bug of superopt)"
+        self.details = [] if was_solved else optimized.kernel_lines()
+        self.warnings = optimized.warnings()
+        self.deserves_warning = bool(faults)
+        if self._options.save:
+            optimized.write(folder := self._options.save / f"region_{self.kernels.digest[:10]}")
+            self.details.append(f"saved in {folder}")
+        return True
+
+    def _race(self, args: Sequence[Any]) -> bool:
+        whole_us, key = self._compilation.rival_us, (self.kernels.digest, self._settings)
+        if whole_us and self._is_all:
+            return self._solve(args, whole_us)
+        if key in _RACED:
+            self._solve(args, None)
+        else:
+            try:
+                _RACED[key] = self._times(args)
+            except torch.OutOfMemoryError:
+                raise Error("the GPU has too little memory to time it", "out_of_memory") from None
+        is_faster, times = _RACED[key]
+        self.verdict += f", {times}" + ": slower, so left to PyTorch" * (not is_faster)
+        return is_faster
+
+    def _times(self, args: Sequence[Any]) -> tuple[bool, str]:
+        traced, device = self.part.as_traced().forward, self.part.device
+        with timing.undoing([args[at] for at in self.kernels.overwritten]) as undo:
+            self._solve(args, self._compilation.rival_us or timing.race([partial(traced, *args)], device, undo)[0])
+            ours = partial(self.kernels, *args)
+            ours_us, theirs_us = timing.race([ours, partial(traced, *args)], device, undo)
+            if _NEAR_FLOOR * self.kernels.launcher.optimized.floor_us() < ours_us < theirs_us:
+                theirs = inductor.compiled(traced, args, {}, self._options).run
+                ours_us, theirs_us = timing.race([ours, partial(theirs, *args)], device, undo)
+        return ours_us <= theirs_us, f"{ours_us:.1f} us against PyTorch's {theirs_us:.1f} us"

@@ -2,41 +2,75 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
-_ROUNDS = 5
+# A tie goes to PyTorch: timings differ by this much from one run to the next.
+MARGIN = 1.02
+_ROUNDS = 7
+# No further round starts after this long.
+_SECONDS = 0.5
 # More than the clock of any GPU, so that a wait is long enough.
 _CYCLES_PER_SECOND = 3e9
 
+Call = Callable[[], object]
 
-def race(calls: Sequence[Callable[[], object]], device: torch.device) -> list[float] | None:
-    """Each call's median in microseconds, from a cold L2. Nothing where the device cannot be timed."""
-    if device.type != "cuda":
-        return None
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+@contextmanager
+def undoing(tensors: Sequence[torch.Tensor]) -> Iterator[Call]:
+    """Gives a function that puts back what the tensors hold now, and calls it at the end."""
+    # By way of `data`, which autograd does not watch.
+    pairs = [(tensor.data, tensor.data.clone()) for tensor in tensors]
+
+    def undo() -> None:
+        for tensor, original in pairs:
+            tensor.copy_(original)
+
+    try:
+        yield undo
+    finally:
+        undo()
+
+
+def race(calls: Sequence[Call], device: torch.device, undo: Call = lambda: None) -> list[float]:
+    """Each call's median in microseconds, in turns and from a cold L2. `undo` runs before each, and is not timed."""
     with torch.cuda.device(device):
-        evictor = torch.zeros(
-            2 * torch.cuda.get_device_properties(device).L2_cache_size, dtype=torch.uint8, device=device
-        )
-        return [_time(call, evictor) for call in calls]
+        size = 2 * torch.cuda.get_device_properties(device).L2_cache_size
+        evictor = torch.zeros(size, dtype=torch.uint8, device=device)
+        turns: list[tuple[Call, float, list[float]]] = [(call, _queueing(call, undo), []) for call in calls]
+        deadline = time.monotonic() + _SECONDS
+        for done in range(_ROUNDS):
+            for call, queueing, times in turns[:: -1 if done % 2 else 1]:
+                undo()
+                evictor.max()
+                times.append(_microseconds(call, queueing))
+            if time.monotonic() > deadline:
+                break
+        return [statistics.median(times) for _, _, times in turns]
 
 
-def _time(call: Callable[[], object], evictor: torch.Tensor) -> float:
-    call()
-    torch.cuda.synchronize()
-    began = time.perf_counter()
-    call()
-    queueing = time.perf_counter() - began
-    times = []
-    for _ in range(_ROUNDS):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        evictor.max()
-        # The GPU waits while the host queues the call.
-        torch.cuda._sleep(int((queueing + 1e-4) * _CYCLES_PER_SECOND))
-        start.record()
+def _queueing(call: Call, undo: Call) -> float:
+    """The host's seconds for a call, after a first one that may compile."""
+    for _ in range(2):
+        undo()
+        torch.cuda.synchronize()
+        began = time.perf_counter()
         call()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3)
-    return float(statistics.median(times))
+    return time.perf_counter() - began
+
+
+def _microseconds(call: Call, queueing: float) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    # The GPU waits while the host queues the call.
+    torch.cuda._sleep(int((queueing + 1e-4) * _CYCLES_PER_SECOND))
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1e3

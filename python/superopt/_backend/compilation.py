@@ -1,0 +1,50 @@
+"""What the forward and backward graphs of one captured function share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch._aot_autograd.schemas import MutationType
+from torch._guards import TracingContext
+from torch._ops import HigherOrderOperator, OpOverload
+
+from .options import Options
+
+_PURE_NAMESPACES = ("aten", "prims", "superopt")
+_PURE_HIGHER_ORDER = ("cond", "while_loop", "scan", "associative_scan", "flex_attention", "flex_attention_backward")
+
+
+@dataclass
+class Compilation:
+    options: Options
+    # Each size that the user gave a `max`, and that.
+    marks: list[tuple[torch.SymInt, int]]
+    # The positions of the arguments that a call overwrites. None if a call does more than can be undone.
+    overwritten: list[int] | None = None
+    # While a race of the whole function is on: the time to beat.
+    rival_us: float | None = None
+    has_kernels: bool = False
+    # Whether CUDA graphs can hold its graphs so far.
+    can_replay: bool = True
+
+    def find_overwritten(self, arguments: int) -> None:
+        """While AOTAutograd compiles the forward graph of a function that takes this many."""
+        metadata: Any = TracingContext.get().fw_metadata
+        inputs = metadata.input_info
+        changes_more = any(
+            one.mutation_type == MutationType.MUTATED_OUT_GRAPH or one.mutates_metadata for one in inputs
+        )
+        if len(inputs) == arguments and not changes_more:
+            self.overwritten = [at for at, one in enumerate(inputs) if one.mutates_data]
+
+
+def is_pure(module: fx.GraphModule) -> bool:
+    """Others' operators may count their calls, and ranks must all run a collective equally often."""
+    graphs = (one.graph for one in module.modules() if isinstance(one, fx.GraphModule))
+    targets = {node.target for graph in graphs for node in graph.nodes if node.op == "call_function"}
+    return all(
+        (not isinstance(target, OpOverload) or target.namespace in _PURE_NAMESPACES)
+        and (not isinstance(target, HigherOrderOperator) or target.name() in _PURE_HIGHER_ORDER)
+        for target in targets
+    )

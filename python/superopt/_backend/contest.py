@@ -1,0 +1,116 @@
+"""Races a whole function, its backward pass included, against what plain `torch.compile` makes of it.
+
+Regions can each win and still lose together, since Inductor fuses across their borders, chooses layouts, and saves
+other tensors for the backward pass.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from .._error import Error
+from . import replay, timing
+from .compilation import Compilation
+from .options import LOG
+
+# Sizes that agree in this many leading bits share a verdict.
+_SIZE_BITS = 3
+
+Function = Callable[..., Sequence[Any]]
+
+
+class Contest:
+    def __init__(
+        self, ours: Function, theirs: Function, compilation: Compilation, examples: Sequence[Any], device: torch.device
+    ) -> None:
+        self._ours, self._theirs, self._compilation, self._device = ours, theirs, compilation, device
+        self._sizes = [at for at, example in enumerate(examples) if isinstance(example, torch.SymInt)]
+        self._winners: dict[tuple[int, ...], Function] = {}
+        self._deciding = threading.Lock()
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        key = tuple([_rounded(args[at]) for at in self._sizes])
+        return (self._winners.get(key) or self._decide(key, args))(*args)
+
+    def _decide(self, key: tuple[int, ...], args: Sequence[Any]) -> Function:
+        if timing.is_capturing():
+            if not self._winners:
+                raise Error("the first call compiles, so it cannot be captured in a CUDA graph; call once before")
+            return self._theirs
+        with self._deciding:
+            if key not in self._winners:
+                try:
+                    with self._rehearsal(args) as undo:
+                        loss = self._loss(args, undo)
+                except Exception as cause:
+                    LOG.debug("superopt: the race failed", exc_info=True)
+                    loss = f"{type(cause).__name__}: {cause}"
+                if loss:
+                    LOG.warning("superopt: the whole graph is left to PyTorch: %s", loss)
+                self._winners[key] = self._theirs if loss else self._ours
+        return self._winners[key]
+
+    def _loss(self, args: Sequence[Any], undo: timing.Call) -> str | None:
+        """Why ours loses, if it does."""
+        ours, theirs, compilation = _Step(self._ours, args), _Step(self._theirs, args), self._compilation
+        try:
+            (compilation.rival_us,) = timing.race([theirs], self._device, undo)
+        except Exception as cause:
+            LOG.warning("superopt: there is no race, since torch.compile's code fails: %s", cause)
+            return None
+        try:
+            undo()
+            ours()
+        finally:
+            compilation.rival_us = None
+        if not compilation.has_kernels:
+            return "no region is kept"
+        if compilation.options.replays and not compilation.can_replay:
+            return "only Inductor can replay parts of it as CUDA graphs"
+        ours_us, theirs_us = timing.race([ours, theirs], self._device, undo)
+        times = f"{ours_us:.1f} us against torch.compile's {theirs_us:.1f} us"
+        if ours_us * timing.MARGIN > theirs_us:
+            return times
+        LOG.info("superopt: the whole graph takes %s", times)
+        return None
+
+    @contextmanager
+    def _rehearsal(self, args: Sequence[Any]) -> Iterator[timing.Call]:
+        """Calls made within leave no trace: not in tensors, random numbers, CUDA graphs or a checkpoint's count."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.random.fork_rng([self._device] * (self._device.type == "cuda")))
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            if self._compilation.options.replays:
+                stack.enter_context(replay.suspended(self._device))
+            yield stack.enter_context(timing.undoing([args[at] for at in self._compilation.overwritten or ()]))
+
+
+class _Step:
+    """A call, and its backward pass if it has one, apart from the caller's autograd graph."""
+
+    def __init__(self, function: Function, args: Sequence[Any]) -> None:
+        self._function, self._has_grad = function, torch.is_grad_enabled()
+        self._args = [arg.detach().requires_grad_() if self._is_tracked(arg) else arg for arg in args]
+        self._leaves = list(filter(self._is_tracked, self._args))
+        self._seeds: list[torch.Tensor] = []
+
+    def _is_tracked(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.requires_grad
+
+    def __call__(self) -> None:
+        # A graph may end in another mode than it began in.
+        with torch.set_grad_enabled(self._has_grad):
+            results = self._function(*self._args)
+        outputs = [result for result in results if self._is_tracked(result) and result.grad_fn]
+        if outputs and self._leaves:
+            self._seeds = self._seeds or [torch.randn_like(output) for output in outputs]
+            torch.autograd.grad(outputs, self._leaves, self._seeds, allow_unused=True)
+
+
+def _rounded(size: int) -> int:
+    dropped = max(size.bit_length() - _SIZE_BITS, 0)
+    return size >> dropped << dropped
