@@ -1,4 +1,7 @@
-"""Rules for PyTorch's fused attention operators and their gradients, which dissolve into products and a softmax."""
+"""Rules for PyTorch's fused attention operators and their gradients, which dissolve into products and a softmax.
+
+As in PyTorch's kernels, only the factors of products and the results have 16 bits.
+"""
 
 import math
 from functools import partial
@@ -7,7 +10,7 @@ from typing import Any
 import torch
 
 from .layout import repeated
-from .nodes import Node, Spec, Unsupported, cast, positions, reduced, reshape, transposed, where
+from .nodes import Node, Spec, Unsupported, cast, narrowed, positions, reduced, reshape, transposed, where, wide_product
 from .translate import rule
 
 
@@ -45,7 +48,7 @@ class _Attention:
         if keys == 0 or self.causal and rows != keys and "flash" in name and "cpu" not in name:
             raise Unsupported("it has no keys, or a causal mask that is aligned to the last key")
 
-        scores = self.q @ transposed(self.for_each_head(self.k)) * self.scale
+        scores = wide_product(self.q, transposed(self.for_each_head(self.k))) * self.scale
         shape = [rows, keys]
         visible = Node("ge", positions(shape, 0), positions(shape, 1)) if self.causal else None
         # Rows that see no key. The mask alone tells, which keeps the test out of the softmax's loop.
@@ -54,7 +57,7 @@ class _Attention:
             visible = Node("and", visible, condition) if visible else condition
             self.blind = Node("not", reduced("max", visible))
         elif self.mask:
-            scores += cast(self.mask, self.q.dtype)
+            scores += cast(self.mask, torch.float32)
             self.blind = Node(
                 "eq", reduced("max", where(visible, self.mask, -math.inf) if visible else self.mask), -math.inf
             )
@@ -71,23 +74,25 @@ class _Attention:
         return where(self.blind, 0, x) if self.blind else x
 
     def output(self) -> Node:
-        return self.sighted(Node("softmax", self.scores) @ self.for_each_head(self.v))
+        return self.sighted(narrowed(Node("softmax", self.scores), self.q.dtype) @ self.for_each_head(self.v))
 
     def log_sum_exp(self, out: Spec) -> Node:
         """In the form that the operator's own gradient reads: some pad the rows, and some add an axis."""
         rows = self.q.shape[:-1]
-        sums = reshape(self.sighted(reduced("logsumexp", cast(self.scores, torch.float32))), rows)
+        sums = reshape(self.sighted(reduced("logsumexp", self.scores)), rows)
         if len(out.shape) == len(rows) and out.shape[-1] > rows[-1]:
             return Node("pad", sums, pads=[[0, 0]] * (len(rows) - 1) + [[0, out.shape[-1] - rows[-1]]], value=math.inf)
         return reshape(sums, out.shape)
 
     def gradients(self, upstream: Node, output: Node) -> list[Node]:
         shape, dtype = [*self.q.shape[:-1], self.k.shape[-2]], self.q.dtype
-        weights = self.sighted(Node("softmax", self.scores)).having(shape, dtype)
-        of_weights = upstream @ transposed(self.for_each_head(self.v))
-        of_scores = (weights * (of_weights - reduced("sum", upstream * output))).having(shape, dtype)
-        of_q = of_scores @ self.for_each_head(self.k) * self.scale
-        of_k = self.over_group(transposed(of_scores) @ self.q * self.scale, self.k)
+        weights = narrowed(self.sighted(Node("softmax", self.scores)), dtype).having(shape, dtype)
+        # These two nearly cancel in a row that one key dominates.
+        of_weights = wide_product(upstream, transposed(self.for_each_head(self.v)))
+        expected = reduced("sum", cast(upstream, torch.float32) * cast(output, torch.float32))
+        of_scores = narrowed(weights * (of_weights - expected), dtype).having(shape, dtype)
+        of_q = narrowed(wide_product(of_scores, self.for_each_head(self.k)) * self.scale, dtype)
+        of_k = self.over_group(narrowed(wide_product(transposed(of_scores), self.q) * self.scale, dtype), self.k)
         return [of_q, of_k, self.over_group(transposed(weights) @ upstream, self.v), of_scores]
 
     def over_group(self, gradient: Node, x: Node) -> Node:

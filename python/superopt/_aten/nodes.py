@@ -162,6 +162,16 @@ def cast(x: Operand, dtype: torch.dtype) -> Node:
     return node.having(x.shape, dtype) if x.spec else node
 
 
+def wide_product(a: Node, b: Node) -> Node:
+    """The f32 sums of a product, whose factors may have 16 bits."""
+    return a @ b if b.dtype == torch.float32 else cast(a @ b, torch.float32)
+
+
+def narrowed(wide: Node, dtype: torch.dtype) -> Node:
+    """The one rounding that ends steps in f32."""
+    return wide if dtype == torch.float32 else cast(wide, dtype)
+
+
 def _layout(op: str, x: Node, result: Sequence[int], /, **attributes: Any) -> Node:
     node = Node(op, x, **attributes)
     return node.having(result, x.dtype) if x.spec else node

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .nodes import Node, Number, Spec, Unsupported, cast, missing, reshape, transposed
+from .nodes import Node, Number, Spec, Unsupported, cast, missing, narrowed, reshape, transposed, wide_product
 from .pointwise import scaled
 from .translate import rule
 
@@ -44,11 +44,14 @@ def _mm(out: Spec, a: Node, b: Node, bias: Node | None = None) -> Node:
     return reshape(_linear(out, rows, transposed(b), bias).having([*rows.shape[:-1], b.shape[1]], out.dtype), out.shape)
 
 
+def _batches(a: Node, b: Node) -> tuple[Node, Node]:
+    left, right = _unflattened(a, 2), _unflattened(b, 2)
+    return (left, right) if left.shape[:-2] == right.shape[:-2] else (a, b)
+
+
 @rule("bmm.default")
 def _bmm(out: Spec, a: Node, b: Node) -> Node:
-    left, right = _unflattened(a, 2), _unflattened(b, 2)
-    if left.shape[:-2] != right.shape[:-2]:
-        left, right = a, b
+    left, right = _batches(a, b)
     return reshape(_matmul(out, left, right).having([*left.shape[:-1], b.shape[2]], out.dtype), out.shape)
 
 
@@ -56,9 +59,10 @@ def _bmm(out: Spec, a: Node, b: Node) -> Node:
 def _addmm(out: Spec, bias: Node, a: Node, b: Node, beta: Number = 1, alpha: Number = 1) -> Node:
     if (beta, alpha, len(bias.shape), len(a.shape)) == (1, 1, 1, 2):
         return _mm(out, a, b, bias)
-    product = (_mm if len(a.shape) == 2 else _bmm)(out, a, b)
+    left, right = (_unflattened(a, 1), b) if len(a.shape) == 2 else _batches(a, b)
+    product = reshape(wide_product(_floats(left), right), out.shape)
     product = product if alpha == 1 else product * alpha
-    return product if beta == 0 else product + scaled(cast(bias, out.dtype), beta)
+    return narrowed(product if beta == 0 else product + scaled(cast(bias, torch.float32), beta), out.dtype)
 
 
 @rule("convolution")
