@@ -294,8 +294,8 @@ def test_a_workspace_limit_holds(compiled):
 
 def test_an_update_that_copies_its_buffer_is_warned_of(compiled, caplog, untimed):
     def function(cache, at, row):
-        old = cache.clone()
-        return cache.index_copy_(0, at, row).sum(0).sort().values + old
+        before = cache.sort().values
+        return cache.index_copy_(0, at, row).sum(0) + before
 
     compiled(function, fallback=True)(torch.randn(5, 4), torch.tensor([1]), torch.randn(1, 4))
     assert "copies its whole buffer" in caplog.text

@@ -24,11 +24,10 @@ Key = tuple[Any, ...]
 class Graph:
     """`role` is "inference", "forward" or "backward"."""
 
-    # AOTAutograd then passes the arguments as one list.
-    _boxed_call = True
-
     def __init__(self, module: fx.GraphModule, role: str, compilation: Compilation) -> None:
         self._module, self._role, self._compilation = module, role, compilation
+        # AOTAutograd then passes the arguments as one list.
+        self._boxed_call = True
         self._placeholders = module.graph.find_nodes(op="placeholder")
         self._varying = [at for at, node in enumerate(self._placeholders) if varying(node)]
         metadata = getattr(TracingContext.try_get(), "fw_metadata", None) if role != "backward" else None

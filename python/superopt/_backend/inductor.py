@@ -13,6 +13,7 @@ from torch._dynamo.source import LocalSource
 from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -48,7 +49,14 @@ def compiled(function: Function, values: Sequence[Any], symbols: Symbols, option
     ]
     mode = FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True)
     try:
-        with compile_lock, torch.inference_mode(False), torch.no_grad(), tracing(TracingContext(mode)):
+        # This is in the middle of a call, whose modes must not see the tracing.
+        with (
+            compile_lock,
+            _disable_current_modes(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            tracing(TracingContext(mode)),
+        ):
             with mode:
                 examples = [_example(value, dict(zip(symbols, opened, strict=True))) for value in values]
             with torch._functorch.config.patch(enable_autograd_cache=False):

@@ -237,12 +237,21 @@ class Partition:
             if isinstance(step, fx.Node):
                 copier.copy(step)
                 continue
-            call = copier.graph.call_function(runners[step].__call__, tuple(map(copier.operand, step.inputs())))  # type: ignore[operator]
+            call = copier.graph.call_function(_as_function(runners[step]), tuple(map(copier.operand, step.inputs())))
             copier.copies |= {
                 node: copier.graph.call_function(operator.getitem, (call, at)) for at, node in enumerate(step.outputs)
             }
             copier.copies |= {node: copier.copies[node.all_input_nodes[0]] for node in step.write_backs}
         return copier.finish(self.module.graph.output_node().args[0])
+
+
+def _as_function(runner: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
+    """FX can only call a function that has a name and a module."""
+
+    def region(*args: Any) -> Sequence[Any]:
+        return runner(*args)
+
+    return region
 
 
 class _Copier:
