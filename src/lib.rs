@@ -20,6 +20,7 @@
 
 mod cache;
 mod certificate;
+mod check;
 #[doc(hidden)]
 pub mod cli;
 mod error;
@@ -33,11 +34,14 @@ mod optimized;
 mod options;
 mod page;
 mod parts;
+mod rebuild;
 mod report;
 mod rules;
 mod sealed;
+mod stored;
 mod study;
 mod summary;
+mod switch;
 mod tensor;
 
 pub use error::{Error, ErrorKind, Result};

@@ -5,6 +5,8 @@ use crate::executable::Executable;
 use crate::graph::{Graph, tensors};
 use crate::options::Target;
 use crate::parts::Searched;
+use crate::rebuild::Rebuilt;
+use crate::summary::printable;
 use crate::tensor::Tensor;
 use crate::{certificate, folder, report, sealed};
 use serde::{Deserialize, Serialize};
@@ -16,7 +18,7 @@ use superopt_runtime::{Accuracy, Compiled};
 use superopt_search::Outcome;
 
 pub(crate) const GRAPH_FILE: &str = "input.graph.json";
-const WEIGHTS_FILE: &str = "weights.safetensors";
+pub(crate) const WEIGHTS_FILE: &str = "weights.safetensors";
 pub(crate) const PLAN_FILE: &str = "plan.bin";
 
 /// What the cache and an output folder keep of a search.
@@ -47,6 +49,7 @@ pub struct Optimized {
     graph: Graph,
     pub(crate) found: Arc<Found>,
     pub(crate) cached: bool,
+    rebuilt: Option<Rebuilt>,
 }
 
 /// One launch of an optimized program.
@@ -61,7 +64,11 @@ pub struct Kernel {
 
 impl Optimized {
     pub(crate) fn new(graph: &Graph, found: Found, cached: bool) -> Self {
-        Optimized { graph: graph.clone(), found: Arc::new(found), cached }
+        Optimized { graph: graph.clone(), found: Arc::new(found), cached, rebuilt: None }
+    }
+
+    pub(crate) fn with_origin(self, rebuilt: Option<Rebuilt>) -> Self {
+        Optimized { rebuilt, ..self }
     }
 
     /// The graph that it computes.
@@ -103,13 +110,21 @@ impl Optimized {
 
     /// The text of `report.json`.
     pub fn report_json(&self) -> String {
-        report::json(self, &self.files().unwrap_or_default())
+        self.report(&self.files().unwrap_or_default())
+    }
+
+    fn report(&self, files: &[(&str, Vec<u8>)]) -> String {
+        let text = report::json(self, files);
+        let Some(rebuilt) = &self.rebuilt else { return text };
+        let mut report: serde_json::Value = serde_json::from_str(&text).expect("a report is JSON");
+        report["rebuilt"] = serde_json::json!(rebuilt);
+        format!("{report:#}\n")
     }
 
     /// Writes the output folder, whole or not at all, and never over a file that superopt did not write.
     pub fn write(&self, folder: impl AsRef<Path>) -> Result<()> {
         let files = self.files()?;
-        folder::write(folder.as_ref(), &files, &report::json(self, &files))
+        folder::write(folder.as_ref(), &files, &self.report(&files))
     }
 
     /// The files of the output folder, apart from the report.
@@ -127,19 +142,12 @@ impl Optimized {
         Ok(files)
     }
 
-    /// Reads an output folder back. One that another version of superopt wrote is optimized afresh from its graph.
+    /// Reads an output folder back. Fails if its graph, weights, plan or certificate were changed.
+    ///
+    /// One that another build of superopt wrote keeps its tuned choices: its kernels are generated and proved again
+    /// from its certificate. The summary and the report's `rebuilt` say so, and what was lost, if anything.
     pub fn read(folder: impl AsRef<Path>) -> Result<Optimized> {
-        let folder = folder.as_ref();
-        let options = report::options(folder)?;
-        let mut graph = Graph::load(folder.join(GRAPH_FILE))?;
-        if report::Manifest::read(folder)?.files.contains_key(WEIGHTS_FILE) {
-            graph = graph.with_weights_from(&folder.join(WEIGHTS_FILE))?;
-        }
-        let sealed = std::fs::read(folder.join(PLAN_FILE)).unwrap_or_default();
-        match sealed::unseal::<(String, Found)>(&sealed).filter(|(text, _)| *text == graph.to_json()) {
-            Some((_, found)) => Ok(Optimized::new(&graph, found, false)),
-            None => crate::optimize(&graph, &options),
-        }
+        crate::stored::read(folder.as_ref())
     }
 
     /// Runs the kernels on the CPU, with a GPU's semantics. This is slow, and meant for small tensors.
@@ -161,7 +169,10 @@ impl Optimized {
 
 impl fmt::Display for Optimized {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        crate::summary::write(self, f)
+        crate::summary::write(self, f)?;
+        let Some(Rebuilt { from, lost, .. }) = &self.rebuilt else { return Ok(()) };
+        write!(f, "\nfolder: rebuilt from that of {}", printable(from))?;
+        lost.iter().try_for_each(|lost| write!(f, "\nlost:   {}", printable(lost)))
     }
 }
 

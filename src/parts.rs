@@ -45,22 +45,24 @@ pub(crate) fn search(
         let deadline = settings.deadline.zip(whole).map(|limits| now + own(limits));
         all.push(search(&opened.graph, &Settings { deadline, waits: opened.waits(), ..settings.clone() })?);
     }
+    gather(graph, &parts, all)
+}
+
+/// The instance of the largest tuned sizes.
+pub(crate) fn shown(graph: &Graph) -> usize {
+    graph.dims().iter().map(|dim| dim.tune.len()).product::<usize>() - 1
+}
+
+/// The graph's result, from one for each of `Parts::opened`.
+pub(crate) fn gather(graph: &Graph, parts: &Parts, mut all: Vec<Found>) -> Result<Found> {
     let of_instances: Vec<usize> = parts.boxes.iter().map(|one| one.part).collect();
-    let shown = graph.dims().iter().map(|dim| dim.tune.len()).product::<usize>() - 1;
+    let (shown, numerics, target) = (shown(graph), all[0].numerics, all[0].target.clone());
     let gpu = all.iter().map(|found| &found.gpu).find(|gpu| gpu.is_err()).unwrap_or(&all[0].gpu).clone();
     let accuracy = std::mem::take(&mut all[of_instances[shown]].accuracy);
     let searched = Searched { outcomes: all.into_iter().map(|found| found.outcome).collect(), of_instances, shown };
-    let mut outcome = join(graph, &parts, &searched)?;
+    let mut outcome = join(graph, parts, &searched)?;
     outcome.time_us.take_if(|_| gpu.is_err());
-    Ok(Found {
-        outcome,
-        numerics: settings.numerics,
-        target: settings.target.clone(),
-        gpu,
-        accuracy,
-        compiled: None,
-        searched,
-    })
+    Ok(Found { outcome, numerics, target, gpu, accuracy, compiled: None, searched })
 }
 
 fn join(graph: &Graph, parts: &Parts, Searched { outcomes, of_instances, shown }: &Searched) -> Result<Outcome> {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import sys
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -81,7 +82,9 @@ def optimize(
     `device` is the GPU to tune on, or "emulator" for a program that takes CPU tensors. The other options are those of
     the command line. With no GPU the search still succeeds, and the cost model chooses.
     """
-    settings = Settings(str(device), target, budget, tune and device != "emulator", seed, numerics, cache, max_workspace)
+    settings = Settings(
+        str(device), target, budget, tune and device != "emulator", seed, numerics, cache, max_workspace
+    )
     sizes = list((dims or {}).items())
     if not all(isinstance(name, str) and isinstance(size, int) and 0 <= size < 2**63 for name, size in sizes):
         raise Error(f"dims must give a whole number for each name, and is {dims!r}")
@@ -97,8 +100,15 @@ def optimize(
 
 
 def load(folder: str | PathLike[str], *, device: str | torch.device = "cuda") -> Program:
-    """Reads an output folder back. One that another version of superopt wrote is optimized afresh."""
-    return Program(native.read(folder), Settings(str(device)))
+    """Reads an output folder back. Fails if its graph, weights, plan or certificate were changed.
+
+    One that another build of superopt wrote keeps its tuned choices, and is rebuilt from its certificate. If anything
+    is lost in that, such as its measurements, the logger `superopt` gets a warning.
+    """
+    program = Program(native.read(folder), Settings(str(device)))
+    if lost := str(program).partition("\nlost:")[2]:
+        logging.getLogger("superopt").warning("superopt: %s is from another build, and lost %s", folder, lost.strip())
+    return program
 
 
 def export(

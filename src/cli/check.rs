@@ -2,7 +2,7 @@
 
 use super::{DONE, UNDECIDED, say};
 use crate::summary::printable;
-use crate::{Error, ErrorKind, Result, certificate};
+use crate::{Error, Result};
 use std::path::{Path, PathBuf};
 use superopt_verify::{Obligation, Proof};
 
@@ -17,7 +17,7 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn main(arguments: &Arguments) -> Result<u8> {
-    let proof = guarded(&arguments.folder)?;
+    let proof = quietly(&arguments.folder)?;
     for (word, claims) in
         [("proved    ", &proof.proved), ("passed    ", &proof.passed), ("not proved", &proof.not_proved)]
     {
@@ -34,18 +34,13 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
     }
 }
 
-/// The lowering asserts what the search guarantees, and a forged certificate may break more of that than is checked.
-fn guarded(folder: &Path) -> Result<Proof> {
+/// A panic on a forged certificate comes back as an error, so it need not be printed too.
+fn quietly(folder: &Path) -> Result<Proof> {
     let hook = std::panic::take_hook();
     std::panic::set_hook(Box::new(|_| {}));
-    let checked = std::panic::catch_unwind(|| certificate::check(folder));
+    let checked = std::panic::catch_unwind(|| crate::check::check(folder));
     std::panic::set_hook(hook);
-    checked.unwrap_or_else(|panic| {
-        let cause = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        let cause =
-            format!("the certificate describes kernels that cannot be generated: {}", cause.unwrap_or_default());
-        Err(Error::new(ErrorKind::Refuted, cause))
-    })
+    checked.unwrap_or_else(|_| Err(crate::certificate::broken("the certificate's kernels cannot be printed")))
 }
 
 /// A file is named by its claim and its hash, so none with other contents is replaced.

@@ -37,13 +37,13 @@ fn an_interrupted_search_still_gives_a_right_program() {
 }
 
 #[test]
-fn a_folder_reads_back_even_if_another_build_wrote_it() {
+fn a_folder_reads_back_even_without_its_plan() {
     let (folder, written) =
         (tempfile::tempdir().unwrap(), optimized(Options::new().target(Target::Sm80).numerics(Numerics::Strict)));
     written.write(folder.path()).unwrap();
     assert_eq!(Optimized::read(folder.path()).unwrap().report_json(), written.report_json());
 
-    std::fs::write(folder.path().join("plan.bin"), "superopt sealed 1 0.0.0 0\n").unwrap();
+    std::fs::remove_file(folder.path().join("plan.bin")).unwrap();
     let read = Optimized::read(folder.path()).unwrap();
     assert_eq!((read.target(), sums(&read)), (Target::Sm80, vec![12.0, 30.0]));
     assert!(read.report_json().contains("\"numerics\": \"strict\""));

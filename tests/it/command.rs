@@ -5,6 +5,7 @@ use serde_json::Value;
 use std::fs;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::time::{Duration, SystemTime};
 use superopt_graph::tensor_file;
 use superopt_graph::testing::Case;
 use tempfile::TempDir;
@@ -165,6 +166,49 @@ fn a_damaged_or_foreign_entry_is_ignored() {
         assert_eq!((&report["cached"], &report["target"]), (&false.into(), &"sm_90a".into()));
     }
     assert_eq!(home.report("g.json")["cached"], true);
+}
+
+#[test]
+fn the_cache_drops_what_was_used_least_recently_and_only_its_own() {
+    let home = Home::new();
+    let set_age = |name: &str, hours: u64| {
+        let time = SystemTime::now() - Duration::from_secs(3600 * hours);
+        fs::File::open(home.path("cache").join(name)).unwrap().set_modified(time).unwrap();
+    };
+    let limited = |words: &str, limit: &str| {
+        let ended = home.command(words).env("SUPEROPT_CACHE_BYTES", limit).output().unwrap();
+        assert!(ended.status.success(), "{ended:?}");
+        String::from_utf8(ended.stderr).unwrap()
+    };
+    let mut entries = Vec::new();
+    for seed in 0..3 {
+        home.succeeds(&format!("g.json --seed {seed}"));
+        entries.push(home.listing("cache").into_iter().find(|name| !entries.contains(name)).unwrap());
+        set_age(&entries[seed], 5 - seed as u64);
+    }
+    let entry = fs::read(home.path("cache").join(&entries[0])).unwrap();
+    let [digest, old_race, new_race] = ["a".repeat(64), "b".repeat(64) + ".json", "c".repeat(64) + ".json"];
+    let (old_race, new_race) = (format!("races/{old_race}"), format!("races/{new_race}"));
+    fs::create_dir(home.path("cache/races")).unwrap();
+    let (large, theirs) = (vec![0; 100 * entry.len()], [&digest, "copy", ".tmpmine", "races/notes.json"]);
+    let files = [&large, &entry, &large, &large].into_iter().zip(theirs).map(|(bytes, name)| (name, bytes, 9));
+    for (name, bytes, age) in files.chain([(&*old_race, &entry, 8), (".tmpKILLED", &entry, 7), (&new_race, &entry, 1)])
+    {
+        fs::write(home.path("cache").join(name), bytes).unwrap();
+        set_age(name, age);
+    }
+    let kept = |name: &str| home.path("cache").join(name).exists();
+
+    // Of seven files of one size, four are left. Using the oldest entry saves it.
+    assert_eq!(home.report("g.json --seed 0")["cached"], true);
+    limited("g.json --seed 3", &(5 * entry.len()).to_string());
+    let own = [&*old_race, ".tmpKILLED", &entries[1], &entries[2], &new_race, &entries[0]];
+    assert_eq!(own.map(kept), [false, false, false, true, true, true]);
+    assert_eq!(home.report("g.json --seed 3")["cached"], true);
+
+    assert!(limited("g.json --seed 4", "1 byte").contains("must be a whole number") && kept(&entries[2]));
+    limited("g.json --seed 5", "0");
+    assert!(theirs.into_iter().all(kept) && home.listing("cache").len() + home.listing("cache/races").len() == 5);
 }
 
 #[test]

@@ -1,10 +1,12 @@
 mod api;
 mod command;
 mod dims;
+mod folders;
 mod gpu;
 mod kernels;
 mod onnx;
 mod proofs;
+mod released;
 #[path = "../../codegen/tests/it/samples/mod.rs"]
 #[allow(dead_code, unused_imports)]
 mod samples;
