@@ -11,6 +11,7 @@ use crate::parts::{self, Searched};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use std::collections::BTreeMap;
 use std::time::Instant;
 use superopt_codegen::cuda;
 use superopt_graph::compare::Errors;
@@ -55,8 +56,13 @@ pub(crate) fn rebuild(graph: &Graph, certificate: &Certificate, report: &Value, 
         let times = instance.and_then(|instance| report["instances"].get(instance)).unwrap_or(report);
         let is_shown = parts.as_ref().is_none_or(|own| own.boxes[parts::shown(&graph.inner)].part == at);
         let search = parsed(&report["search"]).filter(|_| is_shown).unwrap_or_default();
+        let kernels = match instance {
+            Some(_) => parsed::<Vec<usize>>(&times["kernels"]).unwrap_or_default(),
+            None => (0..report["kernels"].as_array().map_or(0, Vec::len)).collect(),
+        };
+        let figures = Vec::from_iter(kernels.into_iter().map(|at| &report["kernels"][at]["figures"]));
         Ok(Found {
-            outcome: outcome(part, times, same_code, search)?,
+            outcome: outcome(part, times, &figures, same_code, search)?,
             numerics: certificate.numerics,
             target: target.clone(),
             gpu: gpu.clone(),
@@ -75,9 +81,6 @@ pub(crate) fn rebuild(graph: &Graph, certificate: &Certificate, report: &Value, 
     if let Some(kernels) = reported.filter(|kernels| same_code && kernels.len() == found.outcome.kernels.len()) {
         found.outcome.kernels = kernels;
     }
-    if let Some(search) = parsed(&report["search"]) {
-        found.outcome.search = search;
-    }
     Ok(Optimized::new(graph, found, false).with_origin(Some(Rebuilt { from, same_code, lost })))
 }
 
@@ -86,7 +89,13 @@ fn parsed<T: DeserializeOwned>(value: &Value) -> Option<T> {
 }
 
 /// It goes through serde, which gives its default to whatever a folder does not store.
-fn outcome(part: Part, times: &Value, same_code: bool, search: Statistics) -> Result<Outcome> {
+fn outcome(part: Part, times: &Value, figures: &[&Value], same_code: bool, search: Statistics) -> Result<Outcome> {
+    // The report has these with each kernel. Only a cut's first kernel has a prediction.
+    let of_kernels = |key: &'static str| figures.iter().filter_map(move |own| own[key].as_f64());
+    let instances = part.recipe.cuts.iter().flatten().map(|cut| cut.instance);
+    let mut search = json!(search);
+    search["instance_us"] = BTreeMap::from_iter(instances.zip(of_kernels("predicted_us"))).into_values().collect();
+    search["kernel_us"] = of_kernels("time_us").filter(|_| same_code).collect();
     let outcome = json!({
         "kernels": summaries(&part), "plan": part.plan, "recipe": part.recipe, "algebra": [], "search": search,
         "proof": part.proof,

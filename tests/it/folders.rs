@@ -152,7 +152,7 @@ fn a_changed_file_is_named_in_a_folder_of_any_age() {
     }
 }
 
-/// Makes today's folder of `tally.json` or of the model look tuned, and written by another build.
+/// Writes `old`, makes it look tuned and written by another build, and gives its report.
 fn aged(home: &Home, job: &str) -> Value {
     home.succeeds(&format!("{job} -o old"));
     fs::write(home.path("old/plan.bin"), "superopt sealed 1 0.0.1 0\n").unwrap();
@@ -164,6 +164,11 @@ fn aged(home: &Home, job: &str) -> Value {
             (json!({"whole": 1e-7, "worst_row": 2e-7}), json!({"whole": null, "worst_row": null}));
         own["accuracy"] =
             json!([{"inputs": "scaled_up", "output": "y", "error": small, "op_by_op": overflowed, "allowed": null}]);
+        for figures in own["kernels"].as_array_mut().unwrap().iter_mut().filter_map(|one| one.get_mut("figures")) {
+            if let Some(floor_us) = figures["floor_us"].as_f64() {
+                (figures["time_us"], figures["share_of_floor"]) = (4.0.into(), (floor_us / 4.0).into());
+            }
+        }
         own["search"]["attempts"] = json!([{"candidate": "a", "predicted_us": 5.0, "us": 4.0}]);
         (own["tuned"], own["gpu"], own["untimed"], own["time_us"]) =
             (true.into(), "H100".into(), Value::Null, 4.0.into());

@@ -58,9 +58,9 @@ def commands(scratch):
     command = ["--command", f"{sys.executable} -m superopt", "--address", "local"]
     done = output("superopt.sweep", "tune", "-o", HERE / "folders", *command, HERE / "tally.json", "--", "--no-tune")
     assert "done before" in done.stderr
-    study = ["study", "--output", scratch / "study", HERE / "tally.json", "--dim", "n=2", "--no-tune"]
+    study = ["study", "--output", scratch / "study", HERE / "layer.onnx", "--dim", "batch=2", "--no-tune"]
     output("superopt", *study)
-    assert "tally" in output("superopt.sweep", *study, *command).stdout
+    assert "layer" in output("superopt.sweep", *study, *command).stdout
 
 
 if __name__ == "__main__":
