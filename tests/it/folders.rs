@@ -234,3 +234,12 @@ fn choices_that_this_build_refuses_are_never_run_and_their_loss_is_told() {
         assert_eq!(Optimized::read(home.path("today")).unwrap_err().kind(), ErrorKind::Refuted);
     }
 }
+
+#[test]
+fn a_rebuilt_call_still_waits_first() {
+    let (home, options) = (Home::new(), Options::new().tune(false).cache(false).wait_first(true));
+    let written = superopt::optimize(&Graph::load(released("graph.json")).unwrap(), &options).unwrap();
+    written.write(home.path("old")).unwrap();
+    fs::remove_file(home.path("old/plan.bin")).unwrap();
+    assert!(read_report(&home).0.cuda_source() == written.cuda_source());
+}
