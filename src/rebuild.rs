@@ -41,7 +41,7 @@ pub(crate) fn rebuild(graph: &Graph, certificate: &Certificate, report: &Value, 
         }
         generated => generated?,
     };
-    let same_code = certificate.certifies(&cuda::source(&generated.plan, graph.name()));
+    let same_code = certificate.certifies(cuda::source(&generated.plan, graph.name()));
     let mut gpu = parsed(&report["gpu"]).ok_or_else(|| parsed::<String>(&report["untimed"]).unwrap_or_default());
     let mut lost = None;
     if let (false, Ok(card), Some(us)) = (same_code, &gpu, report["time_us"].as_f64()) {

@@ -39,15 +39,15 @@ impl CostModel for Mine {
 }
 
 #[allow(clippy::type_complexity)]
-fn signatures<'a>() {
+fn signatures() {
     let _: fn(&Graph, &Options) -> std::result::Result<Optimized, Error> = optimize;
     let _: fn(&Error) -> ErrorKind = Error::kind;
 
-    let _: (fn(&'a str) -> Result<Graph>, fn(PathBuf) -> Result<Graph>) = (Graph::load, Graph::load);
-    let _: fn(&'a Path, &[(&str, u64)]) -> Result<Graph> = Graph::load_with_dims;
+    let _: (fn(&'static str) -> Result<Graph>, fn(PathBuf) -> Result<Graph>) = (Graph::load, Graph::load);
+    let _: fn(&'static Path, &[(&str, u64)]) -> Result<Graph> = Graph::load_with_dims;
     let _: fn(&Graph) -> Vec<Dim> = Graph::dims;
     let _: fn(&Graph, &[u64]) -> Result<Graph> = Graph::at;
-    let _: fn(&Graph, Vec<&'a [u64]>) -> Result<Vec<u64>> = Graph::dims_for;
+    let _: fn(&Graph, Vec<&'static [u64]>) -> Result<Vec<u64>> = Graph::dims_for;
     let _: for<'g> fn(&'g Graph, &str) -> Option<&'g Tensor> = Graph::weight;
     let _: fn(&Graph) -> &str = Graph::name;
     let _: [fn(&Graph) -> Vec<TensorSpec>; 2] = [Graph::inputs, Graph::outputs];
@@ -62,7 +62,7 @@ fn signatures<'a>() {
     let _: [fn(Options, bool) -> Options; 3] = [Options::tune, Options::cache, Options::cache_any_samples];
     let _: fn(Options, u64) -> Options = Options::seed;
     let _: fn(Options, Numerics) -> Options = Options::numerics;
-    let _: fn(Options, &'a Path) -> Result<Options> = Options::rules;
+    let _: fn(Options, &'static Path) -> Result<Options> = Options::rules;
     let _: [fn(Options, Mine) -> Options; 2] = [Options::pruner, Options::cost_model];
     let _: fn(Options, &str) -> Result<Options> = Options::without_pruner;
     let _: fn(Options, Arc<AtomicBool>) -> Options = Options::interrupt_on;
@@ -75,8 +75,8 @@ fn signatures<'a>() {
     let _: fn(&Optimized) -> Option<&str> = Optimized::untimed;
     let _: fn(&Optimized) -> f64 = Optimized::floor_us;
     let _: [fn(&Optimized) -> String; 2] = [Optimized::cuda_source, Optimized::report_json];
-    let _: fn(&Optimized, &'a Path) -> Result<()> = Optimized::write;
-    let _: fn(&'a Path) -> Result<Optimized> = Optimized::read;
+    let _: fn(&Optimized, &'static Path) -> Result<()> = Optimized::write;
+    let _: fn(&'static Path) -> Result<Optimized> = Optimized::read;
     let _: fn(&Optimized, &[Tensor]) -> Result<Vec<Tensor>> = Optimized::emulate;
     let _: fn(&Optimized, &[u64], &[Tensor]) -> Result<Vec<Tensor>> = Optimized::emulate_at;
     let _: fn(&Optimized, u32) -> Result<Executable> = Optimized::load;
@@ -96,8 +96,8 @@ fn signatures<'a>() {
     let _: fn(&[Graph], &Options) -> Study = Study::new;
     let _: [fn(Study, &[String]) -> Result<Study>; 2] = [Study::strategies, Study::pruners];
     let _: fn(Study, &[u64]) -> Study = Study::seeds;
-    let _: fn(Study, &'a Path) -> Result<Study> = Study::replay;
-    let _: fn(&Study, &'a Path) -> Result<String> = Study::run;
+    let _: fn(Study, &'static Path) -> Result<Study> = Study::replay;
+    let _: fn(&Study, &'static Path) -> Result<String> = Study::run;
 
     let _: fn(Vec<OsString>) -> u8 = superopt::cli::main;
     let _: fn(Vec<OsString>) = superopt::cli::offer_command;
