@@ -6,11 +6,13 @@ use crate::graph::Graph;
 use crate::optimized::{Found, Optimized};
 use crate::options::{Event, Options};
 use crate::parts::{self, Searched};
+use crate::rival;
 use std::sync::Arc;
 use std::time::Instant;
+use superopt_codegen::naive;
 use superopt_graph::target::{Arch, Target};
-use superopt_runtime::{Bench, Compiler, Device, Nvrtc, Reference};
-use superopt_search::{Settings, StopReason};
+use superopt_runtime::{Bench, Clock, Compiler, Device, Nvrtc, Reference};
+use superopt_search::{Outcome, Settings, StopReason};
 
 /// Searches for the fastest kernels that compute the graph.
 ///
@@ -19,16 +21,24 @@ pub fn optimize(graph: &Graph, options: &Options) -> Result<Optimized> {
     let start = Instant::now();
     require_z3()?;
     let (target, device) = hardware(options);
-    let settings = settings(options, target, start);
+    let mut settings = settings(options, target, start);
     let card =
         device.as_ref().map(|device| (&device.name, device.driver, Nvrtc::get().ok().map(|nvrtc| nvrtc.version)));
     let rules: Vec<&str> = settings.rules.iter().map(|rule| rule.text.as_str()).collect();
     let text = if options.cache_any_samples { without_samples(graph) } else { graph.to_json() };
-    let limits = (options.budget, options.max_workspace, options.wait_first);
+    let limits = (options.budget, options.max_workspace);
     let key = (rules, text, &settings.target, card, settings.numerics, options.seed, limits);
     let entry = (options.cache && options.method.is_default()).then(|| Entry::of(&key)).flatten();
     if let Some(found) = entry.as_ref().and_then(Entry::read) {
         return Ok(Optimized::new(graph, found, true));
+    }
+    if let Some(rival_us) = options.rival_us {
+        let (start, target) = (Instant::now(), Target { is_checked: device.is_ok(), ..settings.target.clone() });
+        if let Some(found) = rival::lost(&graph.inner, &Settings { target, ..settings.clone() }, rival_us)? {
+            return Ok(Optimized::new(graph, found, false));
+        }
+        // A search that has no time left cannot even fuse.
+        settings.deadline = settings.deadline.and_then(|end| end.checked_add(start.elapsed()));
     }
     let mut found = parts::search(&graph.inner, &settings, |graph, settings| search(graph, settings, &device))?;
     if let (Ok(device), None) = (&device, &found.compiled) {
@@ -55,7 +65,7 @@ pub(crate) fn settings(options: &Options, target: Target, start: Instant) -> Set
         deadline: options.budget.and_then(|budget| start.checked_add(budget)),
         interrupted: options.interrupted.clone(),
         observer: Arc::new(move |event| observer(&Event(event))),
-        ..Settings::new(target)
+        ..Settings::new(Target { wait_first: options.wait_first, ..target })
     }
 }
 
@@ -88,46 +98,53 @@ fn search(
     settings: &Settings,
     device: &std::result::Result<Device, String>,
 ) -> Result<Found> {
-    let search = |timer| superopt_search::optimize(graph, settings, timer).map_err(Error::from_graph);
-    let (numerics, target) = (settings.numerics, settings.target.clone());
-    let idle = Err("the graph only moves rows".to_owned());
-    let device = match if graph.outputs().is_empty() { &idle } else { device } {
+    let untimed = |settings: &Settings, reason: String| {
+        Ok(found(superopt_search::optimize(graph, settings, None).map_err(Error::from_graph)?, settings, Err(reason)))
+    };
+    let device = match device {
+        _ if graph.outputs().is_empty() => return untimed(settings, "the graph only moves rows".into()),
+        Err(reason) => return untimed(settings, reason.clone()),
         Ok(device) => device,
-        Err(reason) => {
-            return Ok(Found {
-                outcome: search(None)?,
-                numerics,
-                target,
-                gpu: Err(reason.clone()),
-                accuracy: Vec::new(),
-                compiled: None,
-                searched: Searched::default(),
-            });
-        }
     };
-    let mut bench = start_bench(device, graph, settings)?;
-    let outcome = search(Some(&mut bench))?;
+    let budget = settings.deadline.map(|end| end.saturating_duration_since(Instant::now()));
+    let reference = match Reference::of(graph, &settings.target).within(budget) {
+        Ok(reference) => reference,
+        Err(reason) => return untimed(settings, reason),
+    };
+    let bench = Bench::start(device, graph, reference, settings.seed).map_err(Error::from_runtime)?;
+    let mut bench = bench.timed_by(Clock::new(settings.deadline, settings.interrupted.clone()));
+    let mut outcome = superopt_search::optimize(graph, settings, Some(&mut bench)).map_err(Error::from_graph)?;
     let accuracy = outcome.time_us.and_then(|_| bench.accuracy(&outcome.plan).ok()).unwrap_or_default();
-    let compiled = bench.compile(&outcome.plan);
-    let compiled = bench.finish().and(compiled).map_err(Error::from_runtime)?;
-    let gpu = match outcome.time_us {
-        Some(_) => Ok(device.name.clone()),
-        None if outcome.search.faults.is_empty() => Err("the search ended before any timing".into()),
-        None => Err("no candidate passed its check on the GPU".into()),
+    let kernel_us = outcome.time_us.and_then(|us| bench.kernel_us(&outcome.plan, us).ok());
+    outcome.search.kernel_us = kernel_us.unwrap_or_default();
+    let (compiled, finished) = (bench.compile(&outcome.plan), bench.finish());
+    let gpu = match (outcome.time_us, finished) {
+        (Some(_), _) => Ok(device.name.clone()),
+        (None, Err(cause)) => Err(format!(
+            "timing needs a CUDA context of its own and two more copies of the tensors, and failed: {cause}"
+        )),
+        (None, Ok(())) if outcome.search.faults.is_empty() => Err("the search ended before any timing".into()),
+        (None, Ok(())) => Err("no candidate passed its check on the GPU".into()),
     };
-    Ok(Found {
-        outcome,
-        numerics,
-        target,
-        gpu,
-        accuracy,
-        compiled: Some((device.chip(), compiled)),
-        searched: Searched::default(),
-    })
+    if let (Err(reason), true) = (&gpu, outcome.needs_check()) {
+        let deadline = budget.and_then(|budget| Instant::now().checked_add(budget));
+        return untimed(&Settings { deadline, ..settings.clone() }, reason.clone());
+    }
+    let compiled = Some((device.chip(), compiled.map_err(Error::from_runtime)?));
+    Ok(Found { accuracy, compiled, ..found(outcome, settings, gpu) })
+}
+
+/// The result for a plain graph, with nothing from a GPU.
+pub(crate) fn found(mut outcome: Outcome, settings: &Settings, gpu: std::result::Result<String, String>) -> Found {
+    let (numerics, target) = (settings.numerics, settings.target.clone());
+    if outcome.recipe.cuts.is_none() {
+        outcome.predicted_us = naive::predicted_us(&outcome.recipe.program, &target).max(outcome.floor_us);
+    }
+    Found { outcome, numerics, target, gpu, accuracy: Vec::new(), compiled: None, searched: Searched::default() }
 }
 
 pub(crate) fn start_bench(device: &Device, graph: &superopt_graph::Graph, settings: &Settings) -> Result<Bench> {
-    let reference = Reference::of(graph, settings.target.arch);
+    let reference = Reference::of(graph, &settings.target);
     Bench::start(device, graph, reference, settings.seed).map_err(Error::from_runtime)
 }
 

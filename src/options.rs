@@ -49,6 +49,7 @@ pub struct Options {
     pub(crate) numerics: Numerics,
     pub(crate) max_workspace: Option<u64>,
     pub(crate) wait_first: bool,
+    pub(crate) rival_us: Option<f64>,
     pub(crate) rules: Vec<Rule>,
     pub(crate) method: Method,
     pub(crate) cache: bool,
@@ -69,6 +70,7 @@ impl Options {
             numerics: Numerics::Stable,
             max_workspace: None,
             wait_first: false,
+            rival_us: None,
             rules: Vec::new(),
             method: Method::default(),
             cache: true,
@@ -118,6 +120,14 @@ impl Options {
     #[doc(hidden)]
     pub fn wait_first(self, wait_first: bool) -> Self {
         Options { wait_first, ..self }
+    }
+
+    /// The time of the code that the caller would otherwise run, at the largest tuned sizes. If the best plan is
+    /// predicted to take over ten times as long, it is returned at once: untimed, unproved, and not meant to be run.
+    /// It is public only for the Python package.
+    #[doc(hidden)]
+    pub fn rival_us(self, us: f64) -> Self {
+        Options { rival_us: Some(us), ..self }
     }
 
     /// Rewrites with the rules of this file as well as the built-in ones. Fails unless every one is proved.

@@ -1,5 +1,6 @@
 //! `report.html`.
 
+use crate::figures::{self, Figures};
 use crate::html::drawing::drawing;
 use crate::html::plot::{Guide, Scale, Series, bars, plot};
 use crate::html::{escaped, folded, legend, number, page, swatch, table, tag};
@@ -20,7 +21,8 @@ pub(crate) fn html(optimized: &Optimized) -> String {
     let (outcome, searched) = (&found.outcome, &found.searched);
     let part = searched.of_instances.get(searched.shown).map_or(outcome, |&part| &searched.outcomes[part]);
     let shown = outcome.plan.calling.instances.get(searched.shown);
-    let launches = shown.map_or(0..outcome.plan.launches.len(), |instance| instance.launches.clone());
+    let launches = figures::shown(found);
+    let figures = &figures::figures(found)[launches.clone()];
     let kernels: Vec<_> = report::kernels(outcome).take(launches.end).skip(launches.start).collect();
 
     let time = match (outcome.time_us, &found.gpu) {
@@ -31,9 +33,11 @@ pub(crate) fn html(optimized: &Optimized) -> String {
         format!("{} for {}", kernels.len(), outcome.plan.arch),
         time,
         format!("{:.2} µs", outcome.floor_us),
+        figures::size(outcome.plan.workspace_bytes),
         report::status(outcome).into(),
     ];
-    let mut body = tag("p", &graph.description) + &table(&["kernels", "time", "floor", "proof"], [facts]);
+    let mut body = tag("p", &graph.description) + &table(&["kernels", "time", "floor", "workspace", "proof"], [facts]);
+    body.extend(optimized.warnings().iter().map(|warning| tag("p", &format!("Warning: {warning}."))));
     if shown.is_some() {
         body += &tag("p", "The graph has run-time sizes. This page shows the kernels for the largest tuned ones.");
     }
@@ -48,7 +52,11 @@ pub(crate) fn html(optimized: &Optimized) -> String {
     body += &(tag("h2", "Derivation") + &derivation(part));
     body += &tag("h2", "Kernels");
     body.extend(
-        kernels.iter().take(MOST_KERNELS).enumerate().map(|(at, (own, summary))| kernel(at, own, summary, part)),
+        kernels
+            .iter()
+            .take(MOST_KERNELS)
+            .enumerate()
+            .map(|(at, (own, summary))| kernel(at, own, summary, figures[at], part)),
     );
     if kernels.len() > MOST_KERNELS {
         body += &tag("p", &format!("kernel.cu has {} more.", kernels.len() - MOST_KERNELS));
@@ -70,13 +78,14 @@ fn derivation(outcome: &Outcome) -> String {
     String::from_iter(outcome.algebra.iter().map(chain)) + &tag("p", "So the kernels compute:") + &program
 }
 
-fn kernel(at: usize, kernel: &Kernel, summary: &KernelSummary, outcome: &Outcome) -> String {
+fn kernel(at: usize, kernel: &Kernel, summary: &KernelSummary, figures: Figures, outcome: &Outcome) -> String {
     let heading = format!("<h3>{}Kernel {}: {}</h3>\n", swatch(at), at + 1, escaped(&summary.family));
     let sizes = Vec::from_iter(summary.sizes.iter().map(|(name, value)| format!("{name}={value}")));
     let launch = [kernel.blocks, kernel.threads, kernel.cluster, kernel.shared_bytes].map(|count| count.to_string());
     let row = [summary.fuses.join(", ")].into_iter().chain(launch).chain([sizes.join(" ")]);
     let instance = outcome.recipe.instances.iter().find(|instance| instance.description == kernel.description);
     heading
+        + &tag("p", &figures.to_string())
         + &table(&["computes", "blocks", "threads", "cluster", "shared bytes", "sizes"], [row])
         + &instance.map_or(String::new(), |instance| tag("pre", &instance.to_string()))
         + &folded("CUDA", &tag("pre", &kernel_source(kernel, outcome.plan.arch)))

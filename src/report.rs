@@ -1,6 +1,7 @@
 //! `report.json`.
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::figures::{Figures, figures};
 use crate::optimized::Optimized;
 use crate::options::Options;
 use crate::sealed::digest;
@@ -75,13 +76,18 @@ pub(crate) fn json(optimized: &Optimized, files: &[(&str, Vec<u8>)]) -> String {
         })
     };
     let pair = |pair: &InPlace| (&outcome.plan.outputs[pair.output].name, &outcome.plan.inputs[pair.input].name);
-    let kernel = |(kernel, summary): (&Kernel, KernelSummary)| {
+    let kernel = |((kernel, summary), figures): ((&Kernel, KernelSummary), Figures)| {
         let launch = json!({
             "blocks": kernel.blocks, "threads": kernel.threads, "cluster": kernel.cluster,
             "shared_bytes": kernel.shared_bytes, "dependent": kernel.dependent,
         });
-        with(json!(summary), "launch", launch)
+        with(with(json!(summary), "launch", launch), "figures", json!(figures))
     };
+    let mut search = json!(outcome.search);
+    if let Value::Object(search) = &mut search {
+        // The kernels' figures have these.
+        search.retain(|key, _| key != "instance_us" && key != "kernel_us");
+    }
     let report = json!({
         "version": VERSION,
         "generator": concat!("superopt ", env!("CARGO_PKG_VERSION")),
@@ -100,11 +106,12 @@ pub(crate) fn json(optimized: &Optimized, files: &[(&str, Vec<u8>)]) -> String {
         "time_us": outcome.time_us,
         "predicted_us": outcome.predicted_us,
         "floor_us": outcome.floor_us,
-        "kernels": Value::from_iter(kernels(outcome).map(kernel)),
+        "kernels": Value::from_iter(kernels(outcome).zip(figures(found)).map(kernel)),
         "workspace_bytes": outcome.plan.workspace_bytes,
         "accuracy": found.accuracy,
         "roundings": roundings(optimized),
-        "search": outcome.search,
+        "search": search,
+        "warnings": optimized.warnings(),
         "proof": with(json!(outcome.proof), "status", status(outcome).into()),
         "files": Value::from_iter(files.iter().map(|(name, bytes)| (*name, digest(bytes)))),
     });

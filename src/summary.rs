@@ -1,13 +1,14 @@
 //! What a search found, in a few lines for a terminal.
 
+use crate::figures::{described, size};
 use crate::optimized::Optimized;
-use crate::report::{kernels, status};
+use crate::report::status;
 use std::fmt;
 use superopt_graph::launch::Instance;
 use superopt_runtime::bench::Inputs;
-use superopt_search::{KernelSummary, Outcome, StopReason};
+use superopt_search::{Outcome, StopReason};
 
-/// The summary lists this many kernels, and this many tensors of each.
+/// The summary lists this many kernels.
 const SHOWN: usize = 12;
 
 /// The user's text with nothing in it that a terminal would act on.
@@ -23,8 +24,8 @@ pub(crate) fn write(optimized: &Optimized, f: &mut fmt::Formatter) -> fmt::Resul
     let outcome = &optimized.found.outcome;
     let Outcome { plan, search, floor_us, predicted_us, .. } = outcome;
     let shown = plan.calling.instances.get(optimized.found.searched.shown);
-    let launches = shown.map_or(0..plan.launches.len(), |instance| instance.launches.clone());
-    let (name, count) = (printable(optimized.graph().name()), launches.len());
+    let kernels = described(&optimized.found);
+    let (name, count) = (printable(optimized.graph().name()), kernels.len());
     write!(f, "{name}: {} for {}", counted(count, "kernel", "kernels"), plan.arch)?;
     if let Some(Instance { bounds, .. }) = shown {
         let sizes = plan.calling.dims.iter().zip(bounds).map(|(dim, (size, _))| format!("{}={size}", dim.name));
@@ -32,12 +33,8 @@ pub(crate) fn write(optimized: &Optimized, f: &mut fmt::Formatter) -> fmt::Resul
         write!(f, " at {}, of {instances} in all", sizes.collect::<Vec<_>>().join(" "))?;
     }
     writeln!(f)?;
-    for (number, (_, KernelSummary { fuses, family, .. })) in
-        (1..).zip(kernels(outcome).skip(launches.start).take(count.min(SHOWN)))
-    {
-        let more = if fuses.len() > SHOWN { format!(" and {} more", fuses.len() - SHOWN) } else { String::new() };
-        let names = printable(&fuses[..fuses.len().min(SHOWN)].join(", "));
-        writeln!(f, "  {number}. {names}{more}: {}", printable(&family))?;
+    for (what, figures) in kernels.iter().take(SHOWN) {
+        writeln!(f, "  {what}\n     {figures}")?;
     }
     if count > SHOWN {
         writeln!(f, "  and {} more", count - SHOWN)?;
@@ -49,9 +46,15 @@ pub(crate) fn write(optimized: &Optimized, f: &mut fmt::Formatter) -> fmt::Resul
             writeln!(f, "        the cost model predicts {predicted_us:.2} us; the floor is {floor_us:.2} us")?;
         }
     }
+    writeln!(f, "memory: {} of workspace", size(plan.workspace_bytes))?;
     let sampled = optimized.found.accuracy.iter().filter(|accuracy| accuracy.inputs == Inputs::Sampled);
     if let Some(worst) = sampled.max_by(|a, b| a.error.whole.total_cmp(&b.error.whole)) {
         writeln!(f, "error:  {:.1e} relative; op by op has {:.1e}", worst.error.whole, worst.op_by_op.whole)?;
+        let is_left_out = |kind: &&Inputs| optimized.found.accuracy.iter().all(|own| own.inputs != **kind);
+        let left_out = Vec::from_iter(Inputs::ALL.iter().filter(is_left_out).map(Inputs::to_string));
+        if !left_out.is_empty() {
+            writeln!(f, "        the reference was too slow for a check on {}", left_out.join(", "))?;
+        }
     }
     let ending = match search.stop_reason {
         _ if optimized.cached => " (from the cache)",
@@ -81,5 +84,5 @@ pub(crate) fn write(optimized: &Optimized, f: &mut fmt::Formatter) -> fmt::Resul
         let faults = counted(search.faults.len(), "candidate", "candidates");
         write!(f, "\nbug:    {faults} failed, the first so: {}", printable(first))?;
     }
-    Ok(())
+    optimized.warnings().iter().try_for_each(|warning| write!(f, "\nwarning: {warning}"))
 }

@@ -3,6 +3,7 @@
 use crate::assemble::{Step, assemble};
 use crate::lower::{Lowered, TooLarge, lower};
 use crate::naive::naive;
+use crate::wait_first;
 use superopt_graph::launch::Plan;
 use superopt_graph::program::Program;
 use superopt_graph::recipe::{Cut, Recipe};
@@ -28,5 +29,9 @@ pub fn link(program: &Program, cuts: &[Cut], instances: &[&Lowered], arch: Arch)
             steps.push(Step { kernel: kernel.clone(), tensors: own.iter().map(|id| placed[id.0 as usize]).collect() });
         }
     }
-    assemble(arch, &tensors, &program.inputs, &program.outputs, steps)
+    let mut plan = assemble(arch, &tensors, &program.inputs, &program.outputs, steps);
+    if instances.iter().any(|lowered| lowered.wait_first) {
+        wait_first::apply(&mut plan);
+    }
+    plan
 }

@@ -6,4 +6,5 @@ pub mod emulator;
 pub mod generate;
 pub mod lower;
 pub mod naive;
+mod wait_first;
 pub mod wrap;

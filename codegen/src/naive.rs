@@ -11,7 +11,7 @@ use superopt_graph::index::{Atom, Axis, Index};
 use superopt_graph::launch::Plan;
 use superopt_graph::program::{Definition, Program, Tensor};
 use superopt_graph::scalar::{Func, Monoid, Scalar};
-use superopt_graph::target::Arch;
+use superopt_graph::target::{Arch, Target};
 use superopt_graph::term::{TensorId, Term, TermId, Terms};
 use superopt_graph::thread::{Address, Expr, Kernel, Parameter, Registers, Space, Stmt, Ty, Var, VarId};
 
@@ -22,6 +22,9 @@ const THREADS: u64 = 256;
 const MOST_BLOCKS: u64 = 1 << 16;
 /// With fewer elements than this, a thread for each would leave most of a GPU idle.
 const FEW_ELEMENTS: u64 = 1 << 12;
+/// Roughly: the terms that a multiprocessor evaluates in a cycle, and the cycles of one step of a lone warp's loop.
+const TERMS_PER_CYCLE: f64 = 32.0;
+const STEP_CYCLES: f64 = 200.0;
 
 /// The program, definition by definition.
 ///
@@ -42,6 +45,22 @@ pub fn naive(program: &Program, arch: Arch, widen: bool) -> Plan {
         steps.push(Step { kernel, tensors: step.tensors });
     }
     assemble(arch, &tensors, &program.inputs, &program.outputs, steps)
+}
+
+/// The order of magnitude of the plan's time: each kernel is bound by its work, or by its longest loop.
+pub fn predicted_us(program: &Program, target: &Target) -> f64 {
+    let terms = &program.terms;
+    let cycles = |definition: &Definition| {
+        let steps = |term: TermId| -> f64 {
+            let reduced = terms.free(term).iter().filter(|axis| !definition.axes.contains(axis));
+            reduced.map(|axis| axis.extent as f64).product()
+        };
+        let steps = Vec::from_iter(terms.reachable([definition.body]).into_iter().map(steps));
+        let work = program.tensor(definition.tensor).elements() as f64 * steps.iter().sum::<f64>();
+        let longest = steps.into_iter().fold(0.0, f64::max) / WARP as f64;
+        (work / (TERMS_PER_CYCLE * target.multiprocessors as f64)).max(longest * STEP_CYCLES)
+    };
+    program.definitions.iter().map(|definition| target.launch_us + cycles(definition) / target.cycles_per_us).sum()
 }
 
 fn widened(dtype: DType) -> DType {

@@ -33,6 +33,9 @@ pub struct Target {
     /// Candidates are checked on the card, which some choices of arithmetic rely on.
     #[serde(default)]
     pub is_checked: bool,
+    /// The kernel just before a call may have written a constant, so the call's first kernel waits for it at once.
+    #[serde(default)]
+    pub wait_first: bool,
 }
 
 impl Arch {
@@ -64,6 +67,7 @@ impl Target {
                 memory_bytes_per_us: 1.8e6,
                 matrix_flops_per_us: 300e6,
                 launch_us: 2.0,
+                wait_first: false,
                 is_checked: false,
             },
             Arch::Sm90a => Target {
@@ -76,6 +80,7 @@ impl Target {
                 memory_bytes_per_us: 3.15e6,
                 matrix_flops_per_us: 800e6,
                 launch_us: 1.6,
+                wait_first: false,
                 is_checked: false,
             },
         }

@@ -38,6 +38,7 @@ struct Settings {
     max_workspace: Option<u64>,
     any_samples: bool,
     wait_first: bool,
+    rival_us: Option<f64>,
 }
 
 impl Settings {
@@ -45,6 +46,7 @@ impl Settings {
         let mut options = Options::new().device(self.ordinal).tune(self.tune).seed(self.seed).cache(self.cache);
         options = options.numerics(self.numerics.parse()?).cache_any_samples(self.any_samples);
         options = self.max_workspace.into_iter().fold(options.wait_first(self.wait_first), Options::max_workspace);
+        options = self.rival_us.into_iter().fold(options, Options::rival_us);
         if let Some(target) = &self.target {
             options = options.target(target.parse()?);
         }
@@ -94,6 +96,38 @@ impl Optimized {
 
     fn kernels(&self) -> usize {
         self.0.kernels().len()
+    }
+
+    fn time_us(&self) -> Option<f64> {
+        self.0.time_us()
+    }
+
+    fn untimed(&self) -> Option<&str> {
+        self.0.untimed()
+    }
+
+    fn predicted_us(&self) -> f64 {
+        self.0.predicted_us()
+    }
+
+    fn floor_us(&self) -> f64 {
+        self.0.floor_us()
+    }
+
+    fn workspace_bytes(&self) -> u64 {
+        self.0.workspace_bytes()
+    }
+
+    fn faults(&self) -> usize {
+        self.0.faults()
+    }
+
+    fn kernel_lines(&self) -> Vec<String> {
+        self.0.kernel_lines()
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        self.0.warnings()
     }
 
     fn summary(&self) -> String {

@@ -2,6 +2,7 @@
 
 use crate::error::{Error, Result};
 use crate::nvrtc::Nvrtc;
+use crate::resources::Resources;
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
@@ -47,6 +48,11 @@ pub struct Compiled {
 type Launches = [(usize, Vec<Buffer>)];
 
 impl Compiled {
+    /// For each launch.
+    pub fn resources(&self) -> Vec<Option<Resources>> {
+        self.launches.iter().map(|&(binary, _)| Resources::of(&self.binaries[binary].cubin)).collect()
+    }
+
     /// The launches, inputs and outputs of a call.
     pub(crate) fn at(&self, dims: &[u64]) -> Result<(&Launches, [Cow<'_, [Tensor]>; 2])> {
         let launches = self.calling.select(dims, &self.launches).map_err(|error| Error::Argument(error.to_string()))?;
@@ -73,10 +79,20 @@ impl Compiler {
 
     /// Compiles the plans' kernels on all cores, earlier plans first, for `collect` to find.
     pub(crate) fn prepare<'a>(&self, plans: impl IntoIterator<Item = &'a Plan>) {
+        self.prepare_while(plans, || true);
+    }
+
+    /// As `prepare`, but it begins no kernel once they are no longer wanted.
+    pub(crate) fn prepare_while<'a>(
+        &self,
+        plans: impl IntoIterator<Item = &'a Plan>,
+        are_wanted: impl Fn() -> bool + Sync,
+    ) {
         let mut seen = FxHashSet::default();
         let kernels = plans.into_iter().flat_map(|plan| plan.launches.iter().map(|launch| (&launch.kernel, plan.arch)));
         let distinct: Vec<_> = kernels.filter(|&kernel| seen.insert(kernel)).collect();
-        distinct.into_iter().par_bridge().for_each(|(kernel, arch)| drop(self.binary(kernel, arch)));
+        let wanted = distinct.into_iter().take_while(|_| are_wanted());
+        wanted.par_bridge().for_each(|(kernel, arch)| drop(self.binary(kernel, arch)));
     }
 
     /// Compiles on this thread whatever no other has begun, and waits for the rest.

@@ -118,6 +118,18 @@ impl Loaded {
     /// # Safety
     /// As for `launch`, with tensors of the shapes that these sizes give.
     pub unsafe fn launch_at(&self, dims: &[u64], pointers: Pointers, stream: *mut c_void) -> Result<()> {
+        // SAFETY: the caller makes the same promises.
+        unsafe { self.launch_each(dims, pointers, stream, || Ok(())) }
+    }
+
+    /// As `launch_at`, and calls `queued` after each kernel.
+    pub(crate) unsafe fn launch_each(
+        &self,
+        dims: &[u64],
+        pointers: Pointers,
+        stream: *mut c_void,
+        mut queued: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
         let (launches, [inputs, outputs]) = self.plan.at(dims)?;
         check_pointers("input", &inputs, pointers.inputs)?;
         check_pointers("output", &outputs, pointers.outputs)?;
@@ -146,6 +158,7 @@ impl Loaded {
             // SAFETY: a kernel takes its buffers, its maps and the first few dims, which the driver only reads, and
             // the caller vouches for the memory.
             unsafe { self.functions[*position].launch(binary.grid, &mut arguments, stream.cast()) }?;
+            queued()?;
         }
         Ok(())
     }

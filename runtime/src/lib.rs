@@ -7,10 +7,12 @@ mod driver;
 mod error;
 mod launch;
 mod nvrtc;
+mod resources;
 
-pub use bench::{Accuracy, Bench, Reference, Trial};
+pub use bench::{Accuracy, Bench, Clock, Reference, Trial};
 pub use compile::{Compiled, Compiler};
 pub use device::Device;
 pub use error::{Error, Result};
 pub use launch::{Loaded, Pointers};
 pub use nvrtc::{Nvrtc, offer_nvrtc_folder};
+pub use resources::Resources;

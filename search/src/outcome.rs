@@ -1,10 +1,12 @@
 //! What a search gives back.
 
 use crate::Enumeration;
+use crate::floor::Floor;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use superopt_graph::launch::Plan;
+use superopt_graph::launch::{Buffer, Launch, Plan};
 use superopt_graph::recipe::Recipe;
+use superopt_graph::target::Target;
 use superopt_verify::Proof;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -22,6 +24,42 @@ pub struct Outcome {
     pub floor_us: f64,
     pub search: Statistics,
     pub proof: Proof,
+}
+
+impl Outcome {
+    /// Whether it has f32 products on tensor cores, whose accuracy only a check on the GPU shows.
+    pub fn needs_check(&self) -> bool {
+        let schedules = self.recipe.instances.iter().flat_map(|instance| instance.mapping.schedules.iter().flatten());
+        schedules.flat_map(|schedule| &schedule.dots).any(|dot| !dot.dtype.is_half())
+    }
+
+    /// For each launch, its position in the recipe's instances. A merge and a plain kernel have none.
+    fn instances(&self) -> impl Iterator<Item = Option<usize>> {
+        let mut cuts = self.recipe.cuts.iter().flatten().map(|cut| cut.instance).peekable();
+        let is_of = |launch: &Launch, at: usize| self.recipe.instances[at].description == launch.kernel.description;
+        self.plan.launches.iter().map(move |launch| cuts.next_if(|&at| is_of(launch, at)))
+    }
+
+    /// For each launch. That of a merge is part of the one before.
+    pub fn predictions(&self) -> Vec<Option<f64>> {
+        self.instances().map(|at| self.search.instance_us.get(at?).copied()).collect()
+    }
+
+    /// For each launch, the bytes that it must move and its floor.
+    pub fn floors(&self, target: &Target) -> Vec<(u64, f64)> {
+        let floors = Vec::from_iter(self.recipe.instances.iter().map(|own| Floor::of_fusion(&own.fusion)));
+        let bytes = |buffer: &Buffer| match *buffer {
+            Buffer::Input(at) => self.plan.inputs[at as usize].bytes() as f64,
+            Buffer::Output(at) => self.plan.outputs[at as usize].bytes() as f64,
+            Buffer::Workspace { bytes, .. } => bytes as f64,
+        };
+        let own = |(launch, instance): (&Launch, Option<usize>)| {
+            let of_buffers = || Floor { bytes: launch.buffers.iter().map(bytes).sum(), ..Floor::default() };
+            let floor = instance.map_or_else(of_buffers, |at| floors[at]);
+            (floor.bytes as u64, floor.products_us(target).max(target.launch_us + floor.memory_us(target)))
+        };
+        self.plan.launches.iter().zip(self.instances()).map(own).collect()
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -70,6 +108,11 @@ pub struct Statistics {
     /// In the order of timing.
     pub attempts: Vec<Attempt>,
     pub enumeration: Option<Enumeration>,
+    /// Of the winner: the predicted time of each of its recipe's instances, and the measured time of each launch.
+    #[serde(default)]
+    pub instance_us: Vec<f64>,
+    #[serde(default)]
+    pub kernel_us: Vec<f64>,
 }
 
 /// A candidate that was timed.

@@ -1,5 +1,7 @@
 //! What only a GPU can show. Without one, each test says that it is skipped.
 
+mod planned;
+
 use crate::samples::build::{E, expr};
 use crate::samples::{
     Left, Product, changed, cluster_sums, mma_product, reversal, wgmma_product, with_kernel, with_operand,
@@ -8,13 +10,13 @@ use std::io::Write;
 use superopt::{Graph, Options};
 use superopt_codegen::{emulator, naive::naive};
 use superopt_graph::array::Array;
-use superopt_graph::launch::Plan;
+use superopt_graph::launch::{Buffer, Plan};
 use superopt_graph::scalar::Scalar;
-use superopt_graph::target::Arch;
+use superopt_graph::target::{Arch, Target};
 use superopt_graph::testing::Case;
 use superopt_graph::thread::Stmt;
 use superopt_graph::{Numerics, lower, normalise};
-use superopt_runtime::{Bench, Compiler, Device, Error, Loaded, Reference, Trial};
+use superopt_runtime::{Bench, Clock, Compiler, Device, Error, Loaded, Reference, Trial};
 
 fn gpu() -> Option<Device> {
     // The test harness would hide `eprintln!`.
@@ -28,7 +30,7 @@ fn run(device: &Device, plan: &Plan, inputs: &[Array]) -> Vec<Array> {
 
 fn bench(device: &Device, text: &str) -> Bench {
     let graph = superopt_graph::parse(text.as_bytes(), "test").unwrap();
-    Bench::start(device, &graph, Reference::of(&graph, Arch::Sm80), 0).unwrap()
+    Bench::start(device, &graph, Reference::of(&graph, &device.target(Arch::Sm80).unwrap()), 0).unwrap()
 }
 
 #[test]
@@ -189,4 +191,69 @@ fn run_time_sizes_and_updates_in_place_run_on_the_card() {
         let executable = optimized.load(0).unwrap();
         sizes.iter().for_each(|dims| crate::dims::check_at(text, dims, |inputs| executable.run(inputs)));
     }
+}
+
+#[test]
+fn a_call_that_waits_first_sees_what_the_kernel_before_wrote_to_its_constant() {
+    let Some(device) = gpu() else { return };
+    let writer = r#"{"inputs": [{"name": "x", "shape": [64, 64, 8192], "dtype": "f32"}], "outputs": ["w"],
+        "nodes": [{"name": "w", "op": "sum", "inputs": ["x"], "axes": [2]}]}"#;
+    let reader = r#"{"inputs": [{"name": "w", "shape": [64, 64], "dtype": "f32", "constant": true}], "outputs": ["y"],
+        "nodes": [{"name": "y", "op": "add", "inputs": ["w", 1]}]}"#;
+    let stale_runs = |wait_first| {
+        let target = device.target(device.arch()).unwrap();
+        let (mut writer, mut both) =
+            (planned::plan(writer, target.clone()), planned::plan(reader, Target { wait_first, ..target }));
+        for buffer in writer.launches.iter_mut().flat_map(|launch| &mut launch.buffers) {
+            *buffer = match *buffer {
+                Buffer::Input(_) => Buffer::Input(1),
+                Buffer::Output(_) => Buffer::Input(0),
+                workspace => workspace,
+            };
+        }
+        both.inputs.extend(writer.inputs);
+        both.launches.splice(0..0, writer.launches);
+        both.workspace_bytes = both.workspace_bytes.max(writer.workspace_bytes);
+        let ones = |x: &superopt_graph::program::Tensor| Array {
+            shape: x.shape.clone(),
+            dtype: x.dtype,
+            bytes: 1f32.to_le_bytes().repeat(x.elements() as usize),
+        };
+        let inputs = Vec::from_iter(both.inputs.iter().map(ones));
+        let loaded = Loaded::new(Compiler::new(&device.chip()).unwrap().compile(&both).unwrap(), 0).unwrap();
+        (0..5).filter(|_| loaded.run(&inputs).unwrap()[0].values().any(|y| y.to_f64() != 8193.0)).count()
+    };
+    assert_eq!(stale_runs(true), 0);
+    // A race cannot be relied on to show.
+    writeln!(std::io::stderr(), "without the wait, {} of 5 runs read the old constant", stale_runs(false)).unwrap();
+}
+
+#[test]
+fn a_bench_that_is_out_of_time_stops_at_the_first_right_plan_and_checks_it() {
+    let Some(device) = gpu() else { return };
+    let graph = superopt_graph::parse(REVERSAL.as_bytes(), "test").unwrap();
+    let reference = Reference::of(&graph, &device.target(Arch::Sm80).unwrap());
+    let bench = Bench::start(&device, &graph, Reference { allowance: Default::default(), ..reference }, 0).unwrap();
+    let mut bench = bench.timed_by(Clock::new(None, std::sync::Arc::new(true.into())));
+    let right = reversal(512);
+    let incomplete = with_kernel(right.clone(), |kernel| kernel.blocks -= 1);
+    assert_eq!(kinds(&bench.screen(&[&incomplete, &right, &right].map(Plan::clone))), "wt");
+    assert_eq!(kinds(&bench.race(&[&incomplete, &right].map(Plan::clone))), "wt");
+    assert_eq!(bench.accuracy(&right).unwrap().len(), 1);
+}
+
+#[test]
+fn a_tuned_plan_has_each_kernels_time_and_registers() {
+    let Some(_) = gpu() else { return };
+    let options = Options::new().cache(false).wait_first(true).budget(std::time::Duration::from_secs(3));
+    let optimized = superopt::optimize(&planned::LAYERS.parse().unwrap(), &options).unwrap();
+    let report: serde_json::Value = serde_json::from_str(&optimized.report_json()).unwrap();
+    let each = |name: &str| {
+        let kernels = report["kernels"].as_array().unwrap().iter();
+        Vec::from_iter(kernels.map(|kernel| kernel["figures"][name].as_f64().unwrap_or(f64::NAN)))
+    };
+    let (times, total) = (each("time_us"), optimized.time_us().unwrap());
+    writeln!(std::io::stderr(), "{optimized}").unwrap();
+    assert!((times.iter().sum::<f64>() / total - 1.0).abs() < 1e-9 && (0.2..0.8).contains(&(times[0] / total)));
+    assert!(each("registers").iter().all(|count| (8.0..256.0).contains(count)));
 }

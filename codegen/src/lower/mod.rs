@@ -50,6 +50,8 @@ pub struct Lowered {
     pub tensors: Vec<Tensor>,
     /// Each with the tensor behind each of its buffers.
     pub kernels: Vec<(Arc<Kernel>, Vec<TensorId>)>,
+    /// The target's, for a plan that starts with these kernels.
+    pub wait_first: bool,
 }
 
 /// An instance that needs more than the GPU has.
@@ -77,7 +79,8 @@ pub fn lower(instance: &Instance, target: &Target) -> Result<Lowered, TooLarge> 
     let describe = |((kernel, tensors), description): (Launchable, &str)| {
         (Arc::new(Kernel { description: description.to_owned(), ..kernel }), tensors)
     };
-    Ok(Lowered { tensors: fusion.tensors, kernels: kernels.into_iter().zip(descriptions).map(describe).collect() })
+    let kernels = kernels.into_iter().zip(descriptions).map(describe).collect();
+    Ok(Lowered { tensors: fusion.tensors, kernels, wait_first: target.wait_first })
 }
 
 /// The schedule of a minor piece.

@@ -9,6 +9,8 @@ use superopt_graph::graph::ValueId;
 use superopt_graph::launch::{Buffer, Instance, Plan};
 use superopt_graph::program::Tensor;
 
+pub(super) const UNPADS: &str = "Copies outputs out of their padding.";
+
 /// The plan of `graph` within `bounds`, from that of its padded form, whose extra inputs are `sizes`.
 pub(super) fn unpad(graph: &Graph, bounds: &Bounds, sizes: &[Size], inner: &Plan) -> Plan {
     let mut plan = around(graph, inner);
@@ -48,7 +50,7 @@ pub(super) fn unpad(graph: &Graph, bounds: &Bounds, sizes: &[Size], inner: &Plan
     }
     plan.launches = launches("Pads inputs to this instance's sizes.", before, inner.arch);
     plan.launches.extend(searched.iter().map(|launch| homes.launch(launch)));
-    plan.launches.extend(launches("Copies outputs out of their padding.", after, inner.arch));
+    plan.launches.extend(launches(UNPADS, after, inner.arch));
     plan
 }
 

@@ -8,6 +8,9 @@ use superopt_graph::Graph;
 use superopt_graph::in_place::{Opened, Port, Update};
 use superopt_graph::launch::{Buffer, Plan};
 
+pub(super) const KEEPS_OLD: &str = "Keeps old values that are read after an update.";
+pub(super) const COPIES_HOME: &str = "Copies results into their inputs' buffers.";
+
 fn buffer(port: Port) -> Buffer {
     match port {
         Port::Input(input) => Buffer::Input(input as u32),
@@ -132,7 +135,7 @@ pub(super) fn close(graph: &Graph, opened: &Opened, inner: &Plan) -> Result<Plan
                 snapshots.push(Job::copy(tensor, old, homes.inputs[input]));
             }
         }
-        plan.launches.extend(launches("Keeps old values that are read after an update.", snapshots, inner.arch));
+        plan.launches.extend(launches(KEEPS_OLD, snapshots, inner.arch));
         let operand = |port| match port {
             Port::Input(input) => (&inner.inputs[input], homes.inputs[input]),
             Port::Output(output) => (&inner.outputs[output], homes.outputs[output]),
@@ -148,6 +151,6 @@ pub(super) fn close(graph: &Graph, opened: &Opened, inner: &Plan) -> Result<Plan
         }
         plan.launches.push(launch);
     }
-    plan.launches.extend(launches("Copies results into their inputs' buffers.", last_copies, inner.arch));
+    plan.launches.extend(launches(COPIES_HOME, last_copies, inner.arch));
     Ok(plan)
 }

@@ -1,11 +1,15 @@
 //! `in_place` and run-time sizes, as changes to the plans of plain graphs that only move bytes.
 
+mod copies;
 mod dense;
 mod dims;
 mod in_place;
 mod kernels;
 mod redirect;
 
+pub use copies::whole_copies;
+
+use crate::wait_first;
 use superopt_graph::Graph;
 use superopt_graph::dims::pad::Padded;
 use superopt_graph::graph::Value;
@@ -49,7 +53,11 @@ impl Parts {
         let mut instances = Vec::new();
         for Served { bounds, padded, part } in &self.boxes {
             let closed = in_place::close(&padded.graph, &self.opened[*part], plans[*part])?;
-            instances.push((bounds.clone(), dims::unpad(graph, bounds, &padded.sizes, &closed)));
+            let mut plan = dims::unpad(graph, bounds, &padded.sizes, &closed);
+            if wait_first::is_applied(plans[*part]) {
+                wait_first::apply(&mut plan);
+            }
+            instances.push((bounds.clone(), plan));
         }
         Ok(if graph.dims().is_empty() { instances.remove(0).1 } else { dims::dispatch(graph, instances) })
     }

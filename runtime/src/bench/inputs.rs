@@ -47,7 +47,7 @@ impl From<Sample> for Distribution {
 }
 
 impl Inputs {
-    pub(super) const ALL: [Inputs; 5] =
+    pub const ALL: [Inputs; 5] =
         [Self::Sampled, Self::ScaledUp, Self::ScaledDown, Self::LargeMean, Self::InfinitePrefixes];
 
     pub(super) fn is_harsh(self) -> bool {

@@ -151,13 +151,13 @@ mod tests {
     #[test]
     fn a_process_that_dies_is_a_fatal_failure() {
         let mut link = shell(&format!("printf '{GREETING}'")).unwrap();
-        let Err(Failure { error, fatal }) = link.ask(&Request::Race) else { panic!("it answered") };
+        let Err(Failure { error, fatal }) = link.ask(&Request::Race(IDLE)) else { panic!("it answered") };
         assert_eq!((error.to_string().as_str(), fatal), ("the timing process ended unexpectedly", true));
     }
 
     #[test]
     fn a_thread_answers_in_place_of_a_process() {
-        let Err(failure) = Link::on_thread().unwrap().ask(&Request::Race) else { panic!("it raced") };
+        let Err(failure) = Link::on_thread().unwrap().ask(&Request::Race(IDLE)) else { panic!("it raced") };
         assert_eq!(failure.error, Error::Worker("was not set up".into()));
     }
 }

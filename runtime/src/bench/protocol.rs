@@ -7,9 +7,10 @@ use crate::error::Error;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::io::{self, Read, Write};
+use std::time::Duration;
 
 /// The last number changes whenever a message does.
-pub(super) const GREETING: &str = concat!("superopt ", env!("CARGO_PKG_VERSION"), " timing process 2\n");
+pub(super) const GREETING: &str = concat!("superopt ", env!("CARGO_PKG_VERSION"), " timing process 3\n");
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Setup {
@@ -20,6 +21,8 @@ pub(super) struct Setup {
     pub distributions: Vec<Distribution>,
     pub exact: Compiled,
     pub op_by_op: Compiled,
+    /// As in `Reference`.
+    pub allowance: Duration,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -29,8 +32,10 @@ pub(super) enum Request {
     Setup(Box<Setup>),
     Screen(Compiled),
     Enter(Compiled),
-    Race,
+    /// With the time that it may take.
+    Race(Duration),
     Measure(Compiled),
+    Profile(Compiled),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -44,6 +49,8 @@ pub(super) struct Failure {
 pub(super) struct Findings {
     pub trials: Vec<Trial>,
     pub accuracy: Vec<Accuracy>,
+    /// The time from the end of each kernel to that of the next.
+    pub gaps_us: Vec<f64>,
 }
 
 pub(super) type Reply = Result<Findings, Failure>;

@@ -9,7 +9,7 @@ use crate::driver::{Context, Entered, Memory, Replay, Stream};
 use crate::error::{Error, Result};
 use crate::launch::{Loaded, POISON, Pointers};
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use superopt_graph::compare::Errors;
 use superopt_graph::program::Tensor;
 
@@ -22,6 +22,8 @@ const MOST_SETS: u64 = 256;
 const FEWEST_CALLS: u64 = 8;
 const LONG_SCREEN_CALL_US: f64 = 60.0;
 const LONG_RACE_CALL_US: f64 = 1e3;
+/// Calls so slow that a replay over all the sets would take longer are not bound by memory, and use fewer sets.
+const LONGEST_REPLAY_US: f64 = 20e3;
 /// A candidate is not replayed if one call takes this many times the best time, and this much more.
 const HOPELESS: (f64, f64) = (3.0, 100.0);
 /// A busy host can delay a launch by this much.
@@ -30,7 +32,8 @@ const JITTER_US: f64 = 5e3;
 const SLOW_CALL_US: f64 = 10e3;
 /// Kernels hang if they take this much longer than twice op-by-op evaluation.
 const PATIENCE: Duration = Duration::from_secs(1);
-const ROUNDS: usize = 7;
+const MOST_ROUNDS: usize = 7;
+const PROFILES: usize = 3;
 /// Overflow and cancellation show on every draw of harsh inputs. A near tie among huge scores, which any rounding can
 /// tip, shows on few. So each kind may be drawn again, this many times for all finalists together.
 const MOST_REDRAWS: u64 = 2;
@@ -59,10 +62,19 @@ impl Sets {
     }
 }
 
-/// Back-to-back calls of one plan over all the sets.
+/// Back-to-back calls of one plan over the first `sets` sets.
 struct Runner {
     replay: Replay,
     calls: u64,
+    sets: u64,
+}
+
+impl Runner {
+    /// How long a turn in the race takes if a call takes `us`, and the rest that follows it.
+    fn turn(&self, us: f64) -> [Duration; 2] {
+        let turn = Duration::from_secs_f64(2e-6 * us * self.calls as f64);
+        [turn, turn.mul_f64(REST.0).min(REST.1)]
+    }
 }
 
 /// The right outputs for one kind of inputs, and how far op-by-op evaluation is from them.
@@ -72,7 +84,8 @@ struct Answer {
 }
 
 pub(super) struct Rig {
-    finalists: Vec<Runner>,
+    /// Each with its time on entering.
+    finalists: Vec<(Runner, f64)>,
     stream: Stream,
     tools: Tools,
     ordinal: u32,
@@ -84,7 +97,7 @@ pub(super) struct Rig {
     outputs: Sets,
     /// The last is in use. Smaller ones stay while a finalist's replay may point into them.
     workspaces: Vec<Memory>,
-    /// One for each of `Inputs::ALL`.
+    /// One for each of `Inputs::ALL`, or for as many as there was time for.
     answers: Vec<Answer>,
     redraws: [u64; Inputs::ALL.len()],
     /// The plans that give the answers: in f32, and op by op.
@@ -98,7 +111,7 @@ pub(super) struct Rig {
 
 impl Rig {
     pub fn new(setup: Setup) -> Result<Rig> {
-        let Setup { ordinal, l2_bytes, seed, tools, distributions, exact, op_by_op } = setup;
+        let Setup { ordinal, l2_bytes, seed, tools, distributions, exact, op_by_op, allowance } = setup;
         let context = Context::primary(ordinal)?;
         let entered = context.enter()?;
         let (inputs, outputs) = (op_by_op.inputs.clone(), op_by_op.outputs.clone());
@@ -123,9 +136,13 @@ impl Rig {
             best_us: f64::INFINITY,
             _entered: entered,
         };
-        for inputs in Inputs::ALL {
+        let start = Instant::now();
+        for (done, inputs) in (1..).zip(Inputs::ALL) {
             let answer = rig.answer(inputs)?;
             rig.answers.push(answer);
+            if start.elapsed() / done * (done + 1) > allowance {
+                break;
+            }
         }
         rig.workspaces.clear();
         rig.sample(Inputs::Sampled, sets)?;
@@ -251,7 +268,7 @@ impl Rig {
 
     fn accuracy(&mut self, plan: &Loaded) -> Result<Vec<Accuracy>> {
         let mut accuracy = Vec::new();
-        for inputs in Inputs::ALL {
+        for inputs in Inputs::ALL.into_iter().take(self.answers.len()) {
             self.sample(inputs, 1)?;
             let mut own = self.judge(plan, inputs)?.1;
             while Accuracy::may_be_chance(&own) && self.redraws[inputs as usize] < MOST_REDRAWS {
@@ -269,10 +286,16 @@ impl Rig {
         self.accuracy(&plan)
     }
 
-    fn runner(&self, plan: &Loaded, long_calls: bool) -> Result<Runner> {
-        let calls = if long_calls { self.sets } else { FEWEST_CALLS.next_multiple_of(self.sets) };
-        let replay = self.stream.capture(|| (0..calls).try_for_each(|call| self.call(plan, call % self.sets)))?;
-        Ok(Runner { replay, calls })
+    /// `us` is the time of a single call.
+    fn runner(&self, plan: &Loaded, mut us: f64, long_calls: bool) -> Result<Runner> {
+        // A delayed launch must not earn a fast plan a warm cache.
+        if self.sets > 2 && us * self.sets as f64 > LONGEST_REPLAY_US {
+            us = us.min(self.call_once(plan, 1)?);
+        }
+        let sets = ((LONGEST_REPLAY_US / us) as u64).clamp(2, self.sets);
+        let calls = if long_calls || us > LONG_RACE_CALL_US { sets } else { FEWEST_CALLS.next_multiple_of(sets) };
+        let replay = self.stream.capture(|| (0..calls).try_for_each(|call| self.call(plan, call % sets)))?;
+        Ok(Runner { replay, calls, sets })
     }
 
     /// The time of a call in the fastest of some replays. One more goes first, to keep the GPU busy meanwhile.
@@ -296,13 +319,13 @@ impl Rig {
             us = us.min(self.call_once(&plan, 1)?);
         }
         if us <= limit.min(SLOW_CALL_US) {
-            us = self.time(&self.runner(&plan, us > LONG_SCREEN_CALL_US && self.sets == 2)?, 2)?;
+            us = self.time(&self.runner(&plan, us, us > LONG_SCREEN_CALL_US && self.sets == 2)?, 2)?;
         }
         self.best_us = self.best_us.min(us);
         Ok(Trial::Timed { us })
     }
 
-    /// Makes the plan a finalist, if it is right on all kinds of inputs and its replays write the same bits as single calls do.
+    /// Makes the plan a finalist, if it is right on every kind of inputs and its replays write the same bits as single calls do.
     pub fn enter(&mut self, plan: Compiled) -> Result<Trial> {
         let plan = self.load(plan)?;
         let us = match self.check(&plan)? {
@@ -313,35 +336,68 @@ impl Rig {
             return Ok(Trial::Wrong(excess));
         }
         // Only now, since another draw may have moved the workspace.
-        let runner = self.runner(&plan, us > LONG_RACE_CALL_US)?;
+        let runner = self.runner(&plan, us, false)?;
         self.poison_outputs(self.sets)?;
-        (0..self.sets).try_for_each(|set| self.call_once(&plan, set).map(drop))?;
+        (0..runner.sets).try_for_each(|set| self.call_once(&plan, set).map(drop))?;
         let singly = self.tools.digest(&self.stream, &self.outputs.memory)?;
         self.poison_outputs(self.sets)?;
         let us = self.time(&runner, 1)?;
         if self.tools.digest(&self.stream, &self.outputs.memory)? != singly {
             return Ok(Trial::Wrong("back-to-back calls and single calls give different bits".into()));
         }
-        self.finalists.push(runner);
+        self.finalists.push((runner, us));
         Ok(Trial::Timed { us })
     }
 
-    /// Each finalist's median over rested turns in shuffled order. There are no finalists afterwards.
-    pub fn race(&mut self) -> Result<Vec<f64>> {
+    /// Each finalist's median over as many rested turns, in shuffled order, as there is time for; or else its time on
+    /// entering. There are no finalists afterwards.
+    pub fn race(&mut self, allowed: Duration) -> Result<Vec<f64>> {
         let finalists = std::mem::take(&mut self.finalists);
+        let round: Duration = finalists.iter().flat_map(|(runner, us)| runner.turn(*us)).sum();
+        let rounds = (allowed.div_duration_f64(round) as usize).min(MOST_ROUNDS);
+        if rounds == 0 {
+            return Ok(finalists.iter().map(|&(_, us)| us).collect());
+        }
         let mut times = vec![Vec::new(); finalists.len()];
         let mut order: Vec<usize> = (0..finalists.len()).collect();
         let (mut rng, mut rest) = (fastrand::Rng::with_seed(self.seed), REST.1);
-        for _ in 0..ROUNDS {
+        for _ in 0..rounds {
             rng.shuffle(&mut order);
             for &turn in &order {
                 std::thread::sleep(rest);
-                let us = self.time(&finalists[turn], 1)?;
-                rest = Duration::from_secs_f64(REST.0 * 2e-6 * us * finalists[turn].calls as f64).min(REST.1);
+                let (runner, _) = &finalists[turn];
+                let us = self.time(runner, 1)?;
+                [_, rest] = runner.turn(us);
                 times[turn].push(us);
             }
         }
-        Ok(times.iter_mut().map(|times| *times.select_nth_unstable_by(ROUNDS / 2, f64::total_cmp).1).collect())
+        Ok(times.iter_mut().map(|times| *times.select_nth_unstable_by((rounds - 1) / 2, f64::total_cmp).1).collect())
+    }
+
+    /// The least time, over a few calls, between the events that surround each kernel.
+    pub fn profile(&mut self, plan: Compiled) -> Result<Vec<f64>> {
+        let plan = self.load(plan)?;
+        let us = self.call_once(&plan, 1)?;
+        let ahead = (us < SLOW_CALL_US).then(|| self.runner(&plan, us, false)).transpose()?;
+        let (inputs, outputs) = (self.inputs.addresses(0), self.outputs.addresses(0));
+        let pointers = Pointers { inputs: &inputs, outputs: &outputs, workspace: self.workspace() };
+        let mut least = vec![f64::INFINITY; plan.plan.launches.len()];
+        for _ in 0..if ahead.is_some() { PROFILES } else { 1 } {
+            // Two replays keep the GPU busy until the call is queued, or the gaps would be the host's.
+            for runner in ahead.iter().chain(&ahead) {
+                // SAFETY: the sets live as long as the rig, and the workspace as long as the runner.
+                unsafe { runner.replay.launch(&self.stream) }?;
+            }
+            let mut marks = vec![self.stream.mark()?];
+            let mark = || self.stream.mark().map(|mark| marks.push(mark));
+            // SAFETY: `load` held the plan against the sets, and made room for its workspace.
+            unsafe { plan.launch_each(&[], pointers, self.stream.0.cast(), mark) }?;
+            self.wait(1 + ahead.as_ref().map_or(0, |runner| 2 * runner.calls as u32))?;
+            for (least, pair) in least.iter_mut().zip(marks.windows(2)) {
+                *least = least.min(pair[1].us_since(&pair[0])?);
+            }
+        }
+        Ok(least)
     }
 
     /// Whether the GPU can go on after an error: a fault stays with the process, and so does a kernel that hangs.

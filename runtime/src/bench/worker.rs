@@ -50,8 +50,11 @@ fn handle(rig: &mut Option<Rig>, request: Request) -> Result<Findings> {
         (Request::Setup(setup), _) => *rig = Some(Rig::new(*setup)?),
         (Request::Screen(plan), Some(rig)) => findings.trials.push(rig.screen(plan)?),
         (Request::Enter(plan), Some(rig)) => findings.trials.push(rig.enter(plan)?),
-        (Request::Race, Some(rig)) => findings.trials.extend(rig.race()?.into_iter().map(|us| Trial::Timed { us })),
+        (Request::Race(allowed), Some(rig)) => {
+            findings.trials.extend(rig.race(allowed)?.into_iter().map(|us| Trial::Timed { us }))
+        }
         (Request::Measure(plan), Some(rig)) => findings.accuracy = rig.measure(plan)?,
+        (Request::Profile(plan), Some(rig)) => findings.gaps_us = rig.profile(plan)?,
         (_, None) => return Err(Error::Worker("was not set up".into())),
     }
     Ok(findings)

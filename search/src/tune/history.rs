@@ -13,6 +13,8 @@ const FROM_FAMILY: usize = 60;
 const PARENTS: usize = 4;
 /// The pool leaves out what is predicted to take this many times as long as the best prediction, or a parent's.
 const WITHIN: f64 = 2.5;
+/// Nor may a line of parents lead further than this many times as far from the best prediction.
+const DRIFT: f64 = 4.0;
 const LARGEST_POOL: usize = 2000;
 
 #[derive(Default)]
@@ -56,6 +58,7 @@ impl History {
         }
         let ranked = group.ranked();
         group.too_slow_us = ranked.first().map(|best| within * best.predicted_us);
+        pool.retain(|choice| group.too_slow_us.is_none_or(|us| choice.predicted_us <= DRIFT * us));
         let mut counts = vec![0; group.spaces.len()];
         for choice in ranked.iter().take_while(|choice| choice.predicted_us < within * ranked[0].predicted_us) {
             counts[choice.family] += 1;

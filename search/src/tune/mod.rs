@@ -26,6 +26,9 @@ const ROUND: (usize, usize) = (30, 96);
 /// Tuning ends after two rounds that gain less than this share.
 const NEGLIGIBLE: f64 = 0.005;
 const FINALISTS: usize = 5;
+const MOST_RACES: usize = 4;
+/// A candidate does not race against one that screening found this many times as fast.
+const HOPELESS: f64 = 10.0;
 
 /// An outline with a choice for each of its slots.
 #[derive(Clone, PartialEq)]
@@ -53,6 +56,8 @@ struct Progress {
     histories: BTreeMap<usize, History>,
     /// Fastest first.
     timed: Vec<(Candidate, f64)>,
+    /// The timer left plans out, so it will take no more.
+    is_cut_short: bool,
 }
 
 impl Progress {
@@ -80,10 +85,14 @@ impl Tuner<'_> {
             let before = progress.best_us();
             let experiments = self.propose(&mut progress, optimism, if stop.is_some() { 0 } else { ROUND.1 });
             self.screen(&experiments, &mut progress, timer);
+            if progress.is_cut_short {
+                break;
+            }
             self.prune(&progress);
             idle_rounds = if progress.best_us() < before * (1.0 - NEGLIGIBLE) { 0 } else { idle_rounds + 1 };
         }
-        self.statistics.stop_reason = self.settings.must_stop().unwrap_or(StopReason::Converged);
+        let ending = if progress.is_cut_short { StopReason::Budget } else { StopReason::Converged };
+        self.statistics.stop_reason = self.settings.must_stop().unwrap_or(ending);
         self.race(&progress, timer)
     }
 
@@ -244,7 +253,11 @@ impl Tuner<'_> {
     }
 
     fn screen(&mut self, experiments: &[Experiment], progress: &mut Progress, timer: &mut dyn Timer) {
-        let times = self.try_out(experiments, |plans| timer.screen(plans));
+        let times = self.try_out(experiments, |plans| {
+            let trials = timer.screen(plans);
+            progress.is_cut_short = trials.len() < plans.len();
+            trials
+        });
         let mut bases: BTreeMap<usize, (&Candidate, f64)> = BTreeMap::new();
         for (Experiment { candidate, changed }, us) in experiments.iter().zip(times) {
             let Some(us) = us else { continue };
@@ -294,14 +307,17 @@ impl Tuner<'_> {
     fn race(&mut self, progress: &Progress, timer: &mut dyn Timer) -> Option<(Candidate, f64)> {
         (self.settings.observer)(&Event::Phase("timing the finalists".to_owned()));
         let combined = self.base(progress.timed.first()?.0.outline, progress);
-        let mut waiting: Vec<Candidate> = progress.timed.iter().map(|(candidate, _)| candidate.clone()).collect();
-        waiting.retain(|candidate| Some(candidate) != combined.as_ref());
-        waiting.splice(0..0, combined);
+        let mut waiting = progress.timed.clone();
+        waiting.retain(|(candidate, _)| Some(candidate) != combined.as_ref());
+        waiting.splice(0..0, combined.map(|candidate| (candidate, progress.best_us())));
         // The race checks more than screening does, so all its finalists may drop out.
-        waiting.chunks(FINALISTS).take(4).find_map(|finalists| {
-            let enter = |candidate: &Candidate| Experiment { candidate: candidate.clone(), changed: None };
-            let times = self.try_out(&Vec::from_iter(finalists.iter().map(enter)), |plans| timer.race(plans));
-            let finished = finalists.iter().zip(times).filter_map(|(candidate, us)| Some((candidate.clone(), us?)));
+        (0..MOST_RACES).find_map(|_| {
+            let limit = HOPELESS * waiting.first()?.1;
+            let count = waiting.partition_point(|&(_, us)| us <= limit).min(FINALISTS);
+            let enter = |(candidate, _)| Experiment { candidate, changed: None };
+            let finalists = Vec::from_iter(waiting.drain(..count).map(enter));
+            let times = self.try_out(&finalists, |plans| timer.race(plans));
+            let finished = finalists.into_iter().zip(times).filter_map(|(own, us)| Some((own.candidate, us?)));
             finished.min_by(|a, b| a.1.total_cmp(&b.1))
         })
     }

@@ -1,0 +1,24 @@
+//! Makes a call safe after a kernel that wrote one of its constants, for `Target::wait_first`.
+//!
+//! Only the first kernel changes. The others start after its wait, so they still ask for their constants early.
+
+use std::sync::Arc;
+use superopt_graph::launch::Plan;
+use superopt_graph::thread::Stmt;
+
+/// Has the plan's first kernel wait before it does anything else. One that is not `dependent` does so anyway.
+pub(crate) fn apply(plan: &mut Plan) {
+    let Some(launch) = plan.launches.first_mut().filter(|launch| launch.kernel.dependent) else { return };
+    let kernel = Arc::make_mut(&mut launch.kernel);
+    kernel.replace_statements(|stmt| match stmt {
+        Stmt::WaitForPrevious | Stmt::LaunchDependents => Vec::new(),
+        _ => vec![stmt],
+    });
+    kernel.body.splice(0..0, [Stmt::WaitForPrevious, Stmt::LaunchDependents]);
+    // The compiler may move the load of a constant above the wait.
+    kernel.buffers.iter_mut().for_each(|buffer| buffer.constant = false);
+}
+
+pub(crate) fn is_applied(plan: &Plan) -> bool {
+    plan.launches.first().is_some_and(|launch| launch.kernel.body.first() == Some(&Stmt::WaitForPrevious))
+}
