@@ -2,6 +2,7 @@
 
 pub mod array;
 mod build;
+mod bulk;
 pub mod compare;
 pub mod derivation;
 pub mod dims;

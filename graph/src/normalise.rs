@@ -12,6 +12,8 @@ use std::ops::Range;
 
 /// The most terms and index atoms in a body that is copied into all its readers.
 const TRIVIAL_SIZE: usize = 48;
+/// It leaves room for the reader's own divisions and remainders.
+const TRIVIAL_NESTING: usize = 18;
 /// The largest and deepest body that merging makes; a longer chain is left in pieces.
 const MERGED_SIZE: usize = 400;
 const MERGED_DEPTH: usize = 64;
@@ -155,6 +157,12 @@ fn inline_trivial(program: &mut Program) {
         if survey.size <= TRIVIAL_SIZE
             && survey.is_pointwise
             && (survey.reads.is_empty() || is_layout(program, body) || is_limit(program, definition, &survey))
+            && survey
+                .parts
+                .iter()
+                .flat_map(|&part| program.terms[part].indices())
+                .all(|i| i.nesting() <= TRIVIAL_NESTING)
+            && !program.terms.is_bulky(&survey.parts)
         {
             trivial.insert(definition.tensor, definition.clone());
         }
@@ -186,7 +194,7 @@ fn merge_into_sole_readers(program: &mut Program) {
         {
             let body = inline(&mut program.terms, program.definitions[reader].body, &definition);
             let merged = Survey::new(&program.terms, body);
-            if merged.size <= MERGED_SIZE && merged.depth <= MERGED_DEPTH {
+            if merged.size <= MERGED_SIZE && merged.depth <= MERGED_DEPTH && !program.terms.is_bulky(&merged.parts) {
                 program.definitions[reader].body = body;
                 stayed.insert(reader, merged);
                 home = reader;

@@ -11,6 +11,9 @@ use serde::{Deserialize, Serialize};
 use std::collections::BinaryHeap;
 use std::fmt;
 
+/// Folding stops at an index of so many atoms, since each step can double it. Inlining gives up well before.
+const LARGEST_FOLDED: usize = 1000;
+
 /// A term's handle. Operands have lower handles than their users.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct TermId(pub u32);
@@ -267,7 +270,7 @@ impl Terms {
     fn as_index(&self, term: TermId) -> Option<Index> {
         let index = match &self[term] {
             Term::Const(Scalar::Int(value)) => Index::from(*value),
-            Term::Index(index) => index.clone(),
+            Term::Index(index) if index.atoms() <= LARGEST_FOLDED => index.clone(),
             _ => return None,
         };
         let (low, high) = index.range();

@@ -85,6 +85,7 @@ impl Neighbourhood {
             if around.body_of(read).is_none()
                 && is_worth_unfolding(context, read, goal, readers)
                 && let Some(body) = context.unfold(read)
+                && !context.terms.is_bulky(&context.terms.reachable([body]))
             {
                 around.unfolded.push((read, body));
                 match around.tree(&context.terms) {

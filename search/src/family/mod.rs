@@ -24,6 +24,8 @@ use superopt_graph::target::{Arch, Target};
 
 /// A piece that moves less than this share of the first piece's bytes is spread by the fixed rule.
 const MINOR_SHARE: u64 = 16;
+/// A fusion of more terms is a table or a long concatenation. It gets only the fixed rule, as each family walks it often.
+const MOST_TERMS: usize = 4000;
 
 /// The choices that make a family.
 #[derive(Clone, Copy, Debug)]
@@ -61,7 +63,7 @@ pub struct Expanded {
 pub fn expand(fusion: &Arc<Fusion>, target: &Target) -> Vec<Expanded> {
     let floor = Floor::of_fusion(fusion);
     let mut families = vec![plain(fusion).finish(fusion, floor, target)];
-    for prologue in Prologue::ALL {
+    for prologue in Prologue::ALL.into_iter().filter(|_| fusion.terms.len() <= MOST_TERMS) {
         let Some(fusion) = prologue.apply(fusion) else { continue };
         let structures = structures(target.arch).filter(|s| prologue == Prologue::None || s.engine != Engine::Fma);
         let drafts = Vec::from_iter(structures)

@@ -1,6 +1,6 @@
 //! Copies definitions into a fusion, with those of the same run inlined and every read flattened.
 
-use super::{Fused, Liveness};
+use super::{Fused, Liveness, MOST_TERMS};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 use superopt_graph::fusion::{Fusion, Store};
@@ -9,19 +9,22 @@ use superopt_graph::term::{TensorId, Term, TermId};
 
 /// Stored axes are named by their position, below this; each definition's binder has a name from here on.
 const FIRST_BINDER: u32 = 16;
+/// In all the indices of a kernel of several definitions.
+const MOST_ATOMS: usize = 12_000;
 
 pub struct Inliner<'a> {
     liveness: &'a Liveness<'a>,
     run: Range<usize>,
-    most_terms: usize,
+    atoms: usize,
     fused: Fused,
+    locals: FxHashMap<TensorId, TensorId>,
     known: FxHashMap<(usize, Vec<Index>), TermId>,
 }
 
 impl<'a> Inliner<'a> {
-    pub fn new(liveness: &'a Liveness<'a>, run: Range<usize>, most_terms: usize) -> Self {
+    pub fn new(liveness: &'a Liveness<'a>, run: Range<usize>) -> Self {
         let fused = Fused { fusion: Fusion::default(), tensors: Vec::new() };
-        Inliner { liveness, run, most_terms, fused, known: FxHashMap::default() }
+        Inliner { liveness, run, atoms: 0, fused, locals: FxHashMap::default(), known: FxHashMap::default() }
     }
 
     pub fn finish(self) -> Fused {
@@ -40,13 +43,17 @@ impl<'a> Inliner<'a> {
     }
 
     fn local(&mut self, tensor: TensorId) -> TensorId {
-        match self.fused.tensors.iter().position(|&known| known == tensor) {
-            Some(at) => TensorId(at as u32),
-            None => {
-                self.fused.tensors.push(tensor);
-                self.fused.fusion.add_tensor(self.liveness.program.tensor(tensor).clone())
-            }
-        }
+        *self.locals.entry(tensor).or_insert_with(|| {
+            self.fused.tensors.push(tensor);
+            self.fused.fusion.add_tensor(self.liveness.program.tensor(tensor).clone())
+        })
+    }
+
+    /// Counts a term that is about to be added or inlined. A lone definition is a kernel whatever its size.
+    fn has_room_for(&mut self, term: &Term) -> bool {
+        self.atoms += term.atoms();
+        let terms = self.fused.fusion.terms.len().max(self.known.len());
+        self.run.len() == 1 || (terms <= MOST_TERMS && self.atoms <= MOST_ATOMS && !term.has_bulky_indices())
     }
 
     fn element(&mut self, position: usize, indices: Vec<Index>) -> Option<TermId> {
@@ -65,6 +72,7 @@ impl<'a> Inliner<'a> {
         let mut copies: FxHashMap<TermId, TermId> = FxHashMap::default();
         for part in program.terms.reachable([definition.body]) {
             let copy = match program.terms[part].rebuilt(|operand| copies[&operand], place) {
+                placed if !self.has_room_for(&placed) => return None,
                 Term::Read(tensor, at, kind) => match self.liveness.within(&self.run, tensor) {
                     Some(earlier) => self.element(earlier, at)?,
                     None => {
@@ -79,6 +87,6 @@ impl<'a> Inliner<'a> {
             copies.insert(part, copy);
         }
         self.known.insert(key, copies[&definition.body]);
-        (self.fused.fusion.terms.len().max(self.known.len()) <= self.most_terms).then_some(copies[&definition.body])
+        Some(copies[&definition.body])
     }
 }

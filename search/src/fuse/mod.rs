@@ -80,9 +80,12 @@ impl<'a> Liveness<'a> {
 
     /// `None` if the run is too much for one kernel.
     pub fn fuse(&self, run: &Range<usize>) -> Option<Fused> {
-        let mut inliner = Inliner::new(self, run.clone(), if run.len() > 1 { MOST_TERMS } else { usize::MAX });
+        let mut inliner = Inliner::new(self, run.clone());
         let stores = self.stored(run).map(|position| inliner.store(position)).collect::<Option<Vec<_>>>()?;
         let Fused { mut fusion, tensors } = inliner.finish();
+        if run.len() > 1 && fusion.terms.is_bulky(&fusion.needed(&stores)) {
+            return None;
+        }
         let mut pieces = partition(&fusion, stores);
         if pieces.len() > MOST_PIECES {
             return None;

@@ -13,6 +13,9 @@ use superopt_graph::recipe::Recipe;
 use superopt_graph::scalar::{Func, Monoid, Scalar};
 use superopt_graph::term::{TensorId, Term, TermId, Terms};
 
+/// Terms under evaluation within each other, which the deep stack has room for.
+const MOST_DEPTH: u32 = 400_000;
+
 #[derive(Clone, Copy)]
 pub struct Scale {
     /// How many elements of each reduced axis are kept.
@@ -58,6 +61,7 @@ pub struct Machine<'a> {
     /// By a hash of the unit, the term and the scope.
     known: FxHashMap<u64, Value>,
     extent: u64,
+    depth: u32,
     /// Once this is spent, values mean nothing.
     pub steps_left: u64,
 }
@@ -83,6 +87,7 @@ impl<'a> Machine<'a> {
             sources: sources.collect(),
             known: FxHashMap::default(),
             extent: scale.extent,
+            depth: 0,
             steps_left: scale.steps,
         }
     }
@@ -136,6 +141,16 @@ impl<'a> Machine<'a> {
     }
 
     fn value(&mut self, unit: &Unit, term: TermId, scope: &mut Scope) -> Value {
+        if self.depth == MOST_DEPTH {
+            self.steps_left = 0;
+        }
+        self.depth += 1;
+        let value = self.evaluate(unit, term, scope);
+        self.depth -= 1;
+        value
+    }
+
+    fn evaluate(&mut self, unit: &Unit, term: TermId, scope: &mut Scope) -> Value {
         if let Some((_, shift)) = scope.shifts.iter().find(|(max, _)| *max == term) {
             return *shift;
         }

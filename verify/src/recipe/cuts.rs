@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use superopt_graph::dtype::{DType, Kind};
 use superopt_graph::fusion::{Fusion, Piece, Store};
 use superopt_graph::index::{Atom, Axis, Index};
-use superopt_graph::normalise::inline_all;
+use superopt_graph::normalise::inline;
 use superopt_graph::program::{Definition, Program};
 use superopt_graph::recipe::{Cut, Recipe};
 use superopt_graph::scalar::Func;
@@ -19,6 +19,7 @@ use superopt_graph::term::{TensorId, Term, TermId, Terms};
 
 /// Far more than any kernel has.
 const MOST_TERMS: usize = 1 << 21;
+const MOST_ATOMS: usize = 1 << 16;
 
 /// The axes of an offset with their strides, fastest first, if it runs through `0..elements` exactly once.
 pub(crate) fn digits(offset: &Index, elements: u64) -> Option<Vec<(Axis, i64)>> {
@@ -38,7 +39,8 @@ pub(crate) fn check_cuts(recipe: &Recipe) -> Result<Vec<Obligation>, String> {
         return ensure(recipe.instances.is_empty(), || "there are instances, but no cuts".into()).map(|()| obligations);
     };
     let mut is_used = vec![false; recipe.instances.len()];
-    let mut stored: FxHashSet<TensorId> = program.inputs.iter().copied().collect();
+    let inputs: FxHashSet<TensorId> = program.inputs.iter().copied().collect();
+    let mut stored = inputs.clone();
     let mut done = 0;
     for (number, cut) in cuts.iter().enumerate() {
         let mut check = || {
@@ -49,7 +51,7 @@ pub(crate) fn check_cuts(recipe: &Recipe) -> Result<Vec<Obligation>, String> {
             if !std::mem::replace(&mut is_used[cut.instance], true) {
                 check_fusion(fusion)?;
             }
-            Comparison { program, cut, fusion, terms: Terms::default() }.check(&mut stored)
+            Comparison { program, cut, fusion, terms: Terms::default() }.check(&inputs, &mut stored)
         };
         let open = check().map_err(|fault| format!("cut {number}: {fault}"))?;
         obligations
@@ -90,21 +92,21 @@ struct Comparison<'a> {
 }
 
 impl Comparison<'_> {
-    fn check(&mut self, stored: &mut FxHashSet<TensorId>) -> Result<Vec<Obligation>, String> {
+    fn check(
+        &mut self,
+        inputs: &FxHashSet<TensorId>,
+        stored: &mut FxHashSet<TensorId>,
+    ) -> Result<Vec<Obligation>, String> {
         let (program, fusion) = (self.program, self.fusion);
-        self.check_tensors()?;
-        let mut inlined: FxHashMap<TensorId, Definition> = FxHashMap::default();
-        for definition in &program.definitions[self.cut.definitions.clone()] {
-            let body = self.terms.import(&program.terms, definition.body);
-            let body = inline_all(&mut self.terms, body, |tensor| inlined.get(&tensor));
-            inlined.insert(definition.tensor, Definition { body, ..definition.clone() });
-            ensure(self.terms.len() <= MOST_TERMS, || "it is too large for one kernel".into())?;
-        }
+        self.check_tensors(inputs)?;
+        let import = |own: &Definition| Definition { body: self.terms.import(&program.terms, own.body), ..own.clone() };
+        let run: Vec<Definition> = program.definitions[self.cut.definitions.clone()].iter().map(import).collect();
         let (mut written, mut obligations) = (FxHashSet::default(), Vec::new());
         for (piece, store) in fusion.pieces.iter().flat_map(|piece| piece.stores.iter().map(move |s| (piece, s))) {
-            let definition = self.cut.tensors.get(store.tensor.0 as usize).and_then(|tensor| inlined.get(tensor));
-            let definition = definition.filter(|definition| written.insert(definition.tensor));
-            let definition = definition.ok_or("it stores a tensor twice, or one that it does not define")?;
+            let tensor = self.cut.tensors.get(store.tensor.0 as usize).filter(|&&tensor| written.insert(tensor));
+            let position = run.iter().position(|own| Some(&own.tensor) == tensor);
+            let position = position.ok_or("it stores a tensor twice, or one that it does not define")?;
+            let definition = &self.inlined(&run[position], &run[..position])?;
             let name = &program.tensor(definition.tensor).name;
             let sides = [self.defined(definition, &store.offset), self.computed(piece, store, stored)?];
             let [defined, computed] = sides.map(|term| self.terms.with_standard_binders(term));
@@ -118,17 +120,26 @@ impl Comparison<'_> {
         Ok(obligations)
     }
 
-    fn check_tensors(&self) -> Result<(), String> {
+    /// Goes from last to first, so that indices are only formed for the elements that are read.
+    fn inlined(&mut self, definition: &Definition, earlier: &[Definition]) -> Result<Definition, String> {
+        let mut body = definition.body;
+        for own in earlier.iter().rev() {
+            body = inline(&mut self.terms, body, own);
+            let atoms: usize = self.terms.reachable([body]).into_iter().map(|part| self.terms[part].atoms()).sum();
+            ensure(self.terms.len() <= MOST_TERMS && atoms <= MOST_ATOMS, || "it is too large for one kernel".into())?;
+        }
+        Ok(Definition { body, ..definition.clone() })
+    }
+
+    fn check_tensors(&self, inputs: &FxHashSet<TensorId>) -> Result<(), String> {
         let tensors = &self.cut.tensors;
         let is_distinct = tensors.iter().collect::<FxHashSet<_>>().len() == tensors.len();
         ensure(is_distinct && tensors.len() <= self.fusion.tensors.len(), || {
             "its tensors are not its fusion's".into()
         })?;
-        tensors.iter().zip(&self.fusion.tensors).try_for_each(|(tensor, own)| {
-            let tensor =
-                self.program.tensors.get(tensor.0 as usize).ok_or("it names a tensor that the variant lacks")?;
-            let is_input = || self.program.inputs.iter().any(|&input| std::ptr::eq(self.program.tensor(input), tensor));
-            let may_be_early = !own.constant || (tensor.constant && is_input());
+        tensors.iter().zip(&self.fusion.tensors).try_for_each(|(id, own)| {
+            let tensor = self.program.tensors.get(id.0 as usize).ok_or("it names a tensor that the variant lacks")?;
+            let may_be_early = !own.constant || (tensor.constant && inputs.contains(id));
             ensure((own.elements(), own.dtype) == (tensor.elements(), tensor.dtype) && may_be_early, || {
                 format!("its fusion takes {:?} to be of another size or type, or to be constant", tensor.name)
             })
