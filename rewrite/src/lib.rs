@@ -43,13 +43,23 @@ pub fn builtin_rules() -> Vec<Rule> {
 
 /// The normalised program as written, then up to three distinct rewritings of it.
 pub fn variants(program: &Program, rules: &[Rule], numerics: Numerics) -> Vec<Variant> {
+    variants_until(program, rules, numerics, &|| false)
+}
+
+/// Those of [`variants`] that are finished before `must_stop` says so.
+pub fn variants_until(
+    program: &Program,
+    rules: &[Rule],
+    numerics: Numerics,
+    must_stop: &dyn Fn() -> bool,
+) -> Vec<Variant> {
     let rules: Vec<Rule> = rules.iter().filter(|rule| rule.tier.is_allowed(numerics)).cloned().collect();
     let mut rewriter = Rewriter::new(program, &rules);
     let as_written =
         Variant { label: "as written".into(), program: program.clone(), derivation: Derivation::default() };
     let mut variants = vec![as_written];
     for (label, goals) in VARIANTS {
-        let derivation = rewriter.derive(goals);
+        let Some(derivation) = rewriter.derive(goals, must_stop) else { break };
         if variants.iter().all(|variant| variant.derivation != derivation) {
             let program = build::build(&mut rewriter.context, &derivation, &rules).expect("each chain was followed");
             variants.push(Variant { label: label.into(), program, derivation });
@@ -75,11 +85,14 @@ impl<'a> Rewriter<'a> {
     }
 
     /// Goes from last to first, so that a definition which a rewriting has absorbed is skipped.
-    fn derive(&mut self, goals: &[Goal]) -> Derivation {
+    fn derive(&mut self, goals: &[Goal], must_stop: &dyn Fn() -> bool) -> Option<Derivation> {
         let program = self.context.program;
         let (mut live, mut chains) = (vec![false; program.tensors.len()], Vec::new());
         program.outputs.iter().for_each(|output| live[output.0 as usize] = true);
         for definition in program.definitions.iter().rev() {
+            if must_stop() {
+                return None;
+            }
             if !live[definition.tensor.0 as usize] {
                 continue;
             }
@@ -91,7 +104,7 @@ impl<'a> Rewriter<'a> {
             tensors_read(&self.context.terms, body).into_iter().for_each(|tensor| live[tensor.0 as usize] = true);
         }
         chains.reverse();
-        Derivation { chains }
+        Some(Derivation { chains })
     }
 
     fn improve(&mut self, definition: &Definition, goal: Goal) -> Option<(Vec<Step>, TermId)> {

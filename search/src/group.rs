@@ -14,6 +14,7 @@ use superopt_graph::fusion::{Fusion, Piece};
 use superopt_graph::recipe::Instance;
 use superopt_graph::target::Target;
 use superopt_graph::term::Term;
+use superopt_verify::Deadline;
 
 /// What the planner spends on a family: random points, then points on the way down from the best of them.
 const QUICK: Effort = Effort { samples: 6, starts: 1, steps: 100, within: 3.0 };
@@ -156,16 +157,20 @@ impl Group {
         }
     }
 
-    /// Searches harder, and makes sure that the best instance can be lowered.
-    pub fn refine(&mut self, target: &Target, seed: u64) {
+    /// Searches harder if there is time, and makes sure that the best instance can be lowered.
+    pub fn refine(&mut self, target: &Target, seed: u64, grace: Deadline) {
         if std::mem::replace(&mut self.is_thorough, true) {
             return;
         }
-        let mut rng = Rng::with_seed(!seed);
-        for (space, visited) in self.spaces.iter().zip(&mut self.visited).filter(|(space, _)| space.listed.is_none()) {
-            space.sample(THOROUGH.samples, &mut rng, visited, target);
+        if !grace.has_passed() {
+            let mut rng = Rng::with_seed(!seed);
+            for (space, visited) in
+                self.spaces.iter().zip(&mut self.visited).filter(|(space, _)| space.listed.is_none())
+            {
+                space.sample(THOROUGH.samples, &mut rng, visited, target);
+            }
+            self.descend(THOROUGH, &mut rng, target);
         }
-        self.descend(THOROUGH, &mut rng, target);
         let ranked = self.ranked();
         let plain = ranked.iter().filter(|choice| choice.family == 0);
         let mut in_turn = ranked.iter().take(MOST_LOWERINGS).chain(plain);

@@ -8,6 +8,7 @@ mod family;
 mod floor;
 mod fuse;
 mod group;
+mod groups;
 mod ledger;
 mod method;
 mod outcome;

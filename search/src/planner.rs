@@ -2,23 +2,21 @@
 //!
 //! An edge costs its floor until a path uses it, and only then is it fused and solved.
 
-use crate::concrete::Excerpt;
 use crate::floor::Floor;
-use crate::fuse::{Fused, Liveness};
-use crate::group::{Group, Key};
+use crate::fuse::Liveness;
+pub use crate::groups::Groups;
+use crate::groups::State;
 use crate::outline::{Outline, Slot};
-use crate::{Builtin, Settings, Strategy, ledger};
+use crate::{Builtin, Settings, ledger};
 use rayon::prelude::*;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 use superopt_graph::recipe::Cut;
-use superopt_graph::term::TensorId;
 use superopt_rewrite::Variant;
+use superopt_verify::Deadline;
 
 /// The most definitions in one kernel.
 const LONGEST_RUN: usize = 24;
-/// A program of so few definitions has few fusions, and each can be searched harder.
-const SHORT_PROGRAM: usize = 16;
 /// The share of a launch's usual cost that a run adds to its floor.
 const LEAST_LAUNCH: f64 = 0.7;
 /// A plan is worth timing if it is predicted to take at most this many times the best, and this much more.
@@ -29,23 +27,6 @@ const MOST_PATHS: usize = 200;
 const MOST_ALIKE: usize = 2;
 /// How many detours from the best path are solved, in the search for other plans.
 const MOST_DETOURS: usize = 48;
-
-/// The groups of all variants, each solved once.
-#[derive(Default)]
-pub struct Groups {
-    pub all: Vec<Group>,
-    by_key: FxHashMap<Key, usize>,
-    /// How many runs were never fused, because of their floor.
-    pub unsolved: usize,
-}
-
-enum State {
-    Open,
-    Impossible,
-    /// It stores nothing.
-    Empty,
-    Solved(usize, Vec<TensorId>),
-}
 
 struct Edge {
     run: Range<usize>,
@@ -58,15 +39,24 @@ struct Planner<'a> {
     liveness: Liveness<'a>,
     /// Sorted by where they start.
     edges: Vec<Edge>,
+    /// The end of the time for finding any plan.
+    grace: Deadline,
 }
 
 /// For each place between definitions, the least time to it from one end, and the last edge on that way.
 type Distances = Vec<(f64, usize)>;
 
 /// The plans that are worth timing, the predicted best first. With `only_best`, no time is spent on others.
-pub fn outlines(variants: &[Variant], groups: &mut Groups, settings: &Settings, only_best: bool) -> Vec<Outline> {
-    let planner = |variant: usize| Planner::new(variant, Liveness::new(&variants[variant].program), settings);
-    let mut planners: Vec<Planner> = (0..variants.len()).map(planner).collect();
+/// There are none if `grace` passes before one is found.
+pub fn outlines(
+    variants: &[Variant],
+    groups: &mut Groups,
+    settings: &Settings,
+    only_best: bool,
+    grace: Deadline,
+) -> Vec<Outline> {
+    let planner = |variant: usize| Planner::new(variant, Liveness::new(&variants[variant].program), settings, grace);
+    let mut planners: Vec<Planner> = (0..variants.len()).take_while(|_| !grace.has_passed()).map(planner).collect();
     let mut found: Vec<Outline> = Vec::new();
     let limit = |found: &[Outline], groups: &Groups| {
         let best = found.iter().map(|outline| outline.predicted_us(groups)).fold(f64::INFINITY, f64::min);
@@ -92,22 +82,22 @@ pub fn outlines(variants: &[Variant], groups: &mut Groups, settings: &Settings, 
     let rank = |found: &mut Vec<Outline>, groups: &Groups, most: usize| {
         let (limit, most) = if keeps_all { (f64::INFINITY, usize::MAX) } else { (limit(found, groups), most) };
         found.sort_by(|a, b| a.predicted_us(groups).total_cmp(&b.predicted_us(groups)));
-        let mut seen = rustc_hash::FxHashSet::default();
+        let mut seen = FxHashSet::default();
         found.retain(|outline| seen.insert(outline.groups_in_order()));
         let kept = found.partition_point(|outline| outline.predicted_us(groups) < limit).min(most);
         found.drain(kept..).for_each(|outline| settings.trace(|| ledger::plan(&outline, groups, None)));
     };
     rank(&mut found, groups, 2 * MOST_OUTLINES);
-    let is_used = |group: usize| found.iter().any(|outline| outline.slots.iter().any(|slot| slot.group == group));
-    let used = groups.all.par_iter_mut().enumerate().filter(|(at, _)| is_used(*at));
-    used.for_each(|(_, group)| group.refine(&settings.target, settings.seed));
+    let used: FxHashSet<usize> = found.iter().flat_map(|outline| &outline.slots).map(|slot| slot.group).collect();
+    let used = groups.all.par_iter_mut().enumerate().filter(|(at, _)| used.contains(at));
+    used.for_each(|(_, group)| group.refine(&settings.target, settings.seed, grace));
     rank(&mut found, groups, MOST_OUTLINES);
     found.iter().enumerate().for_each(|(at, outline)| settings.trace(|| ledger::plan(outline, groups, Some(at))));
     found
 }
 
 impl<'a> Planner<'a> {
-    fn new(variant: usize, liveness: Liveness<'a>, settings: &Settings) -> Self {
+    fn new(variant: usize, liveness: Liveness<'a>, settings: &Settings, grace: Deadline) -> Self {
         let (count, target) = (liveness.program.definitions.len(), &settings.target);
         let runs = (0..count).flat_map(|start| (start + 1..=count.min(start + LONGEST_RUN)).map(move |end| start..end));
         let earliest = liveness.earliest_starts(&settings.waits);
@@ -120,8 +110,9 @@ impl<'a> Planner<'a> {
                 floor_us,
             }
         };
-        let edges = runs.collect::<Vec<_>>().into_par_iter().map(edge).collect();
-        Planner { variant, liveness, edges }
+        let is_wanted = |run: &Range<usize>| run.len() == 1 || settings.must_stop().is_none();
+        let edges = runs.collect::<Vec<_>>().into_par_iter().filter(is_wanted).map(edge).collect();
+        Planner { variant, liveness, edges, grace }
     }
 
     fn us(&self, edge: usize, groups: &Groups) -> f64 {
@@ -172,18 +163,21 @@ impl<'a> Planner<'a> {
     fn shortest(&mut self, limit: f64, groups: &mut Groups, settings: &Settings) -> Option<Vec<usize>> {
         let end = self.liveness.program.definitions.len();
         loop {
-            let is_late = settings.must_stop().is_some();
-            let is_barred =
-                |edge| is_late && self.is_open(edge) && (self.edges[edge].run.len() > 1 || limit.is_finite());
+            let (is_late, grace) = (settings.must_stop().is_some(), self.grace);
+            let may_finish = limit.is_infinite() && !grace.has_passed();
+            let is_barred = |edge| is_late && self.is_open(edge) && !(may_finish && self.edges[edge].run.len() == 1);
             let distances =
                 self.distances(false, |edge| if is_barred(edge) { f64::INFINITY } else { self.us(edge, groups) });
             if distances[end].0 >= limit {
                 return None;
             }
             let path = self.trace(&distances, end, false);
-            if !self.solve(&path, groups, settings) {
+            if !path.iter().any(|&edge| self.is_open(edge)) {
                 return Some(path);
             }
+            self.solve(&path, groups, settings, || {
+                if is_late { grace.has_passed() } else { settings.must_stop().is_some() }
+            });
         }
     }
 
@@ -205,7 +199,7 @@ impl<'a> Planner<'a> {
                 edges.iter().copied().filter(|&edge| self.is_open(edge)).take(budget.min(16)).collect();
             if !open.is_empty() && settings.must_stop().is_none() {
                 budget -= open.len();
-                self.solve(&open, groups, settings);
+                self.solve(&open, groups, settings, || settings.must_stop().is_some());
                 continue;
             }
             let mut paths: Vec<Vec<usize>> = Vec::new();
@@ -226,7 +220,7 @@ impl<'a> Planner<'a> {
 
     fn solve_all(&mut self, groups: &mut Groups, settings: &Settings) {
         for edges in Vec::from_iter(0..self.edges.len()).chunks(16).take_while(|_| settings.must_stop().is_none()) {
-            self.solve(edges, groups, settings);
+            self.solve(edges, groups, settings, || settings.must_stop().is_some());
         }
     }
 
@@ -251,32 +245,19 @@ impl<'a> Planner<'a> {
         sizes
     }
 
-    /// Solves those of the edges that are open, and tells if there were any.
-    fn solve(&mut self, edges: &[usize], groups: &mut Groups, settings: &Settings) -> bool {
+    /// Solves those of the edges that are open. Once `must_stop` says so, the rest stay open.
+    fn solve(
+        &mut self,
+        edges: &[usize],
+        groups: &mut Groups,
+        settings: &Settings,
+        must_stop: impl Fn() -> bool + Sync,
+    ) {
         let open: Vec<usize> = edges.iter().copied().filter(|&edge| self.is_open(edge)).collect();
-        let fuse =
-            |&edge: &usize| self.liveness.fuse(&self.edges[edge].run).map(|fused| (Key::of(&fused.fusion), fused));
-        let fused: Vec<_> = open.par_iter().map(fuse).collect();
-        let (mut new, replay) = (Vec::new(), settings.method.replay.as_ref());
-        for (&edge, fused) in open.iter().zip(fused) {
-            let recorded = replay.zip(fused.as_ref()).and_then(|(replay, (key, _))| replay.kernel(key));
-            let fused = fused.filter(|_| replay.is_none() || recorded.is_some());
-            let run = self.edges[edge].run.clone();
-            self.edges[edge].state = fused.map_or(State::Impossible, |(key, Fused { fusion, tensors })| {
-                let group = groups.by_key.entry(key).or_insert_with(|| {
-                    let is_concrete = settings.method.strategy == Strategy::Concrete;
-                    new.push((fusion, recorded, is_concrete.then(|| Excerpt::new(&self.liveness, &run, &tensors))));
-                    groups.all.len() + new.len() - 1
-                });
-                State::Solved(*group, tensors)
-            });
+        let runs = Vec::from_iter(open.iter().map(|&edge| self.edges[edge].run.clone()));
+        for (edge, state) in open.into_iter().zip(groups.solve(&self.liveness, &runs, settings, must_stop)) {
+            self.edges[edge].state = state;
         }
-        let is_short = self.liveness.program.definitions.len() <= SHORT_PROGRAM;
-        groups.all.par_extend(
-            new.into_par_iter()
-                .map(|(fusion, recorded, excerpt)| Group::solve(fusion, recorded, excerpt, is_short, settings)),
-        );
-        !open.is_empty()
     }
 
     fn outline(&self, path: &[usize]) -> Outline {

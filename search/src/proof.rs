@@ -6,13 +6,13 @@ use std::time::Instant;
 use superopt_codegen::naive::naive;
 use superopt_graph::program::Program;
 use superopt_graph::recipe::Recipe;
-use superopt_verify::{Proof, Subject};
+use superopt_verify::{Deadline, Proof, Subject};
 
-pub fn proved(mut outcome: Outcome, input: &Program, settings: &Settings) -> Outcome {
+pub fn proved(mut outcome: Outcome, input: &Program, settings: &Settings, deadline: Deadline) -> Outcome {
     (settings.observer)(&Event::Phase("proving".to_owned()));
     let (start, Settings { numerics, rules, target, .. }) = (Instant::now(), settings);
     let subject = Subject { input, numerics: *numerics, rules, recipe: &outcome.recipe, target };
-    match Proof::of_recipe(subject).and_then(|proof| proof.with_data_flow(&outcome.plan)) {
+    match Proof::before(deadline, subject, &outcome.plan) {
         Ok(proof) => outcome.proof = Proof { seconds: start.elapsed().as_secs_f64(), obligations: Vec::new(), ..proof },
         Err(error) if outcome.recipe.cuts.is_none() => outcome.proof.not_proved.push(error.to_string()),
         Err(error) => {
@@ -20,7 +20,7 @@ pub fn proved(mut outcome: Outcome, input: &Program, settings: &Settings) -> Out
             let plan = naive(input, target.arch, false);
             let recipe = Recipe::plain(input);
             let plain = Outcome { kernels: plain_summaries(&plan), plan, recipe, time_us: None, ..outcome };
-            return proved(plain, input, settings);
+            return proved(plain, input, settings, deadline);
         }
     }
     outcome

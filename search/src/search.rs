@@ -20,7 +20,7 @@ use superopt_codegen::naive::naive;
 use superopt_graph::program::Program;
 use superopt_graph::recipe::Recipe;
 use superopt_graph::{Error, Graph};
-use superopt_rewrite::{Variant, variants};
+use superopt_rewrite::{Variant, variants_until};
 
 /// A graph's variants, and the ways to cut them into kernels that are worth timing.
 pub struct Search<'a> {
@@ -40,18 +40,23 @@ pub fn optimize(graph: &Graph, settings: &Settings, timer: Option<&mut dyn Timer
     let mut search = Search::new(graph, &settings, timer.is_none());
     let mut outcome = search.finish(timer);
     outcome.search.seconds = start.elapsed().as_secs_f64();
-    Ok(crate::proof::proved(outcome, &search.input, &settings))
+    Ok(crate::proof::proved(outcome, &search.input, &settings, settings.grace(start)))
 }
 
 impl<'a> Search<'a> {
     /// With `only_best`, it does not look for plans that the cost model ranks second.
     pub fn new(graph: &Graph, settings: &'a Settings, only_best: bool) -> Self {
         (settings.observer)(&Event::Phase("rewriting".to_owned()));
+        let grace = settings.grace(Instant::now());
         let input = superopt_graph::normalise(&superopt_graph::lower(graph, settings.numerics));
-        let mut variants = variants(&input, &settings.rules, settings.numerics);
+        let mut variants =
+            variants_until(&input, &settings.rules, settings.numerics, &|| settings.must_stop().is_some());
         let mut statistics =
             Statistics { variants: variants.len(), stop_reason: StopReason::Untimed, ..Default::default() };
         variants.retain(|variant| {
+            if grace.has_passed() {
+                return false;
+            }
             let replayed = superopt_verify::replay(&input, &variant.program, &variant.derivation, &settings.rules);
             replayed.map_err(|error| statistics.faults.push(format!("variant {:?}: {error}", variant.label))).is_ok()
         });
@@ -64,7 +69,7 @@ impl<'a> Search<'a> {
 
         (settings.observer)(&Event::Phase("planning".to_owned()));
         let mut groups = Groups::default();
-        let outlines = outlines(&variants, &mut groups, settings, only_best);
+        let outlines = outlines(&variants, &mut groups, settings, only_best, grace);
         Search { settings, input, variants, groups, outlines, statistics }
     }
 

@@ -4,14 +4,18 @@ use serde::Serialize;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use superopt_graph::Numerics;
 use superopt_graph::launch::Plan;
 use superopt_graph::rule::Rule;
 use superopt_graph::target::Target;
 use superopt_runtime::{Bench, Trial};
+use superopt_verify::Deadline;
 
 use crate::{Method, StopReason};
+
+/// How long work that a result needs may go on past the deadline: this long, or this part of the budget if that is more.
+const GRACE: (Duration, u32) = (Duration::from_secs(5), 4);
 
 #[derive(Clone)]
 pub struct Settings {
@@ -89,6 +93,12 @@ impl Settings {
             return Some(StopReason::Interrupted);
         }
         self.deadline.filter(|&deadline| Instant::now() >= deadline).map(|_| StopReason::Budget)
+    }
+
+    /// When to give up on needed work that begins now, in a search that began at `start`.
+    pub(crate) fn grace(&self, start: Instant) -> Deadline {
+        let grace = |end: Instant| GRACE.0.max(end.saturating_duration_since(start) / GRACE.1);
+        Deadline(self.deadline.and_then(|end| end.max(Instant::now()).checked_add(grace(end))))
     }
 }
 

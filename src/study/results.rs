@@ -5,7 +5,7 @@ use super::run::{Record, TOPS};
 use crate::html::number;
 use crate::summary::printable;
 use serde_json::{Value, json};
-use superopt_search::Builtin;
+use superopt_search::{Builtin, Statistics, StopReason};
 
 pub(super) const HEAD: [&str; 11] = [
     "strategy",
@@ -34,7 +34,7 @@ fn columns(record: &Record, pruners: &[&str]) -> Vec<(String, Value)> {
         ("cost_model", json!(record.cost_model)),
         ("seed", json!(record.seed)),
         ("timer", json!(record.timer)),
-        ("stop_reason", json!(search.stop_reason)),
+        ("stop_reason", ending(search)),
         ("seconds", json!(search.seconds)),
         ("cpu_seconds", json!(record.cpu_seconds)),
         ("variants", json!(search.variants)),
@@ -110,6 +110,15 @@ pub(super) fn trace(records: &[Record]) -> String {
     lines.collect()
 }
 
+/// A search whose enumeration hit one of its own limits has not converged, whatever its tuning did.
+fn ending(search: &Statistics) -> Value {
+    let is_capped = search.enumeration.as_ref().is_some_and(|own| own.cut_short.is_some());
+    match search.stop_reason {
+        StopReason::Converged | StopReason::Untimed if is_capped => json!("capped"),
+        reason => json!(reason),
+    }
+}
+
 pub(super) fn percent(share: f64) -> String {
     format!("{:.1}%", 100.0 * share)
 }
@@ -120,7 +129,7 @@ pub(super) fn row(record: &Record) -> [String; HEAD.len()] {
         record.strategy.clone(),
         record.pruners.clone(),
         record.seed.to_string(),
-        json!(search.stop_reason).as_str().unwrap_or_default().into(),
+        ending(search).as_str().unwrap_or_default().into(),
         format!("{:.2}", record.cpu_seconds),
         search.families.to_string(),
         search.costed.to_string(),

@@ -1,5 +1,6 @@
 //! Internal to superopt: proofs and refutations.
 
+mod deadline;
 mod equiv;
 mod error;
 mod feasible;
@@ -15,6 +16,7 @@ mod script;
 mod solver;
 mod stack;
 
+pub use deadline::Deadline;
 pub use equiv::{Counterexample, Equivalence, equivalence};
 pub use error::{Error, Layer};
 pub use feasible::{Feasibility, feasible, feasible_within};

@@ -1,5 +1,6 @@
 //! Claims for Z3. Each is SMT-LIB text, so what another solver is handed is exactly what was proved.
 
+use crate::deadline::Deadline;
 use crate::solver::{isolated, limited};
 use rustc_hash::FxHashMap;
 use std::fmt;
@@ -33,21 +34,29 @@ pub enum Answer {
 
 impl Obligation {
     pub fn prove(&self) -> Answer {
+        self.prove_before(Deadline::NEVER)
+    }
+
+    pub(crate) fn prove_before(&self, deadline: Deadline) -> Answer {
         let known = ANSWERS.lock().ok().and_then(|answers| answers.get(&self.script).cloned());
         known.unwrap_or_else(|| {
-            let answer = isolated(|| solve(&self.script));
-            ANSWERS.lock().map(|mut answers| answers.insert(self.script.clone(), answer.clone())).ok();
+            if deadline.has_passed() {
+                return Answer::Unknown;
+            }
+            let answer = isolated(|| solve(&self.script, deadline));
+            // A later proof may have more time.
+            if !deadline.has_passed() {
+                ANSWERS.lock().map(|mut answers| answers.insert(self.script.clone(), answer.clone())).ok();
+            }
             answer
         })
     }
 }
 
-fn solve(script: &str) -> Answer {
+fn solve(script: &str, deadline: Deadline) -> Answer {
     for (tactic, steps) in TACTICS {
         let solver = limited(tactic, steps);
-        let mut params = z3::Params::new();
-        params.set_u32("timeout", MOST_MILLISECONDS);
-        solver.set_params(&params);
+        deadline.bound(&solver, MOST_MILLISECONDS);
         solver.from_string(script);
         // A script that does not parse asserts nothing, which is no counterexample.
         if solver.get_assertions().is_empty() {

@@ -1,10 +1,11 @@
 //! The proof that a recipe's kernels compute a program, layer by layer. Nothing in the recipe is trusted.
 
+use crate::deadline::{Deadline, OUT_OF_TIME};
 use crate::error::{Error, Layer};
 use crate::flow::{Verdict, data_flow_recorded};
 use crate::lemmas::Lemma;
 use crate::obligation::{Answer, Obligation};
-use crate::opinion::second_opinion;
+use crate::opinion::second_opinion_before;
 use crate::recipe::{check_cuts, check_form, check_schedule, pass_obligations};
 use crate::{prove_rule, replay, rule_obligations};
 use rayon::prelude::*;
@@ -50,20 +51,33 @@ fn counted(count: usize, noun: &str) -> String {
 impl Proof {
     /// Every layer but the data flow. Only a recipe that passes is fit to be lowered.
     pub fn of_recipe(subject: Subject) -> Result<Proof, Error> {
+        Proof::of_recipe_before(subject, Deadline::NEVER)
+    }
+
+    /// `plan` is what the recipe generates.
+    pub fn with_data_flow(self, plan: &Plan) -> Result<Proof, Error> {
+        self.with_data_flow_before(plan, Deadline::NEVER)
+    }
+
+    /// Every layer. Those that the deadline cuts off are listed as not proved.
+    pub fn before(deadline: Deadline, subject: Subject, plan: &Plan) -> Result<Proof, Error> {
+        Proof::of_recipe_before(subject, deadline)?.with_data_flow_before(plan, deadline)
+    }
+
+    fn of_recipe_before(subject: Subject, deadline: Deadline) -> Result<Proof, Error> {
         let mut proof = Proof::default();
         let rules = proof.add_rules(subject)?;
         proof.add_derivation(subject, &rules)?;
-        proof.add_cuts(subject.recipe)?;
-        proof.add_schedules(subject)?;
-        let opinion = second_opinion(subject.input, subject.recipe, &rules);
+        proof.add_cuts(subject.recipe, deadline)?;
+        proof.add_schedules(subject, deadline)?;
+        let opinion = second_opinion_before(subject.input, subject.recipe, &rules, deadline);
         let list = if opinion.is_ok() { &mut proof.passed } else { &mut proof.not_proved };
         list.push(format!("{}: {}", Layer::SecondOpinion, opinion.unwrap_or_else(|doubt| doubt)));
         Ok(proof)
     }
 
-    /// `plan` is what the recipe generates.
-    pub fn with_data_flow(mut self, plan: &Plan) -> Result<Proof, Error> {
-        let (verdict, obligations) = data_flow_recorded(plan);
+    fn with_data_flow_before(mut self, plan: &Plan, deadline: Deadline) -> Result<Proof, Error> {
+        let (verdict, obligations) = data_flow_recorded(plan, deadline);
         self.obligations.extend(obligations);
         let claims = "bounds, single writers, barriers and index tags";
         match verdict {
@@ -93,6 +107,11 @@ impl Proof {
         if !self.not_proved.iter().any(|entry| entry.starts_with(&format!("{layer}: "))) {
             self.proved.push(format!("{layer}: {claim}"));
         }
+    }
+
+    fn cut_off(&mut self, layer: Layer) -> Result<(), Error> {
+        self.not_proved.push(format!("{layer}: {OUT_OF_TIME}"));
+        Ok(())
     }
 
     /// Gives the rules that the derivation uses.
@@ -126,9 +145,10 @@ impl Proof {
         Ok(())
     }
 
-    fn add_cuts(&mut self, recipe: &Recipe) -> Result<(), Error> {
-        let obligations = check_cuts(recipe).map_err(|fault| Layer::Cuts.error(fault))?;
-        self.discharge(Layer::Cuts, obligations, true)?;
+    fn add_cuts(&mut self, recipe: &Recipe, deadline: Deadline) -> Result<(), Error> {
+        let obligations = check_cuts(recipe, deadline).map_err(|fault| Layer::Cuts.error(fault))?;
+        let Some(obligations) = obligations else { return self.cut_off(Layer::Cuts) };
+        self.discharge(Layer::Cuts, obligations, true, deadline)?;
         let claim = match &recipe.cuts {
             Some(cuts) => format!("the variant's definitions equal the stores of {}", counted(cuts.len(), "fusion")),
             None => "each definition is a kernel as it stands".into(),
@@ -137,28 +157,38 @@ impl Proof {
         Ok(())
     }
 
-    fn add_schedules(&mut self, Subject { recipe, target, .. }: Subject) -> Result<(), Error> {
+    fn add_schedules(&mut self, Subject { recipe, target, .. }: Subject, deadline: Deadline) -> Result<(), Error> {
         let mut lemmas = BTreeSet::from([Lemma::Cover, Lemma::Merge]);
         let mut premises = Vec::new();
         for (number, instance) in recipe.instances.iter().enumerate() {
+            if deadline.has_passed() {
+                return self.cut_off(Layer::Schedule);
+            }
             let relied_on = check_schedule(instance, target);
             lemmas.extend(relied_on.map_err(|fault| Layer::Schedule.error(format!("instance {number}: {fault}")))?);
             premises.extend(pass_obligations(&instance.fusion, number));
         }
-        self.discharge(Layer::Schedule, lemmas.iter().flat_map(|lemma| lemma.obligations()).collect(), true)?;
-        self.discharge(Layer::Schedule, premises, false)?;
+        self.discharge(Layer::Schedule, lemmas.iter().flat_map(|lemma| lemma.obligations()).collect(), true, deadline)?;
+        self.discharge(Layer::Schedule, premises, false, deadline)?;
         let names: Vec<String> = lemmas.into_iter().map(Lemma::name).collect();
         self.record(Layer::Schedule, format!("the mappings meet the premises of the lemmas {}", names.join(", ")));
         Ok(())
     }
 
     /// Unless the obligations are `exact`, they leave facts out, and a model of one refutes nothing.
-    fn discharge(&mut self, layer: Layer, obligations: Vec<Obligation>, exact: bool) -> Result<(), Error> {
-        let answers: Vec<Answer> = obligations.par_iter().map(Obligation::prove).collect();
+    fn discharge(
+        &mut self,
+        layer: Layer,
+        obligations: Vec<Obligation>,
+        exact: bool,
+        deadline: Deadline,
+    ) -> Result<(), Error> {
+        let answers: Vec<Answer> = obligations.par_iter().map(|own| own.prove_before(deadline)).collect();
         for (Obligation { name, .. }, answer) in obligations.iter().zip(answers) {
             match answer {
                 Answer::Proved => {}
                 Answer::Refuted(values) if exact => return Err(layer.error(format!("{name}: false for {values}"))),
+                _ if deadline.has_passed() => return self.cut_off(layer),
                 _ => self.not_proved.push(format!("{layer}: Z3 did not prove {name}")),
             }
         }

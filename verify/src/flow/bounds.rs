@@ -4,6 +4,7 @@ use super::affine::scaled;
 use super::obligation::{Condition, discharge};
 use super::symbolic::{ANYTHING, Symbolic, Value};
 use super::verdict::{Checked, refuted, unknown};
+use crate::deadline::Deadline;
 use superopt_graph::index::{Atom, Index};
 use superopt_graph::thread::{Address, Element, Expr, Kernel, Space, Stmt, TensorMap, Ty, VarId};
 use superopt_graph::thread_walk::{noted, statements};
@@ -15,7 +16,12 @@ struct Bounds<'k, 's> {
     changes: Vec<u32>,
 }
 
-pub(super) fn check<'k>(kernel: &'k Kernel, sizes: &[u64], asked: &mut Vec<crate::Obligation>) -> Checked<'k> {
+pub(super) fn check<'k>(
+    kernel: &'k Kernel,
+    sizes: &[u64],
+    deadline: Deadline,
+    asked: &mut Vec<crate::Obligation>,
+) -> Checked<'k> {
     for map in &kernel.maps {
         let last = map
             .extents
@@ -38,7 +44,8 @@ pub(super) fn check<'k>(kernel: &'k Kernel, sizes: &[u64], asked: &mut Vec<crate
     }
     let mut bounds = Bounds { known: Symbolic::new(kernel), sizes, changes };
     let visited = bounds.body(&kernel.body);
-    discharge(&bounds.known.obligations, &bounds.known.symbols, bounds.known.block_and_thread, asked).and(visited)
+    discharge(&bounds.known.obligations, &bounds.known.symbols, bounds.known.block_and_thread, deadline, asked)
+        .and(visited)
 }
 
 impl<'k> Bounds<'k, '_> {

@@ -27,6 +27,7 @@ mod writers;
 
 pub use verdict::{Claim, Finding, Verdict};
 
+use crate::deadline::{Deadline, OUT_OF_TIME};
 use crate::obligation::Obligation;
 use rustc_hash::FxHashSet;
 use superopt_graph::launch::Plan;
@@ -35,16 +36,21 @@ use verdict::Failure;
 
 /// Proves the plan's data flow, or says what is wrong or what could not be decided. The answer is repeatable.
 pub fn data_flow(plan: &Plan) -> Verdict {
-    prove(plan, &mut Vec::new())
+    prove(plan, Deadline::NEVER, &mut Vec::new())
 }
 
 /// Also gives what Z3 proved on the way.
-pub(crate) fn data_flow_recorded(plan: &Plan) -> (Verdict, Vec<Obligation>) {
+pub(crate) fn data_flow_recorded(plan: &Plan, deadline: Deadline) -> (Verdict, Vec<Obligation>) {
     let mut asked = Vec::new();
-    (prove(plan, &mut asked), asked)
+    (prove(plan, deadline, &mut asked), asked)
 }
 
-fn prove(plan: &Plan, asked: &mut Vec<Obligation>) -> Verdict {
+fn prove(plan: &Plan, deadline: Deadline, asked: &mut Vec<Obligation>) -> Verdict {
+    let cut_off =
+        Verdict::Unknown(Finding { claim: Claim::Plan, cause: OUT_OF_TIME.into(), launch: None, statement: None });
+    if deadline.has_passed() {
+        return cut_off;
+    }
     let sizes = match buffers::check(plan) {
         Ok(sizes) => sizes,
         Err(verdict) => return verdict,
@@ -52,10 +58,13 @@ fn prove(plan: &Plan, asked: &mut Vec<Obligation>) -> Verdict {
     let mut seen = FxHashSet::default();
     let mut verdict = Verdict::Proved;
     for (number, (launch, sizes)) in plan.launches.iter().zip(&sizes).enumerate() {
+        if deadline.has_passed() {
+            return cut_off;
+        }
         if !seen.insert((&launch.kernel, sizes)) {
             continue;
         }
-        for (claim, failure) in failures(&launch.kernel, sizes, asked) {
+        for (claim, failure) in failures(&launch.kernel, sizes, deadline, asked) {
             match failure.verdict(claim, number, &launch.kernel) {
                 refuted @ Verdict::Refuted(_) => return refuted,
                 unknown if verdict == Verdict::Proved => verdict = unknown,
@@ -67,16 +76,21 @@ fn prove(plan: &Plan, asked: &mut Vec<Obligation>) -> Verdict {
 }
 
 /// The claims that a valid kernel is not proved to meet, given the bytes of each of its buffers.
-fn failures<'k>(kernel: &'k Kernel, sizes: &[u64], asked: &mut Vec<Obligation>) -> Vec<(Claim, Failure<'k>)> {
+fn failures<'k>(
+    kernel: &'k Kernel,
+    sizes: &[u64],
+    deadline: Deadline,
+    asked: &mut Vec<Obligation>,
+) -> Vec<(Claim, Failure<'k>)> {
     let failure = |claim, outcome: verdict::Checked<'k>| outcome.err().map(|failure| (claim, *failure));
     let of_global_memory = || {
         [
-            failure(Claim::Bounds, bounds::check(kernel, sizes, asked)),
-            failure(Claim::Writers, writers::check(kernel, sizes)),
+            failure(Claim::Bounds, bounds::check(kernel, sizes, deadline, asked)),
+            failure(Claim::Writers, writers::check(kernel, sizes, deadline)),
         ]
     };
-    let of_the_chip = || match order::check(kernel) {
-        Ok(flows) => failure(Claim::Tags, tags::check(kernel, &flows)),
+    let of_the_chip = || match order::check(kernel, deadline) {
+        Ok(flows) => failure(Claim::Tags, tags::check(kernel, &flows, deadline)),
         Err(fault) => Some((Claim::Order, *fault)),
     };
     let (global, on_chip) = rayon::join(of_global_memory, of_the_chip);

@@ -1,6 +1,7 @@
 //! Claims about indices under the conditions that guard a statement, decided by intervals or else by Z3.
 
 use super::verdict::{Checked, refuted, unknown};
+use crate::deadline::{Deadline, OUT_OF_TIME};
 use crate::solver::{isolated, limited};
 use std::collections::BTreeMap;
 use superopt_graph::index::{Atom, Axis, Index};
@@ -147,8 +148,18 @@ impl Query<'_> {
 }
 
 impl<'k> Obligation<'k> {
-    fn decide(&self, symbols: &[Symbol], always_named: [Axis; 2], asked: &mut Vec<crate::Obligation>) -> Checked<'k> {
+    fn decide(
+        &self,
+        symbols: &[Symbol],
+        always_named: [Axis; 2],
+        deadline: Deadline,
+        asked: &mut Vec<crate::Obligation>,
+    ) -> Checked<'k> {
+        if deadline.has_passed() {
+            return unknown(None, OUT_OF_TIME);
+        }
         let solver = limited("smt", MOST_Z3_STEPS);
+        deadline.bound(&solver, u32::MAX);
         let mut query = Query { symbols, solver, variables: BTreeMap::new(), depends_on_data: false };
         let broken = query.condition(&Condition::All([self.facts.clone(), vec![self.goal.clone().not()]].concat()));
         let (noun, subject) = (self.subject.0, query.index(&self.subject.1));
@@ -163,6 +174,7 @@ impl<'k> Obligation<'k> {
                 return unknown(self.stmt, format!("data may lead to {noun} that {complaint}"));
             }
             SatResult::Sat => query.solver.get_model(),
+            SatResult::Unknown if deadline.has_passed() => return unknown(None, OUT_OF_TIME),
             SatResult::Unknown => None,
         };
         let Some(model) = model else {
@@ -185,6 +197,7 @@ pub(super) fn discharge<'k>(
     obligations: &[Obligation<'k>],
     symbols: &[Symbol],
     always_named: [Axis; 2],
+    deadline: Deadline,
     asked: &mut Vec<crate::Obligation>,
 ) -> Checked<'k> {
     if obligations.is_empty() {
@@ -193,7 +206,7 @@ pub(super) fn discharge<'k>(
     isolated(|| {
         let mut outcome = Ok(());
         for obligation in obligations {
-            match obligation.decide(symbols, always_named, asked) {
+            match obligation.decide(symbols, always_named, deadline, asked) {
                 Err(failure) if failure.is_refuted => return Err(failure),
                 other => outcome = outcome.and(other),
             }

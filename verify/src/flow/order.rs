@@ -12,6 +12,7 @@ use super::sources::{Flows, Sources};
 use super::trace::{Accesses, Event, Tracer};
 use super::verdict::{Checked, describe, refuted, unknown};
 use super::walk::place;
+use crate::deadline::{Deadline, OUT_OF_TIME};
 use rustc_hash::FxHashMap;
 use superopt_graph::thread::{Kernel, Stmt};
 
@@ -62,11 +63,14 @@ struct Cluster<'a, 'k> {
     agents: usize,
 }
 
-pub(super) fn check(kernel: &Kernel) -> Checked<'_, Flows<'_>> {
-    let (mut tracer, mut sources) = (Tracer::new(kernel)?, Sources::default());
+pub(super) fn check(kernel: &Kernel, deadline: Deadline) -> Checked<'_, Flows<'_>> {
+    let (mut tracer, mut sources) = (Tracer::new(kernel, deadline)?, Sources::default());
     for case in 0..tracer.cases()? {
         tracer.assume(case);
         for class in tracer.classes()? {
+            if deadline.has_passed() {
+                return unknown(None, OUT_OF_TIME);
+            }
             let (number, traces) = (class[0], tracer.trace(class[0])?);
             sources.start(class, tracer.accesses.batches.all.len());
             Cluster::new(kernel, number, &tracer.accesses, &mut sources, traces.len()).run(&traces)?;

@@ -7,6 +7,7 @@ use super::lanes::{ALL, LANES, Lanes};
 use super::slice::{Node, control_operands, depending_on_block, fold_loops, reads, slice};
 use super::verdict::{Checked, refuted, unknown};
 use super::walk::{Counter, Instance, Walker};
+use crate::deadline::Deadline;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::rc::Rc;
 use superopt_graph::thread::{Expr, Kernel, Space, Stmt, WgmmaLeft};
@@ -70,14 +71,14 @@ pub(super) struct Accesses<'k> {
 }
 
 impl<'k> Tracer<'k> {
-    pub fn new(kernel: &'k Kernel) -> Checked<'k, Self> {
+    pub fn new(kernel: &'k Kernel, deadline: Deadline) -> Checked<'k, Self> {
         let mut given = given(kernel);
         let mut nodes = slice(kernel, &operands, &given)?;
         given.retain(|(var, _)| reads(&nodes, *var));
         fold_loops(&mut nodes, |stmt| {
             matches!(stmt, Stmt::Load { .. } | Stmt::LoadMatrix { .. } | Stmt::CopyAsync { .. } | Stmt::Wgmma { .. })
         });
-        Ok(Tracer { kernel, nodes, given, walker: Walker::new(kernel), accesses: Accesses::default() })
+        Ok(Tracer { kernel, nodes, given, walker: Walker::new(kernel, deadline), accesses: Accesses::default() })
     }
 
     /// How many combinations of values the given variables have.

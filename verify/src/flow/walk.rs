@@ -3,6 +3,7 @@
 use super::lanes::{ALL, LANES, Lanes, each_lane};
 use super::slice::{Code, Node, Operation};
 use super::verdict::{Checked, refuted, unknown};
+use crate::deadline::{Deadline, OUT_OF_TIME};
 use superopt_graph::scalar::Func;
 use superopt_graph::thread::{Kernel, Stmt, VarId};
 
@@ -43,6 +44,7 @@ pub(super) struct Walker<'k> {
     /// Each value, and the lanes that declared it.
     slots: Vec<(Lanes, u32)>,
     steps: u64,
+    deadline: Deadline,
     /// Kept for its capacity.
     operands: Vec<Lanes>,
     pub block: u32,
@@ -59,12 +61,13 @@ pub(super) struct Walker<'k> {
 pub(super) type Visit<'k, 'v> = &'v mut dyn FnMut(&Walker<'k>, &Node<'k>, &[Lanes]) -> Checked<'k>;
 
 impl<'k> Walker<'k> {
-    pub fn new(kernel: &'k Kernel) -> Self {
+    pub fn new(kernel: &'k Kernel, deadline: Deadline) -> Self {
         let slots = vec![(Lanes::Same(0), ALL); kernel.vars.len() + 3];
         Walker {
             kernel,
             slots,
             steps: 0,
+            deadline,
             operands: Vec::new(),
             block: 0,
             warp: 0,
@@ -102,6 +105,9 @@ impl<'k> Walker<'k> {
             self.steps += 1;
             if self.steps > MOST_STEPS {
                 return unknown(None, format!("the grid runs more than {MOST_STEPS} statements that matter here"));
+            }
+            if self.deadline.has_passed_at(self.steps) {
+                return unknown(None, OUT_OF_TIME);
             }
             if node.is_wanted {
                 let mut values = std::mem::take(&mut self.operands);

@@ -4,6 +4,7 @@ use super::lanes::{Lanes, each_lane};
 use super::slice::slice;
 use super::verdict::{Checked, refuted, unknown};
 use super::walk::Walker;
+use crate::deadline::Deadline;
 use std::ops::Range;
 use superopt_graph::thread::{Address, Expr, Kernel, Space, Stmt, TensorMap};
 use superopt_graph::thread_walk::statements;
@@ -32,7 +33,7 @@ fn written<'k>(kernel: &Kernel, stmt: &'k Stmt) -> Option<(usize, u32, Vec<&'k E
     }
 }
 
-pub(super) fn check<'k>(kernel: &'k Kernel, sizes: &[u64]) -> Checked<'k> {
+pub(super) fn check<'k>(kernel: &'k Kernel, sizes: &[u64], deadline: Deadline) -> Checked<'k> {
     let mut unit_bits: Vec<u32> = sizes.iter().map(|size| size.trailing_zeros().min(4)).collect();
     for (buffer, bytes, _) in statements(&kernel.body).filter_map(|stmt| written(kernel, stmt)) {
         unit_bits[buffer] = unit_bits[buffer].min(bytes.trailing_zeros());
@@ -46,7 +47,7 @@ pub(super) fn check<'k>(kernel: &'k Kernel, sizes: &[u64]) -> Checked<'k> {
         coverage.push(Coverage { unit_bits, units, words: vec![0; units.div_ceil(64) as usize] });
     }
     let stores = slice(kernel, &|stmt| written(kernel, stmt).map(|(.., operands)| operands), &[])?;
-    let mut walker = Walker::new(kernel);
+    let mut walker = Walker::new(kernel, deadline);
     for block in 0..kernel.blocks {
         walker.run(&stores, block, &mut |walker, node, operands| {
             let (buffer, outcome) = match node.stmt {

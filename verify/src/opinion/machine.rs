@@ -1,6 +1,7 @@
 //! Evaluates single elements of a program, or of a recipe tile by tile, with every reduction cut short.
 
 use super::field::{Value, hash};
+use crate::deadline::Deadline;
 use crate::recipe::{digits, passes};
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
@@ -62,6 +63,7 @@ pub struct Machine<'a> {
     known: FxHashMap<u64, Value>,
     extent: u64,
     depth: u32,
+    deadline: Deadline,
     /// Once this is spent, values mean nothing.
     pub steps_left: u64,
 }
@@ -74,7 +76,7 @@ impl Scope {
 
 impl<'a> Machine<'a> {
     /// The definitions as they stand.
-    pub fn of_program(program: &'a Program, scale: Scale) -> Self {
+    pub fn of_program(program: &'a Program, scale: Scale, deadline: Deadline) -> Self {
         let (terms, tensors) = (&program.terms, &program.tensors[..]);
         let unit = Rc::new(Unit { terms, tensors, names: None, schedule: None, passes: Vec::new() });
         let sources = program.definitions.iter().map(|definition| {
@@ -88,13 +90,14 @@ impl<'a> Machine<'a> {
             known: FxHashMap::default(),
             extent: scale.extent,
             depth: 0,
+            deadline,
             steps_left: scale.steps,
         }
     }
 
     /// The stores of the fusions. A store that does not cover its tensor leaves it random.
-    pub fn of_recipe(recipe: &'a Recipe, scale: Scale) -> Self {
-        let mut machine = Machine::of_program(&recipe.program, scale);
+    pub fn of_recipe(recipe: &'a Recipe, scale: Scale, deadline: Deadline) -> Self {
+        let mut machine = Machine::of_program(&recipe.program, scale, deadline);
         machine.sources.retain(|_, _| recipe.cuts.is_none());
         let mut on_chip = (recipe.program.tensors.len() as u32..).map(TensorId);
         for cut in recipe.cuts.iter().flatten() {
@@ -141,7 +144,7 @@ impl<'a> Machine<'a> {
     }
 
     fn value(&mut self, unit: &Unit, term: TermId, scope: &mut Scope) -> Value {
-        if self.depth == MOST_DEPTH {
+        if self.depth == MOST_DEPTH || self.deadline.has_passed_at(self.steps_left) {
             self.steps_left = 0;
         }
         self.depth += 1;

@@ -4,6 +4,7 @@
 mod field;
 mod machine;
 
+use crate::deadline::{Deadline, OUT_OF_TIME};
 use crate::stack::on_deep_stack;
 use machine::{Machine, Scale};
 use rustc_hash::FxHashSet;
@@ -26,10 +27,19 @@ const MOST_ROUNDS: usize = 24;
 
 /// What agreed, or else what did not or could not be compared. The recipe's cuts name what exists.
 pub fn second_opinion(input: &Program, recipe: &Recipe, rules: &[Rule]) -> Result<String, String> {
-    on_deep_stack(|| match compare(input, recipe, "the graph") {
+    second_opinion_before(input, recipe, rules, Deadline::NEVER)
+}
+
+pub(crate) fn second_opinion_before(
+    input: &Program,
+    recipe: &Recipe,
+    rules: &[Rule],
+    deadline: Deadline,
+) -> Result<String, String> {
+    on_deep_stack(|| match compare(input, recipe, "the graph", deadline) {
         // A true rule about roots, or a constant that was folded with a rounding, need not hold in the fields.
         Err(_) if !rules.iter().all(is_algebraic) || !constants(&recipe.program).is_subset(&constants(input)) => {
-            compare(&recipe.program, recipe, "the variant")
+            compare(&recipe.program, recipe, "the variant", deadline)
         }
         other => other,
     })
@@ -51,14 +61,24 @@ fn constants(program: &Program) -> FxHashSet<Scalar> {
     (0..program.terms.len() as u32).filter_map(|term| program.terms.as_constant(TermId(term))).collect()
 }
 
-fn compare(program: &Program, recipe: &Recipe, name: &str) -> Result<String, String> {
-    let opinion = SCALES.into_iter().find_map(|scale| compare_at(scale, program, recipe, name));
-    opinion.unwrap_or_else(|| Err("the program is too large to run, even at reduced sizes".into()))
+fn compare(program: &Program, recipe: &Recipe, name: &str, deadline: Deadline) -> Result<String, String> {
+    let mut scales = SCALES.into_iter().take_while(|_| !deadline.has_passed());
+    let opinion = scales.find_map(|scale| compare_at(scale, program, recipe, name, deadline));
+    let cause =
+        if deadline.has_passed() { OUT_OF_TIME } else { "the program is too large to run, even at reduced sizes" };
+    opinion.unwrap_or_else(|| Err(cause.into()))
 }
 
-/// Nothing if the scale's steps do not suffice.
-fn compare_at(scale: Scale, program: &Program, recipe: &Recipe, name: &str) -> Option<Result<String, String>> {
-    let (mut plain, mut tiled) = (Machine::of_program(program, scale), Machine::of_recipe(recipe, scale));
+/// Nothing if the scale's steps or the time do not suffice.
+fn compare_at(
+    scale: Scale,
+    program: &Program,
+    recipe: &Recipe,
+    name: &str,
+    deadline: Deadline,
+) -> Option<Result<String, String>> {
+    let (mut plain, mut tiled) =
+        (Machine::of_program(program, scale, deadline), Machine::of_recipe(recipe, scale, deadline));
     let outputs: Vec<_> =
         program.outputs.iter().copied().filter(|&output| program.tensor(output).elements() > 0).collect();
     let (mut rng, mut agreed) = (fastrand::Rng::with_seed(0), FxHashSet::default());

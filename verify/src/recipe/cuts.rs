@@ -4,6 +4,7 @@
 //! The two must be the same term but for the names of binders. Indices that are written differently go to Z3.
 
 use super::form::{check_form, check_index};
+use crate::deadline::Deadline;
 use crate::error::ensure;
 use crate::obligation::Obligation;
 use crate::script::Script;
@@ -32,17 +33,21 @@ pub(crate) fn digits(offset: &Index, elements: u64) -> Option<Vec<(Axis, i64)>> 
     (offset.constant() == 0 && covered == Some(elements)).then_some(digits)
 }
 
-/// Gives the equalities of indices that are left to prove.
-pub(crate) fn check_cuts(recipe: &Recipe) -> Result<Vec<Obligation>, String> {
+/// Gives the equalities of indices that are left to prove, or nothing if the deadline came first.
+pub(crate) fn check_cuts(recipe: &Recipe, deadline: Deadline) -> Result<Option<Vec<Obligation>>, String> {
     let (program, mut obligations) = (&recipe.program, Vec::new());
     let Some(cuts) = &recipe.cuts else {
-        return ensure(recipe.instances.is_empty(), || "there are instances, but no cuts".into()).map(|()| obligations);
+        return ensure(recipe.instances.is_empty(), || "there are instances, but no cuts".into())
+            .map(|()| Some(obligations));
     };
     let mut is_used = vec![false; recipe.instances.len()];
     let inputs: FxHashSet<TensorId> = program.inputs.iter().copied().collect();
     let mut stored = inputs.clone();
     let mut done = 0;
     for (number, cut) in cuts.iter().enumerate() {
+        if deadline.has_passed() {
+            return Ok(None);
+        }
         let mut check = || {
             let run = &cut.definitions;
             let is_next = done <= run.start && run.start < run.end && run.end <= program.definitions.len();
@@ -61,7 +66,7 @@ pub(crate) fn check_cuts(recipe: &Recipe) -> Result<Vec<Obligation>, String> {
     ensure(!is_used.contains(&false), || "an instance belongs to no cut".into())?;
     match program.outputs.iter().find(|&&output| program.tensor(output).elements() > 0 && !stored.contains(&output)) {
         Some(&output) => Err(format!("no cut stores the output {:?}", program.tensor(output).name)),
-        None => Ok(obligations),
+        None => Ok(Some(obligations)),
     }
 }
 

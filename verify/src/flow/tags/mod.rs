@@ -10,8 +10,9 @@ use super::footprint::Site;
 use super::moves::{Action, Cell, Meant, Move, Moves, PADDING, counter_axis, moves, previous_axis};
 use super::sources::{Chunks, Flows, Origin, Sighting};
 use super::tag::{Column, Pin, Tag, Tags};
-use super::verdict::{Checked, Failure};
+use super::verdict::{Checked, Failure, unknown};
 use super::walk::Counter;
+use crate::deadline::{Deadline, OUT_OF_TIME};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
 use superopt_graph::index::Axis;
@@ -59,7 +60,7 @@ impl Claim {
     }
 }
 
-pub(super) fn check<'k>(kernel: &'k Kernel, flows: &Flows<'k>) -> Checked<'k> {
+pub(super) fn check<'k>(kernel: &'k Kernel, flows: &Flows<'k>, deadline: Deadline) -> Checked<'k> {
     let moves = moves(kernel)?;
     let transfers =
         moves.moves.iter().filter(|step| !matches!(step.action, Action::Compute { .. } | Action::Carry { .. }));
@@ -98,6 +99,9 @@ pub(super) fn check<'k>(kernel: &'k Kernel, flows: &Flows<'k>) -> Checked<'k> {
         };
         follower.cells[PADDING] = Some(vec![Tag::Padding; kernel.threads as usize].into());
         while std::mem::take(&mut follower.is_stale) {
+            if deadline.has_passed() {
+                return unknown(None, OUT_OF_TIME);
+            }
             (follower.was_read, follower.failure) = (vec![false; moves.cells.len()], None);
             follower.agreed.clear();
             for (position, step) in moves.moves.iter().enumerate() {

@@ -1,0 +1,75 @@
+//! The groups of all variants. Runs of definitions that give equal fusions share one, which is solved once.
+
+use crate::concrete::Excerpt;
+use crate::fuse::{Fused, Liveness};
+use crate::group::{Group, Key};
+use crate::{Settings, Strategy};
+use rayon::prelude::*;
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::ops::Range;
+use superopt_graph::term::TensorId;
+
+/// A program of so few definitions has few fusions, and each can be searched harder.
+const SHORT_PROGRAM: usize = 16;
+
+#[derive(Default)]
+pub struct Groups {
+    pub all: Vec<Group>,
+    by_key: FxHashMap<Key, usize>,
+    /// How many runs were never fused, because of their floor.
+    pub unsolved: usize,
+}
+
+/// What is known of a run.
+pub enum State {
+    Open,
+    Impossible,
+    /// It stores nothing.
+    Empty,
+    /// Its group, and the program's tensors behind the fusion's.
+    Solved(usize, Vec<TensorId>),
+}
+
+impl Groups {
+    /// The state of each run. Those that are not begun before `must_stop` says so stay open.
+    pub fn solve(
+        &mut self,
+        liveness: &Liveness,
+        runs: &[Range<usize>],
+        settings: &Settings,
+        must_stop: impl Fn() -> bool + Sync,
+    ) -> Vec<State> {
+        let replay = settings.method.replay.as_ref();
+        let fuse = |run| {
+            if must_stop() {
+                return Err(State::Open);
+            }
+            let fused = liveness.fuse(run).ok_or(State::Impossible)?;
+            let key = Key::of(&fused.fusion);
+            let recorded = replay.map(|replay| replay.kernel(&key).ok_or(State::Impossible)).transpose()?;
+            Ok((key, fused, recorded))
+        };
+        let fused: Vec<_> = runs.par_iter().map(fuse).collect();
+
+        let mut seen = FxHashSet::default();
+        let all = runs.iter().zip(&fused).filter_map(|(run, fused)| Some((run, fused.as_ref().ok()?)));
+        let new = Vec::from_iter(all.filter(|(_, (key, ..))| !self.by_key.contains_key(key) && seen.insert(key)));
+        let is_short = liveness.program.definitions.len() <= SHORT_PROGRAM;
+        let solved = new.into_par_iter().filter(|_| !must_stop()).map(|(run, (key, fused, recorded))| {
+            let is_concrete = settings.method.strategy == Strategy::Concrete;
+            let excerpt = is_concrete.then(|| Excerpt::new(liveness, run, &fused.tensors));
+            (key.clone(), Group::solve(fused.fusion.clone(), *recorded, excerpt, is_short, settings))
+        });
+        for (key, group) in solved.collect::<Vec<_>>() {
+            self.by_key.insert(key, self.all.len());
+            self.all.push(group);
+        }
+        let state = |fused| match fused {
+            Ok((key, Fused { tensors, .. }, _)) => {
+                self.by_key.get(&key).map_or(State::Open, |&group| State::Solved(group, tensors))
+            }
+            Err(state) => state,
+        };
+        fused.into_iter().map(state).collect()
+    }
+}
