@@ -1,7 +1,7 @@
 //! A group: one fusion with its families, solved once for all the runs of definitions that give it.
 
 use crate::concrete::Excerpt;
-use crate::family::expand;
+use crate::family::{expand, partial_bytes};
 use crate::space::{Empty, Space, Visited};
 use crate::{Builtin, Method, Settings};
 use fastrand::Rng;
@@ -10,6 +10,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use superopt_codegen::lower::lower;
 use superopt_graph::dtype::DType;
+use superopt_graph::formula::Constraint;
 use superopt_graph::fusion::{Fusion, Piece};
 use superopt_graph::recipe::Instance;
 use superopt_graph::target::Target;
@@ -83,6 +84,11 @@ impl PartialEq for Choice {
 }
 
 impl Key {
+    /// Whether a kernel of it could leave partial results.
+    pub fn has_reductions(&self) -> bool {
+        self.0.iter().any(|term| matches!(term, Term::Reduce(..)))
+    }
+
     pub fn of(fusion: &Fusion) -> Key {
         let tensors = fusion.tensors.iter().map(|tensor| (tensor.elements(), tensor.dtype, tensor.constant));
         Key(fusion.terms.clone().into(), fusion.pieces.clone(), tensors.collect())
@@ -103,9 +109,10 @@ impl Group {
         Group { spaces, visited, method: settings.method.clone(), ..Group::default() }
     }
 
-    /// With an excerpt, by the concrete strategy.
+    /// With an excerpt, by the concrete strategy. `room` is the workspace that is left for partial results.
     pub fn solve(
         fusion: Fusion,
+        room: Option<u64>,
         recorded: Option<usize>,
         excerpt: Option<Excerpt>,
         is_of_few: bool,
@@ -114,6 +121,10 @@ impl Group {
         let mut group = Group { recorded, ..Group::unsolved(fusion, settings) };
         for space in &mut group.spaces {
             space.listed = settings.method.replay.as_ref().zip(recorded).map(|(own, at)| own.listed(at, space.number));
+            let family = &mut space.expanded.family;
+            let limit =
+                |room: u64| Constraint { reason: "workspace".into(), need: partial_bytes(family), limit: room.into() };
+            family.constraints.extend(room.map(limit));
             group.combinations += space.size() as f64;
         }
         let mut rng = Rng::with_seed(settings.seed);

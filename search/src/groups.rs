@@ -15,9 +15,15 @@ const SHORT_PROGRAM: usize = 16;
 #[derive(Default)]
 pub struct Groups {
     pub all: Vec<Group>,
-    by_key: FxHashMap<Key, usize>,
+    by_key: FxHashMap<(Key, Option<u64>), usize>,
     /// How many runs were never fused, because of their floor.
     pub unsolved: usize,
+}
+
+pub struct Run {
+    pub definitions: Range<usize>,
+    /// The workspace that is left for partial results, if there is a limit.
+    pub room: Option<u64>,
 }
 
 /// What is known of a run.
@@ -35,19 +41,20 @@ impl Groups {
     pub fn solve(
         &mut self,
         liveness: &Liveness,
-        runs: &[Range<usize>],
+        runs: &[Run],
         settings: &Settings,
         must_stop: impl Fn() -> bool + Sync,
     ) -> Vec<State> {
         let replay = settings.method.replay.as_ref();
-        let fuse = |run| {
+        let fuse = |run: &Run| {
             if must_stop() {
                 return Err(State::Open);
             }
-            let fused = liveness.fuse(run).ok_or(State::Impossible)?;
+            let fused = liveness.fuse(&run.definitions).ok_or(State::Impossible)?;
             let key = Key::of(&fused.fusion);
             let recorded = replay.map(|replay| replay.kernel(&key).ok_or(State::Impossible)).transpose()?;
-            Ok((key, fused, recorded))
+            let room = run.room.filter(|_| key.has_reductions());
+            Ok(((key, room), fused, recorded))
         };
         let fused: Vec<_> = runs.par_iter().map(fuse).collect();
 
@@ -57,8 +64,8 @@ impl Groups {
         let is_short = liveness.program.definitions.len() <= SHORT_PROGRAM;
         let solved = new.into_par_iter().filter(|_| !must_stop()).map(|(run, (key, fused, recorded))| {
             let is_concrete = settings.method.strategy == Strategy::Concrete;
-            let excerpt = is_concrete.then(|| Excerpt::new(liveness, run, &fused.tensors));
-            (key.clone(), Group::solve(fused.fusion.clone(), *recorded, excerpt, is_short, settings))
+            let excerpt = is_concrete.then(|| Excerpt::new(liveness, &run.definitions, &fused.tensors));
+            (key.clone(), Group::solve(fused.fusion.clone(), key.1, *recorded, excerpt, is_short, settings))
         });
         for (key, group) in solved.collect::<Vec<_>>() {
             self.by_key.insert(key, self.all.len());

@@ -23,6 +23,7 @@ mod settings;
 mod space;
 mod sweep;
 mod tune;
+mod workspace;
 
 pub use cost::Rates;
 pub use enumerate::{Discovery, Enumeration};

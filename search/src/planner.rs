@@ -5,8 +5,9 @@
 use crate::floor::Floor;
 use crate::fuse::Liveness;
 pub use crate::groups::Groups;
-use crate::groups::State;
+use crate::groups::{Run, State};
 use crate::outline::{Outline, Slot};
+use crate::workspace::Demand;
 use crate::{Builtin, Settings, ledger};
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -28,9 +29,18 @@ const MOST_ALIKE: usize = 2;
 /// How many detours from the best path are solved, in the search for other plans.
 const MOST_DETOURS: usize = 48;
 
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// The end of the time for finding any plan.
+    pub grace: Deadline,
+    /// The bytes that may be live together. If no plan manages with these, those that need least are found.
+    pub workspace: Option<u64>,
+}
+
 struct Edge {
     run: Range<usize>,
     floor_us: f64,
+    workspace: u64,
     state: State,
 }
 
@@ -39,24 +49,26 @@ struct Planner<'a> {
     liveness: Liveness<'a>,
     /// Sorted by where they start.
     edges: Vec<Edge>,
-    /// The end of the time for finding any plan.
-    grace: Deadline,
+    limits: Limits,
+    /// Edges that need more workspace are not taken.
+    ceiling: u64,
 }
 
 /// For each place between definitions, the least time to it from one end, and the last edge on that way.
 type Distances = Vec<(f64, usize)>;
 
 /// The plans that are worth timing, the predicted best first. With `only_best`, no time is spent on others.
-/// There are none if `grace` passes before one is found.
+/// There are none if the grace passes before one is found.
 pub fn outlines(
     variants: &[Variant],
     groups: &mut Groups,
     settings: &Settings,
     only_best: bool,
-    grace: Deadline,
+    limits: Limits,
 ) -> Vec<Outline> {
-    let planner = |variant: usize| Planner::new(variant, Liveness::new(&variants[variant].program), settings, grace);
-    let mut planners: Vec<Planner> = (0..variants.len()).take_while(|_| !grace.has_passed()).map(planner).collect();
+    let planner = |variant: usize| Planner::new(variant, Liveness::new(&variants[variant].program), settings, limits);
+    let mut planners: Vec<Planner> =
+        (0..variants.len()).take_while(|_| !limits.grace.has_passed()).map(planner).collect();
     let mut found: Vec<Outline> = Vec::new();
     let limit = |found: &[Outline], groups: &Groups| {
         let best = found.iter().map(|outline| outline.predicted_us(groups)).fold(f64::INFINITY, f64::min);
@@ -66,10 +78,17 @@ pub fn outlines(
     if !settings.method.uses(Builtin::FLOOR) {
         planners.iter_mut().for_each(|planner| planner.solve_all(groups, settings));
     }
-    // Rewritten variants tend to be faster, and so to spare work on the rest.
-    for planner in planners.iter_mut().rev() {
-        let limit = limit(&found, groups);
-        found.extend(planner.shortest(limit, groups, settings).map(|path| planner.outline(&path)));
+    let mut ceiling = Some(limits.workspace.unwrap_or(u64::MAX));
+    while let Some(bytes) = ceiling {
+        // Rewritten variants tend to be faster, and so to spare work on the rest.
+        for planner in planners.iter_mut().rev() {
+            planner.ceiling = bytes;
+            let limit = limit(&found, groups);
+            found.extend(planner.shortest(limit, groups, settings).map(|path| planner.outline(&path)));
+        }
+        let least =
+            planners.iter().filter(|_| found.is_empty()).filter_map(|planner| planner.least_workspace(groups)).min();
+        ceiling = least.filter(|&least| least > bytes);
     }
     if !only_best || keeps_all {
         let limit = limit(&found, groups);
@@ -90,32 +109,42 @@ pub fn outlines(
     rank(&mut found, groups, 2 * MOST_OUTLINES);
     let used: FxHashSet<usize> = found.iter().flat_map(|outline| &outline.slots).map(|slot| slot.group).collect();
     let used = groups.all.par_iter_mut().enumerate().filter(|(at, _)| used.contains(at));
-    used.for_each(|(_, group)| group.refine(&settings.target, settings.seed, grace));
+    used.for_each(|(_, group)| group.refine(&settings.target, settings.seed, limits.grace));
     rank(&mut found, groups, MOST_OUTLINES);
     found.iter().enumerate().for_each(|(at, outline)| settings.trace(|| ledger::plan(outline, groups, Some(at))));
     found
 }
 
 impl<'a> Planner<'a> {
-    fn new(variant: usize, liveness: Liveness<'a>, settings: &Settings, grace: Deadline) -> Self {
+    fn new(variant: usize, liveness: Liveness<'a>, settings: &Settings, limits: Limits) -> Self {
         let (count, target) = (liveness.program.definitions.len(), &settings.target);
         let runs = (0..count).flat_map(|start| (start + 1..=count.min(start + LONGEST_RUN)).map(move |end| start..end));
         let earliest = liveness.earliest_starts(&settings.waits);
         let runs = runs.filter(|run| earliest[run.clone()].iter().all(|&start| start <= run.start));
+        let demand = Demand::new(&liveness);
         let edge = |run: Range<usize>| {
             let floor_us = target.launch_us * LEAST_LAUNCH + Floor::of_run(&liveness, &run).us(target);
             Edge {
                 state: if liveness.stored(&run).next().is_some() { State::Open } else { State::Empty },
+                workspace: demand.of_run(&liveness, &run),
                 run,
                 floor_us,
             }
         };
-        let is_wanted = |run: &Range<usize>| run.len() == 1 || settings.must_stop().is_none();
+        let is_wanted = |run: &Range<usize>| {
+            run.len() == 1
+                || settings.must_stop().is_none()
+                || (limits.workspace.is_some() && !limits.grace.has_passed())
+        };
         let edges = runs.collect::<Vec<_>>().into_par_iter().filter(is_wanted).map(edge).collect();
-        Planner { variant, liveness, edges, grace }
+        Planner { variant, liveness, edges, limits, ceiling: u64::MAX }
     }
 
     fn us(&self, edge: usize, groups: &Groups) -> f64 {
+        if self.edges[edge].workspace > self.ceiling { f64::INFINITY } else { self.unlimited_us(edge, groups) }
+    }
+
+    fn unlimited_us(&self, edge: usize, groups: &Groups) -> f64 {
         match self.edges[edge].state {
             State::Open => self.edges[edge].floor_us,
             State::Impossible => f64::INFINITY,
@@ -155,6 +184,17 @@ impl<'a> Planner<'a> {
         path
     }
 
+    /// The lowest ceiling under which there is a path, for all that is known.
+    fn least_workspace(&self, groups: &Groups) -> Option<u64> {
+        let mut least = vec![None; self.liveness.program.definitions.len() + 1];
+        least[0] = Some(0);
+        for (_, edge) in self.edges.iter().enumerate().filter(|&(at, _)| self.unlimited_us(at, groups).is_finite()) {
+            let through = least[edge.run.start].map(|before: u64| before.max(edge.workspace));
+            least[edge.run.end] = through.into_iter().chain(least[edge.run.end]).min();
+        }
+        least.pop()?
+    }
+
     fn is_open(&self, edge: usize) -> bool {
         matches!(self.edges[edge].state, State::Open)
     }
@@ -163,11 +203,17 @@ impl<'a> Planner<'a> {
     fn shortest(&mut self, limit: f64, groups: &mut Groups, settings: &Settings) -> Option<Vec<usize>> {
         let end = self.liveness.program.definitions.len();
         loop {
-            let (is_late, grace) = (settings.must_stop().is_some(), self.grace);
+            let (is_late, grace) = (settings.must_stop().is_some(), self.limits.grace);
             let may_finish = limit.is_infinite() && !grace.has_passed();
-            let is_barred = |edge| is_late && self.is_open(edge) && !(may_finish && self.edges[edge].run.len() == 1);
-            let distances =
-                self.distances(false, |edge| if is_barred(edge) { f64::INFINITY } else { self.us(edge, groups) });
+            let within = |longest_open: usize| {
+                let is_barred = |edge| self.is_open(edge) && self.edges[edge].run.len() > longest_open;
+                self.distances(false, |edge| if is_barred(edge) { f64::INFINITY } else { self.us(edge, groups) })
+            };
+            let mut distances = within(if is_late { usize::from(may_finish) } else { LONGEST_RUN });
+            // Only fusing can get under a limit on workspace.
+            if is_late && may_finish && distances[end].0.is_infinite() && self.limits.workspace.is_some() {
+                distances = within(LONGEST_RUN);
+            }
             if distances[end].0 >= limit {
                 return None;
             }
@@ -254,7 +300,10 @@ impl<'a> Planner<'a> {
         must_stop: impl Fn() -> bool + Sync,
     ) {
         let open: Vec<usize> = edges.iter().copied().filter(|&edge| self.is_open(edge)).collect();
-        let runs = Vec::from_iter(open.iter().map(|&edge| self.edges[edge].run.clone()));
+        let runs = Vec::from_iter(open.iter().map(|&edge| {
+            let Edge { run, workspace, .. } = &self.edges[edge];
+            Run { definitions: run.clone(), room: self.limits.workspace.map(|bytes| bytes.saturating_sub(*workspace)) }
+        }));
         for (edge, state) in open.into_iter().zip(groups.solve(&self.liveness, &runs, settings, must_stop)) {
             self.edges[edge].state = state;
         }

@@ -6,8 +6,9 @@ use crate::floor::Floor;
 use crate::fuse::Liveness;
 use crate::group::Choice;
 use crate::outline::{Outline, plain_summaries};
-use crate::planner::{Groups, outlines};
+use crate::planner::{Groups, Limits, outlines};
 use crate::tune::{Candidate, Tuner};
+use crate::workspace::{Limited, OVER_THE_LIMIT};
 use crate::{
     Builtin, Event, Measured, Outcome, Proof, Settings, Statistics, StopReason, Strategy, Timer, Trial, ledger,
 };
@@ -15,12 +16,14 @@ use fastrand::Rng;
 use rayon::prelude::*;
 use std::time::Instant;
 use superopt_codegen::generate::link;
-use superopt_codegen::lower::lower;
+use superopt_codegen::lower::{Lowered, lower};
 use superopt_codegen::naive::naive;
+use superopt_graph::launch::Plan;
 use superopt_graph::program::Program;
 use superopt_graph::recipe::Recipe;
 use superopt_graph::{Error, Graph};
 use superopt_rewrite::{Variant, variants_until};
+use superopt_verify::Deadline;
 
 /// A graph's variants, and the ways to cut them into kernels that are worth timing.
 pub struct Search<'a> {
@@ -30,6 +33,8 @@ pub struct Search<'a> {
     groups: Groups,
     outlines: Vec<Outline>,
     statistics: Statistics,
+    /// Of the plans that were dropped for needing too much.
+    least_workspace: u64,
 }
 
 /// The fastest plan found, with its proof. Without a timer, the cost model chooses.
@@ -40,7 +45,16 @@ pub fn optimize(graph: &Graph, settings: &Settings, timer: Option<&mut dyn Timer
     let mut search = Search::new(graph, &settings, timer.is_none());
     let mut outcome = search.finish(timer);
     outcome.search.seconds = start.elapsed().as_secs_f64();
-    Ok(crate::proof::proved(outcome, &search.input, &settings, settings.grace(start)))
+    if !settings.admits(outcome.plan.workspace_bytes) && search.outlines.is_empty() {
+        settings.require_workspace(outcome.plan.workspace_bytes.min(search.least_workspace))?;
+    }
+    let outcome = crate::proof::proved(outcome, &search.input, &settings, settings.grace(start));
+    // The plain lowering takes the place of a winner that is faulty.
+    settings.require_workspace(outcome.plan.workspace_bytes).map_err(|mut error| {
+        error.cause.extend(outcome.search.faults.first().map(|fault| format!("; a smaller one failed: {fault}")));
+        error
+    })?;
+    Ok(outcome)
 }
 
 impl<'a> Search<'a> {
@@ -68,9 +82,38 @@ impl<'a> Search<'a> {
         variants.iter().enumerate().for_each(|(at, variant)| settings.trace(|| ledger::variant(at, variant)));
 
         (settings.observer)(&Event::Phase("planning".to_owned()));
-        let mut groups = Groups::default();
-        let outlines = outlines(&variants, &mut groups, settings, only_best, grace);
-        Search { settings, input, variants, groups, outlines, statistics }
+        let (groups, outlines) = Default::default();
+        let mut search = Search { settings, input, variants, groups, outlines, statistics, least_workspace: u64::MAX };
+        search.plan(only_best, grace);
+        search
+    }
+
+    /// Finds the outlines, with ever less workspace until some are within the limit.
+    fn plan(&mut self, only_best: bool, grace: Deadline) {
+        for workspace in self.settings.allowances() {
+            self.outlines =
+                outlines(&self.variants, &mut self.groups, self.settings, only_best, Limits { grace, workspace });
+            if workspace.is_some() {
+                self.drop_oversized();
+            }
+            if !self.outlines.is_empty() {
+                return;
+            }
+        }
+    }
+
+    fn drop_oversized(&mut self) {
+        let need = |outline: usize| {
+            let choices = self.outlines[outline].predicted(&self.groups)?;
+            Some(self.generate(&Candidate { outline, choices })?.2.workspace_bytes)
+        };
+        let needs = Vec::from_iter((0..self.outlines.len()).map(need));
+        for (outline, need) in std::mem::take(&mut self.outlines).into_iter().zip(needs) {
+            match need {
+                Some(bytes) if self.settings.admits(bytes) => self.outlines.push(outline),
+                _ => self.least_workspace = self.least_workspace.min(need.unwrap_or(u64::MAX)),
+            }
+        }
     }
 
     /// A random outline with a random family and feasible sizes in each slot, for tests. It may not fit the GPU.
@@ -105,7 +148,10 @@ impl<'a> Search<'a> {
             return self.outcome(predicted.map(|choices| Candidate { outline: 0, choices }));
         };
         let Search { settings, variants, groups, outlines, statistics, .. } = self;
-        match (Tuner { variants, outlines, groups, settings, statistics }).run(timer) {
+        let timer = &mut Limited { timer, settings };
+        let winner = Tuner { variants, outlines, groups, settings, statistics }.run(timer);
+        statistics.faults.retain(|fault| !fault.ends_with(OVER_THE_LIMIT));
+        match winner {
             Some((candidate, us)) => Outcome { time_us: Some(us), ..self.outcome(Some(candidate)) },
             None if self.statistics.faults.is_empty() && !self.outlines.is_empty() => self.finish(None),
             None => {
@@ -126,16 +172,22 @@ impl<'a> Search<'a> {
         Recipe { program, derivation, cuts: Some(outline.cuts.clone()), instances }
     }
 
+    /// Nothing if an instance turns out not to fit the GPU.
+    fn generate(&self, candidate: &Candidate) -> Option<(Recipe, Vec<Lowered>, Plan)> {
+        let (target, recipe) = (&self.settings.target, self.recipe(candidate));
+        let lowered: Vec<_> = recipe.instances.par_iter().map(|own| lower(own, target).ok()).collect::<Option<_>>()?;
+        let plan =
+            link(&recipe.program, &self.outlines[candidate.outline].cuts, &Vec::from_iter(&lowered), target.arch);
+        Some((recipe, lowered, plan))
+    }
+
     /// The outcome with a candidate's plan, or else with the plain lowering.
     fn outcome(&self, candidate: Option<Candidate>) -> Outcome {
         let target = &self.settings.target;
         let built = candidate.and_then(|candidate| {
-            let (outline, recipe) = (&self.outlines[candidate.outline], self.recipe(&candidate));
-            let lowered: Vec<_> =
-                recipe.instances.par_iter().map(|own| lower(own, target).ok()).collect::<Option<_>>()?;
+            let (outline, (recipe, lowered, plan)) = (&self.outlines[candidate.outline], self.generate(&candidate)?);
             let launches: Vec<usize> = lowered.iter().map(|own| own.kernels.len()).collect();
             let kernels = outline.summaries(&recipe.program, &self.groups, &candidate.choices, &launches);
-            let plan = link(&recipe.program, &outline.cuts, &Vec::from_iter(&lowered), target.arch);
             Some((kernels, plan, recipe, outline.us(&candidate.choices)))
         });
         let floor_us = self.floor_us();

@@ -10,7 +10,7 @@ mod split;
 
 pub use feed::STAGES;
 pub use resources::{Needs, SHARED_MEMORY};
-pub use split::{epilogue, main_stores};
+pub use split::{epilogue, main_stores, partial_bytes};
 
 use crate::floor::Floor;
 use prologue::Prologue;

@@ -1,8 +1,10 @@
 //! Chooses the inner axis that blocks and warps share, and what is left of a piece when its merge is deferred.
 
-use super::sizes::{Sizes, up_to};
+use super::sizes::{Sizes, product, rounded_up, sum, up_to};
+use crate::workspace::ALIGNMENT;
 use rustc_hash::FxHashSet;
-use superopt_graph::family::{Merge, Schedule, Split};
+use superopt_graph::dtype::Kind;
+use superopt_graph::family::{Family, Merge, Schedule, Split};
 use superopt_graph::formula::Formula;
 use superopt_graph::fusion::{Fusion, Piece, Store};
 use superopt_graph::index::{Axis, Index};
@@ -70,6 +72,21 @@ pub fn fit_parts(piece: &Piece, schedule: &mut Schedule<Formula>, sizes: &mut Si
             sizes.require("nothing to merge", 2, split.parts.clone());
         }
     }
+}
+
+/// The workspace for the partial results that a family leaves to a second kernel.
+pub fn partial_bytes(family: &Family) -> Formula {
+    let (fusion, mut tensors) = (&family.fusion, Vec::new());
+    for (piece, schedule) in fusion.pieces.iter().zip(&family.mapping.schedules) {
+        let split = schedule.as_ref().and_then(|schedule| schedule.split.as_ref());
+        let Some(split) = split.filter(|split| split.merge == Merge::NextKernel) else { continue };
+        for reduction in deferrable(fusion, &piece.stores, split.axis).unwrap_or_default() {
+            let elements = product(fusion.terms.free(reduction.term).iter().map(|axis| axis.extent.into()));
+            let bytes: u64 = if fusion.terms.kind(reduction.term) == Kind::Real { 4 } else { 8 };
+            tensors.push(rounded_up(elements * bytes * split.parts.clone(), ALIGNMENT));
+        }
+    }
+    sum(tensors)
 }
 
 /// What the main stage stores: the piece's own stores, with partial results for those that a deferred merge finishes.

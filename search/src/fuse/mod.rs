@@ -58,6 +58,11 @@ impl<'a> Liveness<'a> {
         self.defined_at[tensor.0 as usize].filter(|position| run.contains(position))
     }
 
+    /// The position of the last definition that reads the tensor, unless it is an output.
+    pub fn last_read(&self, tensor: TensorId) -> Option<usize> {
+        Some(self.last_read[tensor.0 as usize]).filter(|&position| position != usize::MAX)
+    }
+
     /// For each definition, how early a run that holds it may start, given `Settings::waits`.
     pub fn earliest_starts(&self, waits: &[(usize, usize)]) -> Vec<usize> {
         let mut ready = vec![0; self.program.tensors.len()];
