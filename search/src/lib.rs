@@ -16,6 +16,7 @@ mod outline;
 mod planner;
 mod proof;
 pub mod recording;
+mod repeats;
 mod replay;
 mod samples;
 mod search;

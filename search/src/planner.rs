@@ -7,6 +7,7 @@ use crate::fuse::Liveness;
 pub use crate::groups::Groups;
 use crate::groups::{Run, State};
 use crate::outline::{Outline, Slot};
+use crate::repeats::Repeats;
 use crate::workspace::Demand;
 use crate::{Builtin, Settings, ledger};
 use rayon::prelude::*;
@@ -47,6 +48,7 @@ struct Edge {
 struct Planner<'a> {
     variant: usize,
     liveness: Liveness<'a>,
+    repeats: Repeats,
     /// Sorted by where they start.
     edges: Vec<Edge>,
     limits: Limits,
@@ -137,7 +139,7 @@ impl<'a> Planner<'a> {
                 || (limits.workspace.is_some() && !limits.grace.has_passed())
         };
         let edges = runs.collect::<Vec<_>>().into_par_iter().filter(is_wanted).map(edge).collect();
-        Planner { variant, liveness, edges, limits, ceiling: u64::MAX }
+        Planner { variant, repeats: Repeats::new(liveness.program), liveness, edges, limits, ceiling: u64::MAX }
     }
 
     fn us(&self, edge: usize, groups: &Groups) -> f64 {
@@ -304,9 +306,9 @@ impl<'a> Planner<'a> {
             let Edge { run, workspace, .. } = &self.edges[edge];
             Run { definitions: run.clone(), room: self.limits.workspace.map(|bytes| bytes.saturating_sub(*workspace)) }
         }));
-        for (edge, state) in open.into_iter().zip(groups.solve(&self.liveness, &runs, settings, must_stop)) {
-            self.edges[edge].state = state;
-        }
+        let states =
+            self.repeats.solve(&self.liveness, runs, |new| groups.solve(&self.liveness, new, settings, must_stop));
+        open.into_iter().zip(states).for_each(|(edge, state)| self.edges[edge].state = state);
     }
 
     fn outline(&self, path: &[usize]) -> Outline {
