@@ -7,6 +7,10 @@ use crate::index::{Atom, Index};
 use crate::op::Binary;
 use crate::scalar::{Func, Monoid, Scalar};
 use crate::term::{TensorId, TermId};
+use rustc_hash::FxHashSet;
+
+/// The most tensors that one definition joins. A kernel's arguments have room for 4,088.
+const MOST_JOINED: usize = 4080;
 
 impl Builder {
     pub fn reshape(&mut self, x: TensorId, shape: &[u64]) -> TensorId {
@@ -38,6 +42,15 @@ impl Builder {
     }
 
     pub fn concat(&mut self, tensors: &[TensorId], axis: usize, shape: &[u64]) -> TensorId {
+        if tensors.iter().collect::<FxHashSet<_>>().len() > MOST_JOINED {
+            let join = |some: &[TensorId]| {
+                let mut shape = shape.to_vec();
+                shape[axis] = some.iter().map(|&tensor| self.shape(tensor)[axis]).sum();
+                self.concat(some, axis, &shape)
+            };
+            let joined: Vec<TensorId> = tensors.chunks(MOST_JOINED).map(join).collect();
+            return self.concat(&joined, axis, shape);
+        }
         self.define("concat", shape, self.kind(tensors[0]), |b, at| {
             let (mut start, mut pieces) = (0, Vec::new());
             for &tensor in tensors {
