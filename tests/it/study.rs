@@ -165,6 +165,18 @@ fn pruning_prefixes_saves_work_and_loses_no_program() {
 }
 
 #[test]
+fn an_enumeration_that_hit_its_limits_has_not_converged() {
+    let home = Home::new();
+    let graph = r#"{"inputs": [{"name": "x", "shape": [8], "dtype": "f32"}], "outputs": ["a", "b"], "nodes": [
+        {"name": "a", "op": "exp", "inputs": ["x"]}, {"name": "b", "op": "tanh", "inputs": ["x"]}]}"#;
+    fs::write(home.path("g.json"), graph).unwrap();
+    home.succeeds("record g.json -o r.json --draws 1 --rounds 0 --dry-run");
+    home.succeeds("study g.json --strategies symbolic,enumerate --replay r.json -o s");
+    let endings = Vec::from_iter(results(&home, "s").iter().map(|row| row.0["stop_reason"].clone()));
+    assert_eq!(endings, ["converged", "capped"]);
+}
+
+#[test]
 fn a_replay_gives_the_regrets_of_made_up_times() {
     let home = home_with("f16");
     home.succeeds("record late.json -o r.json --draws 2 --rounds 0 --dry-run");

@@ -1,5 +1,7 @@
+mod bounded;
 mod instances;
 mod limits;
 mod proofs;
 mod regressions;
 mod structure;
+mod workspace;

@@ -1,0 +1,74 @@
+//! No plan needs more workspace than the limit: neither the winner nor one that is timed.
+
+use crate::bounded::{case, chain, input, proved_outcome, settings};
+use serde_json::json;
+use superopt_graph::launch::Plan;
+use superopt_graph::testing::Case;
+use superopt_search::{Settings, Timer, Trial, optimize};
+
+fn limited(bytes: u64) -> Settings {
+    Settings { max_workspace: Some(bytes), ..settings() }
+}
+
+fn workspace(case: &Case, settings: &Settings) -> u64 {
+    let outcome = optimize(&case.graph, settings, None).unwrap();
+    assert_eq!((outcome.search.faults, outcome.proof.not_proved), (vec![], vec![]));
+    outcome.plan.workspace_bytes
+}
+
+/// Few long sums, which are fastest with partial results.
+fn long_sums() -> Case {
+    let nodes = json!([{"name": "y", "op": "sum", "inputs": ["x"], "axes": [1]}]);
+    case(json!({"inputs": [input("x", &[2, 1 << 21], "f16")], "nodes": nodes, "outputs": ["y"]}))
+}
+
+#[test]
+fn partial_results_count() {
+    let case = long_sums();
+    let free = workspace(&case, &settings());
+    assert!(free > 0);
+    assert_eq!(workspace(&case, &limited(free)), free);
+    assert!(workspace(&case, &limited(free - 1)) < free);
+    assert_eq!(workspace(&case, &limited(0)), 0);
+}
+
+#[test]
+fn a_value_is_recomputed_if_it_may_not_be_stored() {
+    let nodes = json!([
+        {"name": "mean", "op": "mean", "inputs": ["x"]}, {"name": "y", "op": "mul", "inputs": ["mean", "w"]},
+    ]);
+    let inputs = [input("x", &[1 << 18], "f32"), input("w", &[1 << 22], "f32")];
+    let case = case(json!({"inputs": inputs, "nodes": nodes, "outputs": ["y"]}));
+    assert!(workspace(&case, &settings()) > 0);
+    assert_eq!(workspace(&case, &limited(0)), 0);
+}
+
+#[test]
+fn the_error_names_a_limit_that_can_be_met() {
+    let nodes = json!([{"name": "y", "op": "cumsum", "inputs": ["x"]}]);
+    let case = chain(json!([input("x0", &[4, 8], "f32")]), 5, nodes);
+    let error = optimize(&case.graph, &limited(255), None).unwrap_err().to_string();
+    assert_eq!(error, "no plan fits the workspace limit of 255 bytes: the least that was found needs 256 bytes");
+    assert_eq!(proved_outcome(&case, &limited(256)).plan.workspace_bytes, 256);
+}
+
+/// Finds a plan the faster the more workspace it has, and keeps the most that it saw.
+struct Greedy(u64);
+
+impl Timer for Greedy {
+    fn screen(&mut self, plans: &[Plan]) -> Vec<Trial> {
+        self.0 = plans.iter().map(|plan| plan.workspace_bytes).fold(self.0, u64::max);
+        plans.iter().map(|plan| Trial::Timed { us: 10.0 + 1e4 / (256 + plan.workspace_bytes) as f64 }).collect()
+    }
+
+    fn race(&mut self, plans: &[Plan]) -> Vec<Trial> {
+        self.screen(plans)
+    }
+}
+
+#[test]
+fn tuning_uses_the_limit_and_no_more() {
+    let mut timer = Greedy(0);
+    let outcome = optimize(&long_sums().graph, &limited(512), Some(&mut timer)).unwrap();
+    assert_eq!((timer.0, outcome.plan.workspace_bytes, outcome.search.faults), (512, 512, vec![]));
+}
