@@ -2,23 +2,23 @@
 //!
 //! An edge costs its floor until a path uses it, and only then is it fused and solved.
 
-use crate::concrete::Excerpt;
 use crate::floor::Floor;
-use crate::fuse::{Fused, Liveness};
-use crate::group::{Group, Key};
+use crate::fuse::Liveness;
+pub use crate::groups::Groups;
+use crate::groups::{Run, State};
 use crate::outline::{Outline, Slot};
-use crate::{Builtin, Settings, Strategy, ledger};
+use crate::repeats::Repeats;
+use crate::workspace::Demand;
+use crate::{Builtin, Settings, ledger};
 use rayon::prelude::*;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 use superopt_graph::recipe::Cut;
-use superopt_graph::term::TensorId;
 use superopt_rewrite::Variant;
+use superopt_verify::Deadline;
 
 /// The most definitions in one kernel.
 const LONGEST_RUN: usize = 24;
-/// A program of so few definitions has few fusions, and each can be searched harder.
-const SHORT_PROGRAM: usize = 16;
 /// The share of a launch's usual cost that a run adds to its floor.
 const LEAST_LAUNCH: f64 = 0.7;
 /// A plan is worth timing if it is predicted to take at most this many times the best, and this much more.
@@ -30,43 +30,47 @@ const MOST_ALIKE: usize = 2;
 /// How many detours from the best path are solved, in the search for other plans.
 const MOST_DETOURS: usize = 48;
 
-/// The groups of all variants, each solved once.
-#[derive(Default)]
-pub struct Groups {
-    pub all: Vec<Group>,
-    by_key: FxHashMap<Key, usize>,
-    /// How many runs were never fused, because of their floor.
-    pub unsolved: usize,
-}
-
-enum State {
-    Open,
-    Impossible,
-    /// It stores nothing.
-    Empty,
-    Solved(usize, Vec<TensorId>),
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// The end of the time for finding any plan.
+    pub grace: Deadline,
+    /// The bytes that may be live together. If no plan manages with these, those that need least are found.
+    pub workspace: Option<u64>,
 }
 
 struct Edge {
     run: Range<usize>,
     floor_us: f64,
+    workspace: u64,
     state: State,
 }
 
 struct Planner<'a> {
     variant: usize,
     liveness: Liveness<'a>,
+    repeats: Repeats,
     /// Sorted by where they start.
     edges: Vec<Edge>,
+    limits: Limits,
+    /// Edges that need more workspace are not taken.
+    ceiling: u64,
 }
 
 /// For each place between definitions, the least time to it from one end, and the last edge on that way.
 type Distances = Vec<(f64, usize)>;
 
 /// The plans that are worth timing, the predicted best first. With `only_best`, no time is spent on others.
-pub fn outlines(variants: &[Variant], groups: &mut Groups, settings: &Settings, only_best: bool) -> Vec<Outline> {
-    let planner = |variant: usize| Planner::new(variant, Liveness::new(&variants[variant].program), settings);
-    let mut planners: Vec<Planner> = (0..variants.len()).map(planner).collect();
+/// There are none if the grace passes before one is found.
+pub fn outlines(
+    variants: &[Variant],
+    groups: &mut Groups,
+    settings: &Settings,
+    only_best: bool,
+    limits: Limits,
+) -> Vec<Outline> {
+    let planner = |variant: usize| Planner::new(variant, Liveness::new(&variants[variant].program), settings, limits);
+    let mut planners: Vec<Planner> =
+        (0..variants.len()).take_while(|_| !limits.grace.has_passed()).map(planner).collect();
     let mut found: Vec<Outline> = Vec::new();
     let limit = |found: &[Outline], groups: &Groups| {
         let best = found.iter().map(|outline| outline.predicted_us(groups)).fold(f64::INFINITY, f64::min);
@@ -76,10 +80,17 @@ pub fn outlines(variants: &[Variant], groups: &mut Groups, settings: &Settings, 
     if !settings.method.uses(Builtin::FLOOR) {
         planners.iter_mut().for_each(|planner| planner.solve_all(groups, settings));
     }
-    // Rewritten variants tend to be faster, and so to spare work on the rest.
-    for planner in planners.iter_mut().rev() {
-        let limit = limit(&found, groups);
-        found.extend(planner.shortest(limit, groups, settings).map(|path| planner.outline(&path)));
+    let mut ceiling = Some(limits.workspace.unwrap_or(u64::MAX));
+    while let Some(bytes) = ceiling {
+        // Rewritten variants tend to be faster, and so to spare work on the rest.
+        for planner in planners.iter_mut().rev() {
+            planner.ceiling = bytes;
+            let limit = limit(&found, groups);
+            found.extend(planner.shortest(limit, groups, settings).map(|path| planner.outline(&path)));
+        }
+        let least =
+            planners.iter().filter(|_| found.is_empty()).filter_map(|planner| planner.least_workspace(groups)).min();
+        ceiling = least.filter(|&least| least > bytes);
     }
     if !only_best || keeps_all {
         let limit = limit(&found, groups);
@@ -92,39 +103,50 @@ pub fn outlines(variants: &[Variant], groups: &mut Groups, settings: &Settings, 
     let rank = |found: &mut Vec<Outline>, groups: &Groups, most: usize| {
         let (limit, most) = if keeps_all { (f64::INFINITY, usize::MAX) } else { (limit(found, groups), most) };
         found.sort_by(|a, b| a.predicted_us(groups).total_cmp(&b.predicted_us(groups)));
-        let mut seen = rustc_hash::FxHashSet::default();
+        let mut seen = FxHashSet::default();
         found.retain(|outline| seen.insert(outline.groups_in_order()));
         let kept = found.partition_point(|outline| outline.predicted_us(groups) < limit).min(most);
         found.drain(kept..).for_each(|outline| settings.trace(|| ledger::plan(&outline, groups, None)));
     };
     rank(&mut found, groups, 2 * MOST_OUTLINES);
-    let is_used = |group: usize| found.iter().any(|outline| outline.slots.iter().any(|slot| slot.group == group));
-    let used = groups.all.par_iter_mut().enumerate().filter(|(at, _)| is_used(*at));
-    used.for_each(|(_, group)| group.refine(&settings.target, settings.seed));
+    let used: FxHashSet<usize> = found.iter().flat_map(|outline| &outline.slots).map(|slot| slot.group).collect();
+    let used = groups.all.par_iter_mut().enumerate().filter(|(at, _)| used.contains(at));
+    used.for_each(|(_, group)| group.refine(&settings.target, settings.seed, limits.grace));
     rank(&mut found, groups, MOST_OUTLINES);
     found.iter().enumerate().for_each(|(at, outline)| settings.trace(|| ledger::plan(outline, groups, Some(at))));
     found
 }
 
 impl<'a> Planner<'a> {
-    fn new(variant: usize, liveness: Liveness<'a>, settings: &Settings) -> Self {
+    fn new(variant: usize, liveness: Liveness<'a>, settings: &Settings, limits: Limits) -> Self {
         let (count, target) = (liveness.program.definitions.len(), &settings.target);
         let runs = (0..count).flat_map(|start| (start + 1..=count.min(start + LONGEST_RUN)).map(move |end| start..end));
         let earliest = liveness.earliest_starts(&settings.waits);
         let runs = runs.filter(|run| earliest[run.clone()].iter().all(|&start| start <= run.start));
+        let demand = Demand::new(&liveness);
         let edge = |run: Range<usize>| {
             let floor_us = target.launch_us * LEAST_LAUNCH + Floor::of_run(&liveness, &run).us(target);
             Edge {
                 state: if liveness.stored(&run).next().is_some() { State::Open } else { State::Empty },
+                workspace: demand.of_run(&liveness, &run),
                 run,
                 floor_us,
             }
         };
-        let edges = runs.collect::<Vec<_>>().into_par_iter().map(edge).collect();
-        Planner { variant, liveness, edges }
+        let is_wanted = |run: &Range<usize>| {
+            run.len() == 1
+                || settings.must_stop().is_none()
+                || (limits.workspace.is_some() && !limits.grace.has_passed())
+        };
+        let edges = runs.collect::<Vec<_>>().into_par_iter().filter(is_wanted).map(edge).collect();
+        Planner { variant, repeats: Repeats::new(liveness.program), liveness, edges, limits, ceiling: u64::MAX }
     }
 
     fn us(&self, edge: usize, groups: &Groups) -> f64 {
+        if self.edges[edge].workspace > self.ceiling { f64::INFINITY } else { self.unlimited_us(edge, groups) }
+    }
+
+    fn unlimited_us(&self, edge: usize, groups: &Groups) -> f64 {
         match self.edges[edge].state {
             State::Open => self.edges[edge].floor_us,
             State::Impossible => f64::INFINITY,
@@ -164,6 +186,17 @@ impl<'a> Planner<'a> {
         path
     }
 
+    /// The lowest ceiling under which there is a path, for all that is known.
+    fn least_workspace(&self, groups: &Groups) -> Option<u64> {
+        let mut least = vec![None; self.liveness.program.definitions.len() + 1];
+        least[0] = Some(0);
+        for (_, edge) in self.edges.iter().enumerate().filter(|&(at, _)| self.unlimited_us(at, groups).is_finite()) {
+            let through = least[edge.run.start].map(|before: u64| before.max(edge.workspace));
+            least[edge.run.end] = through.into_iter().chain(least[edge.run.end]).min();
+        }
+        least.pop()?
+    }
+
     fn is_open(&self, edge: usize) -> bool {
         matches!(self.edges[edge].state, State::Open)
     }
@@ -172,18 +205,27 @@ impl<'a> Planner<'a> {
     fn shortest(&mut self, limit: f64, groups: &mut Groups, settings: &Settings) -> Option<Vec<usize>> {
         let end = self.liveness.program.definitions.len();
         loop {
-            let is_late = settings.must_stop().is_some();
-            let is_barred =
-                |edge| is_late && self.is_open(edge) && (self.edges[edge].run.len() > 1 || limit.is_finite());
-            let distances =
-                self.distances(false, |edge| if is_barred(edge) { f64::INFINITY } else { self.us(edge, groups) });
+            let (is_late, grace) = (settings.must_stop().is_some(), self.limits.grace);
+            let may_finish = limit.is_infinite() && !grace.has_passed();
+            let within = |longest_open: usize| {
+                let is_barred = |edge| self.is_open(edge) && self.edges[edge].run.len() > longest_open;
+                self.distances(false, |edge| if is_barred(edge) { f64::INFINITY } else { self.us(edge, groups) })
+            };
+            let mut distances = within(if is_late { usize::from(may_finish) } else { LONGEST_RUN });
+            // Only fusing can get under a limit on workspace.
+            if is_late && may_finish && distances[end].0.is_infinite() && self.limits.workspace.is_some() {
+                distances = within(LONGEST_RUN);
+            }
             if distances[end].0 >= limit {
                 return None;
             }
             let path = self.trace(&distances, end, false);
-            if !self.solve(&path, groups, settings) {
+            if !path.iter().any(|&edge| self.is_open(edge)) {
                 return Some(path);
             }
+            self.solve(&path, groups, settings, || {
+                if is_late { grace.has_passed() } else { settings.must_stop().is_some() }
+            });
         }
     }
 
@@ -205,7 +247,7 @@ impl<'a> Planner<'a> {
                 edges.iter().copied().filter(|&edge| self.is_open(edge)).take(budget.min(16)).collect();
             if !open.is_empty() && settings.must_stop().is_none() {
                 budget -= open.len();
-                self.solve(&open, groups, settings);
+                self.solve(&open, groups, settings, || settings.must_stop().is_some());
                 continue;
             }
             let mut paths: Vec<Vec<usize>> = Vec::new();
@@ -226,7 +268,7 @@ impl<'a> Planner<'a> {
 
     fn solve_all(&mut self, groups: &mut Groups, settings: &Settings) {
         for edges in Vec::from_iter(0..self.edges.len()).chunks(16).take_while(|_| settings.must_stop().is_none()) {
-            self.solve(edges, groups, settings);
+            self.solve(edges, groups, settings, || settings.must_stop().is_some());
         }
     }
 
@@ -251,32 +293,22 @@ impl<'a> Planner<'a> {
         sizes
     }
 
-    /// Solves those of the edges that are open, and tells if there were any.
-    fn solve(&mut self, edges: &[usize], groups: &mut Groups, settings: &Settings) -> bool {
+    /// Solves those of the edges that are open. Once `must_stop` says so, the rest stay open.
+    fn solve(
+        &mut self,
+        edges: &[usize],
+        groups: &mut Groups,
+        settings: &Settings,
+        must_stop: impl Fn() -> bool + Sync,
+    ) {
         let open: Vec<usize> = edges.iter().copied().filter(|&edge| self.is_open(edge)).collect();
-        let fuse =
-            |&edge: &usize| self.liveness.fuse(&self.edges[edge].run).map(|fused| (Key::of(&fused.fusion), fused));
-        let fused: Vec<_> = open.par_iter().map(fuse).collect();
-        let (mut new, replay) = (Vec::new(), settings.method.replay.as_ref());
-        for (&edge, fused) in open.iter().zip(fused) {
-            let recorded = replay.zip(fused.as_ref()).and_then(|(replay, (key, _))| replay.kernel(key));
-            let fused = fused.filter(|_| replay.is_none() || recorded.is_some());
-            let run = self.edges[edge].run.clone();
-            self.edges[edge].state = fused.map_or(State::Impossible, |(key, Fused { fusion, tensors })| {
-                let group = groups.by_key.entry(key).or_insert_with(|| {
-                    let is_concrete = settings.method.strategy == Strategy::Concrete;
-                    new.push((fusion, recorded, is_concrete.then(|| Excerpt::new(&self.liveness, &run, &tensors))));
-                    groups.all.len() + new.len() - 1
-                });
-                State::Solved(*group, tensors)
-            });
-        }
-        let is_short = self.liveness.program.definitions.len() <= SHORT_PROGRAM;
-        groups.all.par_extend(
-            new.into_par_iter()
-                .map(|(fusion, recorded, excerpt)| Group::solve(fusion, recorded, excerpt, is_short, settings)),
-        );
-        !open.is_empty()
+        let runs = Vec::from_iter(open.iter().map(|&edge| {
+            let Edge { run, workspace, .. } = &self.edges[edge];
+            Run { definitions: run.clone(), room: self.limits.workspace.map(|bytes| bytes.saturating_sub(*workspace)) }
+        }));
+        let states =
+            self.repeats.solve(&self.liveness, runs, |new| groups.solve(&self.liveness, new, settings, must_stop));
+        open.into_iter().zip(states).for_each(|(edge, state)| self.edges[edge].state = state);
     }
 
     fn outline(&self, path: &[usize]) -> Outline {

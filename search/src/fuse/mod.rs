@@ -58,6 +58,11 @@ impl<'a> Liveness<'a> {
         self.defined_at[tensor.0 as usize].filter(|position| run.contains(position))
     }
 
+    /// The position of the last definition that reads the tensor, unless it is an output.
+    pub fn last_read(&self, tensor: TensorId) -> Option<usize> {
+        Some(self.last_read[tensor.0 as usize]).filter(|&position| position != usize::MAX)
+    }
+
     /// For each definition, how early a run that holds it may start, given `Settings::waits`.
     pub fn earliest_starts(&self, waits: &[(usize, usize)]) -> Vec<usize> {
         let mut ready = vec![0; self.program.tensors.len()];
@@ -80,9 +85,12 @@ impl<'a> Liveness<'a> {
 
     /// `None` if the run is too much for one kernel.
     pub fn fuse(&self, run: &Range<usize>) -> Option<Fused> {
-        let mut inliner = Inliner::new(self, run.clone(), if run.len() > 1 { MOST_TERMS } else { usize::MAX });
+        let mut inliner = Inliner::new(self, run.clone());
         let stores = self.stored(run).map(|position| inliner.store(position)).collect::<Option<Vec<_>>>()?;
         let Fused { mut fusion, tensors } = inliner.finish();
+        if run.len() > 1 && fusion.terms.is_bulky(&fusion.needed(&stores)) {
+            return None;
+        }
         let mut pieces = partition(&fusion, stores);
         if pieces.len() > MOST_PIECES {
             return None;
