@@ -1,5 +1,6 @@
 """From a module to a graph file, by way of `torch.export`."""
 
+import functools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_leaves
 
-from ._aten import Node, Unsupported, describe, document, is_bookkeeping, source, translate
+from ._aten import Node, Unsupported, describe, document, has_rule, is_bookkeeping, source, translate
 from ._aten.nodes import constant, spec_of, specs_of, type_name
 from ._error import Error
 from ._samples import sample_like
@@ -18,7 +19,7 @@ def graph_of(module: torch.nn.Module, examples: Sequence[Any] | Mapping[str, Any
     examples = [examples] if isinstance(examples, torch.Tensor) else examples
     args, kwargs = ((), dict(examples)) if isinstance(examples, Mapping) else (tuple(examples), {})
     with torch.no_grad():
-        exported = torch.export.export(module, args, kwargs).run_decompositions({})
+        exported = torch.export.export(module, args, kwargs).run_decompositions(_composites())
     signature = exported.graph_signature
     given = iter(tree_leaves((args, kwargs)))
     stored = {**exported.state_dict, **exported.constants}
@@ -65,6 +66,13 @@ def graph_of(module: torch.nn.Module, examples: Sequence[Any] | Mapping[str, Any
     homes = {fields["name"]: node for node, fields in declared.items()}
     updates = {homes[target]: result for target, result in results if target}
     return document(type(module).__name__, declared, [result for target, result in results if not target], updates)
+
+
+@functools.cache
+def _composites() -> dict[Any, Any]:
+    """Autograd takes these apart before the back end sees them, so the rules are written for their parts."""
+    table = torch.export.default_decompositions()
+    return {op: function for op, function in table.items() if op._can_decompose() and not has_rule(op)}
 
 
 def _has(module: torch.nn.Module, path: str) -> bool:

@@ -2,6 +2,6 @@
 
 from . import attention, index, layout, pointwise, product, reduce  # noqa: F401  (they register their rules)
 from .nodes import Node, Unsupported, document, source
-from .translate import describe, is_bookkeeping, translate
+from .translate import describe, has_rule, is_bookkeeping, translate
 
-__all__ = ["Node", "Unsupported", "describe", "document", "is_bookkeeping", "source", "translate"]
+__all__ = ["Node", "Unsupported", "describe", "document", "has_rule", "is_bookkeeping", "source", "translate"]

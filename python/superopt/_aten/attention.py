@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .layout import repeated
+from .layout import repeated, sliced
 from .nodes import Node, Spec, Unsupported, cast, narrowed, positions, reduced, reshape, transposed, where, wide_product
 from .translate import rule
 
@@ -31,7 +31,7 @@ def _as_condition(mask: Node) -> Node | None:
         return mask
     is_converted = mask.op == "where" and [_constant(branch) for branch in mask.inputs[1:]] == [0, -math.inf]
     condition = mask.under("where") if is_converted else None
-    return condition and _unexpanded(condition)
+    return _unexpanded(condition) if condition and condition.dtype == torch.bool else None
 
 
 class _Attention:
@@ -84,9 +84,12 @@ class _Attention:
             return Node("pad", sums, pads=[[0, 0]] * (len(rows) - 1) + [[0, out.shape[-1] - rows[-1]]], value=math.inf)
         return reshape(sums, out.shape)
 
-    def gradients(self, upstream: Node, output: Node) -> list[Node]:
+    def gradients(self, upstream: Node, output: Node, log_sums: Node) -> list[Node]:
+        """The sums are those given: where the keys come in parts, as in ring attention, they cover all the parts."""
+        rows = self.q.shape[:-1]
+        log_sums = reshape(sliced(log_sums, len(rows) - 1, 0, rows[-1]), [*rows, 1])
         shape, dtype = [*self.q.shape[:-1], self.k.shape[-2]], self.q.dtype
-        weights = narrowed(self.sighted(Node("softmax", self.scores)), dtype).having(shape, dtype)
+        weights = narrowed(self.sighted(Node("exp", self.scores - log_sums)), dtype).having(shape, dtype)
         # These two nearly cancel in a row that one key dominates.
         of_weights = wide_product(upstream, transposed(self.for_each_head(self.v)))
         expected = reduced("sum", cast(upstream, torch.float32) * cast(output, torch.float32))
@@ -115,7 +118,7 @@ def _forward(name: str, out: list[Spec], *args: Any, **kwargs: Any) -> list[Node
 
 def _backward(name: str, out: list[Spec], *args: Any, **kwargs: Any) -> list[Node]:
     attention = _Attention(name, args, kwargs)
-    return attention.gradients(args[0], attention.given["out"])[: len(out)]
+    return attention.gradients(args[0], attention.given["out"], attention.given["logsumexp"])[: len(out)]
 
 
 for _kind in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention"):

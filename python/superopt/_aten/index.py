@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from .nodes import Node, Number, Operand, Spec, Unsupported, broadcast, cast, filled, permute, positions, reshape, where
-from .pointwise import scaled
+from .promotion import scaled
 from .translate import rule
 
 
@@ -20,6 +20,16 @@ def _with_axes(x: Node) -> Node:
     if not x.shape:
         raise Unsupported("it indexes a tensor without axes")
     return x
+
+
+def _from_start(index: Node, extent: int) -> Node:
+    """A graph file's `scatter` skips a negative position."""
+    index = cast(index, torch.int64)
+    return where(Node("lt", index, 0), index + extent, index).having(index.shape, torch.int64)
+
+
+def _is_below(index: Node, extent: int) -> Node:
+    return Node("and", Node("ge", index, 0), Node("lt", index, extent))
 
 
 @rule("embedding")
@@ -53,7 +63,14 @@ def _index_copy(out: Spec, x: Node, dim: int, index: Node, rows: Node) -> Node:
 
 @rule("index_add")
 def _index_add(out: Spec, x: Node, dim: int, index: Node, rows: Node, alpha: Number = 1) -> Node:
-    return Node("scatter_add", _with_axes(x), _line(index), scaled(_with_axes(rows), alpha), axis=dim)
+    rows = rows if alpha == 1 else cast(scaled(rows, alpha, out.dtype), out.dtype)
+    return Node("scatter_add", _with_axes(x), _line(index), _with_axes(rows), axis=dim)
+
+
+@rule("index_fill")
+def _index_fill(out: Spec, x: Node, dim: int, index: Node, value: Operand) -> Node:
+    indices = [*[None] * (dim % len(_with_axes(x).shape)), _line(index)]
+    return _index_put(out, x, indices, cast(value, out.dtype))
 
 
 def _scatter(adds: bool, out: Spec, x: Node, dim: int, index: Node, values: Operand) -> Node:
@@ -90,12 +107,14 @@ class _Indexing:
         return [*self._rest[: self.axis], *middle, *self._rest[self.axis :]]
 
     def index(self) -> Node:
-        flat = None
-        for index, extent in self.given:
-            index = where(Node("lt", index, 0), index + extent, index)
-            flat = index if flat is None else flat * extent + index
-        assert flat
-        return flat.having(self.shape, torch.int64)
+        (flat, _), *others = [(_from_start(index, extent), extent) for index, extent in self.given]
+        if not others:
+            return flat
+        # A position outside its own axis must not become one inside the next row.
+        inside = _is_below(flat, self.given[0][1])
+        for index, extent in others:
+            flat, inside = flat * extent + index, Node("and", inside, _is_below(index, extent))
+        return where(inside, flat, self.merged.shape[self.axis]).having(self.shape, torch.int64)
 
 
 @rule("index.Tensor _unsafe_index.Tensor")

@@ -26,6 +26,9 @@ from .nodes import (
 )
 from .translate import rule
 
+# A position plus this still fits 64 bits.
+_BEYOND_ANY_AXIS = 2**40
+
 
 @rule("view.default _unsafe_view reshape squeeze unsqueeze clone alias detach lift_fresh lift_fresh_copy contiguous")
 def _reshape(out: Spec, x: Node, *arguments: Any, **options: Any) -> Node:
@@ -154,6 +157,8 @@ def _select_scatter(out: Spec, x: Node, part: Node, dim: int, index: Extent) -> 
 
 
 def _triangle(keeps: str, out: Spec, x: Node, diagonal: int = 0) -> Node:
+    if isinstance(diagonal, int):
+        diagonal = max(-_BEYOND_ANY_AXIS, min(diagonal, _BEYOND_ANY_AXIS))
     return where(Node(keeps, positions(out.shape, -1), positions(out.shape, -2) + diagonal), x, cast(0, out.dtype))
 
 
@@ -177,6 +182,8 @@ def _full(out: Spec, *arguments: Any, **options: Any) -> Node:
 @rule("arange")
 def _arange(out: Spec, *bounds: Number, **options: Any) -> Node:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
+    if not out.dtype.is_floating_point and any(isinstance(bound, float) for bound in (start, step)):
+        raise Unsupported("it counts integers from or by a float")
     steps = positions(out.shape, 0)
     if (start, step) != (0, 1):
         steps = (steps * step + start).having(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import math
@@ -129,12 +130,33 @@ Operand = Node | Number
 
 def _operand(value: Any) -> Operand:
     if isinstance(value := simplified(value), sympy.Expr):
-        # A file has no operand for a run-time size, but it is the last of so many positions.
-        last = Node("slice", Node("iota", size=value + 1, dtype="i64"), axis=0, start=value)
-        return reshape(last.having([1], torch.int64), [])
+        return _computed(value)
     if not isinstance(value, Node | Number):
         raise Unsupported("an operand depends on data, or is no real number")
+    if isinstance(value, int) and value != wrapped(value, torch.int64):
+        raise Unsupported("an integer has more than 64 bits")
     return value.usable() if isinstance(value, Node) else value
+
+
+def _computed(formula: sympy.Expr) -> Node:
+    """Step by step, since the result may be negative, or too large to be a size."""
+    if formula.is_Symbol:
+        # A file has no operand for a run-time size, but it is the last of so many positions.
+        last = Node("slice", Node("iota", size=formula + 1, dtype="i64"), axis=0, start=formula)
+        return reshape(last.having([1], torch.int64), [])
+    if not (formula.is_polynomial() and formula.is_integer):
+        raise Unsupported("a number is no sum of products of sizes")
+    op = "add" if formula.is_Add else "mul" if formula.is_Mul else "pow"
+    result: Node = functools.reduce(functools.partial(Node, op), formula.args)
+    return result.having((), torch.int64)
+
+
+def wrapped(number: Number, dtype: torch.dtype) -> int:
+    """As a value of an integer type, or of bool."""
+    if dtype == torch.bool:
+        return bool(number)
+    limits = torch.iinfo(dtype)
+    return (int(number) - limits.min) % 2**limits.bits + limits.min
 
 
 def source(spec: Spec) -> Node:
@@ -169,7 +191,7 @@ def wide_product(a: Node, b: Node) -> Node:
 
 def narrowed(wide: Node, dtype: torch.dtype) -> Node:
     """The one rounding that ends steps in f32."""
-    return wide if dtype == torch.float32 else cast(wide, dtype)
+    return cast(wide, dtype) if dtype in (torch.float16, torch.bfloat16) else wide
 
 
 def _layout(op: str, x: Node, result: Sequence[int], /, **attributes: Any) -> Node:
@@ -217,13 +239,15 @@ def filled(spec: Spec, value: Number) -> Node:
     name, number = type_name(spec.dtype), _operand(value)
     if isinstance(number, Node):
         return broadcast(cast(number, spec.dtype), spec.shape)
-    value = float(number) if spec.dtype.is_floating_point else torch.tensor(number, device="cpu").to(spec.dtype).item()
+    value = float(number) if spec.dtype.is_floating_point else wrapped(number, spec.dtype)
     return broadcast(Node("literal", value=value, dtype=name).having((), spec.dtype), spec.shape)
 
 
 def constant(value: Any) -> Node | None:
     """A literal, if this is a small tensor with data."""
     if type(value) is not torch.Tensor or value.is_meta or not 0 < value.numel() <= _MOST_LITERAL_ELEMENTS:
+        return None
+    if value.layout != torch.strided or value.is_nested or value.is_quantized:
         return None
     return Node("literal", value=value.tolist(), dtype=DTYPES.get(value.dtype)).having(*spec_of(value))
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .nodes import Node, Number, Spec, Unsupported, cast, missing, narrowed, reshape, transposed, wide_product
-from .pointwise import scaled
+from .promotion import scaled
 from .translate import rule
 
 
@@ -62,7 +62,7 @@ def _addmm(out: Spec, bias: Node, a: Node, b: Node, beta: Number = 1, alpha: Num
     left, right = (_unflattened(a, 1), b) if len(a.shape) == 2 else _batches(a, b)
     product = reshape(wide_product(_floats(left), right), out.shape)
     product = product if alpha == 1 else product * alpha
-    return narrowed(product if beta == 0 else product + scaled(cast(bias, torch.float32), beta), out.dtype)
+    return narrowed(product if beta == 0 else product + scaled(bias, beta, out.dtype), out.dtype)
 
 
 @rule("convolution")

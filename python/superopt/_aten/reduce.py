@@ -36,7 +36,7 @@ for _op, _names in {
 def _quantify(op: str, out: Spec, x: Node, dim: Axes = None, keepdim: bool = False) -> Node:
     if 0 in x.shape:
         return filled(out, op == "min")
-    axes = [] if dim == [] else _axes(x, dim)
+    axes = [] if dim in ([], ()) else _axes(x, dim)
     return cast(reduced(op, cast(x, torch.bool), axes, keepdim).having(out.shape, torch.bool), out.dtype)
 
 

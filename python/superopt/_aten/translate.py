@@ -49,7 +49,17 @@ def translate(node: torch.fx.Node, args: Any, kwargs: Any, out: Any) -> Any:
         return args[0][args[1]]
     if not isinstance(node.target, OpOverload):
         raise Unsupported("it is no ATen operator")
-    return _apply(node.target, args, kwargs, out, ())
+    try:
+        return _apply(node.target, args, kwargs, out, ())
+    except Unsupported:
+        raise
+    except Exception as cause:
+        # PyTorch can still run it. Ordering run-time sizes raises a TypeError on purpose.
+        raise Unsupported(f"its translation failed with {type(cause).__name__}: {cause}") from cause
+
+
+def has_rule(op: OpOverload) -> bool:
+    return _rule_for(op) is not None
 
 
 def _rule_for(op: OpOverload) -> tuple[Callable[..., Any], inspect.Signature] | None:
@@ -67,7 +77,8 @@ def _apply(op: OpOverload, args: Any, kwargs: Any, out: Any, enclosing: tuple[Op
             signature.bind(out, *args, **kwargs)
         except TypeError:
             raise Unsupported("this form of it is not supported") from None
-        return _stamped(function(out, *args, **kwargs), out)
+        is_empty = isinstance(out, Spec) and 0 in out.shape
+        return _stamped(filled(out, 0) if is_empty else function(out, *args, **kwargs), out)
     if torch.Tag.nondeterministic_seeded in op.tags:
         raise Unsupported("it draws random numbers")
     tracer = _Tracer(enclosing)
@@ -128,7 +139,7 @@ class _Tracer(TorchDispatchMode):
                 result = decomposition_table.get(op, op.decompose)(*args, **kwargs)
         self._enclosing = enclosing
         if result is NotImplemented:
-            raise Unsupported("no graph operator computes it")
+            raise Unsupported(f"no graph operator computes {f'its step {op}' if enclosing else 'it'}")
         return result
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
