@@ -29,10 +29,13 @@ from typing import Any
 
 import superopt
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations as opinfo
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-OPERATORS = {op.full_name: op for op in op_db}
+# Dynamo cannot trace its seeding of operators that may be random, such as attention. `observed` seeds instead.
+opinfo.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)  # type: ignore[attr-defined]
+
+OPERATORS = {op.full_name: op for op in opinfo.op_db}
 DTYPES = ["float32", "bfloat16", "float16", "int64", "int32", "int8", "uint8", "bool"]
 # The relative and absolute tolerances of `torch.testing.assert_close`.
 TOLERANCES = {torch.float32: (1.3e-6, 1e-5), torch.float16: (1e-3, 1e-5), torch.bfloat16: (1.6e-2, 1e-5)}
@@ -92,6 +95,7 @@ def copied(tensor: torch.Tensor, exactly: bool) -> torch.Tensor:
 def observed(function: Callable[..., Any], sample: Any, exactly: bool = False) -> list[Any]:
     """The results of a call, its arguments afterwards, and the gradients of those that want one."""
     args, kwargs = tree_map_only(torch.Tensor, lambda tensor: copied(tensor, exactly), sample)
+    torch.manual_seed(0)
     results, given = function(*args, **kwargs), tensors_in((args, kwargs))
     seen = [*tree_leaves(results), *given]
     if outputs := [one for one in tensors_in(results) if one.requires_grad]:
