@@ -28,7 +28,7 @@ class Settings:
         room_fits = self.max_workspace is None or type(self.max_workspace) is int and 0 <= self.max_workspace < 2**64
         rules = {
             "device": (re.fullmatch(r"emulator|cuda(:\d{1,4})?", self.device), '"cuda", "cuda:N" or "emulator"'),
-            "target": (self.target in (None, "sm_80", "sm_90a"), '"sm_80" or "sm_90a"'),
+            "target": (self.target in (None, "sm_80", "sm_86", "sm_90a"), '"sm_80", "sm_86" or "sm_90a"'),
             "budget": (budget_fits, "a number of seconds, 0 or more"),
             "tune": (isinstance(self.tune, bool), "True or False"),
             "seed": (isinstance(self.seed, int) and 0 <= self.seed < 2**64, "a whole number of 64 bits, 0 or more"),

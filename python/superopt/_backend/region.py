@@ -52,7 +52,8 @@ class Region:
         return self(*args)
 
     def _solve(self, args: Sequence[Any], rival_us: float | None) -> bool:
-        was_solved = self.kernels.solve(args, replace(self._settings, rival_us=rival_us))
+        # Predictions are for the largest sizes, and the rival's time is for these.
+        was_solved = self.kernels.solve(args, replace(self._settings, rival_us=None if self.kernels.dims else rival_us))
         optimized = self.kernels.launcher.optimized
         self.verdict += f" in {optimized.kernels()} kernels" + " for all sizes together" * bool(self.kernels.dims)
         self.verdict += f" and {optimized.workspace_bytes()} bytes of workspace" + ", as an earlier region" * was_solved
