@@ -184,6 +184,7 @@ impl<'a> Search<'a> {
     /// The outcome with a candidate's plan, or else with the plain lowering.
     fn outcome(&self, candidate: Option<Candidate>) -> Outcome {
         let target = &self.settings.target;
+        let instance_us = candidate.iter().flat_map(|own| &own.choices).map(|own| own.predicted_us).collect();
         let built = candidate.and_then(|candidate| {
             let (outline, (recipe, lowered, plan)) = (&self.outlines[candidate.outline], self.generate(&candidate)?);
             let launches: Vec<usize> = lowered.iter().map(|own| own.kernels.len()).collect();
@@ -195,7 +196,7 @@ impl<'a> Search<'a> {
             let plan = naive(&self.input, target.arch, false);
             (plain_summaries(&plan), plan, Recipe::plain(&self.input), floor_us)
         });
-        let mut search = self.statistics.clone();
+        let mut search = Statistics { instance_us, ..self.statistics.clone() };
         search.account(&self.groups, &self.outlines, self.settings);
         let algebra = algebra(&self.input, &recipe.derivation, &self.settings.rules);
         Outcome {
