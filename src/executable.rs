@@ -18,9 +18,9 @@ pub struct Executable {
 impl Executable {
     pub(crate) fn new(optimized: &Optimized, ordinal: u32) -> superopt_runtime::Result<Executable> {
         let (device, plan) = (Device::open(ordinal)?, &optimized.found.outcome.plan);
-        device.target(plan.arch)?;
+        device.admit(plan)?;
         let compiled = match &optimized.found.compiled {
-            Some((chip, compiled)) if *chip == device.chip() => compiled.clone(),
+            Some((chip, compiled)) if *chip == device.chip() && compiled.cuda <= device.driver.0 => compiled.clone(),
             _ => Compiler::new(&device.chip())?.compile(plan)?,
         };
         let loaded = Loaded::new(compiled, ordinal)?;

@@ -9,8 +9,8 @@ use crate::parts::{self, Searched};
 use crate::rival;
 use std::sync::Arc;
 use std::time::Instant;
-use superopt_codegen::naive;
-use superopt_graph::target::{Arch, Target};
+use superopt_codegen::{cuda::SMALLEST_SHARED_BYTES, naive};
+use superopt_graph::target::{Arch, PORTABLE_CLUSTER, Target};
 use superopt_runtime::{Bench, Clock, Compiler, Device, Nvrtc, Reference};
 use superopt_search::{Outcome, Settings, StopReason};
 
@@ -31,6 +31,13 @@ pub fn optimize(graph: &Graph, options: &Options) -> Result<Optimized> {
     let entry = (options.cache && options.method.is_default()).then(|| Entry::of(&key)).flatten();
     if let Some(found) = entry.as_ref().and_then(Entry::read) {
         return Ok(Optimized::new(graph, found, true));
+    }
+    // Only now, since asking takes a context.
+    if let (Ok(device), Arch::Sm90a) = (Device::open(options.device), settings.target.arch)
+        && device.arch() == Arch::Sm90a
+    {
+        let asked = (!device.is_exclusive).then(|| device.largest_cluster().ok()).flatten();
+        settings.target.max_cluster = settings.target.max_cluster.min(asked.unwrap_or(PORTABLE_CLUSTER.into()));
     }
     if let Some(rival_us) = options.rival_us {
         let (start, target) = (Instant::now(), Target { is_checked: device.is_ok(), ..settings.target.clone() });
@@ -86,7 +93,10 @@ pub(crate) fn hardware(options: &Options) -> (Target, std::result::Result<Device
     let present = device.as_ref().map_or(Arch::Sm90a, Device::arch);
     let arch = options.target.map_or(present, |target| target.arch());
     let able = device.and_then(|device| Ok((device.target(arch)?, device)));
-    let target = able.as_ref().map_or_else(|_| Target::typical(arch), |(target, _)| target.clone());
+    let mut target = able.as_ref().map_or_else(|_| Target::typical(arch), |(target, _)| target.clone());
+    if options.target == Some(crate::Target::Sm86) {
+        target.shared_bytes = target.shared_bytes.min(SMALLEST_SHARED_BYTES.into());
+    }
     if !options.tune {
         return (target, Err("tuning is switched off".into()));
     }

@@ -12,14 +12,17 @@ use superopt_graph::rule::Rule;
 use superopt_graph::target::Arch;
 use superopt_search::Method;
 
-/// The GPU architecture that kernels are made for. It parses from, and displays as, `sm_80` or `sm_90a`.
+/// The GPU architecture that kernels are made for. It parses from, and displays as, `sm_80`, `sm_86` or `sm_90a`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Target {
-    /// Ampere, and everything newer.
+    /// The A100, and newer cards with as much shared memory.
     Sm80,
     /// Hopper only.
     Sm90a,
+    /// Ampere and everything newer: `sm_80` kernels within the 99 KB of shared memory of sm_86, sm_89 and sm_120.
+    /// The result's target is `Sm80`.
+    Sm86,
 }
 
 /// Which roundings of op-by-op evaluation are kept. It parses from `stable` or `strict`.
@@ -197,7 +200,7 @@ impl fmt::Debug for Options {
 impl Target {
     pub(crate) fn arch(self) -> Arch {
         match self {
-            Self::Sm80 => Arch::Sm80,
+            Self::Sm80 | Self::Sm86 => Arch::Sm80,
             Self::Sm90a => Arch::Sm90a,
         }
     }
@@ -216,15 +219,16 @@ impl FromStr for Target {
     fn from_str(text: &str) -> Result<Self> {
         match text.to_lowercase().replace('_', "").as_str() {
             "sm80" => Ok(Self::Sm80),
+            "sm86" => Ok(Self::Sm86),
             "sm90a" | "sm90" => Ok(Self::Sm90a),
-            _ => Err(Error::new(ErrorKind::Invalid, format!("the target is sm_80 or sm_90a, not {text:?}"))),
+            _ => Err(Error::new(ErrorKind::Invalid, format!("the target is sm_86, sm_80 or sm_90a, not {text:?}"))),
         }
     }
 }
 
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.arch().fmt(f)
+        if *self == Self::Sm86 { f.write_str("sm_86") } else { self.arch().fmt(f) }
     }
 }
 

@@ -43,6 +43,8 @@ pub struct Compiled {
     /// A position in `binaries`, and the arguments.
     pub(crate) launches: Vec<(usize, Vec<Buffer>)>,
     pub(crate) calling: Calling,
+    /// The major version of the NVRTC that made it. An older driver cannot load it.
+    pub cuda: i32,
 }
 
 type Launches = [(usize, Vec<Buffer>)];
@@ -113,6 +115,7 @@ impl Compiler {
             binaries,
             launches,
             calling: plan.calling.clone(),
+            cuda: self.nvrtc.version.0,
         })
     }
 

@@ -1,8 +1,11 @@
 //! The GPU that is present, and the target that describes it.
 
-use crate::driver::{self, call};
+use crate::compile::{Compiler, Grid};
+use crate::driver::{self, Context, call};
 use crate::error::{Error, Result};
+use crate::launch::Function;
 use cudarc::driver::sys::CUdevice_attribute::*;
+use superopt_graph::launch::Plan;
 use superopt_graph::target::{Arch, Target};
 
 /// The share of the memory bus's peak rate that a kernel which only reads reaches.
@@ -16,6 +19,8 @@ pub struct Device {
     /// The newest CUDA version that the driver runs.
     pub driver: (i32, i32),
     pub memory_bytes: u64,
+    /// Only one process at a time may have a context on it.
+    pub is_exclusive: bool,
     multiprocessors: u64,
     shared_bytes: u64,
     pub(crate) l2_bytes: u64,
@@ -48,6 +53,7 @@ impl Device {
             ),
             driver,
             memory_bytes: memory_bytes as u64,
+            is_exclusive: ask(CU_DEVICE_ATTRIBUTE_COMPUTE_MODE)? != 0,
             multiprocessors: ask(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: ask(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             l2_bytes: ask(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
@@ -72,7 +78,31 @@ impl Device {
         }
     }
 
-    /// This GPU, held to what `arch` allows. Fails if it cannot run such kernels.
+    /// The most blocks in a cluster when each fills a multiprocessor. Asking needs sm_90a, NVRTC and a context.
+    pub fn largest_cluster(&self) -> Result<u64> {
+        let context = Context::primary(self.ordinal)?;
+        let _entered = context.enter()?;
+        let cubin = Compiler::new(&self.chip())?.cubin("extern \"C\" __global__ void probe() {}")?;
+        let (cluster, shared_bytes) = (Target::typical(Arch::Sm90a).max_cluster as u32, self.shared_bytes as u32);
+        let grid = Grid { blocks: cluster, threads: 128, cluster, shared_bytes, dependent: false };
+        Function::load(context, &cubin, "probe", grid)?.largest_cluster(grid)
+    }
+
+    /// Fails if the plan's kernels are for another architecture, or need more shared memory than this GPU has.
+    pub fn admit(&self, plan: &Plan) -> Result<()> {
+        self.target(plan.arch)?;
+        let needed = plan.launches.iter().map(|launch| u64::from(launch.kernel.shared_bytes)).max().unwrap_or(0);
+        if needed > self.shared_bytes {
+            return Err(Error::NoGpu(format!(
+                "a kernel needs {needed} bytes of shared memory, and the {} has {}; optimize the graph again on this \
+                 card, or for the target sm_86",
+                self.name, self.shared_bytes
+            )));
+        }
+        Ok(())
+    }
+
+    /// This GPU, held to what `arch` allows. Fails if it cannot run such kernels. Its clusters are not asked about.
     pub fn target(&self, arch: Arch) -> Result<Target> {
         if arch != Arch::Sm80 && arch != self.arch() {
             return Err(Error::NoGpu(format!("the {} is {}, and cannot run {arch} kernels", self.name, self.chip())));
@@ -88,5 +118,38 @@ impl Device {
             matrix_flops_per_us: typical.matrix_flops_per_us * size,
             ..typical
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::sync::Arc;
+    use superopt_graph::Numerics;
+
+    #[test]
+    fn a_small_card_refuses_kernels_that_do_not_fit_it() {
+        let card = Device {
+            ordinal: 0,
+            name: "L4".into(),
+            capability: (8, 9),
+            driver: (13, 0),
+            memory_bytes: 24 << 30,
+            is_exclusive: false,
+            multiprocessors: 58,
+            shared_bytes: 99 << 10,
+            l2_bytes: 48 << 20,
+            peak_bytes_per_us: 3e5,
+        };
+        let text = r#"{"inputs": [{"name": "x", "shape": [4], "dtype": "f32"}],
+            "nodes": [{"name": "y", "op": "exp", "inputs": ["x"]}], "outputs": ["y"]}"#;
+        let program = superopt_graph::lower(&superopt_graph::parse(text.as_bytes(), "").unwrap(), Numerics::Stable);
+        let admit = |bytes| {
+            let mut plan = superopt_codegen::naive::naive(&program, Arch::Sm80, false);
+            Arc::make_mut(&mut plan.launches[0].kernel).shared_bytes = bytes;
+            card.admit(&plan).map_err(|error| error.to_string())
+        };
+        assert_eq!(admit(99 << 10), Ok(()));
+        assert!(admit(100 << 10).unwrap_err().contains("needs 102400 bytes of shared memory, and the L4 has 101376"));
     }
 }

@@ -47,6 +47,14 @@ impl Function {
         Ok(*loaded.entry(key).or_insert(Function(function as usize)))
     }
 
+    /// The most blocks in a cluster, with this grid's threads and shared memory. The context must be current.
+    pub fn largest_cluster(self, grid: Grid) -> Result<u64> {
+        let (config, mut blocks) = (configuration(grid, &mut [], null_mut()), 0);
+        // SAFETY: the function is loaded, and the result goes to a live integer.
+        unsafe { call!(cuOccupancyMaxPotentialClusterSize(&mut blocks, self.0 as sys::CUfunction, &config)) }?;
+        Ok(blocks as u64)
+    }
+
     /// # Safety
     /// `arguments` must point to values of the kernel's parameter types, with which it stays in allocated memory.
     pub unsafe fn launch(self, grid: Grid, arguments: &mut [*mut c_void], stream: sys::CUstream) -> Result<()> {
@@ -63,20 +71,24 @@ impl Function {
         if grid.dependent {
             attributes.push(attribute(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, &[1]));
         }
-        let config = sys::CUlaunchConfig {
-            gridDimX: grid.blocks,
-            gridDimY: 1,
-            gridDimZ: 1,
-            blockDimX: grid.threads,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: grid.shared_bytes,
-            hStream: stream,
-            attrs: if attributes.is_empty() { null_mut() } else { attributes.as_mut_ptr() },
-            numAttrs: attributes.len() as u32,
-        };
+        let config = configuration(grid, &mut attributes, stream);
         // SAFETY: the configuration and its attributes outlive the call, and the caller vouches for the arguments.
         unsafe { call!(cuLaunchKernelEx(&config, self.0 as sys::CUfunction, arguments.as_mut_ptr(), null_mut())) }
+    }
+}
+
+fn configuration(grid: Grid, attributes: &mut [sys::CUlaunchAttribute], stream: sys::CUstream) -> sys::CUlaunchConfig {
+    sys::CUlaunchConfig {
+        gridDimX: grid.blocks,
+        gridDimY: 1,
+        gridDimZ: 1,
+        blockDimX: grid.threads,
+        blockDimY: 1,
+        blockDimZ: 1,
+        sharedMemBytes: grid.shared_bytes,
+        hStream: stream,
+        attrs: if attributes.is_empty() { null_mut() } else { attributes.as_mut_ptr() },
+        numAttrs: attributes.len() as u32,
     }
 }
 

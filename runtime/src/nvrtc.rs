@@ -1,5 +1,6 @@
 //! Finds NVRTC, which needs no GPU, and turns CUDA source into a cubin.
 
+use crate::driver;
 use crate::error::{Error, Result};
 use libloading::Library;
 use std::ffi::{CString, c_char, c_int, c_void};
@@ -9,6 +10,7 @@ use std::sync::OnceLock;
 
 /// The library, or its folder. When it is set, nothing else is tried.
 const VARIABLE: &str = "SUPEROPT_NVRTC";
+const NEWEST: i32 = 13;
 const NAMES: [&str; 2] = ["libnvrtc.so.13", "libnvrtc.so.12"];
 /// Where NVIDIA's wheels put the library, under a folder of Python packages.
 const IN_WHEELS: [&str; 2] = ["nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"];
@@ -96,17 +98,30 @@ fn first_errors(log: &[u8], status: c_int) -> String {
     if errors.is_empty() { format!("status {status}") } else { errors[..errors.len().min(3)].join("; ") }
 }
 
+/// One whose code the driver runs, if there is a driver.
 fn find() -> Result<Nvrtc> {
-    let inside = |folder: PathBuf| NAMES.map(|name| folder.join(name));
+    let old_driver = driver::start().ok().filter(|&(major, _)| major < NEWEST);
+    let (names, advice) = match old_driver {
+        None => (&NAMES[..], "run `pip install nvidia-cuda-nvrtc`".to_owned()),
+        Some((major, minor)) => (
+            &NAMES[1..],
+            format!(
+                "the driver is for CUDA {major}.{minor}, and cannot run the code of NVRTC {NEWEST}; install NVIDIA's \
+                 driver 580 or newer, run `pip install nvidia-cuda-nvrtc-cu12`"
+            ),
+        ),
+    };
+    let missing = || Error::NoNvrtc(format!("{advice}, or set {VARIABLE} to the folder of {}", names[0]));
     if let Some(chosen) = variable(VARIABLE) {
-        let file = inside(chosen.clone()).into_iter().find(|file| file.exists()).unwrap_or(chosen);
+        let mut inside = names.iter().chain(&NAMES).map(|name| chosen.join(name));
+        let file = inside.find(|file| file.exists()).unwrap_or_else(|| chosen.clone());
         let refused = |cause| Error::NoNvrtc(format!("{VARIABLE} names {}: {cause}", file.display()));
-        return Nvrtc::open(&file).map_err(refused);
+        let nvrtc = Nvrtc::open(&file).map_err(refused)?;
+        return if old_driver.is_some_and(|(major, _)| major < nvrtc.version.0) { Err(missing()) } else { Ok(nvrtc) };
     }
+    let inside = |folder: PathBuf| names.iter().map(move |name| folder.join(name));
     let files = folders().into_iter().flat_map(inside).filter(|file| file.exists());
-    files.chain(NAMES.map(PathBuf::from)).find_map(|file| Nvrtc::open(&file).ok()).ok_or_else(|| {
-        Error::NoNvrtc(format!("run `pip install nvidia-cuda-nvrtc`, or set {VARIABLE} to the folder of {}", NAMES[0]))
-    })
+    files.chain(names.iter().map(PathBuf::from)).find_map(|file| Nvrtc::open(&file).ok()).ok_or_else(missing)
 }
 
 /// The host's offer, `make setup`'s folder, CUDA toolkits, then the Python environments in sight.
@@ -121,6 +136,9 @@ fn folders() -> Vec<PathBuf> {
     let pythons = prefixes.flat_map(|prefix| entries(&prefix.join("lib"), "python3"));
 
     let mut folders: Vec<PathBuf> = OFFERED.get().cloned().into_iter().collect();
+    // The wheel for CUDA 12 lies beside the offered one.
+    folders
+        .extend(OFFERED.get().and_then(|offered| offered.ancestors().nth(3)).map(|wheels| wheels.join(IN_WHEELS[1])));
     folders.extend(checkouts.flat_map(|checkout| in_wheels(checkout.join(".deps"))));
     folders.extend(toolkits.map(|toolkit| toolkit.join("lib64")));
     let packages = pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|name| python.join(name)));

@@ -20,7 +20,7 @@ pub(super) fn main() -> Result<u8> {
             row("GPU", format!("{name}, {}, {} GiB", device.chip(), memory_bytes >> 30))
         }
         Err(missing) => {
-            row("GPU", format!("{missing}; tuning needs sm_80 or newer, with NVIDIA's driver 580 or newer"))
+            row("GPU", format!("{missing}; tuning needs sm_80 or newer, with NVIDIA's driver 570 or newer"))
         }
     }?;
     row(

@@ -15,7 +15,7 @@ const INTERRUPTED: i32 = 130;
 /// What every command that searches takes.
 #[derive(clap::Args)]
 pub(super) struct CommonArguments {
-    /// sm_80 or sm_90a [default: that of the GPU present, else sm_90a]
+    /// sm_80, sm_86 (sm_80 within 99 KB of shared memory) or sm_90a [default: that of the GPU present, else sm_90a]
     #[arg(long)]
     target: Option<Target>,
     /// Ends the search after this long, with the best program so far

@@ -1,5 +1,6 @@
 //! What only a GPU can show. Without one, each test says that it is skipped.
 
+mod cards;
 mod planned;
 
 use crate::samples::build::{E, expr};
@@ -256,4 +257,21 @@ fn a_tuned_plan_has_each_kernels_time_and_registers() {
     writeln!(std::io::stderr(), "{optimized}").unwrap();
     assert!((times.iter().sum::<f64>() / total - 1.0).abs() < 1e-9 && (0.2..0.8).contains(&(times[0] / total)));
     assert!(each("registers").iter().all(|count| (8.0..256.0).contains(count)));
+}
+
+#[test]
+fn a_whole_hopper_card_has_clusters_of_sixteen() {
+    let Some(device) = gpu() else { return };
+    let target = device.target(device.arch()).unwrap();
+    if device.arch() == Arch::Sm90a && target.multiprocessors >= Target::typical(Arch::Sm90a).multiprocessors {
+        assert_eq!(device.largest_cluster(), Ok(16));
+    }
+}
+
+#[test]
+fn a_graph_that_is_too_large_to_time_is_still_optimized() {
+    let Some(_) = gpu() else { return };
+    let graph = REVERSAL.replace("512", "2000000000").parse().unwrap();
+    let optimized = superopt::optimize(&graph, &Options::new().cache(false)).unwrap();
+    assert!(optimized.untimed().unwrap().contains("too little GPU memory") && optimized.faults() == 0, "{optimized}");
 }

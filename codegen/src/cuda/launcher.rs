@@ -6,11 +6,13 @@ use rustc_hash::FxHashMap;
 use superopt_graph::dims::{Size, show_shape};
 use superopt_graph::launch::{Buffer, Calling, Instance, Launch, Plan};
 use superopt_graph::program::Tensor;
-use superopt_graph::target::{DEFAULT_SHARED_BYTES, PORTABLE_CLUSTER};
+use superopt_graph::target::{Arch, DEFAULT_SHARED_BYTES, PORTABLE_CLUSTER};
 use superopt_graph::thread::{Kernel, TensorMap};
 
 /// The value of `NAME_ABI_VERSION`. It changes when the functions' signatures or meaning do.
 pub const ABI_VERSION: u32 = 1;
+/// The most shared memory that a block may have on sm_86, sm_89 and sm_120, which run `sm_80` kernels too.
+pub const SMALLEST_SHARED_BYTES: u32 = 99 << 10;
 
 fn workspace_signature(prefix: &str) -> String {
     format!("size_t {prefix}_workspace_bytes(const int64_t* dims)")
@@ -48,6 +50,20 @@ fn summary(plan: &Plan, name: &str) -> String {
     }));
     lines.extend(in_place.iter().map(|pair| format!("  outputs[{}] must be inputs[{}]", pair.output, pair.input)));
     lines.iter().map(|line| names::comment(line) + "\n").collect()
+}
+
+/// A comment on what the kernels need that not every card of their architecture has.
+fn needs(plan: &Plan) -> String {
+    let most = |of: fn(&Kernel) -> u32| plan.launches.iter().map(|launch| of(&launch.kernel)).max().unwrap_or(0);
+    match (plan.arch, most(|kernel| kernel.shared_bytes), most(|kernel| kernel.cluster)) {
+        (Arch::Sm80, bytes, _) if bytes > SMALLEST_SHARED_BYTES => {
+            format!("//\n// A block needs {bytes} bytes of shared memory, which sm_86, sm_89 and sm_120 do not have.\n")
+        }
+        (_, _, blocks) if blocks > PORTABLE_CLUSTER => {
+            format!("//\n// It needs clusters of {blocks} blocks, which a partition of a card may not have.\n")
+        }
+        _ => String::new(),
+    }
 }
 
 /// `kernel.h`, for C or C++. `name` is the graph's.
@@ -88,7 +104,7 @@ extern \"C\" {{
 #endif
 #endif
 ",
-        summary(plan, name),
+        summary(plan, name) + &needs(plan),
         workspace_signature(&prefix),
         launch_signature(&prefix)
     )

@@ -9,7 +9,7 @@ mod launcher;
 mod names;
 mod stmt;
 
-pub use launcher::{ABI_VERSION, header, source};
+pub use launcher::{ABI_VERSION, SMALLEST_SHARED_BYTES, header, source};
 pub use names::symbol_prefix;
 
 use helpers::Helpers;

@@ -50,6 +50,8 @@ pub enum Trial {
 pub struct Bench {
     compiler: Arc<Compiler>,
     ordinal: u32,
+    /// The timing process must then end with the bench, or the caller could not use the GPU.
+    is_exclusive: bool,
     starting: Option<JoinHandle<Result<(Setup, Link)>>>,
     /// What a new timing process must be told, or why none can work.
     setup: Result<Setup>,
@@ -75,8 +77,8 @@ impl Bench {
             set_up(&mut link, &setup).map(|()| (setup, link))
         });
         let setup = Err(Error::Worker("did not start".into()));
-        let (starting, clock) = (Some(starting), Clock::default());
-        Ok(Bench { compiler, ordinal, starting, setup, link: None, restarts: 0, clock, has_timed: false })
+        let (starting, clock, is_exclusive) = (Some(starting), Clock::default(), device.is_exclusive);
+        Ok(Bench { compiler, ordinal, is_exclusive, starting, setup, link: None, restarts: 0, clock, has_timed: false })
     }
 
     /// Holds screening and races to this clock. It stands still while they wait for the bench to get ready.
@@ -163,7 +165,7 @@ impl Bench {
     /// Frees the GPU. Fails if the bench could not work at all, as with too little memory.
     pub fn finish(mut self) -> Result<()> {
         self.await_start();
-        if let Some(link) = self.link {
+        if let Some(link) = self.link.filter(|_| !self.is_exclusive) {
             link.park(self.ordinal);
         }
         self.setup.map(drop)
