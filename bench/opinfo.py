@@ -41,6 +41,8 @@ DTYPES = ["float32", "bfloat16", "float16", "int64", "int32", "int8", "uint8", "
 TOLERANCES = {torch.float32: (1.3e-6, 1e-5), torch.float16: (1e-3, 1e-5), torch.bfloat16: (1.6e-2, 1e-5)}
 # Their results hold whatever was in memory.
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+# They convert a float, which C++ leaves undefined if it does not fit.
+TO_INTEGERS = {"byte", "char", "int", "long"}
 # Larger samples would take the emulator long.
 MOST_ELEMENTS = 1 << 14
 # An operator whose first samples are all unsupported is not tried further.
@@ -76,6 +78,8 @@ def samples_of(task: Task, options: argparse.Namespace) -> list[Any]:
     made = make(device, getattr(torch, task.dtype), requires_grad=options.gradients)
     samples = [((sample.input, *sample.args), sample.kwargs) for sample in made]
     samples = [sample for sample in samples if all(one.numel() <= MOST_ELEMENTS for one in tensors_in(sample))]
+    if task.operator in TO_INTEGERS and getattr(torch, task.dtype).is_floating_point:
+        samples = [(args, kwargs) for args, kwargs in samples if (args[0].abs() < 128).all()]
     random.Random(f"{options.seed} {task.operator} {task.dtype}").shuffle(samples)
     return samples[: options.samples]
 

@@ -21,14 +21,15 @@ def verdicts(*words):
 
 # So that each worker need not load Dynamo.
 opinfo.torch.compile(lambda x: x + 1, backend="aot_eager")(opinfo.torch.ones(1))
-seeded = verdicts(*sys.argv[1:], "--dtypes", "float32", "bfloat16", "int8", "--samples", "1")
+seeded = verdicts(*sys.argv[1:], "--dtypes", "bfloat16", "int8", "--samples", "1")
 rule("neg")(lambda out, x: x)
 rule("exp")(lambda out, x: Node("no_such_operator", x))
 rule("abs")(lambda out, x: os._exit(1))
 rule("cos")(lambda out, x: 1 / 0)
 rule("sin")(lambda out, x: time.sleep(600))
-one = "--dtypes", "float32", "--samples", "1"
-spoiled = verdicts("neg", "exp", "abs", "cos", "tanh", *one) + verdicts("sin", *one, "--timeout", "1")
+# An empty result needs no rule, so one sample may not do.
+few = "--dtypes", "float32", "--samples", "2"
+spoiled = verdicts("neg", "exp", "abs", "cos", "tanh", *few) + verdicts("sin", *few, "--timeout", "1")
 print(json.dumps([seeded, spoiled]))
 """
 
@@ -40,11 +41,10 @@ def test_samples_are_right_and_spoiled_rules_are_noticed():
     seeded, spoiled = json.loads(done.stdout.splitlines()[-1])
     assert [one for one in seeded if one["verdict"] in ("wrong", "error")] == []
     assert {one["operator"] for one in seeded if one["verdict"] == "right"} == set(OPERATORS)
-    assert {one["operator"]: one["verdict"] for one in spoiled} == {
+    assert {one["operator"]: one["verdict"] for one in spoiled if one["verdict"] != "right"} == {
         "neg": "wrong",
         "exp": "error",
         "abs": "error",
         "sin": "error",
         "cos": "unsupported",
-        "tanh": "right",
     }

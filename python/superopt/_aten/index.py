@@ -75,7 +75,8 @@ def _index_fill(out: Spec, x: Node, dim: int, index: Node, value: Operand) -> No
 
 def _scatter(adds: bool, out: Spec, x: Node, dim: int, index: Node, values: Operand) -> Node:
     """Only with one position for each line along `dim`, as a loss or a maximum's gradient has."""
-    single = tuple(1 if axis == dim % len(_with_axes(x).shape) else extent for axis, extent in enumerate(x.shape))
+    dim %= len(_with_axes(x).shape)
+    single = tuple(1 if axis == dim else extent for axis, extent in enumerate(x.shape))
     if index.shape != single or isinstance(values, Node) and values.shape != single:
         raise Unsupported("it writes several elements of a line")
     values = cast(values, out.dtype)
