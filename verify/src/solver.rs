@@ -38,6 +38,8 @@ pub(crate) fn limited(tactic: &str, steps: u32) -> Solver {
     let mut params = Params::new();
     params.set_u32("rlimit", steps);
     params.set_bool("unsat_core", true);
+    // Z3 would take Ctrl-C for itself while it works, and only give up the one query.
+    params.set_bool("ctrl_c", false);
     solver.set_params(&params);
     solver
 }
@@ -52,5 +54,29 @@ mod tests {
         assert_eq!(accept_version("Z3 4.13.3.0").as_deref(), Ok("4.13.3.0"));
         assert_eq!(accept_version("4.8.12.0"), Err(OldZ3 { found: "4.8.12.0".into() }));
         assert!(accept_version("unknown").is_err());
+    }
+
+    #[test]
+    fn ctrl_c_is_left_to_the_program() {
+        const SIGINT_BIT: u64 = 1 << 1;
+        let is_caught = || {
+            let status = std::fs::read_to_string("/proc/self/status").unwrap();
+            let caught = status.lines().find_map(|line| line.strip_prefix("SigCgt:")).unwrap();
+            u64::from_str_radix(caught.trim(), 16).unwrap() & SIGINT_BIT != 0
+        };
+        let pigeons: String = (0..20).map(|n| format!("(declare-const p{n} Int) (assert (< 0 p{n} 20))")).collect();
+        let names: String = (0..20).map(|n| format!(" p{n}")).collect();
+        let query = std::thread::spawn(move || {
+            isolated(|| {
+                let solver = limited("smt", 500_000);
+                solver.from_string(format!("{pigeons} (assert (distinct{names}))"));
+                solver.check()
+            })
+        });
+        while !query.is_finished() {
+            assert!(!is_caught());
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        assert_eq!(query.join().unwrap(), z3::SatResult::Unknown, "the query must run up to its limit");
     }
 }
