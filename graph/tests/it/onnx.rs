@@ -86,6 +86,15 @@ fn softmax_follows_its_opset() {
 }
 
 #[test]
+fn integers_stay_exact_and_keep_their_type() {
+    let constants = [longs("a", &[(1 << 24) + 1]), longs("b", &[1]), longs("one", &[1, 1])];
+    let matrices = ["r = Reshape a one", "l = Cast r to=6", "s = Reshape b one", "m = Cast s to=6"];
+    let gemm = [&matrices[..], &["y = Gemm l m m alpha=3.0 beta=2.0"]].concat();
+    assert_eq!(answer(&import(on_x(18, "1", &constants, &gemm), &[]).unwrap()), [50_331_653.0]);
+    assert_eq!(answer(&import(on_x(13, "1", &constants, &["y = Erf b"]), &[]).unwrap()), [0.0]);
+}
+
+#[test]
 fn integers_divide_towards_zero() {
     let constants = [longs("a", &[-7, 7, -7, 7, i64::MIN, 5]), longs("b", &[2, -2, -2, 2, 2, i64::MIN])];
     let result = |node| answer(&import(on_x(13, "", &constants, &[node]), &[]).unwrap());

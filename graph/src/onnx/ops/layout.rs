@@ -67,7 +67,8 @@ fn range(c: &Call) -> Result<ValueId> {
         fail!(Shape, "the step is 0");
     }
     let count = if dtype.kind() == Kind::Real {
-        ((limit.to_f64() as f32 - start.to_f64() as f32) / step.to_f64() as f32).ceil() as u64
+        // As in ONNX Runtime, the difference is rounded to f32 and the quotient is not.
+        (f64::from(limit.to_f64() as f32 - start.to_f64() as f32) / step.to_f64()).ceil() as u64
     } else {
         steps(start.to_i64(), limit.to_i64(), step.to_i64())
     };

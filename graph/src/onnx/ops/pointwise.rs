@@ -15,7 +15,7 @@ pub(super) const OPERATORS: &[Entry] = &[
     ("Abs", |c| unary(c, Abs)),
     ("BitwiseNot", |c| unary(c, Not)),
     ("Cos", |c| unary(c, Cos)),
-    ("Erf", |c| unary(c, Erf)),
+    ("Erf", |c| c.cast(unary(c, Erf)?, c.dtype(c.input(0)?))),
     ("Exp", |c| unary(c, Exp)),
     ("Floor", |c| unary(c, Floor)),
     ("Log", |c| unary(c, Log)),
@@ -69,7 +69,7 @@ pub(super) const OPERATORS: &[Entry] = &[
     ("GreaterOrEqual", |c| binary(c, Ge)),
     ("Div", |c| divide(c, c.input(0)?, c.input(1)?)),
     ("Mod", |c| if c.flag("fmod", false)? { remainder(c, c.input(0)?, c.input(1)?) } else { binary(c, Mod) }),
-    ("Pow", |c| c.cast(binary(c, Pow)?, c.dtype(c.input(0)?))),
+    ("Pow", power),
     ("Max", |c| combine(c, Maximum)),
     ("Min", |c| combine(c, Minimum)),
     ("Sum", |c| combine(c, Add)),
@@ -132,6 +132,34 @@ fn below_zero(c: &Call, value: ValueId) -> Result<ValueId> {
 fn elu(c: &Call, exponent: ValueId, alpha: f64) -> Result<ValueId> {
     let curve = c.unary(Expm1, c.cast(exponent, DType::F32)?)?;
     below_zero(c, c.cast(c.mul(curve, alpha)?, c.dtype(exponent))?)
+}
+
+/// The exponent may be of any type, and neither operand is narrowed to the other's.
+fn power(c: &Call) -> Result<ValueId> {
+    let (base, exponent) = (c.input(0)?, c.input(1)?);
+    let computed_in = |dtype| c.binary(Pow, c.cast(base, dtype)?, c.cast(exponent, dtype)?);
+    let result = match (c.dtype(base).kind(), c.dtype(exponent).kind()) {
+        _ if c.dtype(base) == c.dtype(exponent) => binary(c, Pow)?,
+        (Kind::Real, _) => computed_in(DType::F32)?,
+        (_, Kind::Real) => {
+            let inexact = c.cast(computed_in(DType::F32)?, DType::I64)?;
+            let root = c.select(c.equal(exponent, 0.5)?, square_root(c, base)?, inexact)?;
+            c.select(c.equal(c.unary(Floor, exponent)?, exponent)?, computed_in(DType::I64)?, root)?
+        }
+        _ => computed_in(DType::I64)?,
+    };
+    c.cast(result, c.dtype(base))
+}
+
+/// That of an integer is an i64, rounded down. A step of Newton's method mends what f32 loses.
+pub(super) fn square_root(c: &Call, x: ValueId) -> Result<ValueId> {
+    if c.dtype(x).kind() == Kind::Real {
+        return c.unary(Sqrt, x);
+    }
+    let x = c.cast(x, DType::I64)?;
+    let guess = c.cast(c.unary(Sqrt, x)?, DType::I64)?;
+    let better = c.floor_div(c.add(guess, c.floor_div(x, guess)?)?, 2)?;
+    c.select(c.less(c.floor_div(x, better)?, better)?, c.sub(better, 1)?, better)
 }
 
 /// Integers are rounded towards zero.

@@ -2,7 +2,7 @@
 
 use super::{Call, Entry};
 use crate::build::Build;
-use crate::dtype::DType;
+use crate::dtype::{DType, Kind};
 use crate::error::{Result, fail};
 use crate::graph::ValueId;
 use crate::op::Op;
@@ -27,7 +27,11 @@ fn gemm(c: &Call) -> Result<ValueId> {
             _ => Ok(x),
         }
     };
-    let scaled = |x, factor: f64| if factor == 1.0 { Ok(x) } else { c.mul(x, factor) };
+    let scaled = |x, factor: f64| match factor {
+        1.0 => Ok(x),
+        _ if c.dtype(x).kind() == Kind::Int && factor.fract() == 0.0 => c.mul(x, factor as i64),
+        _ => c.mul(x, factor),
+    };
     let product =
         scaled(multiply(c, Op::Matmul, &[factor(0, "transA")?, factor(1, "transB")?])?, c.float("alpha", 1.0)?)?;
     let beta = c.float("beta", 1.0)?;

@@ -1,6 +1,6 @@
 //! Reductions, softmax and normalisations.
 
-use super::pointwise::divide;
+use super::pointwise::{divide, square_root};
 use super::{Call, Entry, product};
 use crate::build::{Build, highest, lowest};
 use crate::dtype::{DType, Kind};
@@ -19,9 +19,9 @@ pub(super) const OPERATORS: &[Entry] = &[
     ("ReduceMin", |c| reduce(c, Min, c.input(0)?, None)),
     ("ReduceProd", |c| reduce(c, Prod, c.input(0)?, None)),
     ("ReduceLogSumExp", |c| reduce(c, LogSumExp, c.input(0)?, None)),
-    ("ReduceLogSum", |c| reduce(c, Sum, wide(c, c.input(0)?)?, Some(Unary::Log))),
+    ("ReduceLogSum", |c| reduce(c, Sum, wide(c, c.input(0)?)?, Some(|c, sum| c.unary(Unary::Log, sum)))),
     ("ReduceL1", |c| reduce(c, Sum, c.unary(Unary::Abs, c.input(0)?)?, None)),
-    ("ReduceL2", |c| reduce(c, Sum, square(c, c.input(0)?)?, Some(Unary::Sqrt))),
+    ("ReduceL2", |c| reduce(c, Sum, square(c, c.input(0)?)?, Some(square_root))),
     ("ReduceSumSquare", |c| reduce(c, Sum, square(c, c.input(0)?)?, None)),
     ("GlobalAveragePool", |c| global(c, Mean)),
     ("GlobalMaxPool", |c| global(c, Max)),
@@ -37,9 +37,12 @@ pub(super) const OPERATORS: &[Entry] = &[
     ("LpNormalization", unit_length),
 ];
 
-/// A 16-bit float as f32, so that its square cannot overflow.
+/// What is done to a reduction's result.
+type Finish = fn(&Call, ValueId) -> Result<ValueId>;
+
+/// As f32 or i64, so that the square of a narrower type cannot overflow.
 fn wide(c: &Call, x: ValueId) -> Result<ValueId> {
-    if c.dtype(x).is_half() { c.cast(x, DType::F32) } else { Ok(x) }
+    c.cast(x, if c.dtype(x).kind() == Kind::Real { DType::F32 } else { DType::I64 })
 }
 
 fn square(c: &Call, x: ValueId) -> Result<ValueId> {
@@ -47,7 +50,7 @@ fn square(c: &Call, x: ValueId) -> Result<ValueId> {
     c.mul(x, x)
 }
 
-fn reduce(c: &Call, reduction: Reduction, x: ValueId, finish: Option<Unary>) -> Result<ValueId> {
+fn reduce(c: &Call, reduction: Reduction, x: ValueId, finish: Option<Finish>) -> Result<ValueId> {
     let (shape, dtype) = (c.shape(x), c.dtype(c.input(0)?));
     let mut axes = axes(&c.list("axes", 1)?.unwrap_or_default(), shape.len())?;
     if !c.flag("noop_with_empty_axes", false)? && axes.is_empty() {
@@ -65,7 +68,7 @@ fn reduce(c: &Call, reduction: Reduction, x: ValueId, finish: Option<Unary>) -> 
         }
         _ => c.reduce(reduction, x, &axes, keepdims)?,
     };
-    c.cast(finish.map_or(Ok(total), |unary| c.unary(unary, total))?, dtype)
+    c.cast(finish.map_or(Ok(total), |finish| finish(c, total))?, dtype)
 }
 
 fn global(c: &Call, reduction: Reduction) -> Result<ValueId> {
@@ -153,7 +156,7 @@ fn batch_norm(c: &Call) -> Result<ValueId> {
         fail!(Unsupported, "training mode is not supported");
     }
     let (x, shape) = c.ranked(0, 1)?;
-    let channels = |position| c.along(c.input(position)?, 1.min(shape.len() - 1), shape.len());
+    let channels = |position| c.along(wide(c, c.input(position)?)?, 1.min(shape.len() - 1), shape.len());
     let scale = c.mul(channels(1)?, c.unary(Unary::Rsqrt, c.add(channels(4)?, c.float("epsilon", 1e-5)?)?)?)?;
     c.cast(c.add(c.mul(c.sub(x, channels(3)?)?, scale)?, channels(2)?)?, c.dtype(x))
 }
