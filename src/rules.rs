@@ -4,14 +4,14 @@ use crate::error::{Error, ErrorKind, Result};
 use std::path::Path;
 use superopt_graph::rule::{Rule, load_rules};
 use superopt_rewrite::builtin_rules;
-use superopt_verify::{Answer, prove_rule};
+use superopt_verify::{Answer, is_vacuous, prove_rule};
 
 /// The file's rules, not yet proved.
 pub(crate) fn load(path: &Path) -> Result<Vec<Rule>> {
     load_rules(path, &builtin_rules()).map_err(|error| Error::from_graph(error).in_file(path))
 }
 
-/// The file's rules, if every one is proved.
+/// The file's rules, if every one is proved. A vacuous one is left out: it could only turn NaN into a number.
 pub(crate) fn load_proved(path: &Path) -> Result<Vec<Rule>> {
     crate::optimize::require_z3()?;
     let rules = load(path)?;
@@ -23,5 +23,5 @@ pub(crate) fn load_proved(path: &Path) -> Result<Vec<Rule>> {
         };
         return Err(Error::new(kind, format!("rule {:?} {cause}", rule.name)).in_file(path));
     }
-    Ok(rules)
+    Ok(rules.into_iter().filter(|rule| !is_vacuous(rule)).collect())
 }

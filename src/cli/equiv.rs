@@ -5,7 +5,7 @@ use super::{DONE, FAILED, UNDECIDED, say};
 use crate::{Error, ErrorKind, Graph, Result};
 use std::path::PathBuf;
 use superopt_graph::tensor_file;
-use superopt_verify::{Counterexample, Equivalence, equivalence};
+use superopt_verify::{Counterexample, Equivalence, Prover, equivalence, proves_equal};
 
 /// Run-time sizes are tried one by one, if they have at most this many values together.
 const MOST_SIZES: usize = 256;
@@ -33,9 +33,15 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
     let (all_sizes, is_every_size) = sizes(&a);
     let mut doubt =
         (!is_every_size).then(|| "only the least and greatest run-time sizes were proved; --dim gives one".into());
-    for sizes in all_sizes {
-        let at: String = a.dims().iter().zip(&sizes).map(|(dim, size)| format!("at {}={size}, ", dim.name)).collect();
-        match equivalence(&a.at(&sizes)?.inner, &b.at(&sizes)?.inner, arguments.seed).map_err(Error::from_graph)? {
+    for (position, sizes) in all_sizes.iter().enumerate() {
+        let at: String = a.dims().iter().zip(sizes).map(|(dim, size)| format!("at {}={size}, ", dim.name)).collect();
+        let (first, second) = (a.at(sizes)?, b.at(sizes)?);
+        // Evaluating both graphs at every size would take far longer than the proofs.
+        let is_between = position > 0 && position + 1 < all_sizes.len();
+        if is_between && proves_equal(&first.inner, &second.inner, Prover::WithZ3).map_err(Error::from_graph)? {
+            continue;
+        }
+        match equivalence(&first.inner, &second.inner, arguments.seed).map_err(Error::from_graph)? {
             Equivalence::Proved => {}
             Equivalence::Refuted(found) => return refuted(arguments, &a, &at, found),
             Equivalence::Undecided(tried) => {

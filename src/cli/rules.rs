@@ -3,7 +3,7 @@
 use super::{DONE, FAILED, UNDECIDED, say};
 use crate::Result;
 use std::path::PathBuf;
-use superopt_verify::{Answer, Lemma, prove_rule};
+use superopt_verify::{Answer, Lemma, is_vacuous, prove_rule};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -19,12 +19,16 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
     let lemmas = Lemma::ALL.into_iter().map(|lemma| {
         let mut answers = lemma.obligations().into_iter().map(|obligation| obligation.prove());
         let answer = answers.find(|answer| *answer != Answer::Proved).unwrap_or(Answer::Proved);
-        (format!("lemma {}: {}", lemma.name(), lemma.summary()), answer)
+        (format!("lemma {}: {}", lemma.name(), lemma.summary()), answer, None)
     });
-    let rules = builtin.iter().chain(&own).map(|rule| (rule.to_string(), prove_rule(rule)));
-    let (mut proved, mut refuted, mut undecided) = (0, 0, 0);
-    for (claim, answer) in lemmas.chain(rules) {
+    let rules = builtin.iter().chain(&own).map(|rule| (rule.to_string(), prove_rule(rule), Some(rule)));
+    let (mut proved, mut vacuous, mut refuted, mut undecided) = (0, 0, 0, 0);
+    for (claim, answer, rule) in lemmas.chain(rules) {
         let (count, line) = match answer {
+            Answer::Proved if rule.is_some_and(is_vacuous) => (
+                &mut vacuous,
+                format!("vacuous    {claim}\n           its left side is defined nowhere, so it is not used"),
+            ),
             Answer::Proved => (&mut proved, format!("proved     {claim}")),
             Answer::Refuted(values) => {
                 (&mut refuted, format!("refuted    {claim}\n           counterexample: {values}"))
@@ -34,7 +38,8 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
         *count += 1;
         say(line)?;
     }
-    let others = [(refuted, "refuted"), (undecided, "undecided")].into_iter().filter(|(count, _)| *count > 0);
+    let others = [(vacuous, "vacuous"), (refuted, "refuted"), (undecided, "undecided")];
+    let others = others.into_iter().filter(|(count, _)| *count > 0);
     say(others.fold(format!("{proved} proved"), |line, (count, word)| format!("{line}, {count} {word}")))?;
     Ok(match (refuted, undecided) {
         (0, 0) => DONE,

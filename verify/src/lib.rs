@@ -15,7 +15,7 @@ mod script;
 mod solver;
 mod stack;
 
-pub use equiv::{Counterexample, Equivalence, equivalence};
+pub use equiv::{Counterexample, Equivalence, Prover, equivalence, proves_equal};
 pub use error::{Error, Layer};
 pub use feasible::{Feasibility, feasible, feasible_within};
 pub use flow::{Claim, Finding, Verdict, data_flow};
@@ -24,5 +24,5 @@ pub use obligation::{Answer, Obligation};
 pub use opinion::second_opinion;
 pub use proof::{Proof, Subject};
 pub use replay::replay;
-pub use rules::{prove_rule, rule_obligations};
+pub use rules::{is_vacuous, prove_rule, rule_obligations};
 pub use solver::{OldZ3, z3_version};

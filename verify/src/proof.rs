@@ -6,7 +6,8 @@ use crate::lemmas::Lemma;
 use crate::obligation::{Answer, Obligation};
 use crate::opinion::second_opinion;
 use crate::recipe::{check_cuts, check_form, check_schedule, pass_obligations};
-use crate::{prove_rule, replay, rule_obligations};
+use crate::rules::prove_as_applied;
+use crate::{replay, rule_obligations};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -98,7 +99,7 @@ impl Proof {
     /// Gives the rules that the derivation uses.
     fn add_rules(&mut self, subject: Subject) -> Result<Vec<Rule>, Error> {
         let used: Vec<Rule> = subject.recipe.derivation.uses(subject.rules).cloned().collect();
-        for (rule, answer) in used.iter().zip(used.par_iter().map(prove_rule).collect::<Vec<_>>()) {
+        for (rule, answer) in used.iter().zip(used.par_iter().map(prove_as_applied).collect::<Vec<_>>()) {
             let name = &rule.name;
             match answer {
                 _ if !rule.tier.is_allowed(subject.numerics) => {

@@ -3,6 +3,7 @@
 //! A pattern variable stands for any real term, which may mention the rule's axes unless a condition says `free`.
 
 mod facts;
+mod numbers;
 mod parse;
 
 pub use facts::{Analysis, Facts};

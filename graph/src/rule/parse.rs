@@ -1,6 +1,6 @@
 //! Reads rule files. `docs/rules.md` gives the syntax.
 
-use super::{Condition, Pattern, Rule, Tier};
+use super::{Condition, Pattern, Rule, Tier, numbers};
 use crate::error::{Error, ErrorKind, Result, fail, nearest, quoted};
 use crate::scalar::{Func, Monoid, Scalar};
 use std::io::Read;
@@ -104,6 +104,28 @@ fn parse_rule<'a>(text: &str, mut earlier: impl Iterator<Item = &'a Rule>) -> Re
     read().map_err(|error: Error| error.about("rule", name))
 }
 
+impl Rule {
+    /// Patterns hold each number as the nearest `f64`. In this reading of the rule, a number that is changed by that
+    /// is a value instead, whose name is its plain decimal. There is none if that decimal is too long to write out.
+    pub fn as_written(&self) -> Option<Rule> {
+        let tokens = tokens(self.text.split_once(':')?.1).ok()?;
+        let mut parser = Parser { tokens, keeps_digits: true, ..Parser::default() };
+        let (from, to, mut conditions) = parser.equation().ok()?;
+        let [values, ..] = parser.names;
+        let mut rule = Rule { from, to, values, ..self.clone() };
+        for value in (0..rule.values.len()).filter(|&value| rule.number(value).is_some()) {
+            conditions.extend((0..rule.axes.len()).map(|axis| Condition::Free { value, axis }));
+        }
+        rule.conditions = conditions;
+        Some(if rule.values == self.values { self.clone() } else { rule })
+    }
+
+    /// The decimal that a value of [`Rule::as_written`] stands for.
+    pub fn number(&self, value: usize) -> Option<&str> {
+        Some(self.values[value].as_str()).filter(|name| name.starts_with(|c: char| c.is_ascii_digit()))
+    }
+}
+
 /// The tokens, last first.
 fn tokens(mut text: &str) -> Result<Vec<&str>> {
     let mut tokens = Vec::new();
@@ -144,6 +166,8 @@ struct Parser<'a> {
     names: [Vec<String>; 3],
     /// Whether the left side, which alone introduces names, has been read.
     is_closed: bool,
+    /// See [`Rule::as_written`].
+    keeps_digits: bool,
 }
 
 impl Parser<'_> {
@@ -250,6 +274,7 @@ impl Parser<'_> {
         }
         if let Some(number) = self.tokens.pop_if(|next| next.starts_with(|c: char| c.is_ascii_digit())) {
             return match number.parse::<f64>() {
+                Ok(value) if self.keeps_digits && !numbers::is_kept(number, value) => self.long_number(number),
                 Ok(value) if value.is_finite() => Ok(Pattern::Const(Scalar::real(value))),
                 _ => fail!(Syntax, "{} is not a finite number", quoted(number)),
             };
@@ -264,6 +289,14 @@ impl Parser<'_> {
         };
         self.expect(")")?;
         Ok(inside)
+    }
+
+    fn long_number(&mut self, number: &str) -> Result<Pattern> {
+        let Some(name) = numbers::plain(number) else { fail!(Limit, "{} is too long to write out", quoted(number)) };
+        let values = &mut self.names[Role::Value as usize];
+        let position = values.iter().position(|known| *known == name).unwrap_or(values.len());
+        values.extend((position == values.len()).then_some(name));
+        Ok(Pattern::Value(position))
     }
 
     /// What stands between a function's brackets.

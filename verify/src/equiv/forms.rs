@@ -1,7 +1,8 @@
 //! The arena of normal forms: sums of rational multiples of products of powers of factors.
 //!
-//! Equal forms have one handle, and every operation keeps a form's value wherever that is defined. An infinite value
-//! is a factor like any other: what holds for all reals holds in the limit.
+//! Equal forms have one handle, and every operation keeps a form's value wherever that is defined. Infinity is a
+//! factor like any other, and a form's value is its limit as that grows. No operation may write a value as infinite
+//! terms that cancel, since `unmask` takes a sum with a term of -inf to be -inf or undefined.
 
 use num_rational::BigRational;
 use num_traits::{One, Signed, Zero};
@@ -63,6 +64,7 @@ pub struct Effort {
     pub joined_sums: usize,
     /// A reduction no longer than this is written out.
     pub unrolled_extent: u64,
+    pub asks_z3: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -71,6 +73,8 @@ pub struct Summary {
     pub seams: Vec<(Seam, Axis)>,
     pub non_negative: bool,
     pub may_be_infinite: bool,
+    /// It has a condition somewhere, so that a part of it may be undefined where the whole is not.
+    pub is_masked: bool,
     /// A hash that ignores indices, so that choices made by it survive renaming.
     pub outline: u64,
 }
@@ -112,6 +116,7 @@ impl Summary {
         self.free.extend(&other.free);
         self.seams.extend(&other.seams);
         self.may_be_infinite |= other.may_be_infinite;
+        self.is_masked |= other.is_masked;
     }
 
     fn finish(mut self) -> Summary {
@@ -297,6 +302,7 @@ impl Forms {
             _ => {}
         }
         summary.may_be_infinite |= matches!(factor, Factor::Infinity | Factor::Nan);
+        summary.is_masked |= factor.is_condition();
         summary.non_negative = match factor {
             Factor::Group(form) | Factor::Reduce(_, Kind::Real, _, form) => self.summary(*form).non_negative,
             other => other.is_condition() || matches!(other, Factor::Exp(_) | Factor::Ramp(_)),

@@ -196,8 +196,9 @@ impl Forms {
             }
             Func::Max => self.maximum(a, b),
             Func::Min => {
-                let (sum, larger) = (self.total([a, b]), self.maximum(a, b));
-                self.subtract(sum, larger)
+                let [a, b] = [a, b].map(|form| self.negate(form));
+                let larger = self.maximum(a, b);
+                self.negate(larger)
             }
             Func::Tanh | Func::Erf | Func::Sin | Func::Cos if self.leading(a).is_negative() => {
                 let negated = self.negate(a);
@@ -223,11 +224,20 @@ impl Forms {
     }
 
     fn maximum(&mut self, a: Form, b: Form) -> Form {
+        for (masked, other) in [(a, b), (b, a)] {
+            if let Some((kept, rest)) = self.unmask(masked) {
+                let larger = if kept == ZERO { ZERO } else { self.maximum(rest, other) };
+                return self.apply(Func::Select, Kind::Real, &[kept, larger, other]);
+            }
+        }
         let difference = self.subtract(a, b);
-        let (base, rise) = match self.leading(difference).is_negative() {
-            true => (a, self.negate(difference)),
-            false => (b, difference),
+        // An infinite base would cancel against the ramp.
+        let starts_at_a = match [a, b].map(|form| self.summary(form).may_be_infinite) {
+            [true, true] => return self.of(Factor::Call(Func::Max, Kind::Real, vec![a.min(b), a.max(b)])),
+            [false, false] => self.leading(difference).is_negative(),
+            [_, b_may_be] => b_may_be,
         };
+        let (base, rise) = if starts_at_a { (a, self.negate(difference)) } else { (b, difference) };
         let Factored { weight, common, rest } = self.factor_out(rise, Self::is_non_negative);
         let ramp = if self.summary(rest).non_negative { rest } else { self.of(Factor::Ramp(rest)) };
         let scale = self.sum([(common, weight)]);
@@ -240,6 +250,11 @@ impl Forms {
             let value = if kept == ZERO { ZERO } else { self.exp(rest) };
             return self.distribute(kept, value);
         }
+        self.exponentials(form)
+    }
+
+    /// `exp` as one factor for each term. None of them is taken to its limit, since another may outgrow it.
+    pub fn exponentials(&mut self, form: Form) -> Form {
         let (mut powers, mut bases) = (Vec::new(), Vec::new());
         for (monomial, weight) in self.terms(form).iter() {
             let operand = self.monomial(monomial.clone());
@@ -261,7 +276,7 @@ impl Forms {
             let mask = self.monomial(monomial.iter().filter(|power| **power != infinity).cloned().collect());
             masks.push((weight.is_negative() && self.is_truth_value(mask)).then_some((mask, monomial))?);
         }
-        let &(mask, masked) = masks.first()?;
+        let &(mask, masked) = masks.first().filter(|_| self.afford(terms.len()))?;
         let kept = self.not(mask);
         let (holds, fails) = (self.as_factor(kept), self.as_factor(mask));
         let live = terms.iter().filter(|term| term.0 != *masked && term.0.iter().all(|power| Some(power.0) != fails));

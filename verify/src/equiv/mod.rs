@@ -1,7 +1,7 @@
 //! Decides whether two graphs are equal over the reals, wherever both are defined.
 //!
 //! A proof brings both to one normal form: polynomials with exact coefficients over inputs, reductions and functions.
-//! A refutation is inputs on which the interpreter gives different outputs.
+//! A refutation is inputs on which the interpreter gives different outputs. One is looked for after a proof too.
 
 mod forms;
 mod functions;
@@ -17,6 +17,7 @@ pub use refute::Counterexample;
 
 use crate::stack::on_deep_stack;
 use forms::{Effort, Forms};
+use refute::{Difference, Trial};
 use superopt_graph::program::Program;
 use superopt_graph::{Error, Graph, Numerics, lower, normalise};
 
@@ -26,11 +27,12 @@ const WORK_PER_DEFINITION: usize = 1000;
 
 /// Tried in turn: expanding more proves more, but deep graphs only fit if little is expanded.
 const EFFORTS: [Effort; 4] = [
-    Effort { expanded_terms: 1, joined_sums: 1, unrolled_extent: 0 },
-    Effort { expanded_terms: 1, joined_sums: 5, unrolled_extent: 0 },
-    Effort { expanded_terms: 4, joined_sums: 5, unrolled_extent: 0 },
-    Effort { expanded_terms: usize::MAX, joined_sums: 6, unrolled_extent: 0 },
+    LEAST_EFFORT,
+    Effort { joined_sums: 5, ..LEAST_EFFORT },
+    Effort { expanded_terms: 4, joined_sums: 5, ..LEAST_EFFORT },
+    Effort { expanded_terms: usize::MAX, joined_sums: 6, ..LEAST_EFFORT },
 ];
+const LEAST_EFFORT: Effort = Effort { expanded_terms: 1, joined_sums: 1, unrolled_extent: 0, asks_z3: true };
 /// This takes longer than most refutations, so it comes after them.
 const LAST_EFFORT: Effort = Effort { unrolled_extent: 1 << 14, ..EFFORTS[3] };
 
@@ -42,25 +44,56 @@ pub enum Equivalence {
     Undecided(String),
 }
 
+/// How much of the prover runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Prover {
+    NormalForm,
+    WithZ3,
+}
+
 /// Inputs match by name and outputs by position. Fails if they do not.
 pub fn equivalence(a: &Graph, b: &Graph, seed: u64) -> Result<Equivalence, Error> {
     let inputs = inputs::matched(a, b)?;
-    let programs = [a, b].map(|graph| normalise(&lower(graph, Numerics::Stable)));
-    let mut open: Vec<usize> = (0..a.outputs().len()).collect();
-    let mut proves = |effort| {
-        on_deep_stack(|| prove(&programs, effort, &mut open));
-        open.is_empty()
-    };
-    if EFFORTS.into_iter().any(&mut proves) {
-        return Ok(Equivalence::Proved);
+    let (programs, mut open) = (programs(a, b), Vec::from_iter(0..a.outputs().len()));
+    let trial = Trial { graphs: [a, b], programs: &programs, inputs: &inputs, seed };
+    let name = |output: usize| &a.value(a.outputs()[output]).name;
+    if prove_with_any(&programs, EFFORTS, &mut open) {
+        return Ok(match trial.challenge() {
+            None => Equivalence::Proved,
+            Some(Difference { found, is_steady: true, .. }) => Equivalence::Refuted(found),
+            Some(Difference { found: Counterexample { output, element, values: [x, y], .. }, .. }) => {
+                Equivalence::Undecided(format!(
+                    "a proof was found, but on one input element {element:?} of output {:?} is {x} in the first graph \
+                     and {y} in the second; rounding may explain that",
+                    name(output)
+                ))
+            }
+        });
     }
-    Ok(match refute::search([a, b], &programs, &inputs, seed) {
+    Ok(match trial.search() {
         Ok(counterexample) => Equivalence::Refuted(counterexample),
-        Err(_) if proves(LAST_EFFORT) => Equivalence::Proved,
-        Err(tried) => {
-            let name = &a.value(a.outputs()[open[0]]).name;
-            Equivalence::Undecided(format!("no proof was found for output {name:?}, and {tried}"))
-        }
+        Err(_) if prove_with_any(&programs, [LAST_EFFORT], &mut open) => Equivalence::Proved,
+        Err(tried) => Equivalence::Undecided(format!("no proof was found for output {:?}, and {tried}", name(open[0]))),
+    })
+}
+
+/// Whether the prover alone finds the graphs equal. Unlike [`equivalence`], this evaluates nothing.
+pub fn proves_equal(a: &Graph, b: &Graph, prover: Prover) -> Result<bool, Error> {
+    inputs::matched(a, b)?;
+    let efforts = EFFORTS.into_iter().chain([LAST_EFFORT]);
+    let efforts = efforts.map(|effort| Effort { asks_z3: prover == Prover::WithZ3, ..effort });
+    Ok(prove_with_any(&programs(a, b), efforts, &mut (0..a.outputs().len()).collect()))
+}
+
+fn programs(a: &Graph, b: &Graph) -> [Program; 2] {
+    [a, b].map(|graph| normalise(&lower(graph, Numerics::Stable)))
+}
+
+/// Whether no output stays open.
+fn prove_with_any(programs: &[Program; 2], efforts: impl IntoIterator<Item = Effort>, open: &mut Vec<usize>) -> bool {
+    efforts.into_iter().any(|effort| {
+        on_deep_stack(|| prove(programs, effort, open));
+        open.is_empty()
     })
 }
 

@@ -124,10 +124,13 @@ impl Forms {
         let shared = |(factor, mut found): (FactorId, Vec<_>)| {
             found.extend((found.len() < terms.len()).then_some(&zero));
             let (least, most): (&Number, &Number) = (found.iter().copied().min()?, found.iter().copied().max()?);
-            // Only an exponential is never 0, so that it can be taken out of a term that lacks it.
-            let takes_least = matches!(self.factor(factor), Factor::Exp(_)) || least.is_positive();
-            let power = if takes_least { least } else { most.min(&zero) };
-            (!power.is_zero()).then(|| (factor, power.clone()))
+            // Only the exponential of a finite value is never 0, so that it can be taken out of a term that lacks it.
+            let is_never_zero = matches!(self.factor(factor), Factor::Exp(_)) && !self.about(factor).may_be_infinite;
+            let power = if is_never_zero || least.is_positive() { least } else { most.min(&zero) };
+            // A root that a condition masks out says nothing of its base's sign in the other terms.
+            let spreads_root =
+                !power.is_integer() && !self.about(factor).non_negative && found.iter().any(|own| own.is_integer());
+            (!power.is_zero() && !spreads_root).then(|| (factor, power.clone()))
         };
         let common: Monomial = powers.into_iter().filter_map(shared).filter(|power| wanted(self, power)).collect();
         let divided = terms.iter().map(|(monomial, weight)| {

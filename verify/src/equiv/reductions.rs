@@ -120,12 +120,14 @@ impl Forms {
 
     /// A maximum, without the shift and the factors that may leave it.
     fn peak(&mut self, binders: &[Axis], body: Form) -> Form {
-        let is_bound = |term: &(Monomial, Number)| term.0.iter().any(|power| self.depends(power.0, binders));
+        if !self.summary(body).free.iter().any(|axis| binders.contains(axis)) {
+            return body;
+        }
+        // An infinite shift could cancel against the maximum that it left.
+        let stays = |factor| self.depends(factor, binders) || *self.factor(factor) == Factor::Infinity;
+        let is_bound = |term: &(Monomial, Number)| term.0.iter().any(|power| stays(power.0));
         let (bound, shift): (Vec<_>, Vec<_>) = self.terms(body).iter().cloned().partition(is_bound);
         let (bound, shift) = (self.sum(bound), self.sum(shift));
-        if bound == ZERO {
-            return shift;
-        }
         let may_leave = |forms: &Self, power: &_| forms.is_non_negative(power) && !forms.depends(power.0, binders);
         let Factored { weight, common, rest } = self.factor_out(bound, may_leave);
         let free = self.summary(rest).free.clone();
@@ -142,7 +144,7 @@ impl Forms {
         let peak = match self.as_factor(body).map(|factor| self.factor(factor).clone()) {
             Some(Factor::Exp(operand)) => {
                 let peak = self.peak(&binders, operand);
-                self.apply(Func::Exp, Kind::Real, &[peak])
+                self.exponentials(peak)
             }
             Some(Factor::Ramp(operand)) => {
                 let peak = self.peak(&binders, operand);

@@ -43,6 +43,10 @@ const DRAWS: [Draw; 8] = [
 /// This draw, of standard normals, is rounded to whole numbers: only zeros and ties tell `<` from `<=`.
 const DRAW_OF_TIES: usize = DRAWS.len() + 2;
 
+/// The draws that a proof must survive, as far as these steps allow. None is so wide that f64 overflows.
+const CHALLENGE_DRAWS: [usize; 7] = [0, 3, DRAW_OF_TIES, 5, 1, 2, 4];
+const CHALLENGE_STEPS: f64 = 1e9;
+
 #[derive(Clone, Debug)]
 pub struct Counterexample {
     /// The inputs of both graphs, and their elements.
@@ -54,29 +58,88 @@ pub struct Counterexample {
     pub values: [f64; 2],
 }
 
-/// The clearest difference found, or what was tried. `inputs` has the inputs of both graphs.
-pub fn search(
-    graphs: [&Graph; 2],
-    programs: &[Program; 2],
-    inputs: &Graph,
-    seed: u64,
-) -> Result<Counterexample, String> {
-    let steps: f64 = programs.iter().map(steps).sum();
-    let is_huge = |graph: &&Graph| graph.values().iter().any(|value| value.elements() > MOST_ELEMENTS);
-    if steps > MOST_STEPS_AT_ONCE || graphs.iter().any(is_huge) {
-        return Err("the graphs are too large to evaluate".into());
-    }
-    let draws = ((MOST_STEPS / steps) as usize).clamp(3, MOST_DRAWS);
-    let mut best: Option<(f64, Counterexample)> = None;
-    for draw in 0..draws {
-        let found = try_draw(graphs, inputs, draw, seed).map_err(|error| format!("evaluating them failed: {error}"))?;
-        best = best.into_iter().chain(found).max_by(|a, b| a.0.total_cmp(&b.0));
-        if best.as_ref().is_some_and(|(size, _)| *size >= PLAIN || draw >= DRAWS.len()) {
-            break;
+/// A counterexample, and how clear it is.
+pub struct Difference {
+    pub found: Counterexample,
+    size: f64,
+    /// Rounding each operator moves no element of that output by as much.
+    pub is_steady: bool,
+    /// Op by op, a finite value of the element is lost to overflow or underflow. So it may be in f64, too.
+    leaves_range: bool,
+}
+
+pub struct Trial<'a> {
+    pub graphs: [&'a Graph; 2],
+    pub programs: &'a [Program; 2],
+    /// The inputs of both graphs.
+    pub inputs: &'a Graph,
+    pub seed: u64,
+}
+
+impl Trial<'_> {
+    /// The clearest difference found, or what was tried.
+    pub fn search(&self) -> Result<Counterexample, String> {
+        let steps = self.steps_within(MOST_STEPS_AT_ONCE).ok_or("the graphs are too large to evaluate")?;
+        let draws = ((MOST_STEPS / steps) as usize).clamp(3, MOST_DRAWS);
+        let mut best: Option<Difference> = None;
+        for draw in 0..draws {
+            let found = self.try_draw(draw).map_err(|error| format!("evaluating them failed: {error}"))?;
+            best = best.into_iter().chain(found).max_by(|a, b| a.size.total_cmp(&b.size));
+            if best.as_ref().is_some_and(|best| best.size >= PLAIN || draw >= DRAWS.len()) {
+                break;
+            }
         }
+        best.map(|best| best.found)
+            .ok_or(format!("the graphs agreed on {draws} random inputs, wherever both were defined"))
     }
-    best.map(|(_, found)| found)
-        .ok_or(format!("the graphs agreed on {draws} random inputs, wherever both were defined"))
+
+    /// A shorter search, for graphs that were proved equal. A steady difference comes before any other.
+    pub fn challenge(&self) -> Option<Difference> {
+        let count = (CHALLENGE_STEPS / self.steps_within(MOST_STEPS)?).max(1.0) as usize;
+        let found = CHALLENGE_DRAWS.into_iter().take(count).filter_map(|draw| self.try_draw(draw).ok()?);
+        found.filter(|found| !found.leaves_range).min_by_key(|found| !found.is_steady)
+    }
+
+    /// The work of one evaluation of both graphs, if that is affordable.
+    fn steps_within(&self, limit: f64) -> Option<f64> {
+        let is_huge = |graph: &&Graph| graph.values().iter().any(|value| value.elements() > MOST_ELEMENTS);
+        Some(self.programs.iter().map(steps).sum()).filter(|&steps| steps <= limit && !self.graphs.iter().any(is_huge))
+    }
+
+    fn try_draw(&self, draw: usize) -> Result<Option<Difference>, Error> {
+        let arrays = drawn(self.inputs, draw, self.seed)?;
+        let run = |precision| -> Result<Vec<Vec<Array>>, Error> {
+            let array = |value: &Value| arrays[self.inputs.find(&value.name).map_or(0, |id| id.0 as usize)].clone();
+            let outputs =
+                |graph: &&Graph| interpret(graph, &Vec::from_iter(graph.input_values().map(array)), precision);
+            self.graphs.iter().map(outputs).collect()
+        };
+        let exact = run(Precision::Exact)?;
+        // Only on ordinary inputs is an infinity a value, such as a mask's, rather than an overflow.
+        let differences = exact[0].iter().zip(&exact[1]).map(|(a, b)| largest_difference(a, b, draw == 0));
+        let found = differences.enumerate().filter_map(|(output, found)| Some((output, found?)));
+        let Some((output, (size, offset))) = found.max_by(|a, b| a.1.0.total_cmp(&b.1.0)) else { return Ok(None) };
+
+        let rounded = run(Precision::OpByOp)?;
+        let [values, rounded_values] =
+            [&exact, &rounded].map(|outputs| [0, 1].map(|side| outputs[side][output].get(offset).to_f64()));
+        let errors = (0..2).flat_map(|side| exact[side][output].values().zip(rounded[side][output].values()));
+        let errors = errors.map(|(a, b)| (a.to_f64() - b.to_f64()).abs()).filter(|error| error.is_finite());
+        let (gap, noise) = ((values[0] - values[1]).abs(), errors.fold(0.0, f64::max));
+        if exact[0][output].dtype.kind() == Kind::Real && gap <= NOISE_SHARE * noise {
+            return Ok(None);
+        }
+        let shape = &exact[0][output].shape;
+        let element =
+            (0..shape.len()).map(|at| offset as u64 / shape[at + 1..].iter().product::<u64>() % shape[at]).collect();
+        let inputs = self.inputs.input_values().cloned().collect();
+        Ok(Some(Difference {
+            found: Counterexample { inputs, arrays, output, element, values },
+            size,
+            is_steady: gap >= 2.0 * noise,
+            leaves_range: (0..2).any(|side| values[side].is_finite() && !rounded_values[side].is_finite()),
+        }))
+    }
 }
 
 fn steps(program: &Program) -> f64 {
@@ -88,12 +151,7 @@ fn steps(program: &Program) -> f64 {
     inputs as f64 * STEPS_PER_ELEMENT + definitions.sum::<f64>()
 }
 
-fn try_draw(
-    graphs: [&Graph; 2],
-    inputs: &Graph,
-    draw: usize,
-    seed: u64,
-) -> Result<Option<(f64, Counterexample)>, Error> {
+fn drawn(inputs: &Graph, draw: usize, seed: u64) -> Result<Vec<Array>, Error> {
     let mut drawn = Graph::new("");
     for (input, value) in inputs.inputs().iter().zip(inputs.input_values()) {
         let sample = match (input.sample, value.dtype.int_range()) {
@@ -114,33 +172,7 @@ fn try_draw(
         let whole = array.values().map(|value| Scalar::real(value.to_f64().round()));
         *array = Array::from_values(array.shape.clone(), array.dtype, whole);
     }
-    let run = |precision| -> Result<Vec<Vec<Array>>, Error> {
-        let position = |value: &Value| drawn.find(&value.name).map_or(0, |id| id.0 as usize);
-        let own = |graph: &Graph| -> Vec<Array> { graph.input_values().map(|v| arrays[position(v)].clone()).collect() };
-        graphs.iter().map(|graph| interpret(graph, &own(graph), precision)).collect()
-    };
-    let exact = run(Precision::Exact)?;
-    // Only on ordinary inputs is an infinity a value, such as a mask's, rather than an overflow.
-    let differences = exact[0].iter().zip(&exact[1]).map(|(a, b)| largest_difference(a, b, draw == 0));
-    let found = differences.enumerate().filter_map(|(output, found)| Some((output, found?)));
-    let Some((output, (size, offset))) = found.max_by(|a, b| a.1.0.total_cmp(&b.1.0)) else { return Ok(None) };
-
-    let values = [0, 1].map(|side| exact[side][output].get(offset).to_f64());
-    if exact[0][output].dtype.kind() == Kind::Real {
-        let rounded = run(Precision::OpByOp)?;
-        let errors = (0..2).flat_map(|side| exact[side][output].values().zip(rounded[side][output].values()));
-        let errors = errors.map(|(a, b)| (a.to_f64() - b.to_f64()).abs()).filter(|error| error.is_finite());
-        if (values[0] - values[1]).abs() <= NOISE_SHARE * errors.fold(0.0, f64::max) {
-            return Ok(None);
-        }
-    }
-    let shape = &exact[0][output].shape;
-    let element =
-        (0..shape.len()).map(|at| offset as u64 / shape[at + 1..].iter().product::<u64>() % shape[at]).collect();
-    Ok(Some((
-        size,
-        Counterexample { inputs: drawn.input_values().cloned().collect(), arrays, output, element, values },
-    )))
+    Ok(arrays)
 }
 
 /// The largest difference, relative to the elements or to a typical one, and its offset.

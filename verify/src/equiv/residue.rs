@@ -22,17 +22,17 @@ impl Forms {
                 let piece = self.substitute(form, &[(axis, index)]);
                 self.vanishes(piece)
             }),
-            None => self.numerator(form) == ZERO || self.ask_z3(form),
+            None => self.numerator(form) == ZERO || (self.effort.asks_z3 && self.ask_z3(form)),
         }
     }
 
     /// The form times the sums that it is divided by, multiplied out.
     fn numerator(&mut self, mut form: Form) -> Form {
         while self.effort.expanded_terms == usize::MAX && !self.is_exhausted() {
-            let terms = self.terms(form);
+            let (terms, is_masked) = (self.terms(form), self.summary(form).is_masked);
             let divisors = terms.iter().flat_map(|term| &term.0).filter(|(factor, power)| {
-                // A sum with conditions in it may be 0 wherever the rest is not.
-                power.is_negative() && matches!(*self.factor(*factor), Factor::Group(sum) if !self.has_conditions(sum))
+                let Factor::Group(sum) = *self.factor(*factor) else { return false };
+                power.is_negative() && !(is_masked && self.may_annul(sum))
             });
             let Some((factor, power)) = divisors.max_by_key(|(factor, power)| (*factor, -power)) else { break };
             let divisor = self.monomial(vec![(*factor, -power)]);
@@ -41,11 +41,15 @@ impl Forms {
         form
     }
 
-    fn has_conditions(&self, form: Form) -> bool {
-        self.terms(form).iter().flat_map(|term| &term.0).any(|(factor, _)| match self.factor(*factor) {
-            Factor::Group(inner) => self.has_conditions(*inner),
-            other => other.is_condition(),
-        })
+    /// Whether its product with a form other than 0 may be 0, as that of `|x| + x` and `|x| - x` is.
+    fn may_annul(&self, form: Form) -> bool {
+        let terms = self.terms(form);
+        let is_positive = self.summary(form).non_negative && terms.iter().any(|term| term.0.is_empty());
+        !is_positive
+            && terms.iter().flat_map(|term| &term.0).any(|(factor, power)| match self.factor(*factor) {
+                Factor::Group(inner) => !power.is_integer() || self.may_annul(*inner),
+                other => other.is_condition(),
+            })
     }
 
     fn ask_z3(&mut self, form: Form) -> bool {
@@ -106,7 +110,11 @@ impl Encoder<'_> {
         Some(match self.forms.factor(factor).clone() {
             Factor::Group(form) => self.form(form)?,
             Factor::Ramp(form) => self.call(Func::Max, &[form, ZERO])?,
-            Factor::Call(func, Kind::Real, args) if func.result(Kind::Real) == Kind::Real => self.call(func, &args)?,
+            Factor::Call(func, Kind::Real, args)
+                if func.result(Kind::Real) == Kind::Real && (is_finite || func == Func::Max) =>
+            {
+                self.call(func, &args)?
+            }
             Factor::Compare(func, Kind::Real, [a, b], truth) if is_finite => {
                 let sign = if func == Func::Eq { "=" } else { "<" };
                 format!("(ite (= {truth} ({sign} {} {})) 1.0 0.0)", self.form(a)?, self.form(b)?)

@@ -73,7 +73,10 @@ impl Forms {
                 let pair = pair.map(|form| self.substitute(form, values));
                 self.compare(func, kind, pair, truth)
             }
-            Factor::Exp(form) => self.apply_to(Func::Exp, Kind::Real, &[form], values),
+            Factor::Exp(form) => {
+                let operand = self.substitute(form, values);
+                self.exponentials(operand)
+            }
             Factor::Ramp(form) => self.apply_to(Func::Max, Kind::Real, &[form, ZERO], values),
             Factor::Call(func, kind, args) => self.apply_to(func, kind, &args, values),
             Factor::Reduce(monoid, kind, binders, body) => {

@@ -26,12 +26,24 @@ enum Place {
 /// A value, and where it is defined.
 type Partial = (String, String);
 
+#[derive(Clone, Copy)]
+pub(super) enum Claim {
+    Holds,
+    /// The left side is defined nowhere.
+    IsVacuous,
+}
+
+/// For the rule as the search applies it, with each number as the shortest decimal of its `f64`.
 pub fn rule_obligations(rule: &Rule) -> Vec<Obligation> {
-    (0..1 << rule.axes.len()).map(|growing| obligation(rule, growing)).collect()
+    obligations(rule, Claim::Holds)
+}
+
+pub(super) fn obligations(rule: &Rule, claim: Claim) -> Vec<Obligation> {
+    (0..1 << rule.axes.len()).map(|growing| obligation(rule, claim, growing)).collect()
 }
 
 /// `growing` has a bit for each axis with n + 1 elements.
-fn obligation(rule: &Rule, growing: usize) -> Obligation {
+fn obligation(rule: &Rule, claim: Claim, growing: usize) -> Obligation {
     let extents = |shorter: usize| -> Vec<Extent> {
         let extent = |axis: usize| match (growing >> axis & 1, shorter >> axis & 1) {
             (0, _) => Extent::One,
@@ -42,10 +54,10 @@ fn obligation(rule: &Rule, growing: usize) -> Obligation {
     };
     let mut script = Script::default();
     for shorter in (1..=growing).filter(|shorter| shorter & !growing == 0) {
-        let hypothesis = Encoder { rule, extents: extents(shorter), script: &mut script }.claim();
+        let hypothesis = Encoder { rule, extents: extents(shorter), script: &mut script }.claim(claim);
         script.assume(hypothesis);
     }
-    let goal = Encoder { rule, extents: extents(0), script: &mut script }.claim();
+    let goal = Encoder { rule, extents: extents(0), script: &mut script }.claim(claim);
     let case = |(axis, name)| format!(", {} on {name}", if growing >> axis & 1 == 1 { "step" } else { "base" });
     script.claim(format!("rule {}{}", rule.name, rule.axes.iter().enumerate().map(case).collect::<String>()), &goal)
 }
@@ -57,9 +69,12 @@ struct Encoder<'a> {
 }
 
 impl Encoder<'_> {
-    fn claim(&mut self) -> String {
+    fn claim(&mut self, claim: Claim) -> String {
         let outside = vec![Place::Outside; self.extents.len()];
         let (left, has_left) = self.encode(&self.rule.from, &outside);
+        if let Claim::IsVacuous = claim {
+            return format!("(not {has_left})");
+        }
         let (right, has_right) = self.encode(&self.rule.to, &outside);
         let back = if self.rule.is_reversible() { format!("(=> {has_right} {has_left})") } else { "true".into() };
         all([format!("(=> {has_left} {})", all([has_right, format!("(= {left} {right})")])), back])
@@ -69,6 +84,7 @@ impl Encoder<'_> {
         match pattern {
             Pattern::Const(value) => (decimal(value.to_f64()), "true".into()),
             Pattern::Fit(_, operand) => self.encode(operand, places),
+            Pattern::Value(value) if let Some(number) = self.rule.number(*value) => (number.into(), "true".into()),
             Pattern::Value(value) => {
                 let key = self.key(pattern, places);
                 let (name, is_new) = self.script.unknown(&self.rule.values[*value], "Real", key);

@@ -5,7 +5,7 @@ use superopt_graph::compare::errors;
 use superopt_graph::graph::Operand;
 use superopt_graph::testing::Case;
 use superopt_graph::{Graph, Precision, interpret};
-use superopt_verify::{Equivalence, equivalence};
+use superopt_verify::{Equivalence, Prover, equivalence, proves_equal};
 
 const MATRICES: &str = "x:16,16 a:16,16 b:16,16 c:16,16 g:16,1";
 const LARGE: &str = "x:16,4096:bf16 g:4096:bf16 w:4096,4096:bf16 u:4096,1024:bf16";
@@ -17,8 +17,17 @@ fn answer(inputs: &str, a: &str, b: &str) -> Equivalence {
     equivalence(&a, &b, 0).unwrap()
 }
 
+fn has_proof(inputs: &str, a: &str, b: &str) -> bool {
+    let [a, b] = [a, b].map(|nodes| graph(inputs, &nodes.replace("MASK", MASK)));
+    proves_equal(&a, &b, Prover::WithZ3).unwrap()
+}
+
 fn assert_proved(cases: &[(&str, &str, &str)]) {
-    let open = cases.iter().filter(|(inputs, a, b)| !matches!(answer(inputs, a, b), Equivalence::Proved));
+    // Evaluating the large graphs would take most of the tests' time.
+    let open = cases.iter().filter(|(inputs, a, b)| match *inputs {
+        LARGE => !has_proof(inputs, a, b),
+        _ => !matches!(answer(inputs, a, b), Equivalence::Proved),
+    });
     assert_eq!(open.collect::<Vec<_>>(), Vec::<&(&str, &str, &str)>::new());
 }
 
@@ -178,6 +187,47 @@ fn mistakes_are_refuted_by_inputs_that_show_them() {
 }
 
 #[test]
+fn the_prover_alone_is_not_misled_by_infinities_or_by_what_a_mask_hides() {
+    const SMALL: &str = "x:2,3 a:2,3 m:2,3:bool";
+    for (a, b) in [
+        ("t = maximum x -inf; y = exp t", "y = mul x 0"),
+        ("t = minimum x inf; n = neg t; y = exp n", "y = mul x 0"),
+        ("t = where m x -inf; r = relu t; y = exp r", "r = relu x; e = exp r; y = where m e 0.0"),
+        ("t = where m inf 0.0; e = exp t; r = div 1 e; l = log1p r; y = exp l", "y = where m 0.0 2.0"),
+        (
+            "f = cast m dtype=f32; s = sub f 0.5; t = mul s inf; p = max t axes=[1]; y = exp p",
+            "s = sum x axes=[1]; y = mul s 0",
+        ),
+        ("r = sqrt x; y = where m r x", "r = sqrt x; t = where m r x; y = relu t"),
+        (
+            "s = abs x; p = add s x; q = div p p; y = where m q 1.0",
+            "s = abs x; d = sub s x; e = add d 1; y = where m 1.0 e",
+        ),
+    ] {
+        assert!(!has_proof(SMALL, a, b) && !has_proof(SMALL, b, a), "{a} and {b}");
+        assert!(matches!(answer(SMALL, a, b), Equivalence::Refuted(_)), "{a} and {b}");
+    }
+    assert_proved(&[
+        (SMALL, "t = maximum x -inf; y = exp t", "y = exp x"),
+        (SMALL, "t = minimum inf x; y = exp t", "y = exp x"),
+        (SMALL, "t = where m x -inf; r = relu t; y = exp r", "r = relu x; e = exp r; y = where m e 1.0"),
+        (SMALL, "s = where m x -inf; t = where m a -inf; y = maximum s t", "t = maximum a x; y = where m t -inf"),
+    ]);
+}
+
+#[test]
+fn a_proof_that_evaluation_contradicts_is_not_reported() {
+    // Over the reals they differ only where they are undefined.
+    let [a, b] = [0, 5].map(|fill| format!("l = log x; n = ne l l; y = where n {fill}.0 l"));
+    assert!(has_proof(MATRICES, &a, &b));
+    assert!(matches!(answer(MATRICES, &a, &b), Equivalence::Refuted(_)));
+
+    let (a, b) = ("s = mul x 0.1; t = mul s 10; y = eq t x", "y = eq x x");
+    assert!(has_proof(MATRICES, a, b));
+    assert!(matches!(answer(MATRICES, a, b), Equivalence::Undecided(cause) if cause.contains("rounding")));
+}
+
+#[test]
 fn rounding_refutes_nothing() {
     let sine = "s = add x a; t = sin s";
     let expanded = "sx = sin x; cx = cos x; sa = sin a; ca = cos a; p = mul sx ca; q = mul cx sa; u = add p q";
@@ -203,7 +253,7 @@ fn every_workload_and_a_deep_network_equal_themselves() {
     };
     let deep = graph("x0:16,16 a:16,16", &(0..300).map(layer).collect::<Vec<_>>().join("; "));
     for graph in workloads().iter().chain([&deep]) {
-        assert!(matches!(equivalence(graph, graph, 0), Ok(Equivalence::Proved)), "{}", graph.name);
+        assert_eq!(proves_equal(graph, graph, Prover::WithZ3), Ok(true), "{}", graph.name);
     }
 }
 

@@ -1,7 +1,7 @@
 //! True rules are proved, false ones refuted, and no text makes the parser panic.
 
 use superopt_graph::rule::{Rule, parse_rules};
-use superopt_verify::{Answer, prove_rule, rule_obligations};
+use superopt_verify::{Answer, is_vacuous, prove_rule, rule_obligations};
 
 const BUILTIN: &str = include_str!("../../../rewrite/rules.txt");
 
@@ -79,6 +79,44 @@ fn false_rules_are_refuted_and_z3_alone_would_not_prove_them() {
 fn a_counterexample_gives_values_and_both_sides() {
     let Answer::Refuted(values) = prove_rule(&rule("sqrt(a * a) => a")) else { panic!() };
     assert_eq!(values, "with a = -1, the left side is 1 and the right side is -1");
+}
+
+#[test]
+fn a_number_is_the_decimal_that_is_written() {
+    for equation in [
+        "a * 1.00000000000000001 => a",
+        "a + 9007199254740993 => a + 9007199254740992",
+        "a * 1e-999 => 0",
+        "a * -0.10000000000000001 => a / -10",
+    ] {
+        assert!(matches!(prove_rule(&rule(equation)), Answer::Refuted(_)), "{equation}");
+    }
+    for equation in [
+        "sum(i, a * 0.70710678118654752440) => sum(i, a) * 7.071067811865475244e-1",
+        "a * 001.5000 + 0e99999999999999999999 => 15E-1 * a",
+        "a * -3.14159265358979323846 => -(a * 3.14159265358979323846)",
+    ] {
+        assert_eq!(prove_rule(&rule(equation)), Answer::Proved, "{equation}");
+    }
+    for equation in [
+        "sum(i, a * 1.00000000000000001) => sum(i, a)",
+        // True as written, but the search would build 9007199254740992 + 1.
+        "a + 9007199254740994 => a + 9007199254740993 + 1",
+        "a * 1e-99999999999 => 0",
+    ] {
+        assert_eq!(prove_rule(&rule(equation)), Answer::Unknown, "{equation}");
+    }
+}
+
+#[test]
+fn a_rule_whose_left_side_is_never_defined_is_vacuous() {
+    for equation in ["a / (a - a) => 5", "log(-a) => a if nonnegative(a)", "sum(i, sqrt(-exp(a))) => 1"] {
+        assert!(is_vacuous(&rule(equation)), "{equation}");
+    }
+    for equation in ["sqrt(-a) => 0 if nonnegative(a)", "a / (1.00000000000000001 - 1) => a * 1e17"] {
+        assert!(!is_vacuous(&rule(equation)), "{equation}");
+    }
+    assert!(!builtin().iter().any(is_vacuous));
 }
 
 #[test]
