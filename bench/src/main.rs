@@ -1,5 +1,6 @@
 //! Commands that test superopt itself. `data-flow.md`, `finding-bugs.md` and `cost-model.md` in `docs` describe them.
 
+mod equiv;
 mod fit;
 mod flow;
 mod fuzz;
@@ -18,6 +19,8 @@ enum Command {
     Mutate(mutate::Options),
     /// Run instances of random graphs against the f64 interpreter, and shrink what fails
     Fuzz(fuzz::Options),
+    /// Hold the prover of `superopt equiv` to the f64 interpreter, on random pairs of graphs
+    FuzzEquiv(equiv::Options),
     /// Fit the cost model's constants to recordings, and print its errors and regrets
     Fit(fit::Options),
 }
@@ -30,6 +33,7 @@ fn main() -> ExitCode {
         Command::Flow(options) => flow::run(&options),
         Command::Mutate(options) => mutate::run(&options),
         Command::Fuzz(options) => fuzz::run(&options),
+        Command::FuzzEquiv(options) => equiv::run(&options),
         Command::Fit(options) => fit::run(&options),
     };
     outcome.map_or_else(
