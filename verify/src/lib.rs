@@ -15,7 +15,7 @@ mod script;
 mod solver;
 mod stack;
 
-pub use equiv::{Counterexample, Equivalence, Prover, equivalence, proves_equal};
+pub use equiv::{Counterexample, Equivalence, Prover, alike_outputs, equivalence, proves_equal};
 pub use error::{Error, Layer};
 pub use feasible::{Feasibility, feasible, feasible_within};
 pub use flow::{Claim, Finding, Verdict, data_flow};

@@ -19,25 +19,31 @@ struct Writer {
     doubts: Vec<Value>,
 }
 
-pub fn plain(formula: &Formula) -> Graph {
-    graph(formula, vec![SIDE, SIDE], false)
+/// With an output for each formula.
+pub fn plain(formulas: &[Formula]) -> Graph {
+    graph(formulas, vec![SIDE, SIDE], false)
+}
+
+/// The same for many draws at once.
+pub fn batched(formulas: &[Formula], draws: u64) -> Graph {
+    graph(formulas, vec![draws, SIDE, SIDE], false)
 }
 
 /// Evaluates many draws at once. The first output is NaN wherever the formula is undefined or f64 cannot follow it.
 /// Any further one is true where that happened to a truth value or an integer, which spoils its draw.
 pub fn guarded(formula: &Formula, draws: u64) -> Graph {
-    graph(formula, vec![draws, SIDE, SIDE], true)
+    graph(std::slice::from_ref(formula), vec![draws, SIDE, SIDE], true)
 }
 
-fn graph(formula: &Formula, shape: Vec<u64>, is_guarded: bool) -> Graph {
+fn graph(formulas: &[Formula], shape: Vec<u64>, is_guarded: bool) -> Graph {
     let column = [&shape[..shape.len() - 1], &[1]].concat();
     let inputs = [("x", "f32"), ("y", "f32"), ("g", "f32"), ("m", "bool"), ("n", "bool"), ("k", "i32")].map(
         |(name, dtype)| json!({"name": name, "dtype": dtype, "shape": if name == "g" { &column } else { &shape }}),
     );
     let mut writer = Writer { shape, is_guarded, nodes: Vec::new(), written: HashMap::new(), doubts: Vec::new() };
-    let result = writer.formula(formula);
-    let file = json!({"inputs": inputs, "nodes": writer.nodes, "outputs": ([vec![result], writer.doubts].concat())});
-    superopt_graph::parse(file.to_string().as_bytes(), "fuzzed").unwrap_or_else(|error| panic!("{formula}: {error}"))
+    let results = formulas.iter().map(|formula| writer.formula(formula)).collect();
+    let file = json!({"inputs": inputs, "nodes": writer.nodes, "outputs": ([results, writer.doubts].concat())});
+    superopt_graph::parse(file.to_string().as_bytes(), "fuzzed").expect("the operators' definitions are valid")
 }
 
 fn word(text: &str) -> Value {

@@ -1,5 +1,6 @@
 //! The fuzzer of `equiv`: what its prover calls equal must be equal in the f64 interpreter.
 
+mod crowd;
 mod formula;
 mod graphs;
 mod operators;
@@ -19,21 +20,19 @@ use superopt_graph::scalar::Scalar;
 use superopt_graph::{Graph, Precision, interpret};
 use superopt_verify::{Prover, proves_equal};
 
+const MUTATED_PAIRS: usize = 40;
 const DRAWS: u64 = 16;
 /// Far above what rounding does to the guarded graphs.
 const TOLERANCE: f64 = 1e-4;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// How many random pairs of graphs
-    #[arg(long, default_value_t = 10_000)]
-    pairs: u64,
-    /// The seed of the first pair; each further one takes the next
+    /// How many rounds, each of 40 mutated pairs of graphs and one crowd
+    #[arg(long, default_value_t = 100)]
+    rounds: u64,
+    /// The seed of the first round; each further one takes the next
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// Z3 takes most of the time, so it is asked only for every Nth seed
-    #[arg(long, value_name = "N", default_value_t = 32)]
-    z3_every: u64,
     /// Where pairs with a problem are written
     #[arg(long, short, default_value = "out/fuzz-equiv")]
     out: PathBuf,
@@ -53,20 +52,21 @@ enum Verdict {
 pub fn run(options: &Options) -> Outcome {
     let try_number = |number: u64| {
         let seed = options.seed.wrapping_add(number);
-        let (pair, prover) = (pairs::random(seed), prover(seed, options.z3_every));
-        let verdict = judge(&pair, seed, |a, b| proves_equal(a, b, prover).expect("the graphs are comparable"));
-        if let Verdict::Problem(problem) = &verdict {
-            println!("seed {seed}: {problem}\n  {}\n  {}", pair[0], pair[1]);
-            for (side, formula) in ["a", "b"].into_iter().zip(&pair) {
-                let (path, text) =
-                    (options.out.join(format!("seed_{seed}_{side}.json")), graphs::plain(formula).to_json());
-                let written = std::fs::create_dir_all(&options.out).and_then(|()| std::fs::write(&path, text));
-                written.map_err(|error| format!("cannot write {}: {error}", path.display()))?;
+        let judged = round(seed);
+        for (position, (pair, verdict)) in judged.iter().enumerate() {
+            let Verdict::Problem(problem) = verdict else { continue };
+            println!("seed {seed}, pair {position}: {problem}\n  {}\n  {}", pair[0], pair[1]);
+            for (side, formula) in ["a", "b"].into_iter().zip(pair.chunks(1)) {
+                let path = options.out.join(format!("seed_{seed}_{position}_{side}.json"));
+                std::fs::create_dir_all(&options.out)
+                    .and_then(|()| std::fs::write(&path, graphs::plain(formula).to_json()))
+                    .map_err(|error| format!("cannot write {}: {error}", path.display()))?;
             }
         }
-        Ok::<Verdict, String>(verdict)
+        Ok::<Vec<Verdict>, String>(judged.into_iter().map(|(_, verdict)| verdict).collect())
     };
-    let verdicts = (0..options.pairs).into_par_iter().map(try_number).collect::<Result<Vec<_>, _>>()?;
+    let rounds = (0..options.rounds).into_par_iter().map(try_number).collect::<Result<Vec<_>, _>>()?;
+    let verdicts: Vec<Verdict> = rounds.into_iter().flatten().collect();
     let [open, confirmed, undefined] = [Verdict::NotProved, Verdict::Confirmed, Verdict::Undefined]
         .map(|wanted| verdicts.iter().filter(|verdict| **verdict == wanted).count());
     let problems = verdicts.len() - open - confirmed - undefined;
@@ -77,12 +77,20 @@ pub fn run(options: &Options) -> Outcome {
     Ok(problems == 0)
 }
 
-fn prover(seed: u64, z3_every: u64) -> Prover {
-    if seed.is_multiple_of(z3_every) { Prover::WithZ3 } else { Prover::NormalForm }
+/// Z3 takes far longer than all else, so it is asked about the first pair only.
+fn round(seed: u64) -> Vec<([Formula; 2], Verdict)> {
+    let rng = &mut Rng::with_seed(seed);
+    let pairs = (0..MUTATED_PAIRS).map(|_| pairs::random(rng)).chain(crowd::suspects(seed));
+    let judged = pairs.enumerate().map(|(position, pair)| {
+        let prover = if position == 0 { Prover::WithZ3 } else { Prover::NormalForm };
+        let verdict = judge(&pair, seed, |a, b| proves_equal(a, b, prover).expect("the graphs are comparable"));
+        (pair, verdict)
+    });
+    judged.collect()
 }
 
 fn judge(pair: &[Formula; 2], seed: u64, proves: impl Fn(&Graph, &Graph) -> bool) -> Verdict {
-    let verdict = || match proves(&graphs::plain(&pair[0]), &graphs::plain(&pair[1])) {
+    let verdict = || match proves(&graphs::plain(&pair[..1]), &graphs::plain(&pair[1..])) {
         true => compare(pair, seed),
         false => Verdict::NotProved,
     };
@@ -90,23 +98,33 @@ fn judge(pair: &[Formula; 2], seed: u64, proves: impl Fn(&Graph, &Graph) -> bool
 }
 
 fn compare(pair: &[Formula; 2], seed: u64) -> Verdict {
-    let (graphs, rng) = (pair.each_ref().map(|formula| graphs::guarded(formula, DRAWS)), &mut Rng::with_seed(seed));
-    let inputs: Vec<Array> = graphs[0].input_values().map(|input| drawn(input, rng)).collect();
-    let [a, b] = graphs.map(|graph| interpret(&graph, &inputs, Precision::Exact).expect("the inputs fit"));
+    let [a, b] = pair.each_ref().map(|formula| evaluated(&graphs::guarded(formula, DRAWS), seed));
     let mut verdict = Verdict::Undefined;
     for draw in Vec::from_iter(0..a[0].len()).chunks((SIDE * SIDE) as usize) {
         if a[1..].iter().chain(&b[1..]).any(|doubt| draw.iter().any(|&at| doubt.get(at) == Scalar::Bool(true))) {
             continue;
         }
         for [x, y] in draw.iter().map(|&at| [&a, &b].map(|outputs| outputs[0].get(at).to_f64())) {
-            if x == y || (x - y).abs() < TOLERANCE * (1.0 + x.abs().min(y.abs())) {
-                verdict = Verdict::Confirmed;
-            } else if !x.is_nan() && !y.is_nan() {
-                return Verdict::Problem(format!("proved equal, but an element is {x} in one and {y} in the other"));
+            match agree(x, y) {
+                Some(true) => verdict = Verdict::Confirmed,
+                Some(false) => return Verdict::Problem(format!("proved equal, but an element is {x} and {y}")),
+                None => {}
             }
         }
     }
     verdict
+}
+
+/// Nothing if either is undefined.
+fn agree(x: f64, y: f64) -> Option<bool> {
+    (!x.is_nan() && !y.is_nan()).then(|| x == y || (x - y).abs() < TOLERANCE * (1.0 + x.abs().min(y.abs())))
+}
+
+/// All graphs have the same inputs, so a seed gives them the same values.
+fn evaluated(graph: &Graph, seed: u64) -> Vec<Array> {
+    let rng = &mut Rng::with_seed(seed);
+    let inputs: Vec<Array> = graph.input_values().map(|input| drawn(input, rng)).collect();
+    interpret(graph, &inputs, Precision::Exact).expect("the inputs fit")
 }
 
 /// Each draw has a style: mixed signs, zeros and ties, all positive or true, or all negative or false.
@@ -132,13 +150,11 @@ mod tests {
     #[test]
     fn what_the_prover_calls_equal_is_equal() {
         let mut confirmed = 0;
-        for seed in 0..600 {
-            let pair = pairs::random(seed);
-            let verdict = judge(&pair, seed, |a, b| proves_equal(a, b, prover(seed, 50)).unwrap());
-            assert!(!matches!(verdict, Verdict::Problem(_)), "seed {seed}: {verdict:?}\n{}\n{}", pair[0], pair[1]);
+        for ([a, b], verdict) in (0..8).flat_map(round) {
+            assert!(!matches!(verdict, Verdict::Problem(_)), "{verdict:?}\n{a}\n{b}");
             confirmed += usize::from(verdict == Verdict::Confirmed);
         }
-        assert!(confirmed > 120, "{confirmed}");
+        assert!(confirmed > 80, "{confirmed}");
     }
 
     #[test]

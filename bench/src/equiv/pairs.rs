@@ -70,8 +70,7 @@ const LAWS: &[[&str; 2]] = &[
 ];
 
 /// The two sides of a law in one random context, or a formula twice; and then, most often, one of them mutated.
-pub fn random(seed: u64) -> [Formula; 2] {
-    let rng = &mut Rng::with_seed(seed);
+pub fn random(rng: &mut Rng) -> [Formula; 2] {
     let law = if rng.usize(..4) == 0 { ["A", "A"] } else { LAWS[rng.usize(..LAWS.len())] };
     let (mut values, depth) = (BTreeMap::new(), if law[0] == "A" { 4 } else { rng.usize(1..=3) });
     let mut pair = law.map(|side| {

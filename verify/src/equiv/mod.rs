@@ -18,6 +18,7 @@ pub use refute::Counterexample;
 use crate::stack::on_deep_stack;
 use forms::{Effort, Forms};
 use refute::{Difference, Trial};
+use std::collections::{BTreeMap, BTreeSet};
 use superopt_graph::program::Program;
 use superopt_graph::{Error, Graph, Numerics, lower, normalise};
 
@@ -83,6 +84,24 @@ pub fn proves_equal(a: &Graph, b: &Graph, prover: Prover) -> Result<bool, Error>
     let efforts = EFFORTS.into_iter().chain([LAST_EFFORT]);
     let efforts = efforts.map(|effort| Effort { asks_z3: prover == Prover::WithZ3, ..effort });
     Ok(prove_with_any(&programs(a, b), efforts, &mut (0..a.outputs().len()).collect()))
+}
+
+/// Pairs of a graph's outputs, all of one shape, that have one normal form. A fuzzer tries all pairs at once this way.
+pub fn alike_outputs(graph: &Graph) -> BTreeSet<[usize; 2]> {
+    let (program, positions) = (normalise(&lower(graph, Numerics::Stable)), Vec::from_iter(0..graph.outputs().len()));
+    let mut pairs = BTreeSet::new();
+    for effort in [EFFORTS[0], LAST_EFFORT] {
+        let mut firsts = BTreeMap::new();
+        let outputs = on_deep_stack(|| {
+            let mut forms = Forms::new(effort, LEAST_WORK);
+            Some(forms.outputs(&program, &positions)).filter(|_| !forms.is_exhausted())
+        });
+        for (position, form) in outputs.into_iter().flatten().enumerate() {
+            pairs.insert([*firsts.entry(form).or_insert(position), position]);
+        }
+    }
+    pairs.retain(|[first, other]| first != other);
+    pairs
 }
 
 fn programs(a: &Graph, b: &Graph) -> [Program; 2] {
