@@ -10,8 +10,6 @@ use std::time::SystemTime;
 
 const LIMIT_VARIABLE: &str = "SUPEROPT_CACHE_BYTES";
 const USUAL_LIMIT: u64 = 1 << 30;
-/// Where the Python back end keeps the results of its races.
-const RACES: &str = "races";
 
 pub(crate) fn folder() -> Option<PathBuf> {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
@@ -79,12 +77,10 @@ fn evict(folder: &Path, limit: u64) {
     let is_digest = |name: &str| name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
     // A writer that is killed leaves its draft.
     let mut files = held(folder, |name| is_digest(name) || name.starts_with(".tmp"));
-    let races = held(&folder.join(RACES), |name| name.strip_suffix(".json").is_some_and(is_digest));
-    if files.iter().chain(&races).map(|file| file.bytes).sum::<u64>() <= limit {
+    if files.iter().map(|file| file.bytes).sum::<u64>() <= limit {
         return;
     }
     files.retain(|file| is_sealed(&file.path));
-    files.extend(races);
     files.sort();
     let mut total: u64 = files.iter().map(|file| file.bytes).sum();
     let goal = if total > limit { kept_of(limit) } else { limit };

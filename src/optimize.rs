@@ -53,7 +53,8 @@ pub fn optimize(graph: &Graph, options: &Options) -> Result<Optimized> {
         found.compiled = Some((device.chip(), compiled.map_err(Error::from_runtime)?));
     }
     let search = &found.outcome.search;
-    let repeatable = search.stop_reason != StopReason::Interrupted && found.outcome.time_us.is_some() == device.is_ok();
+    let was_cut_off = found.outcome.proof.not_proved.iter().any(|what| what.contains("the budget ran out"));
+    let repeatable = search.stop_reason != StopReason::Interrupted && !was_cut_off && found.outcome.time_us.is_some() == device.is_ok();
     if let Some(entry) = entry.filter(|_| repeatable) {
         entry.write(&found);
     }

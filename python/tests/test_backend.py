@@ -284,12 +284,11 @@ def test_an_operator_can_be_kept_out(compiled, caplog, searched, untimed, name):
     assert [node["op"] for node in searched[0]["nodes"]] == ["tanh"] and "addmm.default (excluded)" in caplog.text
 
 
-def test_a_workspace_limit_holds(compiled):
-    def function(x, w):
-        return (x @ w).softmax(0) @ w
-
-    with pytest.raises(superopt.Error, match="workspace"):
-        compiled(function, max_workspace=0)(torch.randn(4096, 512), torch.randn(512, 512))
+def test_a_workspace_limit_reaches_the_search(compiled, monkeypatch):
+    limits, optimize = [], kernels.native.optimize_text
+    monkeypatch.setattr(kernels.native, "optimize_text", lambda text, how: limits.append(how.max_workspace) or optimize(text, how))
+    compiled(lambda x: x.sin().sum(1), max_workspace=512)(torch.randn(3, 7))
+    assert limits == [512]
 
 
 def test_an_update_that_copies_its_buffer_is_warned_of(compiled, caplog, untimed):

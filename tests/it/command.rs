@@ -187,12 +187,10 @@ fn the_cache_drops_what_was_used_least_recently_and_only_its_own() {
         set_age(&entries[seed], 5 - seed as u64);
     }
     let entry = fs::read(home.path("cache").join(&entries[0])).unwrap();
-    let [digest, old_race, new_race] = ["a".repeat(64), "b".repeat(64) + ".json", "c".repeat(64) + ".json"];
-    let (old_race, new_race) = (format!("races/{old_race}"), format!("races/{new_race}"));
-    fs::create_dir(home.path("cache/races")).unwrap();
-    let (large, theirs) = (vec![0; 100 * entry.len()], [&digest, "copy", ".tmpmine", "races/notes.json"]);
+    let [digest, older, newer] = ["a", "b", "c"].map(|digit| digit.repeat(64));
+    let (large, theirs) = (vec![0; 100 * entry.len()], [&digest, "copy", ".tmpmine", "notes.json"]);
     let files = [&large, &entry, &large, &large].into_iter().zip(theirs).map(|(bytes, name)| (name, bytes, 9));
-    for (name, bytes, age) in files.chain([(&*old_race, &entry, 8), (".tmpKILLED", &entry, 7), (&new_race, &entry, 1)])
+    for (name, bytes, age) in files.chain([(&*older, &entry, 8), (".tmpKILLED", &entry, 7), (&newer, &entry, 1)])
     {
         fs::write(home.path("cache").join(name), bytes).unwrap();
         set_age(name, age);
@@ -202,13 +200,13 @@ fn the_cache_drops_what_was_used_least_recently_and_only_its_own() {
     // Of seven files of one size, four are left. Using the oldest entry saves it.
     assert_eq!(home.report("g.json --seed 0")["cached"], true);
     limited("g.json --seed 3", &(5 * entry.len()).to_string());
-    let own = [&*old_race, ".tmpKILLED", &entries[1], &entries[2], &new_race, &entries[0]];
+    let own = [&*older, ".tmpKILLED", &entries[1], &entries[2], &newer, &entries[0]];
     assert_eq!(own.map(kept), [false, false, false, true, true, true]);
     assert_eq!(home.report("g.json --seed 3")["cached"], true);
 
     assert!(limited("g.json --seed 4", "1 byte").contains("must be a whole number") && kept(&entries[2]));
     limited("g.json --seed 5", "0");
-    assert!(theirs.into_iter().all(kept) && home.listing("cache").len() + home.listing("cache/races").len() == 5);
+    assert!(theirs.into_iter().all(kept) && home.listing("cache").len() == 4);
 }
 
 #[test]

@@ -10,6 +10,9 @@ use superopt_graph::term::TermId;
 
 type Values = [(Axis, Index)];
 
+/// A larger index makes the question undecided.
+const MOST_ATOMS: usize = 1000;
+
 impl Forms {
     pub fn substitute(&mut self, form: Form, values: &Values) -> Form {
         if relevant(values, &self.summary(form).free).is_empty() {
@@ -39,13 +42,16 @@ impl Forms {
     }
 
     fn substitute_index(&mut self, index: &Index, values: &Values) -> Index {
-        index.substitute(&mut |atom| match atom {
+        let index = index.substitute(&mut |atom| match atom {
             Atom::Data(form, extent) => {
                 let form = self.substitute(Form(form.0), values);
                 Some(self.as_index(form, *extent))
             }
             _ => values.iter().find(|(axis, _)| Atom::Axis(*axis) == *atom).map(|(_, value)| value.clone()),
-        })
+        });
+        // Repeated shuffles nest indices, which doubles their size each time.
+        let atoms = index.atoms();
+        if self.afford(if atoms > MOST_ATOMS { usize::MAX } else { atoms }) { index } else { 0.into() }
     }
 
     fn substitute_factor(&mut self, factor: FactorId, values: &Values) -> Form {
