@@ -45,7 +45,9 @@ pub(crate) fn search(
         let deadline = settings.deadline.zip(whole).map(|limits| now + own(limits));
         all.push(search(&opened.graph, &Settings { deadline, waits: opened.waits(), ..settings.clone() })?);
     }
-    gather(graph, &parts, all)
+    let found = gather(graph, &parts, all)?;
+    settings.require_workspace(found.outcome.plan.workspace_bytes).map_err(Error::from_graph)?;
+    Ok(found)
 }
 
 /// The instance of the largest tuned sizes.
@@ -61,7 +63,6 @@ pub(crate) fn gather(graph: &Graph, parts: &Parts, mut all: Vec<Found>) -> Resul
     let accuracy = std::mem::take(&mut all[of_instances[shown]].accuracy);
     let searched = Searched { outcomes: all.into_iter().map(|found| found.outcome).collect(), of_instances, shown };
     let mut outcome = join(graph, parts, &searched)?;
-    settings.require_workspace(outcome.plan.workspace_bytes).map_err(Error::from_graph)?;
     outcome.time_us.take_if(|_| gpu.is_err());
     Ok(Found { outcome, numerics, target, gpu, accuracy, compiled: None, searched })
 }
