@@ -12,6 +12,7 @@ The exit status is 1 if a sample is wrong or an error.
 """
 
 import argparse
+import faulthandler
 import fnmatch
 import json
 import logging
@@ -183,6 +184,7 @@ def outcomes_of(task: Task, options: argparse.Namespace) -> Iterator[Outcome]:
 @torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 def serve(pipe: Connection, options: argparse.Namespace) -> None:
     """Answers each task with its outcomes, and then `None`."""
+    faulthandler.enable()
     while task := pipe.recv():
         for outcome in outcomes_of(task, options):
             if torch.cuda.is_initialized():
@@ -210,9 +212,11 @@ class Worker:
         self.task, self.heard = replace(self.task, first_sample=self.task.first_sample + 1), time.monotonic()
         return outcome
 
-    def stop(self) -> None:
+    def stop(self) -> int | None:
+        """Gives the exit status, which for a signal is negative."""
         self.process.kill()
         self.process.join()
+        return self.process.exitcode
 
 
 def run(tasks: deque[Task], options: argparse.Namespace) -> Iterator[Outcome]:
@@ -237,9 +241,12 @@ def run(tasks: deque[Task], options: argparse.Namespace) -> Iterator[Outcome]:
                         busy.remove(worker)
                         idle.append(worker)
                 except (EOFError, TimeoutError) as cause:
-                    worker.stop()
+                    status = worker.stop()
                     busy.remove(worker)
-                    task, how = worker.task, "hung" if isinstance(cause, TimeoutError) else "crashed"
+                    task, how = (
+                        worker.task,
+                        "hung" if isinstance(cause, TimeoutError) else f"ended with status {status}",
+                    )
                     yield Outcome(task.operator, task.dtype, task.first_sample, "error", f"the process {how}")
                     if task.first_sample + 1 < options.samples:
                         tasks.appendleft(replace(task, first_sample=task.first_sample + 1))
