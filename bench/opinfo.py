@@ -12,6 +12,7 @@ The exit status is 1 if a sample is wrong or an error.
 """
 
 import argparse
+import ctypes.util
 import faulthandler
 import fnmatch
 import json
@@ -49,6 +50,8 @@ MOST_ELEMENTS = 1 << 14
 # An operator whose first samples are all unsupported is not tried further.
 MOST_REFUSALS = 2
 FAULTS = ("wrong", "error")
+# A fork saves importing PyTorch again, but the imports above start CUDA's driver, which does not survive one.
+FORKS = not (torch.cuda.is_available() or ctypes.util.find_library("cuda"))
 
 
 @dataclass(frozen=True)
@@ -185,6 +188,9 @@ def outcomes_of(task: Task, options: argparse.Namespace) -> Iterator[Outcome]:
 def serve(pipe: Connection, options: argparse.Namespace) -> None:
     """Answers each task with its outcomes, and then `None`."""
     faulthandler.enable()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+    torch.set_num_threads(1)
     while task := pipe.recv():
         for outcome in outcomes_of(task, options):
             if torch.cuda.is_initialized():
@@ -195,11 +201,11 @@ def serve(pipe: Connection, options: argparse.Namespace) -> None:
 
 
 class Worker:
-    """A forked process, so that PyTorch is imported once, and a crash or a hang costs one sample."""
+    """A process of its own, so that a crash or a hang costs one sample."""
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.pipe, theirs = multiprocessing.Pipe()
-        self.process = multiprocessing.get_context("fork").Process(target=serve, args=(theirs, options))
+        self.process = multiprocessing.get_context(options.start).Process(target=serve, args=(theirs, options))
         self.process.start()
         theirs.close()
 
@@ -294,7 +300,8 @@ def parsed(words: Sequence[str]) -> argparse.Namespace:
     add("--gradients", action="store_true", help="check the backward pass too")
     add("--seed", type=int, default=0, help="chooses the samples and their order")
     add("--jobs", type=int, default=1)
-    add("--timeout", type=float, default=60, help="seconds for one sample (60)")
+    add("--start", choices=["fork", "spawn"], default="fork" if FORKS else "spawn", help="how a worker starts")
+    add("--timeout", type=float, default=90, help="seconds for one sample, and a worker's start (90)")
     add("--seconds", type=float, default=float("inf"), help="for the whole run")
     add("--json", type=Path, help="a file for every outcome")
     options = parser.parse_args(words)
@@ -305,9 +312,6 @@ def parsed(words: Sequence[str]) -> argparse.Namespace:
 
 def main() -> int:
     options = parsed(sys.argv[1:])
-    warnings.simplefilter("ignore")
-    logging.disable(logging.ERROR)
-    torch.set_num_threads(1)
     tasks, outcomes = tasks_of(options), []
     for outcome in run(tasks, options):
         outcomes.append(outcome)

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 BENCH = Path(__file__).parents[2] / "bench"
 OPERATORS = """add rsub div.trunc_rounding remainder pow clamp lt where log10 bitwise_xor sum var_mean logsumexp argmax all
 cumsum softmax addmm baddbmm index_fill index_add index_put __getitem__ take roll tril arange slice_scatter cat
@@ -29,7 +31,7 @@ rule("cos")(lambda out, x: 1 / 0)
 rule("sin")(lambda out, x: time.sleep(600))
 # An empty result needs no rule, so one sample may not do.
 few = "--dtypes", "float32", "--samples", "2"
-spoiled = verdicts("neg", "exp", "abs", "cos", "tanh", *few) + verdicts("sin", *few, "--timeout", "1")
+spoiled = opinfo.FORKS and verdicts("neg", "exp", "abs", "cos", "tanh", *few) + verdicts("sin", *few, "--timeout", "1")
 print(json.dumps([seeded, spoiled]))
 """
 
@@ -41,6 +43,8 @@ def test_samples_are_right_and_spoiled_rules_are_noticed():
     seeded, spoiled = json.loads(done.stdout.splitlines()[-1])
     assert [one for one in seeded if one["verdict"] in ("wrong", "error")] == []
     assert {one["operator"] for one in seeded if one["verdict"] == "right"} == set(OPERATORS)
+    if spoiled is False:
+        pytest.skip("only a forked worker has the spoiled rules")
     assert {one["operator"]: one["verdict"] for one in spoiled if one["verdict"] != "right"} == {
         "neg": "wrong",
         "exp": "error",
