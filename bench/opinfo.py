@@ -37,7 +37,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 # Dynamo cannot trace its seeding of operators that may be random, such as attention. `observed` seeds instead.
 opinfo.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)  # type: ignore[attr-defined]
 
-OPERATORS = {op.full_name: op for op in opinfo.op_db}
+OPERATORS: dict[str, Any] = {op.full_name: op for op in opinfo.op_db}
 DTYPES = ["float32", "bfloat16", "float16", "int64", "int32", "int8", "uint8", "bool"]
 # The relative and absolute tolerances of `torch.testing.assert_close`.
 TOLERANCES = {torch.float32: (1.3e-6, 1e-5), torch.float16: (1e-3, 1e-5), torch.bfloat16: (1.6e-2, 1e-5)}
@@ -222,7 +222,8 @@ class Worker:
         """Gives the exit status, which for a signal is negative."""
         self.process.kill()
         self.process.join()
-        return self.process.exitcode
+        status: int | None = self.process.exitcode
+        return status
 
 
 def run(tasks: deque[Task], options: argparse.Namespace) -> Iterator[Outcome]:

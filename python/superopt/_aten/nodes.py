@@ -156,7 +156,7 @@ def wrapped(number: Number, dtype: torch.dtype) -> int:
     if dtype == torch.bool:
         return bool(number)
     limits = torch.iinfo(dtype)
-    return (int(number) - limits.min) % 2**limits.bits + limits.min
+    return (int(number) - limits.min) % (limits.max - limits.min + 1) + limits.min
 
 
 def source(spec: Spec) -> Node:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .nodes import Node, Number, Spec, Unsupported, cast, missing, narrowed, reshape, transposed, wide_product
+from .nodes import Node, Number, Spec, Unsupported, missing, narrowed, reshape, transposed, wide_product
 from .promotion import scaled
 from .translate import rule
 
