@@ -97,6 +97,7 @@ pub(crate) fn infer(graph: &Graph, op: &Op, operands: &[Operand]) -> Inferred {
         Op::Reduce { reduction, axes, keepdims } => call.reduce(*reduction, axes, *keepdims),
         Op::Cumsum { axis } => call.line(*axis).map(|_| (shape, accumulated(call.dtypes[0]))),
         Op::Matmul => call.matmul(),
+        Op::WideMatmul => call.float(0).and_then(|_| Ok((call.matmul()?.0, DType::F32))),
         Op::Linear => call.linear(),
         Op::Einsum(equation) => call.einsum(equation),
         Op::Reshape(target) => {

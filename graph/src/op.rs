@@ -83,6 +83,8 @@ pub enum Op {
         axis: usize,
     },
     Matmul,
+    /// A `Matmul` of floats whose sums stay in f32.
+    WideMatmul,
     Linear,
     Einsum(Equation),
     Reshape(Vec<u64>),
@@ -173,7 +175,7 @@ impl Op {
             Self::Where => "where",
             Self::Reduce { reduction, .. } => reduction.name(),
             Self::Cumsum { .. } => "cumsum",
-            Self::Matmul => "matmul",
+            Self::Matmul | Self::WideMatmul => "matmul",
             Self::Linear => "linear",
             Self::Einsum(_) => "einsum",
             Self::Reshape(_) => "reshape",

@@ -184,9 +184,9 @@ impl Padder<'_> {
             Op::RmsNorm { eps } | Op::LayerNorm { eps } if varies(from_end(0, 1)) => {
                 return self.cast(self.norm(node, &shapes[0], *eps)?, dtype);
             }
-            Op::Matmul | Op::Linear => {
+            Op::Matmul | Op::WideMatmul | Op::Linear => {
                 operands[0] = self.masked(given[0], &[from_end(0, 1)], ZERO)?;
-                operands[1] = self.masked(given[1], &[from_end(1, if node.op == Op::Matmul { 2 } else { 1 })], ZERO)?;
+                operands[1] = self.masked(given[1], &[from_end(1, if node.op == Op::Linear { 1 } else { 2 })], ZERO)?;
             }
             Op::Einsum(equation) => {
                 for (position, letters) in equation.operands.iter().enumerate() {

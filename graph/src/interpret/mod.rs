@@ -111,7 +111,7 @@ impl Call<'_> {
             Op::Reduce { axes, .. } if axes.is_empty() => Ok(x().clone()),
             Op::Reduce { reduction, axes, .. } => self.reduce(*reduction, axes),
             Op::Cumsum { axis } => self.cumsum(*axis),
-            Op::Matmul => self.matmul(),
+            Op::Matmul | Op::WideMatmul => self.matmul(),
             Op::Linear => self.linear(),
             Op::Einsum(equation) => self.einsum(equation),
             Op::Reshape(shape) => Ok(x().reshaped(shape)),

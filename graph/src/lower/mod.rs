@@ -103,7 +103,7 @@ impl Builder {
                 let x = self.arithmetic(x);
                 self.cumsum(x, *axis)
             }
-            Op::Matmul => self.matmul(x, operands[1], shape),
+            Op::Matmul | Op::WideMatmul => self.matmul(x, operands[1], shape),
             Op::Linear => self.linear(operands, shape),
             Op::Einsum(equation) => self.einsum(equation, operands),
             Op::Reshape(_) => self.reshape(x, shape),

@@ -32,7 +32,7 @@ pub(super) fn demands(graph: &Graph, numerics: Numerics) -> Vec<Demand> {
             let Some(operand) = operand.value() else { continue };
             let demand = match &node.op {
                 _ if !is_real(result) || is_stepwise(&node.op) => Demand::Rounded,
-                Op::Matmul | Op::Linear | Op::Conv2d { .. } if position < 2 => Demand::Factor,
+                Op::Matmul | Op::WideMatmul | Op::Linear | Op::Conv2d { .. } if position < 2 => Demand::Factor,
                 Op::Attention { .. } if position < 3 => Demand::Factor,
                 Op::Einsum(_) if node.operands.len() > 1 => Demand::Factor,
                 op if is_layout(op) && graph.value(operand).dtype == result.dtype => own,

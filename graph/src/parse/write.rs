@@ -55,6 +55,7 @@ fn attributes(op: &Op) -> Members {
     match op {
         Op::Unary(Unary::GeluTanh) => vec![("approximate", text("tanh"))],
         Op::Unary(_) | Op::Binary(_) | Op::Where | Op::Matmul | Op::Linear => vec![],
+        Op::WideMatmul => vec![("dtype", text("f32"))],
         Op::Cast(dtype) => vec![("dtype", text(dtype.name()))],
         Op::Reduce { reduction, axes, keepdims } => {
             let over = if reduction.is_arg() { ("axis", plain(axes[0])) } else { ("axes", plain(axes)) };

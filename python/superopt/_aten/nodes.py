@@ -186,7 +186,7 @@ def cast(x: Operand, dtype: torch.dtype) -> Node:
 
 def wide_product(a: Node, b: Node) -> Node:
     """The f32 sums of a product, whose factors may have 16 bits."""
-    return a @ b if b.dtype == torch.float32 else cast(a @ b, torch.float32)
+    return a @ b if b.dtype == torch.float32 else Node("matmul", a, b, dtype="f32")
 
 
 def narrowed(wide: Node, dtype: torch.dtype) -> Node:

@@ -117,11 +117,14 @@ class _Result:
             return
         sizes = part.whole.sizes
         shape = sizes.specs(traced).shape
-        self._order = memory_order(sizes.example(traced))
+        example = sizes.example(traced)
+        # Tracing gives a write into an expanded tensor that tensor's strides, where PyTorch's kernel gives dense ones.
+        is_expanded = any(stride == 0 and extent > 1 for extent, stride in zip(example.shape, example.stride()))
+        self._order = list(range(len(shape))) if is_expanded else memory_order(example)
         self._axes = self._order or range(len(shape))
         self.node = value and permute(value, self._axes)
         strides = [sizes.resolve(stride) for stride in self._traced.stride()]
-        if not all(isinstance(stride, int | sympy.Expr) for stride in strides):
+        if is_expanded or not all(isinstance(stride, int | sympy.Expr) for stride in strides):
             strides = _dense_strides(shape, self._order)
         self._layout = sizes.function((shape, tuple(strides)))
         self._kind = {"dtype": self._traced.dtype, "device": self._traced.device}

@@ -16,6 +16,8 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _TUNING_RATIO = 4
 # The octaves up to this size are one range, where padding adds at most this share of the bytes, or this many.
 _SHORT, _CHEAP_SHARE, _CHEAP_BYTES = 64, 0.1, 1 << 20
+# Kernels may hold a position along an open size in 32 bits.
+_LARGEST_OPEN = 1 << 30
 
 Arguments = Sequence[tuple[fx.Node, Any]]
 
@@ -57,13 +59,13 @@ def ranges_around(
     ranges, by_value = {}, dict[int, dict[str, Any]]()
     for placeholder, value in sizes:
         traced = placeholder.meta["val"]
-        if not (symbol := _symbol(traced)) or value < 2:
+        if not (symbol := _symbol(traced)) or not 2 <= value <= _LARGEST_OPEN:
             continue
         # A size that is one behind another, as a cache is behind its mask, enters each octave together with it.
         lag = value + 1 in values.values()
         known, top = traced.node.shape_env.var_to_range[symbol], 1 << (value + lag - 1).bit_length()
         low, high = (2, _SHORT) if is_short and top <= _SHORT else (top // 2 + 1 - lag, top)
-        low, high = (2, tops[symbol]) if value <= tops.get(symbol, 0) else (low, high)
+        low, high = (2, min(tops[symbol], _LARGEST_OPEN)) if value <= tops.get(symbol, 0) else (low, high)
         dim = ranges[placeholder] = by_value.setdefault(value, {"name": f"n{len(by_value)}", "min": low, "max": high})
         dim["min"], dim["max"] = int(max(dim["min"], low, known.lower)), int(min(dim["max"], high, known.upper))
         powers = (_TUNING_RATIO**power for power in range(dim["max"].bit_length()) if symbol in tops)
