@@ -45,6 +45,7 @@ mod study;
 mod summary;
 mod switch;
 mod tensor;
+mod tiles;
 
 pub use error::{Error, ErrorKind, Result};
 pub use executable::Executable;

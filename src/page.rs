@@ -6,6 +6,7 @@ use crate::html::plot::{Guide, Scale, Series, bars, plot};
 use crate::html::{escaped, folded, legend, number, page, swatch, table, tag};
 use crate::optimized::Optimized;
 use crate::report;
+use crate::tiles::Tiles;
 use std::collections::HashMap;
 use superopt_codegen::cuda::kernel_source;
 use superopt_graph::thread::Kernel;
@@ -21,7 +22,7 @@ pub(crate) fn html(optimized: &Optimized) -> String {
     let (outcome, searched) = (&found.outcome, &found.searched);
     let part = searched.of_instances.get(searched.shown).map_or(outcome, |&part| &searched.outcomes[part]);
     let shown = outcome.plan.calling.instances.get(searched.shown);
-    let launches = figures::shown(found);
+    let (launches, tiles) = (figures::shown(found), Tiles::new(found));
     let figures = &figures::figures(found)[launches.clone()];
     let kernels: Vec<_> = report::kernels(outcome).take(launches.end).skip(launches.start).collect();
 
@@ -56,7 +57,7 @@ pub(crate) fn html(optimized: &Optimized) -> String {
             .iter()
             .take(MOST_KERNELS)
             .enumerate()
-            .map(|(at, (own, summary))| kernel(at, own, summary, figures[at], part)),
+            .map(|(at, (own, summary))| kernel(at, own, summary, figures[at], tiles.of(launches.start + at), part)),
     );
     if kernels.len() > MOST_KERNELS {
         body += &tag("p", &format!("kernel.cu has {} more.", kernels.len() - MOST_KERNELS));
@@ -78,16 +79,22 @@ fn derivation(outcome: &Outcome) -> String {
     String::from_iter(outcome.algebra.iter().map(chain)) + &tag("p", "So the kernels compute:") + &program
 }
 
-fn kernel(at: usize, kernel: &Kernel, summary: &KernelSummary, figures: Figures, outcome: &Outcome) -> String {
+fn kernel(
+    at: usize,
+    kernel: &Kernel,
+    summary: &KernelSummary,
+    figures: Figures,
+    tiles: Option<&str>,
+    outcome: &Outcome,
+) -> String {
     let heading = format!("<h3>{}Kernel {}: {}</h3>\n", swatch(at), at + 1, escaped(&summary.family));
     let sizes = Vec::from_iter(summary.sizes.iter().map(|(name, value)| format!("{name}={value}")));
     let launch = [kernel.blocks, kernel.threads, kernel.cluster, kernel.shared_bytes].map(|count| count.to_string());
     let row = [summary.fuses.join(", ")].into_iter().chain(launch).chain([sizes.join(" ")]);
-    let instance = outcome.recipe.instances.iter().find(|instance| instance.description == kernel.description);
     heading
         + &tag("p", &figures.to_string())
         + &table(&["computes", "blocks", "threads", "cluster", "shared bytes", "sizes"], [row])
-        + &instance.map_or(String::new(), |instance| tag("pre", &instance.to_string()))
+        + &tiles.map_or(String::new(), |text| tag("pre", text))
         + &folded("CUDA", &tag("pre", &kernel_source(kernel, outcome.plan.arch)))
 }
 

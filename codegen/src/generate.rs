@@ -22,9 +22,9 @@ pub fn link(program: &Program, cuts: &[Cut], instances: &[&Lowered], arch: Arch)
     let mut steps = Vec::new();
     for cut in cuts {
         let lowered = instances[cut.instance];
-        let added = (tensors.len() as u32..).map(TensorId).take(lowered.tensors.len() - cut.tensors.len());
+        let added = (tensors.len() as u32..).map(TensorId).take(lowered.fusion.tensors.len() - cut.tensors.len());
         let placed: Vec<TensorId> = cut.tensors.iter().copied().chain(added).collect();
-        tensors.extend_from_slice(&lowered.tensors[cut.tensors.len()..]);
+        tensors.extend_from_slice(&lowered.fusion.tensors[cut.tensors.len()..]);
         for (kernel, own) in &lowered.kernels {
             steps.push(Step { kernel: kernel.clone(), tensors: own.iter().map(|id| placed[id.0 as usize]).collect() });
         }

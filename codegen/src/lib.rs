@@ -6,5 +6,6 @@ pub mod emulator;
 pub mod generate;
 pub mod lower;
 pub mod naive;
+pub mod tile;
 mod wait_first;
 pub mod wrap;

@@ -11,6 +11,15 @@ use serde::{Deserialize, Serialize};
 use std::ops::Mul;
 use std::sync::Arc;
 
+/// The two values of a switch. It is a symbol like the sizes, and those are positive.
+pub const OFF: u64 = 1;
+pub const ON: u64 = 2;
+
+/// The values of a switch that may or may not be turned on.
+pub fn switch(may_be_on: bool) -> &'static [u64] {
+    if may_be_on { &[OFF, ON] } else { &[OFF] }
+}
+
 /// A digit of the thread's number: `thread / stride % size`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Digit<S> {
@@ -98,7 +107,7 @@ pub struct Schedule<S> {
     pub staged_stores: Vec<usize>,
 }
 
-/// How one kernel runs. A switch is a size that is 1 for off and 2 for on.
+/// How one kernel runs.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Mapping<S> {
     /// Not counting producer warps.
@@ -158,14 +167,26 @@ impl<S: From<u64>> Tiling<S> {
     }
 }
 
+impl<S> Mapping<S> {
+    pub fn is_asynchronous(&self) -> bool {
+        self.schedules.iter().flatten().any(|schedule| schedule.engine.is_asynchronous())
+    }
+}
+
 impl<S> Schedule<S> {
+    /// With nothing but plain arithmetic and the threads' own loads and stores.
+    pub fn scalar(tilings: Vec<Tiling<S>>) -> Self {
+        let (dots, rings, staged_stores) = Default::default();
+        Schedule { engine: Engine::Fma, dots, tilings, split: None, rings, align: None, staged_stores }
+    }
+
     /// Panics unless the axis belongs to the piece.
     pub fn tiling(&self, axis: Axis) -> &Tiling<S> {
         self.tilings.iter().find(|tiling| tiling.axis == axis).expect("every axis has a tiling")
     }
 
     pub fn producer_warps(&self) -> u64 {
-        if self.engine == Engine::Wgmma { 4 } else { self.rings.len() as u64 }
+        if self.engine.is_asynchronous() { 4 } else { self.rings.len() as u64 }
     }
 }
 

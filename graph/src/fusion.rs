@@ -75,19 +75,17 @@ impl Fusion {
         self.terms.reachable(stores.iter().map(|store| store.value))
     }
 
+    pub fn access(&self, tensor: TensorId, offset: &Index, read: Option<TermId>) -> Access {
+        Access { tensor, offset: offset.clone(), axes: self.terms.free_in(std::slice::from_ref(offset)), read }
+    }
+
     /// The reads that the stores need, then the stores.
     pub fn accesses(&self, stores: &[Store]) -> Vec<Access> {
-        let access = |tensor, offset: &Index, read| Access {
-            tensor,
-            offset: offset.clone(),
-            axes: self.terms.free_in(std::slice::from_ref(offset)),
-            read,
-        };
         let reads = self.needed(stores).into_iter().filter_map(|term| match &self.terms[term] {
-            Term::Read(tensor, indices, _) => Some(access(*tensor, &indices[0], Some(term))),
+            Term::Read(tensor, indices, _) => Some(self.access(*tensor, &indices[0], Some(term))),
             _ => None,
         });
-        reads.chain(stores.iter().map(|store| access(store.tensor, &store.offset, None))).collect()
+        reads.chain(stores.iter().map(|store| self.access(store.tensor, &store.offset, None))).collect()
     }
 
     /// The most bytes of its tensor that an access reaches.

@@ -1,9 +1,8 @@
 //! Finds the masks outside which a pass over an axis has nothing to add.
 
 use crate::dtype::Kind;
-use crate::fusion::{Fusion, Store};
 use crate::index::{Axis, Index};
-use crate::passes::{Reduction, reductions};
+use crate::passes::Reduction;
 use crate::scalar::{Func, Scalar};
 use crate::term::{Term, TermId, Terms};
 use rustc_hash::FxHashMap;
@@ -34,16 +33,6 @@ pub fn limits(terms: &Terms, pass: &[Reduction]) -> Vec<Limit> {
         (is_along(&own.index, pass[0].axis) && !terms.free(own.data).contains(&pass[0].axis)).then_some([own, opposite])
     };
     needed(terms, pass, limit_of)
-}
-
-/// The axes along which data can cut a loop short.
-pub fn limited_axes(fusion: &Fusion, stores: &[Store]) -> Vec<Axis> {
-    let all = reductions(fusion, stores, |_, _| true);
-    let is_limited = |&axis: &Axis| {
-        let pass: Vec<Reduction> = all.iter().copied().filter(|reduction| reduction.axis == axis).collect();
-        !limits(&fusion.terms, &pass).is_empty()
-    };
-    fusion.axes(stores).inner.into_iter().filter(is_limited).collect()
 }
 
 impl Limit {

@@ -10,7 +10,7 @@ use std::fmt::{self, Write};
 /// A subterm gets a name if it is used twice and is longer than this.
 const SHARED_LENGTH: usize = 24;
 /// Any subterm longer than this gets a name, so that lines stay short and printing stays linear.
-const LONGEST: usize = 160;
+pub(crate) const LONGEST: usize = 160;
 
 /// A name as it is, if that is safe on one line of any comment; else quoted, with escapes.
 pub fn name(name: &str) -> String {
@@ -43,15 +43,27 @@ const SUM: u8 = 4;
 const ATOM: u8 = 6;
 
 /// The text of each term printed so far, and how tightly its outermost operator binds.
-struct Texts(FxHashMap<TermId, (String, u8)>);
+#[derive(Default)]
+pub(crate) struct Texts(FxHashMap<TermId, (String, u8)>);
 
 impl Texts {
-    fn operand(&self, term: TermId, least: u8) -> String {
+    /// Prints a term whose operands are printed.
+    pub fn add(&mut self, term: TermId, terms: &Terms, tensors: &[Tensor]) -> String {
+        let (text, binding) = self.term(&terms[term], tensors);
+        self.0.insert(term, (text.clone(), binding));
+        text
+    }
+
+    pub fn rename(&mut self, term: TermId, name: String) {
+        self.0.insert(term, (name, ATOM));
+    }
+
+    pub fn operand(&self, term: TermId, least: u8) -> String {
         let (text, binding) = &self.0[&term];
         if *binding < least { format!("({text})") } else { text.clone() }
     }
 
-    fn index(&self, index: &Index) -> String {
+    pub fn index(&self, index: &Index) -> String {
         let inner = |inner: &Index| match inner.parts() {
             [(_, 1)] if inner.constant() == 0 => self.index(inner),
             _ => format!("({})", self.index(inner)),
@@ -108,15 +120,14 @@ impl Terms {
         let parts = self.reachable([term]);
         let mut uses: FxHashMap<TermId, usize> = FxHashMap::default();
         parts.iter().flat_map(|&part| self[part].operands()).for_each(|operand| *uses.entry(operand).or_default() += 1);
-        let (mut texts, mut clauses) = (Texts(FxHashMap::default()), Vec::new());
+        let (mut texts, mut clauses) = (Texts::default(), Vec::new());
         for part in parts {
-            let mut text = texts.term(&self[part], tensors);
-            if uses.get(&part).is_some_and(|&uses| text.0.len() > if uses > 1 { SHARED_LENGTH } else { LONGEST }) {
+            let text = texts.add(part, self, tensors);
+            if uses.get(&part).is_some_and(|&uses| text.len() > if uses > 1 { SHARED_LENGTH } else { LONGEST }) {
                 let label = format!("${}", clauses.len());
-                clauses.push(format!("\n    where {label} = {}", text.0));
-                text = (label, ATOM);
+                clauses.push(format!("\n    where {label} = {text}"));
+                texts.rename(part, label);
             }
-            texts.0.insert(part, text);
         }
         texts.operand(term, 0) + &clauses.concat()
     }

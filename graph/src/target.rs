@@ -7,11 +7,10 @@ use std::fmt;
 pub const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
 pub const PORTABLE_CLUSTER: u32 = 8;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Arch {
     #[serde(rename = "sm_80")]
     Sm80,
-    /// Adds clusters, TMA, `wgmma` and dependent launch.
     #[serde(rename = "sm_90a")]
     Sm90a,
 }
@@ -38,7 +37,24 @@ pub struct Target {
     pub wait_first: bool,
 }
 
+/// What an architecture has beyond sm_80. Its matrix instructions are rows of [`crate::instruction::MATRIX`].
+#[derive(Clone, Copy, Debug)]
+pub struct Abilities {
+    pub clusters: bool,
+    /// Rings are filled by TMA, and not by `cp.async`.
+    pub tma: bool,
+    /// A kernel can start while the one before it still runs.
+    pub dependent_launch: bool,
+}
+
 impl Arch {
+    pub fn abilities(self) -> Abilities {
+        match self {
+            Self::Sm80 => Abilities { clusters: false, tma: false, dependent_launch: false },
+            Self::Sm90a => Abilities { clusters: true, tma: true, dependent_launch: true },
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Sm80 => "sm_80",

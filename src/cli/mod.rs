@@ -12,6 +12,7 @@ mod study;
 pub use superopt_runtime::bench::offer_command;
 pub use superopt_runtime::offer_nvrtc_folder;
 
+use crate::tiles::Tiles;
 use crate::{Error, ErrorKind, Graph, Result, folder};
 use clap::error::ContextKind;
 use clap::{CommandFactory, Parser, Subcommand};
@@ -42,6 +43,9 @@ struct Arguments {
     /// The folder to write [default: out/NAME]
     #[arg(short, long, value_name = "DIR")]
     output: Option<PathBuf>,
+    /// Prints the winner's tile programs on standard output
+    #[arg(long, value_name = "WHAT", value_parser = ["tiles"], conflicts_with = "json")]
+    print: Option<String>,
     #[command(flatten)]
     dims: DimArguments,
     #[command(flatten)]
@@ -94,7 +98,7 @@ pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
         Some(Command::Record(arguments)) => study::record_main(&arguments),
         Some(Command::Doctor) => doctor::main(),
         None => (arguments.dims.load(&arguments.graph.unwrap_or_default()))
-            .and_then(|graph| main_job(&graph, arguments.output, &arguments.search)),
+            .and_then(|graph| main_job(&graph, arguments.output, arguments.print.is_some(), &arguments.search)),
     };
     status.unwrap_or_else(|error| {
         note(format_args!("error: {error}"));
@@ -106,7 +110,7 @@ pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
     })
 }
 
-fn main_job(graph: &Graph, output: Option<PathBuf>, search: &SearchArguments) -> Result<u8> {
+fn main_job(graph: &Graph, output: Option<PathBuf>, prints_tiles: bool, search: &SearchArguments) -> Result<u8> {
     let output = output.unwrap_or_else(|| Path::new("out").join(symbol_prefix(graph.name())));
     folder::check(&output)?;
     let optimized = search.optimize(graph)?;
@@ -115,6 +119,9 @@ fn main_job(graph: &Graph, output: Option<PathBuf>, search: &SearchArguments) ->
     if search.json {
         note(summary);
         say(optimized.report_json().trim_end())?;
+    } else if prints_tiles {
+        note(summary);
+        say(Tiles::new(&optimized.found).to_string().trim_end())?;
     } else {
         say(summary)?;
     }

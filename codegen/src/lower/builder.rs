@@ -76,7 +76,22 @@ impl Builder {
 
     /// A new axis, with an `I32` variable to hold it.
     pub fn axis(&mut self, name: &str, extent: u64, role: Role) -> Axis {
-        let var = self.var(name, Ty::I32, None);
+        self.typed_axis(name, extent, role, Ty::I32)
+    }
+
+    /// A new axis for a position that data decides, which may lie beyond 32 bits.
+    pub fn data_axis(&mut self, extent: u64) -> Axis {
+        self.typed_axis("at", extent, Role::Thread, if extent > i32::MAX as u64 { Ty::I64 } else { Ty::I32 })
+    }
+
+    /// Gives a data axis its value, which is `I64`.
+    pub fn bind(&self, axis: Axis, value: Expr) -> Stmt {
+        let var = self.var_of(axis);
+        Stmt::Let(var, resize(value, Ty::I64, self.vars[var.0 as usize].ty))
+    }
+
+    fn typed_axis(&mut self, name: &str, extent: u64, role: Role, ty: Ty) -> Axis {
+        let var = self.var(name, ty, None);
         self.axes.push((var, role));
         Axis { name: FIRST_NAME + self.axes.len() as u32 - 1, extent }
     }
@@ -200,7 +215,10 @@ impl Builder {
 
     fn atom(&self, atom: &Atom, ty: Ty) -> Expr {
         match atom {
-            Atom::Axis(axis) => resize(Expr::Var(self.var_of(*axis)), Ty::I32, ty),
+            Atom::Axis(axis) => {
+                let var = self.var_of(*axis);
+                resize(Expr::Var(var), self.vars[var.0 as usize].ty, ty)
+            }
             Atom::Div(inner, by) | Atom::Mod(inner, by) => {
                 // The hardware's division is of non-negative numbers, so lift the dividend by whole periods.
                 let periods = -inner.range().0.min(0).div_euclid(*by);

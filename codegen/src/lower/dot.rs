@@ -4,14 +4,16 @@
 //! both an accumulator and a left operand, so one dot feeds the next from registers.
 
 use super::builder::{Role, apply, int};
-use super::scope::{Lowering, View};
+use super::scope::Lowering;
 use super::value::{Array, Value};
 use superopt_graph::dtype::{DType, Kind};
-use superopt_graph::family::{Digit, Dot, Engine};
+use superopt_graph::family::{Digit, Dot};
 use superopt_graph::index::{Axis, Index};
+use superopt_graph::instruction::Matrix;
 use superopt_graph::scalar::{Func, Scalar};
 use superopt_graph::term::{Term, TermId};
 use superopt_graph::thread::{Expr, Note, SharedMatrix, Stmt, Ty, WgmmaLeft};
+use superopt_graph::tile::{Side, View};
 
 /// The pairs of 16-bit pieces whose products make up an f32 product, smallest first. The rest are below f32's rounding.
 const PIECE_PAIRS: [(usize, usize); 6] = [(2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0)];
@@ -34,11 +36,15 @@ impl Lowering<'_, '_> {
     pub fn declare_accumulator(&mut self, dot: &Dot, is_looped: bool) -> Array {
         let ([row, _], [column, place]) = (self.registers_of(dot.rows), self.registers_of(dot.columns));
         let var = self.builder.var("product", Ty::F32, Some(row.extent * column.extent * 2));
-        let is_overwritten = self.shared.engine == Engine::Wgmma && !is_looped;
+        let is_overwritten = self.shared.engine.is_asynchronous() && !is_looped;
         self.emit([Stmt::Declare(var, (!is_overwritten).then(|| Expr::float(0.0)))]);
         let (row, stacked) = (Index::from(row), row.extent.min(2) as i64);
         let slot = ((row.floor_div(2) * column.extent as i64 + column) * stacked + row.modulo(2)) * 2 + place;
         Array { var, slot }
+    }
+
+    fn instruction(&self, dot: &Dot) -> &'static Matrix {
+        self.shared.engine.instruction(dot.dtype).expect("a family has only dots that its engine can run")
     }
 
     /// The read that an operand is, if it is nothing more.
@@ -49,12 +55,13 @@ impl Lowering<'_, '_> {
 
     /// Whether `wgmma` takes both operands from shared memory.
     pub fn runs_from_shared(&self, dot: &Dot) -> bool {
-        self.shared.engine == Engine::Wgmma && self.plain(dot, dot.left).is_some_and(|read| self.is_staged(read))
+        self.shared.engine.is_asynchronous()
+            && self.plain(dot, dot.left).is_some_and(|read| self.ring_of(read).is_some())
     }
 
     /// Past the end of the contracted axis an operand is 0, as a read already is.
-    pub fn operand_value(&mut self, dot: &Dot, term: TermId, view: View) -> Value {
-        let value = self.evaluate(term, view);
+    fn operand_value(&mut self, dot: &Dot, term: TermId, view: View) -> Value {
+        let value = self.value(term, view);
         match self.plain(dot, term) {
             Some(_) => value,
             None => value.masked(&self.inside(&[dot.contracted], view), Scalar::real(0.0)),
@@ -109,41 +116,53 @@ impl Lowering<'_, '_> {
         pieces
     }
 
-    /// The pieces of some dots' left operands, each computed once. One that stays in shared memory has none.
-    fn left_operands(&mut self, dots: &[(Dot, Array)]) -> Vec<Vec<Operand>> {
-        let mut operands: Vec<Vec<Operand>> = Vec::new();
-        for (dot, _) in dots {
-            let earlier = dots[..operands.len()].iter().position(|(d, _)| (d.left, d.dtype) == (dot.left, dot.dtype));
-            operands.push(match earlier {
-                Some(at) => operands[at].clone(),
-                None if self.runs_from_shared(dot) => Vec::new(),
-                None => {
-                    let level = self.level(self.free(dot.left));
-                    self.hoisted(level, |this| this.pieces(dot, dot.left, None))
-                }
-            });
+    pub fn pack(&mut self, pass: usize, dot: &Dot, side: Side) {
+        let (term, view) = if side == Side::Left { (dot.left, None) } else { (dot.right, Some(dot.columns)) };
+        // An operand that needs none of the loops around its pass is packed before that starts.
+        if self.context.active.get(&pass).is_none_or(|active| active.next_lefts.is_none()) {
+            let pieces = self.pieces(dot, term, view);
+            self.scope().packed.insert((pass, side, term, dot.dtype), pieces);
+            return;
         }
-        operands
+        // The fragments still belong to the previous step's products.
+        let value = self.operand_value(dot, term, view);
+        let kept = self.keep("next_left", Kind::Real, &value);
+        self.emit([Stmt::Pin(kept.var)]);
+        self.active(pass).next_lefts.get_or_insert_default().insert(term, Value::Array(kept));
     }
 
-    pub fn mma(&mut self, dots: &[(Dot, Array)]) {
-        for ((dot, total), left) in dots.iter().zip(self.left_operands(dots)) {
-            let right = self.pieces(dot, dot.right, Some(dot.columns));
-            if dot.dtype != DType::F32 {
-                self.multiply(dot, dot.dtype, total, &[(&left[0], &right[0])]);
-                continue;
-            }
-            // Tensor cores truncate as they add, so they only add within a tile.
-            let tile_sum = self.declare_accumulator(dot, true);
-            self.emit([Stmt::Note(Note::Total(tile_sum.var, dot.contracted))]);
-            self.multiply(dot, DType::Bf16, &tile_sum, &PIECE_PAIRS.map(|(a, b)| (&left[a], &right[b])));
-            let update = total.update(self.builder, Func::Add, Value::Array(tile_sum).expr(self.builder));
-            self.emit_unrolled(&self.builder.register_axes([&total.slot]), vec![update]);
+    /// An operand's pieces. One that stays in shared memory has none.
+    fn packed(&self, pass: usize, dot: &Dot, side: Side) -> Vec<Operand> {
+        let key = (pass, side, if side == Side::Left { dot.left } else { dot.right }, dot.dtype);
+        self.context.scopes.iter().rev().find_map(|scope| scope.packed.get(&key)).cloned().unwrap_or_default()
+    }
+
+    pub fn multiply(&mut self, pass: usize, totals: &[usize]) {
+        let active = self.active(pass);
+        let dot = |&at: &usize| Some((active.totals[at].dot?, active.totals[at].total.clone()));
+        let dots: Vec<(Dot, Array)> = totals.iter().filter_map(dot).collect();
+        match active.next_lefts.is_some() {
+            true => {}
+            false if self.shared.engine.is_asynchronous() => self.wgmma(pass, &dots),
+            false => dots.iter().for_each(|(dot, total)| self.mma(pass, dot, total)),
         }
+    }
+
+    fn mma(&mut self, pass: usize, dot: &Dot, total: &Array) {
+        let [left, right] = [Side::Left, Side::Right].map(|side| self.packed(pass, dot, side));
+        if dot.dtype != DType::F32 {
+            return self.add_products(dot, dot.dtype, total, &[(&left[0], &right[0])]);
+        }
+        // Tensor cores truncate as they add, so they only add within a tile.
+        let tile_sum = self.declare_accumulator(dot, true);
+        self.emit([Stmt::Note(Note::Total(tile_sum.var, dot.contracted))]);
+        self.add_products(dot, DType::Bf16, &tile_sum, &PIECE_PAIRS.map(|(a, b)| (&left[a], &right[b])));
+        let update = total.update(self.builder, Func::Add, Value::Array(tile_sum).expr(self.builder));
+        self.emit_unrolled(&self.builder.register_axes([&total.slot]), vec![update]);
     }
 
     /// Adds the products of pairs of operands to `total`, by `mma.sync`.
-    fn multiply(&mut self, dot: &Dot, dtype: DType, total: &Array, pairs: &[(&Operand, &Operand)]) {
+    fn add_products(&mut self, dot: &Dot, dtype: DType, total: &Array, pairs: &[(&Operand, &Operand)]) {
         let ([row, _], [column, place]) = (self.registers_of(dot.rows), self.registers_of(dot.columns));
         let step = self.builder.axis("k16", pairs[0].0.word.extent / 2, Role::Register);
         let tile = self.builder.axis("m16", row.extent.div_ceil(2), Role::Register);
@@ -169,13 +188,14 @@ impl Lowering<'_, '_> {
         }
     }
 
-    /// The descriptor of 16 steps of a staged operand along the contracted axis, from `start` on along its other axis.
-    fn describe(&mut self, read: TermId, contracted: Axis, step: Axis, start: Index, previous: bool) -> SharedMatrix {
-        let staged = if previous { self.previous_stage(read) } else { self.acquire(read) };
-        let (window, base) = staged.expect("a wgmma family stages its operands");
-        let (along, transposed) = (Index::from(step) * 16, window.axes[0] != contracted);
+    /// The descriptor of one instruction's share of a staged operand, from `start` on along its other axis.
+    fn describe(&self, dot: &Dot, read: TermId, step: Axis, start: Index, previous: bool) -> SharedMatrix {
+        let (window, base) = self.in_ring(read, previous).expect("a wgmma family stages its operands");
+        let (along, transposed) =
+            (Index::from(step) * self.instruction(dot).depth as i64, window.axes[0] != dot.contracted);
         let (row, column) = if transposed { (along, start) } else { (start, along) };
-        let address = self.builder.narrow(&(base + window.panels.linear(&row, &(column * 2))));
+        let address =
+            self.builder.narrow(&(base + window.panels.linear(&row, &(column * window.element_bytes as i64))));
         let leading = if transposed { window.panels.panel_bytes() as u32 } else { 16 };
         SharedMatrix { address, leading, stride: 1024, transposed }
     }
@@ -188,16 +208,20 @@ impl Lowering<'_, '_> {
         adds: bool,
         previous: bool,
     ) -> Vec<Stmt> {
-        let contracted = dots[0].0.contracted;
-        let step = self.builder.axis("k16", self.layout(contracted).tiling.tile() / 16, Role::Register);
-        let warpgroup = self.builder.digit(Digit { stride: 128, size: self.shared.threads / 128 });
+        let (contracted, &Matrix { warps, rows, depth, .. }) = (dots[0].0.contracted, self.instruction(&dots[0].0));
+        let step = self.builder.axis("k16", self.layout(contracted).tiling.tile() / depth, Role::Register);
+        let warpgroup = self.builder.digit(Digit { stride: 32 * warps, size: self.shared.threads / (32 * warps) });
         let mut products = Vec::new();
         for ((dot, total), left) in dots.iter().zip(lefts) {
             let left = match left {
                 Some(left) => WgmmaLeft::Registers(self.builder.registers(left.array.var, &(Index::from(step) * 4))),
-                None => {
-                    WgmmaLeft::Shared(self.describe(dot.left, contracted, step, Index::from(warpgroup) * 64, previous))
-                }
+                None => WgmmaLeft::Shared(self.describe(
+                    dot,
+                    dot.left,
+                    step,
+                    Index::from(warpgroup) * (warps * rows) as i64,
+                    previous,
+                )),
             };
             let later_step = apply(Func::Lt, [int(0), self.builder.narrow(&step.into())]);
             products.push(Stmt::Wgmma {
@@ -205,7 +229,7 @@ impl Lowering<'_, '_> {
                 n: self.layout(dot.columns).tiling.tile() as u32,
                 sum: self.builder.registers(total.var, &0.into()),
                 left,
-                right: self.describe(dot.right, contracted, step, 0.into(), previous),
+                right: self.describe(dot, dot.right, step, 0.into(), previous),
                 accumulate: if adds { Expr::Bool(true) } else { later_step },
             });
         }
@@ -213,9 +237,10 @@ impl Lowering<'_, '_> {
     }
 
     /// Starts the products as one group, which the caller waits for.
-    pub fn wgmma(&mut self, dots: &[(Dot, Array)], is_looped: bool) {
-        let lefts: Vec<Option<Operand>> = self.left_operands(dots).into_iter().map(|mut pieces| pieces.pop()).collect();
-        let products = self.products(dots, &lefts, is_looped, false);
+    fn wgmma(&mut self, pass: usize, dots: &[(Dot, Array)]) {
+        let lefts: Vec<Option<Operand>> =
+            dots.iter().map(|(dot, _)| self.packed(pass, dot, Side::Left).pop()).collect();
+        let products = self.products(dots, &lefts, self.is_looped(dots[0].0.contracted), false);
         if lefts.iter().any(Option::is_some) {
             let operands = lefts.iter().flatten().map(|left| left.array.var);
             self.emit(operands.chain(dots.iter().map(|(_, total)| total.var)).map(Stmt::Pin));

@@ -1,7 +1,7 @@
-//! Evaluates terms on demand, each once, in the outermost loop that it can be in.
+//! Pointwise statements, and the registers that hold their results.
 
-use super::builder::{Role, position, volume};
-use super::scope::{Lowering, View};
+use super::builder::{position, volume};
+use super::scope::Lowering;
 use super::value::{Array, Value, register_type};
 use rustc_hash::FxHashMap;
 use std::f64::consts::LOG2_E;
@@ -10,6 +10,7 @@ use superopt_graph::index::{Atom, Axis, Index};
 use superopt_graph::scalar::{Func, Monoid, Scalar};
 use superopt_graph::term::{Term, TermId, Terms};
 use superopt_graph::thread::{Approx, Expr, Stmt, Ty};
+use superopt_graph::tile::{Tile, View};
 
 /// Axes that stand for the `Data` atoms of an index, and their values.
 pub type DataAxes = Vec<(Axis, Value)>;
@@ -42,30 +43,15 @@ fn approximate_tanh(x: Value) -> Value {
 }
 
 impl Lowering<'_, '_> {
-    pub fn evaluate(&mut self, term: TermId, view: View) -> Value {
-        let view = view.filter(|axis| self.free(term).contains(axis));
-        let level = self.level(self.free(term));
-        // The innermost entry wins: a streamed max has its running value inside its own loop.
-        if let Some(known) = self.context.scopes[level..].iter().rev().find_map(|scope| scope.known.get(&(term, view)))
-        {
-            return known.clone();
+    pub fn compute(&mut self, Tile { term, view }: Tile, is_kept: bool) {
+        let (mut value, kind) = (self.operation(term, view), self.fusion().terms.kind(term));
+        if is_kept && matches!(value, Value::Apply(..) | Value::Approx(..)) && kind != Kind::Bool {
+            value = Value::Array(self.keep(&self.hint(term), kind, &value));
         }
-        let leaves_loop = level + 1 < self.context.scopes.len();
-        self.hoisted(level, |this| {
-            let mut value = this.compute(term, view);
-            let reused = leaves_loop || this.context.uses.get(&term).is_some_and(|&uses| uses > 1);
-            if reused
-                && matches!(value, Value::Apply(..) | Value::Approx(..))
-                && this.fusion().terms.kind(term) != Kind::Bool
-            {
-                value = Value::Array(this.keep(&this.hint(term), this.fusion().terms.kind(term), &value));
-            }
-            this.scope().known.insert((term, view), value.clone());
-            value
-        })
+        self.define(term, view, value);
     }
 
-    fn compute(&mut self, term: TermId, view: View) -> Value {
+    fn operation(&mut self, term: TermId, view: View) -> Value {
         match self.term(term) {
             Term::Const(value) => Value::Const(*value),
             Term::Index(index) | Term::Test(index) => {
@@ -79,9 +65,8 @@ impl Lowering<'_, '_> {
                 };
                 if data.is_empty() { value } else { Value::Array(self.keep_with("index", kind, &value, &data)) }
             }
-            Term::Read(..) => self.load(term, view),
             Term::Map(func, args) => {
-                let values: Vec<Value> = args.iter().map(|&arg| self.evaluate(arg, view)).collect();
+                let values: Vec<Value> = args.iter().map(|&arg| self.value(arg, view)).collect();
                 match (func, self.fusion().terms.kind(args[0])) {
                     (Func::Cast(DType::F32), Kind::Real) | (Func::Cast(DType::I64), Kind::Int) => values[0].clone(),
                     // The exact function is this instruction with a detour for subnormal numbers.
@@ -94,7 +79,7 @@ impl Lowering<'_, '_> {
                     _ => self.apply(*func, values),
                 }
             }
-            Term::Reduce(..) => self.reduce(term, view),
+            Term::Read(..) | Term::Reduce(..) => unreachable!("loads and passes give these"),
         }
     }
 
@@ -148,15 +133,14 @@ impl Lowering<'_, '_> {
         let mut data = Vec::new();
         let placed = self.place(index, view).substitute(&mut |atom| {
             let Atom::Data(term, extent) = atom else { return None };
-            let axis = self.builder.axis("at", *extent, Role::Thread);
-            data.push((axis, self.evaluate(*term, view)));
+            let axis = self.builder.data_axis(*extent);
+            data.push((axis, self.value(*term, view)));
             Some(axis.into())
         });
         (placed, data)
     }
 
     pub fn bind(&self, data: &DataAxes) -> Vec<Stmt> {
-        let narrowed = |value: &Value| Expr::Resize(Ty::I32, value.expr(self.builder).into());
-        data.iter().map(|(axis, value)| Stmt::Let(self.builder.var_of(*axis), narrowed(value))).collect()
+        data.iter().map(|(axis, value)| self.builder.bind(*axis, value.expr(self.builder))).collect()
     }
 }

@@ -3,13 +3,14 @@
 use super::builder::{Role, only_if};
 use super::note::Meaning;
 use super::ring::Window;
-use super::scope::{Lowering, View};
+use super::scope::Lowering;
 use super::value::{Array, Value};
 use superopt_graph::family::Digit;
 use superopt_graph::fusion::Store;
 use superopt_graph::index::{Axis, Index};
 use superopt_graph::term::{Term, TermId};
 use superopt_graph::thread::{Stmt, Ty};
+use superopt_graph::tile::{Sink, Statement, View};
 
 /// A staged store leaves in boxes of 16 rows of this many columns, which is one swizzled row of 16-bit elements.
 const BOX_COLUMNS: u64 = 64;
@@ -23,7 +24,7 @@ impl Lowering<'_, '_> {
 
     /// Loads a staged 16-bit read by `ldmatrix`, if one of its axes lies across groups of lanes and the other in pairs.
     pub fn load_fragments(&mut self, read: TermId, view: View) -> Option<Value> {
-        let (window, base) = self.acquire(read)?;
+        let (window, base) = self.in_ring(read, false)?;
         let Term::Read(tensor, ..) = self.term(read) else { return None };
         let dtype = self.fusion().tensor(*tensor).dtype;
         let axes = [window.axes[0], window.rows()?];
@@ -59,11 +60,11 @@ impl Lowering<'_, '_> {
         Some(Value::Packed { array: Array { var, slot: matrix * 2 + place }, dtype, per_word: 2, ty: Ty::F32 })
     }
 
-    /// Stores a 16-bit tile through `stmatrix` and TMA. Each warp fills two buffers of its own in turn, from `buffers` on.
-    pub fn store_staged(&mut self, store: &Store, buffers: u64) {
-        let value = self.evaluate(store.value, None);
+    /// Stores a 16-bit tile through `stmatrix` and TMA. Each warp fills two buffers of its own in turn.
+    pub fn store_staged(&mut self, store: &Store) {
+        let value = self.value(store.value, None);
         let dtype = self.fusion().tensor(store.tensor).dtype;
-        let rows = self.context.stage.dots[0].rows;
+        let rows = self.context.dots[0].rows;
         let tile = |axis: Axis| match store.offset.stride(axis) {
             Some(1) => BOX_COLUMNS,
             _ if axis == rows => 16,
@@ -87,11 +88,14 @@ impl Lowering<'_, '_> {
         let owner: Vec<Index> = repeated.map(|&axis| -Index::from(axis)).collect();
 
         let builder = &*self.builder;
-        let stage = &self.context.stage;
-        let are_alike = stage.staged_stores.iter().all(|&at| stage.stores[at].offset.stride(columns) == Some(1));
+        let phase = &self.context.phase;
+        let are_alike = phase.statements().all(|statement| match *statement {
+            Statement::Store { store, to: Sink::Staged } => phase.stores[store].offset.stride(columns) == Some(1),
+            _ => true,
+        });
         let alternates = are_alike && (down.extent * across.extent).is_multiple_of(2);
         let number = (Index::from(down) * across.extent as i64 + across).modulo(2);
-        let base = (Index::from(warp) * 2 + number) * window.panels.bytes() as i64 + buffers as i64;
+        let base = (Index::from(warp) * 2 + number) * window.panels.bytes() as i64 + self.shared.staging as i64;
         let mut fill = vec![Stmt::Declare(out, None)];
         fill.extend((0..4).map(|matrix| {
             let value = value.with(row_group, &(Index::from(down) * 2 + matrix % 2));

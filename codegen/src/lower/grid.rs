@@ -1,7 +1,7 @@
 //! Shares the tiles of a piece out among blocks.
 
 use super::builder::{Builder, Role, int, volume};
-use super::stage::Block;
+use super::phase::Block;
 use superopt_graph::family::{Mapping, Schedule};
 use superopt_graph::fusion::{Fusion, Piece};
 use superopt_graph::index::{Axis, Index};

@@ -1,10 +1,12 @@
 //! Ends of loops that data decides. Every thread works them out alike, before producers and consumers part.
 
 use super::builder::{Role, apply, int};
+use super::phase::{LaidOut, Layout, Partial};
 use super::scope::{Context, Lowering};
-use super::stage::{Layout, Stage};
 use super::value::Value;
 use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
+use std::rc::Rc;
 use superopt_graph::dtype::Kind;
 use superopt_graph::family::Tiling;
 use superopt_graph::index::{Axis, Index};
@@ -71,8 +73,8 @@ impl Lowering<'_, '_> {
             let tiling = Tiling { repeats: span.min(axis.extent), ..Tiling::single(axis) };
             (axis, Layout { tiling, origin, span: tiling.repeats, part: None, shift: None })
         };
-        let stage = Stage { layouts: self.free(data).iter().copied().map(whole).collect(), ..Stage::default() };
-        let values = stage.layouts.values().fold(1u64, |values, layout| values.saturating_mul(layout.span));
+        let layouts: BTreeMap<Axis, Layout> = self.free(data).iter().copied().map(whole).collect();
+        let values = layouts.values().fold(1u64, |values, layout| values.saturating_mul(layout.span));
         let is_on_chip = |term| matches!(fusion.terms[term], Term::Read(own, ..) if shared.homes.contains_key(&own));
         // Outside these, the limit holds nowhere or everywhere.
         let (least, most) = (-index.range().1 - 1, -index.range().0);
@@ -83,11 +85,14 @@ impl Lowering<'_, '_> {
             return None;
         }
 
-        let mut context = Context::new(self.builder, fusion, stage);
+        let phase = Rc::new(crate::tile::of_value(fusion, data));
+        let laid_out = LaidOut { phase: phase.clone(), layouts, fixed: Vec::new(), partial: Partial::default() };
+        let mut context = Context::new(self.builder, self.shared, laid_out);
         let mut this = Lowering { builder: self.builder, shared: self.shared, context: &mut context };
         let ends = [(sign * least).min(sign * most), (sign * least).max(sign * most)].map(Expr::I64);
         let inside = this.inside(this.free(data), None);
-        let each = this.evaluate(data, None).masked(&inside, Scalar::Int(sign * least));
+        this.run(&phase.body);
+        let each = this.value(data, None).masked(&inside, Scalar::Int(sign * least));
         let widest = this.keep("limit", Kind::Int, &Value::Const(Scalar::Int(sign * least)));
         let widen = widest.update(this.builder, if sign > 0 { Func::Max } else { Func::Min }, each.expr(this.builder));
         this.emit_unrolled(&this.register_axes(this.free(data), None), vec![widen]);

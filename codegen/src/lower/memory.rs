@@ -2,15 +2,16 @@
 
 use super::builder::{Builder, apply, int};
 use super::evaluate::DataAxes;
-use super::scope::{Lowering, View};
-use super::stage::Block;
+use super::phase::Block;
+use super::scope::Lowering;
 use superopt_graph::fusion::{Fusion, Store};
 use superopt_graph::index::{Axis, Index};
 use superopt_graph::scalar::Func;
 use superopt_graph::term::TensorId;
 use superopt_graph::thread::{Address, Expr, Space};
+use superopt_graph::tile::View;
 
-/// The block's tile of a tensor that passes from one stage to the next in shared memory.
+/// The block's tile of a tensor that passes from one phase to the next in shared memory.
 #[derive(Clone, Debug)]
 pub struct Home {
     base: u64,

@@ -1,14 +1,15 @@
 //! Gives every thread the total over the lanes, warps and cluster that share an axis, always in the same order.
 
 use super::builder::{Role, only_if, position, volume};
+use super::phase::across_warps;
 use super::reduce::Running;
-use super::scope::{Lowering, View};
-use super::stage::across_warps;
+use super::scope::Lowering;
 use super::value::{Array, Value, register_type};
 use superopt_graph::dtype::Kind;
 use superopt_graph::family::Digit;
 use superopt_graph::index::{Axis, Index};
 use superopt_graph::thread::{Address, Expr, Space, Stmt};
+use superopt_graph::tile::View;
 
 /// Shared memory in which each of `count` contributors leaves its copy of a total.
 struct Mailbox<'a> {
@@ -25,7 +26,7 @@ impl Lowering<'_, '_> {
         for running in totals.iter().filter(|running| !running.lanes_merged) {
             self.merge_lanes(running, view);
         }
-        let partial = self.context.stage.partial.clone();
+        let partial = self.context.partial.clone();
         let unless = |deferred: bool| -> Vec<&Running> {
             totals.iter().copied().filter(|r| !(deferred && partial.terms.contains(&r.reduction.term))).collect()
         };
@@ -78,7 +79,7 @@ impl Lowering<'_, '_> {
     /// Writes the total of `sender`: a warp of this block if `warps` is given, else a block of the cluster.
     fn post<'r>(&mut self, running: &'r Running, sender: Axis, warps: Option<Digit<u64>>, view: View) -> Mailbox<'r> {
         let free = self.free(running.reduction.term);
-        let laid_out = free.iter().filter(|axis| self.context.stage.layouts.contains_key(axis));
+        let laid_out = free.iter().filter(|axis| self.context.layouts.contains_key(axis));
         let digits: Vec<Digit<u64>> =
             laid_out.flat_map(|&axis| [self.lanes(axis, view), self.layout(axis).tiling.warps]).collect();
         let registers = self.builder.register_axes([&running.total.slot]);

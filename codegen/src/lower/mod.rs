@@ -1,7 +1,7 @@
-//! The one lowering from an instance of a family to thread programs.
+//! Emission: from an instance of a family, by way of its tile programs, to thread programs.
 //!
 //! A tiling writes each axis as digits of the block's, the thread's and a register's number. That fixes where every
-//! value lives, so terms are evaluated where they are needed and nothing is ever converted between layouts.
+//! value lives, so nothing is ever converted between layouts.
 
 mod builder;
 mod dot;
@@ -13,13 +13,14 @@ mod memory;
 mod merge;
 mod note;
 mod overlap;
+mod phase;
 mod piece;
 mod producer;
 mod reduce;
 mod ring;
 mod scope;
 mod spread;
-mod stage;
+mod statement;
 mod sweep;
 mod transfer;
 mod value;
@@ -32,22 +33,25 @@ use grid::Grid;
 use piece::{Settings, lower_piece};
 use std::sync::Arc;
 use superopt_graph::dtype::Kind;
-use superopt_graph::family::{Engine, Mapping, Schedule};
+use superopt_graph::family::{Mapping, OFF, ON, Schedule};
 use superopt_graph::fusion::{Fusion, Piece};
 use superopt_graph::program::Tensor;
 use superopt_graph::recipe::Instance;
 use superopt_graph::scalar::Func;
-use superopt_graph::target::{Arch, Target};
+use superopt_graph::target::Target;
 use superopt_graph::term::{TensorId, Term};
 use superopt_graph::thread::{Expr, Kernel, Parameter, Stmt};
+use superopt_graph::tile::Program;
 
 /// Threads in a block of a kernel that only merges partial results.
 const MERGE_THREADS: u64 = 128;
 
 /// The kernels of an instance, in order: one, or two if it leaves partial results.
 pub struct Lowered {
-    /// The fusion's tensors, and after them those that the lowering added.
-    pub tensors: Vec<Tensor>,
+    /// The instance's, with the tensors and terms of partial results added.
+    pub fusion: Fusion,
+    /// For each kernel, the tile program of each piece.
+    pub tiles: Vec<Vec<Program<u64>>>,
     /// Each with the tensor behind each of its buffers.
     pub kernels: Vec<(Arc<Kernel>, Vec<TensorId>)>,
     /// The target's, for a plan that starts with these kernels.
@@ -66,34 +70,43 @@ pub struct TooLarge {
 pub fn lower(instance: &Instance, target: &Target) -> Result<Lowered, TooLarge> {
     let (mut fusion, mapping) = (instance.fusion.clone(), &instance.mapping);
     let approximate = tolerates_approximation(&fusion);
-    let (first, merges) = lower_kernel(&mut fusion, mapping, target, approximate)?;
+    let mut tiles = Vec::new();
+    let (first, merges) = lower_kernel(&mut fusion, mapping, target, approximate, &mut tiles)?;
     let mut kernels = vec![first];
     if !merges.is_empty() {
         let schedules = vec![None; merges.len()];
-        let mapping =
-            Mapping { threads: MERGE_THREADS, resident: 1, early: 2, overlap: 1, persistent: 1, band: 1, schedules };
+        let mapping = Mapping {
+            threads: MERGE_THREADS,
+            resident: 1,
+            early: ON,
+            overlap: OFF,
+            persistent: OFF,
+            band: 1,
+            schedules,
+        };
         fusion.pieces = merges;
-        kernels.push(lower_kernel(&mut fusion, &mapping, target, approximate)?.0);
+        kernels.push(lower_kernel(&mut fusion, &mapping, target, approximate, &mut tiles)?.0);
     }
     let descriptions = [instance.description.as_str(), "Merges the partial results of the kernel before."];
     let describe = |((kernel, tensors), description): (Launchable, &str)| {
         (Arc::new(Kernel { description: description.to_owned(), ..kernel }), tensors)
     };
     let kernels = kernels.into_iter().zip(descriptions).map(describe).collect();
-    Ok(Lowered { tensors: fusion.tensors, kernels, wait_first: target.wait_first })
+    Ok(Lowered { fusion, tiles, kernels, wait_first: target.wait_first })
+}
+
+impl Lowered {
+    /// The tile programs of one kernel, for people.
+    pub fn show_tiles(&self, kernel: usize) -> String {
+        let Kernel { blocks, threads, .. } = *self.kernels[kernel].0;
+        let pieces = self.tiles[kernel].iter().map(|program| program.lines(&self.fusion).join("\n") + "\n");
+        format!("{blocks} blocks of {threads} threads\n{}", pieces.collect::<Vec<_>>().join("beside it:\n"))
+    }
 }
 
 /// The schedule of a minor piece.
 pub fn default_schedule(fusion: &Fusion, piece: &Piece, threads: u64) -> Schedule<u64> {
-    Schedule {
-        engine: Engine::Fma,
-        dots: Vec::new(),
-        tilings: spread::spread(fusion, &piece.stores, threads, &|axis| axis.extent, true),
-        split: None,
-        rings: Vec::new(),
-        align: None,
-        staged_stores: Vec::new(),
-    }
+    Schedule::scalar(spread::spread(fusion, &piece.stores, threads, &|axis| axis.extent, true))
 }
 
 /// Whether every result is a 16-bit float, and no step function can turn an error of a few ulps into a large one.
@@ -111,35 +124,38 @@ pub fn tolerates_approximation(fusion: &Fusion) -> bool {
 
 type Launchable = (Kernel, Vec<TensorId>);
 
-/// The kernel, and the pieces that it leaves to a second one.
+/// The kernel, and the pieces that it leaves to a second one. Its tile programs are added to `tiles`.
 fn lower_kernel(
     fusion: &mut Fusion,
     mapping: &Mapping<u64>,
     target: &Target,
     approximate: bool,
+    tiles: &mut Vec<Vec<Program<u64>>>,
 ) -> Result<(Launchable, Vec<Piece>), TooLarge> {
     let scheduled = || mapping.schedules.iter().flatten();
     let cluster = scheduled().map(Schedule::cluster).max().unwrap_or(1);
     let threads = mapping.threads + 32 * scheduled().map(Schedule::producer_warps).max().unwrap_or(0);
     let settings = Settings { arch: target.arch, mapping, threads, cluster, approximate };
-    let dependent = target.arch == Arch::Sm90a;
-    let persistent = (mapping.persistent > 1).then_some(target.multiprocessors * mapping.resident);
+    let dependent = target.arch.abilities().dependent_launch;
+    let persistent = (mapping.persistent == ON).then_some(target.multiprocessors * mapping.resident);
 
     let mut builder = Builder::default();
     let (mut blocks, mut shared_bytes) = (0, 0);
-    let (mut branches, mut merges) = (Vec::new(), Vec::new());
+    let (mut branches, mut merges, mut programs) = (Vec::new(), Vec::new(), Vec::new());
     let mut pieces: Vec<_> = fusion.pieces.clone().into_iter().zip(&mapping.schedules).collect();
     // Pieces that use clusters come first, so that their blocks start on a cluster's boundary.
     pieces.sort_by_key(|(_, schedule)| schedule.is_none());
     for (piece, schedule) in pieces {
         let schedule = schedule.clone().unwrap_or_else(|| default_schedule(fusion, &piece, mapping.threads));
         let grid = Grid::new(&mut builder, (fusion, &piece), (mapping, &schedule), blocks, persistent);
-        let (body, stores) = lower_piece(&mut builder, fusion, (&piece, &schedule, &grid), &settings);
+        let (body, phases, stores) = lower_piece(&mut builder, fusion, (&piece, &schedule, &grid), &settings);
+        programs.push(Program { grid: fusion.axes(&piece.stores).outer, schedule, phases });
         blocks += grid.blocks;
         shared_bytes = shared_bytes.max(std::mem::take(&mut builder.shared_top));
         branches.push((blocks, body));
         merges.extend((!stores.is_empty()).then(|| Piece { prologue: Vec::new(), stores }));
     }
+    tiles.push(programs);
     for (resource, need, limit) in
         [("bytes of shared memory", shared_bytes, target.shared_bytes), ("blocks", blocks, i32::MAX as u64 - cluster)]
     {

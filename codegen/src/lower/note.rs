@@ -3,9 +3,10 @@
 use super::builder::Builder;
 use super::memory::Place;
 use super::ring::Window;
-use super::scope::{Lowering, View};
+use super::scope::Lowering;
 use superopt_graph::index::{Atom, Axis, Index};
 use superopt_graph::thread::{Element, Note, Stmt};
+use superopt_graph::tile::View;
 
 /// An `Element` whose coordinates are still indices.
 #[derive(Clone)]

@@ -6,12 +6,11 @@ use super::builder::{apply, only_if};
 use super::reduce::Running;
 use super::scope::Lowering;
 use super::sweep::Range;
-use super::value::{Array, Value};
-use superopt_graph::dtype::Kind;
+use super::value::Array;
 use superopt_graph::family::Dot;
-use superopt_graph::passes::Reduction;
 use superopt_graph::scalar::Func;
 use superopt_graph::thread::{Expr, Stmt};
+use superopt_graph::tile::Statement;
 
 /// The previous step's products, waiting for this step's first dot to go ahead of them.
 pub struct Delayed {
@@ -24,7 +23,7 @@ pub struct Delayed {
 impl Lowering<'_, '_> {
     /// Whether every dot of the pass has a left operand that another dot feeds.
     pub fn can_overlap(&self, pass: &[Running]) -> bool {
-        let (terms, all) = (&self.fusion().terms, &self.context.stage.dots);
+        let (terms, all) = (&self.fusion().terms, &self.context.dots);
         let is_fed =
             |dot: &Dot| all.iter().any(|first| first.columns == dot.contracted && terms.contains(dot.left, first.term));
         let mut dots = pass.iter().filter_map(|running| running.dot).peekable();
@@ -41,13 +40,14 @@ impl Lowering<'_, '_> {
         self.emit([Stmt::If { condition: delayed.started, then, otherwise: vec![Stmt::WgmmaWait(0)] }]);
         self.emit(pass.iter().map(|running| Stmt::Pin(running.total.var)));
         // A stage that held nothing but these operands is free already.
-        let operands: Vec<_> =
-            pass.iter().filter_map(|running| running.dot).flat_map(|dot| [dot.left, dot.right]).collect();
+        let uses = |dots: &mut dyn Iterator<Item = Dot>, read| {
+            dots.filter(|dot| dot.left == read || dot.right == read).count()
+        };
         let is_spent = |this: &Self, ring: usize| {
-            this.shared.rings[ring]
-                .tiles
-                .iter()
-                .all(|(read, ..)| operands.contains(read) && this.context.uses[read] == 1)
+            this.shared.rings[ring].tiles.iter().all(|&(read, ..)| {
+                let (own, all) = (&mut pass.iter().filter_map(|own| own.dot), &mut this.context.dots.iter().copied());
+                !this.context.phase.loads(read) && uses(own, read) == uses(all, read)
+            })
         };
         let spent: Vec<usize> = self.acquired().into_iter().filter(|&ring| is_spent(self, ring)).collect();
         let release = self.release(&spent, false);
@@ -56,8 +56,10 @@ impl Lowering<'_, '_> {
         true
     }
 
-    pub fn loop_overlapped(&mut self, pass: &[Running], masked: &[Reduction]) {
-        let dots: Vec<(Dot, Array)> = pass.iter().filter_map(|r| Some((r.dot?, r.total.clone()))).collect();
+    pub fn loop_overlapped(&mut self, pass: usize, body: &[Statement]) {
+        let phase = self.context.phase.clone();
+        let dots: Vec<(Dot, Array)> =
+            self.active(pass).totals.iter().filter_map(|r| Some((r.dot?, r.total.clone()))).collect();
         let lefts: Vec<_> = dots.iter().map(|(dot, _)| self.declare_operand(dot, None)).collect();
         let held = dots.iter().map(|(_, total)| total.var).chain(lefts.iter().map(|left| left.array.var));
         let pins: Vec<Stmt> = held.map(Stmt::Pin).collect();
@@ -68,26 +70,22 @@ impl Lowering<'_, '_> {
         late.dedup();
         let release_late = self.release(&late, true);
 
-        let range = self.sweep(pass[0].reduction.axis, masked, true, &mut |this, range: &Range| {
+        let range = self.sweep(phase.passes[pass].axis, Some(&phase.passes[pass]), true, &mut |this, range: &Range| {
             let started = apply(Func::Lt, [range.from.clone(), this.builder.narrow(&range.step.into())]);
             let scopes = this.context.scopes.len();
             this.context.delayed = Some(Delayed { scopes, started: started.clone(), products: products.clone() });
-            let rescales = this.accumulate_scalars(pass, None);
-            let mut values: Vec<Value> = Vec::new();
-            for (dot, _) in &dots {
-                let value = this.operand_value(dot, dot.left, None);
-                let kept = this.keep("next_left", Kind::Real, &value);
-                this.emit([Stmt::Pin(kept.var)]);
-                values.push(Value::Array(kept));
-                // This wait is a loop, which keeps the assembler from waiting for the products before the work is done.
-                this.acquire(dot.right);
-            }
+            this.active(pass).next_lefts = Some(Default::default());
+            // It ends by taking the right operands. That wait is a loop, which keeps the assembler from waiting for the
+            // products before the work is done.
+            this.step(pass, body);
+            let rescales = std::mem::take(&mut this.active(pass).rescales);
+            let values = this.active(pass).next_lefts.take().unwrap_or_default();
             let unplaced = this.context.delayed.take().map(|delayed| only_if(delayed.started, delayed.products));
             this.emit(unplaced.into_iter().flatten().chain([Stmt::WgmmaWait(0)]).chain(pins.clone()));
             this.emit(only_if(started, release_late.clone()));
             this.emit(rescales);
-            for (((dot, _), left), value) in dots.iter().zip(&lefts).zip(&values) {
-                this.fill_operand(dot, left, value, dot.dtype);
+            for ((dot, _), left) in dots.iter().zip(&lefts) {
+                this.fill_operand(dot, left, &values[&dot.left], dot.dtype);
             }
             this.emit(pins.clone());
             let (all, released) = (this.acquired(), this.scope().released.clone());

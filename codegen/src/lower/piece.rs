@@ -1,22 +1,24 @@
-//! Lowers one piece: sets up its shared memory, runs its stages in the consumer warps, and adds the producers.
+//! Lowers one piece: sets up its shared memory, runs its phases in the consumer warps, and adds the producers.
 
 use super::builder::{Builder, apply, int, only_if, volume};
 use super::fragments::staging_bytes;
 use super::grid::Grid;
 use super::limits::Limits;
 use super::memory::Home;
+use super::phase::{Phases, across_warps};
 use super::producer::Producer;
 use super::ring::{Feed, RingState};
-use super::scope::{Context, Lowering, Shared, View};
-use super::stage::{Stages, across_warps};
+use super::scope::{Context, Lowering, Shared};
+use crate::tile::Setting;
 use rustc_hash::FxHashMap;
-use superopt_graph::family::{Digit, Engine, Mapping, Merge, Schedule};
+use std::rc::Rc;
+use superopt_graph::family::{Digit, Mapping, Merge, ON, Schedule};
 use superopt_graph::fusion::{Fusion, Piece, Store};
-use superopt_graph::index::Axis;
 use superopt_graph::scalar::Func;
 use superopt_graph::target::Arch;
-use superopt_graph::term::{TensorId, Term, TermId};
+use superopt_graph::term::{TensorId, Term};
 use superopt_graph::thread::{Expr, Stmt};
+use superopt_graph::tile::{Phase, Role, Source, Statement, Tile};
 
 /// So many elements may wait in a thread's registers while a loop of products runs.
 const FEW_ELEMENTS: u64 = 32;
@@ -31,21 +33,23 @@ pub struct Settings<'a> {
     pub approximate: bool,
 }
 
-/// The statements of a piece, and the stores that it leaves to a second kernel.
+/// The statements of a piece, its phases, and the stores that it leaves to a second kernel.
 pub fn lower_piece(
     builder: &mut Builder,
     fusion: &mut Fusion,
     (piece, schedule, grid): (&Piece, &Schedule<u64>, &Grid),
     settings: &Settings,
-) -> (Vec<Stmt>, Vec<Store>) {
-    let threads = settings.mapping.threads;
+) -> (Vec<Stmt>, Vec<Phase>, Vec<Store>) {
+    let (threads, can) = (settings.mapping.threads, settings.arch.abilities());
     let warps = schedule.split.as_ref().map_or(Digit::none(), |split| across_warps(schedule.tiling(split.axis)));
-    let stages = grid.block.stages(fusion, piece, schedule, builder.digit(warps));
+    let (is_persistent, is_drained) = (grid.is_persistent(), !can.tma);
+    let common = Setting { is_persistent, is_drained, ..Setting::new(Role::Main) };
+    let phases = grid.block.phases(fusion, piece, schedule, builder.digit(warps), &common);
     let fusion = &*fusion;
 
     let mut rings: Vec<RingState> =
         schedule.rings.iter().map(|r| RingState::new(builder, fusion, schedule, r)).collect();
-    let homes = allocate_homes(builder, fusion, piece, grid, &stages);
+    let homes = allocate_homes(builder, fusion, piece, grid, &phases);
     let staging = (!schedule.staged_stores.is_empty()).then(|| builder.allocate_shared(staging_bytes(threads), 1024));
     for ring in &mut rings {
         ring.barriers = builder.allocate_shared(16 * ring.stages, 8);
@@ -66,30 +70,29 @@ pub fn lower_piece(
         approximate: settings.approximate,
         homes,
         rings,
+        staging: staging.unwrap_or_default(),
         block: &grid.block,
         is_clustered: settings.cluster > 1,
         limits: Limits::default(),
         coordinates: grid.coordinates.clone(),
         persistent: grid.is_persistent(),
-        overlap: settings.mapping.overlap > 1 && schedule.engine == Engine::Wgmma,
+        overlap: settings.mapping.overlap == ON && schedule.engine.is_asynchronous(),
         awaits_peers,
     };
-    let early = settings.mapping.early > 1;
-    let requests = early && !grid.is_persistent() && settings.arch == Arch::Sm90a;
+    let early = settings.mapping.early == ON;
+    let requests = early && !grid.is_persistent() && can.dependent_launch;
     let mut consumer: Vec<Stmt> = shared.rings.iter().flat_map(|ring| ring.start_counting(builder)).collect();
     consumer.extend(awaits_peers.then_some(Stmt::ClusterArrive { release: false }));
     let mut contexts: Vec<Context> =
-        stages.stages.into_iter().map(|stage| Context::new(builder, fusion, stage)).collect();
+        phases.phases.into_iter().map(|phase| Context::new(builder, &shared, phase)).collect();
     if requests {
         consumer.extend(in_each(builder, &mut shared, &mut contexts, |this| this.request_early()));
     }
-    consumer.extend((settings.arch == Arch::Sm90a).then_some(Stmt::WaitForPrevious));
+    consumer.extend((can.dependent_launch).then_some(Stmt::WaitForPrevious));
     let mut work =
         if early { in_each(builder, &mut shared, &mut contexts, |this| this.load_early()) } else { Vec::new() };
     let mut is_first = true;
-    work.extend(in_each(builder, &mut shared, &mut contexts, |this| {
-        this.run_stage(std::mem::take(&mut is_first), staging)
-    }));
+    work.extend(in_each(builder, &mut shared, &mut contexts, |this| this.run_phase(std::mem::take(&mut is_first))));
     consumer.extend(grid.per_tile(builder, work));
     consumer.extend(staging.map(|_| Stmt::TmaStoreWait(0)));
 
@@ -105,9 +108,9 @@ pub fn lower_piece(
         let feed = producer.run(&feeds, requests && limits.is_empty(), &|builder, body| grid.per_tile(builder, body));
         producers.extend(only_if(is_its_warp, feed));
     }
-    body.extend((settings.arch == Arch::Sm90a && !limits.is_empty()).then_some(Stmt::WaitForPrevious));
+    body.extend((can.dependent_launch && !limits.is_empty()).then_some(Stmt::WaitForPrevious));
     body.extend(limits);
-    if schedule.engine == Engine::Wgmma && settings.mapping.resident == 1 && threads > 128 {
+    if schedule.engine.is_asynchronous() && settings.mapping.resident == 1 && threads > 128 {
         let (consumers, spare) = if threads == 256 { (240, 24) } else { (160, 32) };
         consumer.insert(0, Stmt::SetRegisters { count: consumers, increase: true });
         producers.insert(0, Stmt::SetRegisters { count: spare, increase: false });
@@ -118,16 +121,16 @@ pub fn lower_piece(
         let condition = apply(Func::Lt, [Expr::Warp, int(threads / 32)]);
         body.push(Stmt::If { condition, then: consumer, otherwise: producers });
     }
-    (body, stages.next_kernel)
+    (body, contexts.into_iter().map(|context| Rc::unwrap_or_clone(context.phase)).collect(), phases.next_kernel)
 }
 
-/// Shared memory for what passes between stages. The warps' partial results take the place of the rings.
+/// Shared memory for what passes between phases. The warps' partial results take the place of the rings.
 fn allocate_homes(
     builder: &mut Builder,
     fusion: &Fusion,
     piece: &Piece,
     grid: &Grid,
-    stages: &Stages,
+    phases: &Phases,
 ) -> FxHashMap<TensorId, Home> {
     let mut homes = FxHashMap::default();
     let mut allocate = |builder: &mut Builder, stores: &[Store], rank| {
@@ -136,13 +139,13 @@ fn allocate_homes(
         );
     };
     let rings_end = builder.shared_top;
-    if reuses_rings(fusion, &stages.warp_partials, grid) {
+    if reuses_rings(fusion, &phases.warp_partials, grid) {
         builder.shared_top = 0;
     }
-    allocate(builder, &stages.warp_partials, None);
+    allocate(builder, &phases.warp_partials, None);
     builder.shared_top = builder.shared_top.max(rings_end);
     allocate(builder, &piece.prologue, None);
-    if let Some((rank, partials)) = &stages.peer_partials {
+    if let Some((rank, partials)) = &phases.peer_partials {
         allocate(builder, partials, Some(*rank));
     }
     homes
@@ -153,7 +156,7 @@ fn reuses_rings(fusion: &Fusion, partials: &[Store], grid: &Grid) -> bool {
     partials.iter().all(|store| fusion.terms.free(store.value).iter().all(|axis| grid.block.tiles.contains_key(axis)))
 }
 
-/// What `work` emits in each stage in turn.
+/// What `work` emits in each phase in turn.
 fn in_each(
     builder: &mut Builder,
     shared: &mut Shared,
@@ -169,102 +172,56 @@ fn in_each(
 }
 
 impl Lowering<'_, '_> {
-    /// The reads straight from global memory that no loop and no other value leads to, and whether each is constant.
-    fn early_reads(&self) -> Vec<(TermId, View, bool)> {
-        let (fusion, stage) = (self.fusion(), &self.context.stage);
-        let mut reads = Vec::new();
-        for term in fusion.needed(&stage.stores) {
-            let Term::Read(tensor, ..) = self.term(term) else { continue };
-            let is_direct = !self.is_staged(term) && !self.shared.homes.contains_key(tensor);
-            if is_direct && self.term(term).operands().is_empty() && self.looped(self.free(term)).is_empty() {
-                let dot = stage.dots.iter().find(|dot| fusion.terms.contains(dot.right, term));
-                reads.push((term, dot.map(|dot| dot.columns), fusion.tensor(*tensor).constant));
-            }
-        }
-        reads
+    /// The loads from global memory that no loop and no other value leads to.
+    fn early_loads(&self) -> Vec<Tile> {
+        let early = |statement: &Statement| match *statement {
+            Statement::Load { tile, from: Source::Global } if self.term(tile.term).operands().is_empty() => Some(tile),
+            _ => None,
+        };
+        let mut tiles: Vec<Tile> = self.context.phase.body.iter().filter_map(early).collect();
+        tiles.sort_by_key(|tile| (tile.term, tile.view.is_none()));
+        tiles.dedup_by_key(|tile| tile.term);
+        tiles
     }
 
     /// What may happen while the previous kernel still runs: constants are loaded, and other data brought into L2.
     fn request_early(&mut self) {
-        for (read, view, constant) in self.early_reads() {
-            if constant { self.fetch(read, view) } else { self.prefetch(read, view) }
+        for tile in self.early_loads() {
+            let is_constant =
+                matches!(self.term(tile.term), Term::Read(tensor, ..) if self.fusion().tensor(*tensor).constant);
+            if is_constant { self.fetch(tile) } else { self.prefetch(tile.term, tile.view) }
         }
     }
 
     fn load_early(&mut self) {
-        for (read, view, _) in self.early_reads() {
-            self.fetch(read, view);
-        }
+        self.early_loads().into_iter().for_each(|tile| self.fetch(tile));
     }
 
     /// Loads a read, or only brings it into L2 if it would crowd the registers of a loop of products that does not need it.
-    fn fetch(&mut self, read: TermId, view: View) {
-        let (terms, dots) = (&self.fusion().terms, &self.context.stage.dots);
-        let waits = dots.iter().any(|dot| self.layout(dot.contracted).steps() > 1)
-            && dots.iter().all(|dot| !terms.contains(dot.term, read));
-        if waits && volume(&self.register_axes(self.free(read), view)) > FEW_ELEMENTS {
-            self.prefetch(read, view);
+    fn fetch(&mut self, tile: Tile) {
+        let (terms, dots) = (&self.fusion().terms, &self.context.dots);
+        let waits = dots.iter().any(|dot| self.is_looped(dot.contracted))
+            && dots.iter().all(|dot| !terms.contains(dot.term, tile.term));
+        if waits && volume(&self.register_axes(self.free(tile.term), tile.view)) > FEW_ELEMENTS {
+            self.prefetch(tile.term, tile.view);
         } else {
-            self.evaluate(read, view);
+            self.load_once(tile);
         }
     }
 
-    fn run_stage(&mut self, is_first: bool, staging: Option<u64>) {
-        let stage = self.context.stage.clone();
-        self.emit((!stage.title.is_empty()).then(|| Stmt::Comment(stage.title.to_owned())));
-        if stage.reads_peers {
+    fn run_phase(&mut self, is_first: bool) {
+        let phase = self.context.phase.clone();
+        let (is_main, reads_peers) = (phase.role == Role::Main, phase.role == Role::MergeCluster);
+        self.emit((!is_main).then(|| Stmt::Comment(phase.role.title().to_owned())));
+        if reads_peers {
             self.emit([Stmt::ClusterArrive { release: true }, Stmt::ClusterWait]);
-        } else if !is_first || (self.shared.persistent && !stage.is_main) {
+        } else if !is_first || (self.shared.persistent && !is_main) {
             self.emit([self.barrier()]);
         }
-        let stores: Vec<(Store, Option<u64>)> = (stage.stores.iter().enumerate())
-            .map(|(at, store)| (store.clone(), staging.filter(|_| stage.staged_stores.contains(&at))))
-            .collect();
-        let loops_of =
-            |this: &Self, store: &Store| this.looped(&this.fusion().terms.free_in(std::slice::from_ref(&store.offset)));
-        let overwrites_rings = stage.partial.across_warps && !self.shared.rings.is_empty();
-        // The producers can start on the next tile while this one is stored.
-        let releases_first = self.shared.persistent && stores.iter().all(|(store, _)| loops_of(self, store).is_empty());
-        for (store, _) in stores.iter().filter(|_| overwrites_rings || releases_first) {
-            if loops_of(self, store).is_empty() {
-                self.evaluate(store.value, None);
-            }
-        }
-        self.emit(overwrites_rings.then(|| self.barrier()));
-        if releases_first {
-            self.release_stages();
-        }
-        let mut nests: Vec<Vec<Axis>> = Vec::new();
-        for (store, _) in &stores {
-            let loops = loops_of(self, store);
-            if !nests.contains(&loops) {
-                let same: Vec<_> = stores.iter().filter(|(other, _)| loops_of(self, other) == loops).cloned().collect();
-                self.store_all(&loops, &same);
-                nests.push(loops);
-            }
-        }
-        if !releases_first && (self.shared.persistent || self.shared.arch == Arch::Sm80) {
-            self.release_stages();
-        }
-        if stage.reads_peers {
+        self.run(&phase.body);
+        if reads_peers {
             // No block may exit while another still reads its shared memory.
             self.emit([Stmt::ClusterArrive { release: true }, Stmt::ClusterWait]);
-        }
-    }
-
-    fn store_all(&mut self, loops: &[Axis], stores: &[(Store, Option<u64>)]) {
-        if let [axis, inner @ ..] = loops {
-            self.sweep(*axis, &[], inner.is_empty() && self.shared.engine == Engine::Fma, &mut |this, _| {
-                this.store_all(inner, stores);
-                this.release_stages();
-            });
-            return;
-        }
-        for (store, staging) in stores {
-            match staging {
-                Some(buffers) => self.store_staged(store, *buffers),
-                None => self.store(store),
-            }
         }
     }
 }

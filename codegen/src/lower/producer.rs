@@ -28,7 +28,7 @@ impl Producer<'_> {
         per_tile: &dyn Fn(&Builder, Vec<Stmt>) -> Vec<Stmt>,
     ) -> Vec<Stmt> {
         let mut body = self.ring.start_counting(self.builder).to_vec();
-        if self.arch == Arch::Sm90a && !self.ring.constant {
+        if self.arch.abilities().dependent_launch && !self.ring.constant {
             if prefetch {
                 body.extend(self.follow(feeds, true));
             }
@@ -36,7 +36,7 @@ impl Producer<'_> {
         }
         let fills = self.follow(feeds, false);
         body.extend(per_tile(self.builder, fills));
-        if self.arch == Arch::Sm90a {
+        if self.arch.abilities().tma {
             return self.in_one_lane(body);
         }
         // A thread's copies must land before it exits.
@@ -83,9 +83,9 @@ impl Producer<'_> {
         let ring = self.ring;
         let mut copies = Vec::new();
         for ((_, window, start), corner) in ring.tiles.iter().zip(corners) {
-            copies.extend(match self.arch {
-                Arch::Sm90a => self.copy_boxes(window, corner, ring.tile_base(*start, false), prefetch),
-                Arch::Sm80 => self.copy_chunks(window, corner, ring.tile_base(*start, false)),
+            copies.extend(match self.arch.abilities().tma {
+                true => self.copy_boxes(window, corner, ring.tile_base(*start, false), prefetch),
+                false => self.copy_chunks(window, corner, ring.tile_base(*start, false)),
             });
         }
         if prefetch {
@@ -93,7 +93,7 @@ impl Producer<'_> {
         }
         let barrier = ring.full(self.builder);
         let mut body = vec![ring.wait_until_empty(self.builder)];
-        if self.arch == Arch::Sm90a {
+        if self.arch.abilities().tma {
             let bytes =
                 ring.tiles.iter().map(|(_, Window { panels, .. }, _)| panels.rows * panels.width * panels.count);
             body.push(Stmt::MbarrierArrive { barrier, expect_bytes: bytes.sum::<u64>() as u32 });

@@ -1,14 +1,16 @@
 //! Passes: the reductions over one axis that run together, with sums streamed beside their maxima.
 
 use super::builder::{apply, only_if, volume};
-use super::scope::{Lowering, View};
+use super::scope::Lowering;
 use super::value::{Array, Value, register_type};
+use rustc_hash::FxHashMap;
 use superopt_graph::dtype::Kind;
 use superopt_graph::family::{Dot, Engine};
 use superopt_graph::passes::Reduction;
 use superopt_graph::scalar::{Func, Monoid, Scalar};
 use superopt_graph::term::TermId;
 use superopt_graph::thread::{Note, Stmt};
+use superopt_graph::tile::{Statement, Total, View};
 
 /// A reduction and the registers in which a thread accumulates it.
 #[derive(Clone)]
@@ -18,6 +20,18 @@ pub struct Running {
     pub total: Array,
     /// The lanes that share the axis already agree.
     pub lanes_merged: bool,
+}
+
+/// A pass between its start and its finish.
+#[derive(Default)]
+pub struct Active {
+    pub totals: Vec<Running>,
+    /// Each streamed max as it was before this step.
+    previous: FxHashMap<TermId, Array>,
+    /// What moves this step's dots to their new maxima.
+    pub rescales: Vec<Stmt>,
+    /// If its dots run a step late: each left operand of this step, unrounded.
+    pub next_lefts: Option<FxHashMap<TermId, Value>>,
 }
 
 /// Sums with at most this many registers add up each tile first, which keeps long sums accurate.
@@ -34,79 +48,46 @@ fn streams_with<'a>(pass: &'a [Running], max: &'a Running) -> impl Iterator<Item
 }
 
 impl Lowering<'_, '_> {
-    /// Runs the pass that `term` belongs to, and records all its results.
-    pub fn reduce(&mut self, term: TermId, view: View) -> Value {
-        let members = self.companions(term, view);
-        let axis = members[0].axis;
-        let is_looped = self.layout(axis).steps() > 1;
-        let mut pass: Vec<Running> = members.iter().map(|&reduction| self.start(reduction, view, is_looped)).collect();
-        for at in 0..pass.len() {
+    pub fn active(&mut self, pass: usize) -> &mut Active {
+        self.context.active.get_mut(&pass).expect("a valid tile program starts each pass first")
+    }
+
+    pub fn start(&mut self, pass: usize) {
+        let phase = self.context.phase.clone();
+        let own = &phase.passes[pass];
+        let running = |total: &Total| {
+            let (Total { reduction, dot }, kind) = (*total, self.fusion().terms.kind(total.reduction.term));
+            let array = match &dot {
+                Some(dot) => self.declare_accumulator(dot, self.is_looped(own.axis)),
+                None => {
+                    let identity = Value::Const(reduction.monoid.identity(kind)).expr(self.builder);
+                    let axes = self.register_axes(self.free(reduction.term), own.view);
+                    self.declare(&self.hint(reduction.term), register_type(kind), &axes, Some(identity))
+                }
+            };
+            self.emit([Stmt::Note(Note::Total(array.var, reduction.axis))]);
             // Tensor cores add across lanes, so all of them must use one shift.
-            pass[at].lanes_merged =
-                pass[at].dot.is_some() || streams_with(&pass, &pass[at]).any(|sum| sum.dot.is_some());
-        }
-        if is_looped {
-            self.loop_over(&pass, view);
-        } else {
-            self.accumulate(&pass, view);
-            if !self.start_delayed(&pass) {
-                self.await_dots(&pass, 0);
-            }
-        }
-        let results = self.finish(&pass, view);
-        for (member, result) in members.iter().zip(&results) {
-            self.scope().known.insert((member.term, view), result.into());
-        }
-        self.scope().known[&(term, view)].clone()
-    }
-
-    /// The reductions that share `term`'s pass, each max before its sums.
-    fn companions(&self, term: TermId, view: View) -> Vec<Reduction> {
-        let all = &self.context.reductions;
-        let own = all.iter().find(|r| r.term == term).expect("the stage lists all its reductions");
-        let leader = |r: &Reduction| r.stream.map_or(r.term, |stream| stream.max);
-        let known = &self.context.scopes[self.context.scopes.len() - 1].known;
-        let joins = |other: &&Reduction| {
-            leader(other) == leader(own)
-                || (view.is_none()
-                    && self.context.unviewed.contains(&leader(other))
-                    && !known.contains_key(&(leader(other), view))
-                    && (other.axis, other.depth) == (own.axis, own.depth)
-                    && self.looped(self.free(other.term)) == self.looped(self.free(term)))
+            let lanes_merged = dot.is_some() || own.streams_with(total).any(|sum| sum.dot.is_some());
+            Running { reduction, dot, total: array, lanes_merged }
         };
-        all.iter().filter(joins).copied().collect()
+        let totals = own.totals.iter().map(running).collect();
+        self.context.active.insert(pass, Active { totals, ..Active::default() });
     }
 
-    fn start(&mut self, reduction: Reduction, view: View, is_looped: bool) -> Running {
-        let kind = self.fusion().terms.kind(reduction.term);
-        let dot = self.context.stage.dots.iter().find(|dot| dot.term == reduction.term).copied();
-        let identity = Value::Const(reduction.monoid.identity(kind)).expr(self.builder);
-        let total = match &dot {
-            Some(dot) => self.declare_accumulator(dot, is_looped),
-            None => {
-                let axes = self.register_axes(self.free(reduction.term), view);
-                self.declare(&self.hint(reduction.term), register_type(kind), &axes, Some(identity))
-            }
-        };
-        self.emit([Stmt::Note(Note::Total(total.var, reduction.axis))]);
-        Running { reduction, dot, total, lanes_merged: false }
-    }
-
-    fn loop_over(&mut self, pass: &[Running], view: View) {
-        let members: Vec<Reduction> = pass.iter().map(|running| running.reduction).collect();
-        let masked = if view.is_none() { &members[..] } else { &[] };
-        if self.can_overlap(pass) {
-            return self.loop_overlapped(pass, masked);
+    pub fn loop_over(&mut self, pass: usize, body: &[Statement]) {
+        let (phase, totals) = (self.context.phase.clone(), self.active(pass).totals.clone());
+        if self.can_overlap(&totals) {
+            return self.loop_overlapped(pass, body);
         }
         // Reads are 0 beyond an edge, so dots of nothing but reads need no masks.
-        let needs_no_mask = |dot: Dot| [dot.left, dot.right].iter().all(|&operand| self.is_staged(operand));
-        let peel = !pass.iter().all(|running| running.dot.is_some_and(needs_no_mask));
+        let needs_no_mask = |dot: Dot| [dot.left, dot.right].iter().all(|&operand| self.ring_of(operand).is_some());
+        let peel = !totals.iter().all(|running| running.dot.is_some_and(needs_no_mask));
         // Products straight from shared memory run on while the next step starts, so its stages are released a step late.
-        let lags = pass.iter().all(|running| running.dot.is_some_and(|dot| self.runs_from_shared(&dot)));
+        let lags = totals.iter().all(|running| running.dot.is_some_and(|dot| self.runs_from_shared(&dot)));
         let mut rings = Vec::new();
-        let range = self.sweep(members[0].axis, masked, peel, &mut |this, range| {
-            this.accumulate(pass, view);
-            this.await_dots(pass, u32::from(lags));
+        let range = self.sweep(phase.passes[pass].axis, Some(&phase.passes[pass]), peel, &mut |this, range| {
+            this.step(pass, body);
+            this.await_dots(&totals, u32::from(lags));
             rings = this.acquired();
             if lags {
                 let started = apply(Func::Lt, [range.from.clone(), this.builder.narrow(&range.step.into())]);
@@ -118,45 +99,47 @@ impl Lowering<'_, '_> {
             }
         });
         if lags {
-            self.await_dots(pass, 0);
+            self.await_dots(&totals, 0);
             let release = self.release(&rings, true);
             self.emit(only_if(apply(Func::Lt, [range.from, range.to]), release));
         }
     }
 
-    /// Adds one tile to every total.
-    fn accumulate(&mut self, pass: &[Running], view: View) {
-        let rescales = self.accumulate_scalars(pass, view);
-        self.emit(rescales);
-        let dots: Vec<(Dot, Array)> = pass.iter().filter_map(|r| Some((r.dot?, r.total.clone()))).collect();
-        match self.shared.engine {
-            _ if dots.is_empty() => {}
-            Engine::Wgmma => self.wgmma(&dots, self.layout(pass[0].reduction.axis).steps() > 1),
-            _ => self.mma(&dots),
+    /// One step of a pass's loop.
+    pub fn step(&mut self, pass: usize, body: &[Statement]) {
+        let totals = self.active(pass).totals.clone();
+        for max in totals.iter().filter(|max| streams_with(&totals, max).next().is_some()) {
+            let previous = self.keep("previous_max", Kind::Real, &(&max.total).into());
+            self.active(pass).previous.insert(max.reduction.term, previous);
         }
+        self.run(body);
     }
 
-    /// Adds one tile to the totals that are no dots, and gives the statements that rescale those that are.
-    pub fn accumulate_scalars(&mut self, pass: &[Running], view: View) -> Vec<Stmt> {
-        let is_looped = self.layout(pass[0].reduction.axis).steps() > 1;
-        let mut rescales = Vec::new();
-        for running in pass.iter().filter(|running| running.dot.is_none()) {
-            if streams_with(pass, running).next().is_none() {
-                self.fold(running, view, is_looped);
-                continue;
-            }
-            let previous = is_looped.then(|| self.keep("previous_max", Kind::Real, &(&running.total).into()));
-            self.fold(running, view, is_looped);
-            if running.lanes_merged {
-                self.merge_lanes(running, view);
-            }
-            let shift = self.keep("shift", Kind::Real, &finite_or_zero((&running.total).into()));
-            if let Some(previous) = previous {
-                rescales.extend(self.rescale(pass, running, &previous, (&shift).into()));
-            }
-            self.scope().known.insert((running.reduction.term, view), (&shift).into());
+    /// Adds one tile to a total that is no dot.
+    pub fn accumulate(&mut self, pass: usize, total: usize) {
+        let (view, totals) = (self.context.phase.passes[pass].view, self.active(pass).totals.clone());
+        let running = &totals[total];
+        self.fold(running, view, self.is_looped(running.reduction.axis));
+        if streams_with(&totals, running).next().is_none() {
+            return;
         }
-        rescales
+        if running.lanes_merged {
+            self.merge_lanes(running, view);
+        }
+        let shift = self.keep("shift", Kind::Real, &finite_or_zero((&running.total).into()));
+        if let Some(previous) = self.active(pass).previous.remove(&running.reduction.term) {
+            let of_dots = self.rescale(&totals, running, &previous, (&shift).into());
+            self.active(pass).rescales.extend(of_dots);
+        }
+        self.define(running.reduction.term, view, (&shift).into());
+    }
+
+    /// Dots that run a step late are rescaled when they have ended.
+    pub fn rescale_dots(&mut self, pass: usize) {
+        if self.active(pass).next_lefts.is_none() {
+            let rescales = std::mem::take(&mut self.active(pass).rescales);
+            self.emit(rescales);
+        }
     }
 
     /// Combines the thread's own elements of the tile.
@@ -164,7 +147,7 @@ impl Lowering<'_, '_> {
         let Reduction { term, monoid, axis, body, .. } = running.reduction;
         let kind = self.fusion().terms.kind(term);
         let inside = self.inside(&[axis], view);
-        let body = self.evaluate(body, view).masked(&inside, monoid.identity(kind));
+        let body = self.value(body, view).masked(&inside, monoid.identity(kind));
         let (along, kept) = (self.register_axes(&[axis], view), self.register_axes(self.free(term), view));
         let is_blocked = is_looped && (monoid, kind) == (Monoid::Sum, Kind::Real) && volume(&kept) <= BLOCKED_REGISTERS;
         let tile_sum = (is_blocked && !along.is_empty() && self.shared.engine == Engine::Fma).then(|| {
@@ -194,27 +177,32 @@ impl Lowering<'_, '_> {
         of_dots
     }
 
-    /// Merges the threads' totals, as far as the stage does not leave that to a later one.
-    fn finish(&mut self, pass: &[Running], view: View) -> Vec<Array> {
+    /// Merges the threads' totals, as far as the phase does not leave that to a later one.
+    pub fn finish(&mut self, pass: usize) {
+        let (view, totals) = (self.context.phase.passes[pass].view, std::mem::take(&mut self.active(pass).totals));
+        let pass = &totals[..];
+        if !self.is_looped(pass[0].reduction.axis) && !self.start_delayed(pass) {
+            self.await_dots(pass, 0);
+        }
         let maxima: Vec<&Running> = pass.iter().filter(|max| streams_with(pass, max).next().is_some()).collect();
         let own: Vec<Array> = maxima.iter().map(|max| self.keep("own_max", Kind::Real, &(&max.total).into())).collect();
         let (sums, others): (Vec<&Running>, Vec<&Running>) = pass.iter().partition(|r| r.reduction.stream.is_some());
         self.merge(&others, view);
         for (max, own) in maxima.into_iter().zip(&own) {
             // A finished row of nothing but -inf turns NaN here, as it does op by op.
-            let is_partial = self.context.stage.partial.terms.contains(&max.reduction.term);
+            let is_partial = self.context.partial.terms.contains(&max.reduction.term);
             let merged = Value::from(&max.total);
             let of_dots = self.rescale(pass, max, own, if is_partial { finite_or_zero(merged) } else { merged });
             self.emit(of_dots);
         }
         self.merge(&sums, view);
-        pass.iter().map(|running| running.total.clone()).collect()
+        pass.iter().for_each(|running| self.define(running.reduction.term, view, (&running.total).into()));
     }
 
     /// Waits until at most `running` groups of the pass's asynchronous products are unfinished.
     fn await_dots(&mut self, pass: &[Running], running: u32) {
         let totals: Vec<Stmt> = pass.iter().filter(|r| r.dot.is_some()).map(|r| Stmt::Pin(r.total.var)).collect();
-        if self.shared.engine == Engine::Wgmma && !totals.is_empty() {
+        if self.shared.engine.is_asynchronous() && !totals.is_empty() {
             self.emit([Stmt::WgmmaWait(running)]);
             self.emit(totals.into_iter().filter(|_| running == 0));
         }

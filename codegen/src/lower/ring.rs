@@ -4,15 +4,16 @@
 
 use super::builder::{Builder, Role, apply, int, only_if};
 use super::memory::{Panels, Place};
-use super::scope::{Lowering, View};
+use super::scope::Lowering;
 use super::sweep::Range;
-use superopt_graph::family::{Digit, Dot, Engine, Ring, Schedule};
+use superopt_graph::family::{Digit, Ring, Schedule};
 use superopt_graph::fusion::Fusion;
 use superopt_graph::index::{Axis, Index};
 use superopt_graph::scalar::Func;
 use superopt_graph::target::Arch;
-use superopt_graph::term::{TensorId, Term, TermId};
+use superopt_graph::term::{TensorId, TermId};
 use superopt_graph::thread::{Expr, Stmt, TensorMap, Ty, VarId};
+use superopt_graph::tile::{self, RingSource, View};
 
 /// A rectangle of a tensor whose offset is affine, as it lies in shared memory.
 #[derive(Clone, Debug)]
@@ -93,8 +94,11 @@ impl RingState {
         let mut tiles = Vec::new();
         let mut stage_bytes = 0;
         for &read in &ring.reads {
-            let Term::Read(tensor, offset, _) = &fusion.terms[read] else { unreachable!("rings hold reads") };
-            let window = Window::new(fusion, *tensor, &offset[0], |axis| schedule.tiling(axis).tile());
+            let window = match RingSource::of(fusion, read).expect("rings hold reads that producers can fetch") {
+                RingSource::Rectangle { tensor, offset } => {
+                    Window::new(fusion, tensor, &offset, |axis| schedule.tiling(axis).tile())
+                }
+            };
             let bytes = window.panels.bytes().next_multiple_of(1024);
             tiles.push((read, window, stage_bytes));
             stage_bytes += bytes;
@@ -130,7 +134,7 @@ impl RingState {
     pub fn initialise(&self, builder: &mut Builder, arch: Arch, consumer_warps: u64) -> Vec<Stmt> {
         let slot = builder.axis("slot", self.stages, Role::Register);
         let full = builder.narrow(&(Index::from(slot) * 8 + self.barriers as i64));
-        let producers = if arch == Arch::Sm80 { 32 } else { 1 };
+        let producers = if arch.abilities().tma { 1 } else { 32 };
         let body = vec![
             Stmt::MbarrierInit { barrier: full, arrivals: producers },
             Stmt::MbarrierInit { barrier: self.empty(builder, slot.into()), arrivals: consumer_warps as u32 },
@@ -162,7 +166,7 @@ impl RingState {
 impl Lowering<'_, '_> {
     /// The ring that holds a read, its window, and where that lies in a stage.
     fn tile_of(&self, read: TermId) -> Option<(usize, Window, u64)> {
-        let mut rings = self.shared.rings.iter().enumerate().filter(|_| self.context.stage.is_main);
+        let mut rings = self.shared.rings.iter().enumerate().filter(|_| self.context.phase.role == tile::Role::Main);
         rings.find_map(|(number, ring)| {
             ring.tiles.iter().find(|tile| tile.0 == read).map(|(_, window, start)| (number, window.clone(), *start))
         })
@@ -172,42 +176,34 @@ impl Lowering<'_, '_> {
         self.tile_of(read).map(|(number, ..)| number)
     }
 
-    pub fn is_staged(&self, read: TermId) -> bool {
-        self.ring_of(read).is_some()
-    }
-
-    /// A read's window and base in the stage that the previous step acquired.
-    pub fn previous_stage(&self, read: TermId) -> Option<(Window, Index)> {
-        self.tile_of(read).map(|(number, window, start)| (window, self.shared.rings[number].tile_base(start, true)))
-    }
-
-    /// Waits, if that is still to do, for the stage that holds a read, and gives its window and base.
-    pub fn acquire(&mut self, read: TermId) -> Option<(Window, Index)> {
+    /// A read's window and base in the current stage of its ring, or in that of the `previous` step.
+    pub fn in_ring(&self, read: TermId, previous: bool) -> Option<(Window, Index)> {
         let (number, window, start) = self.tile_of(read)?;
-        self.hoisted(self.level(self.free(read)), |this| {
-            if !this.acquired().contains(&number) {
-                let ring = &this.shared.rings[number];
-                let corner = |window: &Window| window.axes.iter().map(|&axis| this.tile_start(axis)).collect();
-                let corners = ring.tiles.iter().map(|(_, window, _)| corner(window)).collect();
-                let wait = Stmt::MbarrierWait { barrier: ring.full(this.builder), parity: Expr::Var(ring.parity) };
-                this.scope().feeds.push(Feed::Fill(number, corners));
-                this.emit([wait]);
-            }
-        });
-        Some((window, self.shared.rings[number].tile_base(start, false)))
+        Some((window, self.shared.rings[number].tile_base(start, previous)))
+    }
+
+    /// Waits for the stage that holds a read, unless the innermost scope has done so or the read is in no ring.
+    pub fn acquire(&mut self, read: TermId) {
+        let Some(number) = self.ring_of(read).filter(|number| !self.acquired().contains(number)) else { return };
+        let ring = &self.shared.rings[number];
+        let corner = |window: &Window| window.axes.iter().map(|&axis| self.tile_start(axis)).collect();
+        let corners = ring.tiles.iter().map(|(_, window, _)| corner(window)).collect();
+        let wait = Stmt::MbarrierWait { barrier: ring.full(self.builder), parity: Expr::Var(ring.parity) };
+        self.scope().feeds.push(Feed::Fill(number, corners));
+        self.emit([wait]);
     }
 
     /// The place of the thread's elements of a read that comes through a ring.
     pub fn staged(&mut self, read: TermId, view: View) -> Option<Place> {
-        let (window, base) = self.acquire(read)?;
+        let (window, base) = self.in_ring(read, false)?;
         let row = window.rows().map_or(0.into(), |axis| self.within_tile(axis, view));
         Some(Place::Tile { base, panels: window.panels, row, column: self.within_tile(window.axes[0], view) })
     }
 
     /// The rings of which the innermost scope holds a stage.
-    pub fn acquired(&mut self) -> Vec<usize> {
+    pub fn acquired(&self) -> Vec<usize> {
         let ring = |feed: &Feed| if let Feed::Fill(ring, _) = feed { Some(*ring) } else { None };
-        self.scope().feeds.iter().filter_map(ring).collect()
+        self.context.scopes.last().iter().flat_map(|scope| &scope.feeds).filter_map(ring).collect()
     }
 
     /// Hands the current stages back to the producers, or those of the `previous` step.
@@ -224,22 +220,9 @@ impl Lowering<'_, '_> {
         let arrivals = only_if(self.builder.all_hold(&[-Index::from(lane)]), rings.iter().map(arrive).collect());
         // An arrival does not keep TMA from overwriting a stage that loads are still reading.
         let is_loaded =
-            rings.iter().flat_map(|&ring| &self.shared.rings[ring].tiles).any(|tile| !self.is_bypassed(tile.0));
-        let fence = (self.shared.arch == Arch::Sm90a && is_loaded).then_some(Stmt::AsyncFence);
+            rings.iter().flat_map(|&ring| &self.shared.rings[ring].tiles).any(|tile| self.context.phase.loads(tile.0));
+        let fence = (self.shared.arch.abilities().tma && is_loaded).then_some(Stmt::AsyncFence);
         [Vec::from_iter(fence), vec![Stmt::SyncWarp], arrivals].concat()
-    }
-
-    /// Whether nothing but `wgmma` uses a staged read, so that no thread loads it.
-    fn is_bypassed(&self, read: TermId) -> bool {
-        let (terms, dots) = (&self.fusion().terms, &self.context.stage.dots);
-        let takes = |dot: &Dot| dot.right == read || self.runs_from_shared(dot);
-        // An operand is a rounding of the read, which the body of its dot multiplies.
-        let is_taken = |user: TermId| dots.iter().any(|dot| terms[dot.term].operands() == [user] && takes(dot));
-        let needed = self.fusion().needed(&self.context.stage.stores);
-        let users = |term: TermId| needed.iter().copied().filter(move |&user| terms[user].operands().contains(&term));
-        self.shared.engine == Engine::Wgmma
-            && self.context.stage.stores.iter().all(|store| store.value != read)
-            && users(read).all(|fit| matches!(terms[fit], Term::Map(Func::Fit(_), _)) && users(fit).all(is_taken))
     }
 
     pub fn advance(&mut self, rings: &[usize]) {

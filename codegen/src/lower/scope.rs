@@ -1,26 +1,27 @@
-//! The state of a stage's lowering: the open loops, and the position of each axis inside them.
+//! The state of a phase's emission: the open loops, and the position of each axis inside them.
 
 use super::builder::{Builder, Role};
+use super::dot::Operand;
 use super::limits::Limits;
 use super::memory::Home;
 use super::overlap::Delayed;
+use super::phase::{Block, LaidOut, Layout, Partial};
+use super::reduce::Active;
 use super::ring::{Feed, RingState};
-use super::stage::{Block, Layout, Stage};
 use super::value::Value;
-use rustc_hash::{FxHashMap, FxHashSet};
-use superopt_graph::family::{Digit, Engine};
+use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use superopt_graph::dtype::DType;
+use superopt_graph::family::{Digit, Dot, Engine};
 use superopt_graph::fusion::Fusion;
 use superopt_graph::index::{Atom, Axis, Index};
-use superopt_graph::passes::{Reduction, reductions};
 use superopt_graph::target::Arch;
 use superopt_graph::term::{TensorId, Term, TermId};
 use superopt_graph::thread::Stmt;
+use superopt_graph::tile::{Captions, Pass, Phase, Side, Tile, View};
 
-/// The right operand of a dot holds its columns across groups of lanes, as other values hold their rows.
-/// A view names the axis that is held so, if any.
-pub type View = Option<Axis>;
-
-/// What all stages of a piece share.
+/// What all phases of a piece share.
 pub struct Shared<'a> {
     pub fusion: &'a Fusion,
     pub arch: Arch,
@@ -30,6 +31,8 @@ pub struct Shared<'a> {
     pub approximate: bool,
     pub homes: FxHashMap<TensorId, Home>,
     pub rings: Vec<RingState>,
+    /// Where staged stores have their buffers.
+    pub staging: u64,
     pub block: &'a Block,
     pub is_clustered: bool,
     pub limits: Limits,
@@ -41,13 +44,15 @@ pub struct Shared<'a> {
     pub awaits_peers: bool,
 }
 
-/// The body of a loop, or of the stage.
+/// The body of a loop, or of the phase.
 #[derive(Default)]
 pub struct Scope {
     /// The axis that the loop runs along, and its step.
     pub along: Option<(Axis, Axis)>,
     pub body: Vec<Stmt>,
-    pub known: FxHashMap<(TermId, View), Value>,
+    pub known: FxHashMap<Tile, Value>,
+    /// The pieces of each operand, by its pass.
+    pub packed: FxHashMap<(usize, Side, TermId, DType), Vec<Operand>>,
     /// Indices that are at least 0 in every thread.
     pub assumed: Vec<Index>,
     /// What the producers must do to match the body.
@@ -56,15 +61,18 @@ pub struct Scope {
     pub released: Vec<usize>,
 }
 
-/// One stage's own state.
+/// One phase's own state.
 pub struct Context {
-    pub stage: Stage,
+    pub phase: Rc<Phase>,
+    pub captions: Captions,
+    pub layouts: BTreeMap<Axis, Layout>,
+    pub fixed: Vec<(Axis, Index)>,
+    pub partial: Partial,
+    pub dots: Vec<Dot>,
     pub scopes: Vec<Scope>,
-    pub reductions: Vec<Reduction>,
+    /// The passes that have started and not finished.
+    pub active: FxHashMap<usize, Active>,
     pub delayed: Option<Delayed>,
-    pub uses: FxHashMap<TermId, u32>,
-    /// The terms that are needed outside any view.
-    pub unviewed: FxHashSet<TermId>,
     /// The two register axes of each axis: the repeat, and the place in the vector.
     registers: FxHashMap<Axis, [Axis; 2]>,
 }
@@ -76,39 +84,32 @@ pub struct Lowering<'a, 'f> {
 }
 
 impl Context {
-    pub fn new(builder: &mut Builder, fusion: &Fusion, stage: Stage) -> Self {
-        let terms = &fusion.terms;
-        let mut uses = FxHashMap::default();
-        let roots: Vec<TermId> = stage.stores.iter().map(|store| store.value).collect();
-        for operand in
-            fusion.needed(&stage.stores).into_iter().flat_map(|term| terms[term].operands()).chain(roots.clone())
-        {
-            *uses.entry(operand).or_default() += 1;
-        }
-        let (mut unviewed, mut stack) = (FxHashSet::default(), roots);
-        while let Some(term) = stack.pop() {
-            if unviewed.insert(term) {
-                match stage.dots.iter().find(|dot| dot.term == term) {
-                    Some(dot) => stack.push(dot.left),
-                    None => stack.extend(terms[term].operands()),
-                }
-            }
-        }
-        let streamed =
-            |term, axis| stage.is_main && (stage.layouts[&axis].steps() > 1 || stage.partial.terms.contains(&term));
-        let reductions = reductions(fusion, &stage.stores, streamed);
-        let registers = (stage.layouts.iter().enumerate())
+    pub fn new(builder: &mut Builder, shared: &Shared, LaidOut { phase, layouts, fixed, partial }: LaidOut) -> Self {
+        let registers = (layouts.iter().enumerate())
             .map(|(number, (&axis, Layout { tiling, .. }))| {
                 let letter = axis_letter(number);
                 let repeat = builder.axis(&format!("{letter}r"), tiling.repeats, Role::Register);
                 (axis, [repeat, builder.axis(&format!("{letter}v"), tiling.vector, Role::Register)])
             })
             .collect();
-        Context { stage, scopes: vec![Scope::default()], reductions, delayed: None, uses, unviewed, registers }
+        let (dots, scopes) = (phase.passes.iter().flat_map(Pass::dots).collect(), vec![Scope::default()]);
+        let captions = Captions::new(shared.fusion, &phase, shared.engine);
+        Context {
+            phase,
+            captions,
+            layouts,
+            fixed,
+            partial,
+            dots,
+            scopes,
+            active: FxHashMap::default(),
+            delayed: None,
+            registers,
+        }
     }
 
     pub fn axis_name(&self, axis: Axis) -> char {
-        axis_letter(self.stage.layouts.keys().position(|&other| other == axis).unwrap_or_default())
+        axis_letter(self.layouts.keys().position(|&other| other == axis).unwrap_or_default())
     }
 
     /// Whether this register axis runs over consecutive elements.
@@ -135,11 +136,11 @@ impl<'f> Lowering<'_, 'f> {
     }
 
     pub fn layout(&self, axis: Axis) -> &Layout {
-        &self.context.stage.layouts[&axis]
+        &self.context.layouts[&axis]
     }
 
     pub fn scope(&mut self) -> &mut Scope {
-        self.context.scopes.last_mut().expect("the stage's own scope stays open")
+        self.context.scopes.last_mut().expect("the phase's own scope stays open")
     }
 
     pub fn emit(&mut self, statements: impl IntoIterator<Item = Stmt>) {
@@ -155,24 +156,23 @@ impl<'f> Lowering<'_, 'f> {
         Stmt::Barrier { id: 1, threads: self.shared.threads as u32 }
     }
 
-    /// Those of `axes` that a loop runs along.
-    pub fn looped(&self, axes: &[Axis]) -> Vec<Axis> {
-        let layouts = &self.context.stage.layouts;
-        axes.iter().copied().filter(|axis| layouts.get(axis).is_some_and(|layout| layout.steps() > 1)).collect()
+    pub fn is_looped(&self, axis: Axis) -> bool {
+        self.context.phase.looped.contains(&axis)
     }
 
-    /// The outermost scope in which all of `axes` have a position.
-    pub fn level(&self, axes: &[Axis]) -> usize {
-        let binds = |scope: &Scope| scope.along.is_some_and(|(axis, _)| axes.contains(&axis));
-        self.context.scopes.iter().rposition(binds).unwrap_or(0)
+    /// What an earlier statement made of a term. The innermost wins: a streamed max has its running value in its loop.
+    pub fn known(&self, term: TermId, view: View) -> Option<&Value> {
+        let tile = Tile::new(&self.fusion().terms, term, view);
+        self.context.scopes.iter().rev().find_map(|scope| scope.known.get(&tile))
     }
 
-    /// Runs `work` in an outer scope, so that what it emits comes before the loops that are open.
-    pub fn hoisted<T>(&mut self, level: usize, work: impl FnOnce(&mut Self) -> T) -> T {
-        let inner = self.context.scopes.split_off(level + 1);
-        let result = work(self);
-        self.context.scopes.extend(inner);
-        result
+    pub fn value(&self, term: TermId, view: View) -> Value {
+        self.known(term, view).expect("a valid tile program makes each tile before its use").clone()
+    }
+
+    pub fn define(&mut self, term: TermId, view: View, value: Value) {
+        let tile = Tile::new(&self.fusion().terms, term, view);
+        self.scope().known.insert(tile, value);
     }
 
     /// An axis's repeat and its place in the vector.
@@ -220,7 +220,7 @@ impl<'f> Lowering<'_, 'f> {
     }
 
     fn position(&mut self, axis: Axis, view: View) -> Index {
-        if let Some((_, index)) = self.context.stage.fixed.iter().find(|(fixed, _)| *fixed == axis) {
+        if let Some((_, index)) = self.context.fixed.iter().find(|(fixed, _)| *fixed == axis) {
             return index.clone();
         }
         let shift = self.layout(axis).shift.clone().map_or(0.into(), |shift| self.place(&shift, view));
@@ -243,7 +243,7 @@ impl<'f> Lowering<'_, 'f> {
     pub fn inside(&mut self, axes: &[Axis], view: View) -> Vec<Index> {
         let mut conditions = Vec::new();
         for &axis in axes {
-            let Some(span) = self.context.stage.layouts.get(&axis).map(|layout| layout.span) else { continue };
+            let Some(span) = self.context.layouts.get(&axis).map(|layout| layout.span) else { continue };
             let position = self.position(axis, view);
             conditions.extend([Index::from(axis.extent as i64 - 1) - position.clone(), position]);
             if span < axis.extent {

@@ -4,10 +4,10 @@ use super::builder::{Builder, Role, apply, int};
 use super::ring::Feed;
 use super::scope::{Lowering, Scope};
 use superopt_graph::index::{Atom, Axis, Index};
-use superopt_graph::masks;
-use superopt_graph::passes::Reduction;
+use superopt_graph::masks::Limit;
 use superopt_graph::scalar::Func;
 use superopt_graph::thread::{Expr, Stmt};
+use superopt_graph::tile::Pass;
 
 /// The steps from the greatest of `lower` up to, but excluding, the least of `upper`.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -78,17 +78,17 @@ impl Lowering<'_, '_> {
         let axes = self.fusion().terms.free_in(std::slice::from_ref(mask));
         let is_open = |a: &Axis| self.context.scopes.iter().any(|s| s.along.is_some_and(|(along, _)| along == *a));
         // Outside a view, a dot's columns and its contracted axis share their lanes, which would cancel.
-        let dot = self.context.stage.dots.iter().find(|dot| dot.contracted == axis && mask.mentions(dot.columns));
+        let dot = self.context.dots.iter().find(|dot| dot.contracted == axis && mask.mentions(dot.columns));
         let view = dot.map(|dot| dot.columns);
-        self.looped(&axes).iter().all(is_open).then(|| self.place(mask, view))
+        axes.iter().filter(|&&axis| self.is_looped(axis)).all(is_open).then(|| self.place(mask, view))
     }
 
     /// The steps that data leaves to the pass whose loop is the innermost.
-    fn limited(&mut self, (axis, step): (Axis, Axis), pass: &[Reduction]) -> Steps {
+    fn limited(&mut self, (axis, step): (Axis, Axis), limits: &[Limit]) -> Steps {
         let mut steps = Steps::default();
-        for limit in masks::limits(&self.fusion().terms, pass) {
+        for limit in limits {
             if let Some(index) = self.place_mask(axis, &limit.index)
-                && let Some(margin) = self.margin(&limit)
+                && let Some(margin) = self.margin(limit)
             {
                 steps.restrict_by(&|axis| self.is_settled(axis), step, &(index + margin), false);
             }
@@ -99,12 +99,12 @@ impl Lowering<'_, '_> {
         steps
     }
 
-    /// Runs `body` for each tile along `axis` that can add to `pass`, or for all if that is empty, and gives the
+    /// Runs `body` for each tile along `axis` that can add to `pass`, or for all if there is none, and gives the
     /// loop's range. With `peel`, ragged and masked tiles get loops of their own.
     pub fn sweep(
         &mut self,
         axis: Axis,
-        pass: &[Reduction],
+        pass: Option<&Pass>,
         peel: bool,
         body: &mut dyn FnMut(&mut Self, &Range),
     ) -> Range {
@@ -112,10 +112,10 @@ impl Lowering<'_, '_> {
         let step = self.builder.axis(&name, self.layout(axis).steps(), Role::Uniform);
         self.context.scopes.push(Scope { along: Some((axis, step)), ..Scope::default() });
         let mut conditions = self.inside(&[axis], None);
-        for mask in masks::required(&self.fusion().terms, pass) {
-            conditions.extend(self.place_mask(axis, &mask));
+        for mask in pass.iter().flat_map(|pass| &pass.masks) {
+            conditions.extend(self.place_mask(axis, mask));
         }
-        let limited = self.limited((axis, step), pass);
+        let limited = self.limited((axis, step), pass.map_or(&[], |pass| &pass.limits));
         self.context.scopes.pop();
 
         let (mut visited, mut interior) = (Steps::default(), Steps::default());

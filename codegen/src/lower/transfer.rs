@@ -4,13 +4,14 @@ use super::builder::{Role, only_if, position, volume};
 use super::evaluate::DataAxes;
 use super::memory::Place;
 use super::note::Meaning;
-use super::scope::{Lowering, View};
+use super::scope::Lowering;
 use super::value::{Array, Value, register_type, transfer_type};
 use superopt_graph::dtype::DType;
 use superopt_graph::fusion::Store;
 use superopt_graph::index::{Axis, Index};
 use superopt_graph::term::{Term, TermId};
 use superopt_graph::thread::{Expr, Stmt, Ty};
+use superopt_graph::tile::{Tile, View};
 
 const LINE_BYTES: i64 = 128;
 
@@ -113,8 +114,17 @@ impl Lowering<'_, '_> {
         (self.plan_transfer(place, (&offset[0], view), self.fusion().tensor(*tensor).dtype, inside, &data), data)
     }
 
+    /// What the phase's own body loads may have been loaded early.
+    pub fn load_once(&mut self, tile: Tile) {
+        if !self.scope().known.contains_key(&tile) {
+            self.acquire(tile.term);
+            let value = self.load(tile.term, tile.view);
+            self.define(tile.term, tile.view, value);
+        }
+    }
+
     /// Elements outside the tensor read as 0.
-    pub fn load(&mut self, read: TermId, view: View) -> Value {
+    fn load(&mut self, read: TermId, view: View) -> Value {
         if let Some(fragments) = self.load_fragments(read, view) {
             return fragments;
         }
@@ -188,7 +198,7 @@ impl Lowering<'_, '_> {
     }
 
     pub fn store(&mut self, store: &Store) {
-        let value = self.evaluate(store.value, None);
+        let value = self.value(store.value, None);
         let (place, data) = self.locate(store.tensor, &store.offset, None, true);
         let inside = self.inside(&self.fusion().terms.free_in(std::slice::from_ref(&store.offset)), None);
         let owner = self.owner(place.indices().0, matches!(place, Place::Global { .. }));

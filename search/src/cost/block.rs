@@ -7,9 +7,10 @@ use superopt_codegen::lower::Panels;
 use superopt_graph::family::{Digit, Engine, Ring, Schedule, Tiling};
 use superopt_graph::fusion::Fusion;
 use superopt_graph::index::Axis;
+use superopt_graph::instruction::Matrix;
 use superopt_graph::term::{Term, TermId};
 
-/// The elements of a minor stage that one thread loads at a time.
+/// The elements of a minor phase that one thread loads at a time.
 const MINOR_ELEMENTS: f64 = 128.0;
 
 #[derive(Clone, Debug, Default)]
@@ -94,6 +95,18 @@ pub struct Tiles<'a> {
     pub rates: &'a Rates,
 }
 
+/// How a thread moves its elements of a tile.
+struct Vectors {
+    elements: f64,
+    /// The instructions, and the bytes of each.
+    count: f64,
+    bytes: f64,
+    /// The bytes that lie together in one thread, the lanes whose runs lie together, and those that differ at all.
+    run_bytes: f64,
+    neighbours: f64,
+    distinct: f64,
+}
+
 /// The values of a digit within one warp.
 fn in_warp(digit: Digit<u64>) -> u64 {
     digit.size.min((32 / digit.stride.max(1)).max(1))
@@ -145,8 +158,8 @@ impl Tiles<'_> {
                     demand.specials += count * f64::from(effort.is_special());
                 }
                 &Action::Merge(axis) => self.merge(axis, self.elements(operation), times, &mut demand),
-                &Action::Dot { rows, columns, contracted, left_is_shared } => {
-                    self.dot([rows, columns, contracted], left_is_shared, times, &mut demand);
+                &Action::Dot { instruction, axes, left_is_shared } => {
+                    self.dot(instruction, axes, left_is_shared, times, &mut demand);
                 }
                 Action::Move(movement) => {
                     let instructions = self.transfer(operation, movement, times, &mut demand);
@@ -175,7 +188,7 @@ impl Tiles<'_> {
             demand.waits_us += later * (own.beyond_l1 * rates.load_us + own.beyond_l2 * rates.miss_us);
         }
         let fills: f64 = demand.rings.iter().map(|ring| ring.count).sum();
-        let is_wgmma = self.schedule.engine == Engine::Wgmma;
+        let is_wgmma = self.schedule.engine.is_asynchronous();
         demand.slots += fills * rates.ring_slots;
         demand.latency += fills * if is_wgmma { rates.wgmma_ring_cycles } else { rates.ring_cycles };
         demand
@@ -205,12 +218,14 @@ impl Tiles<'_> {
         }
     }
 
-    fn dot(&self, axes: [usize; 3], left_is_shared: bool, times: f64, demand: &mut Demand) {
+    fn dot(&self, instruction: &Matrix, axes: [usize; 3], left_is_shared: bool, times: f64, demand: &mut Demand) {
         let [rows, columns, contracted] = axes.map(|axis| self.tiling(axis));
         let warps = (self.threads / 32) as f64;
-        let instructions = (rows.repeats.div_ceil(2) * columns.repeats * contracted.registers()) as f64 / 4.0;
-        demand.matrix_flops += times * warps * instructions * 4096.0;
-        if self.schedule.engine == Engine::Wgmma {
+        // Four lanes share an instruction's depth.
+        let turns = (4 * contracted.registers()) as f64 / instruction.depth as f64;
+        let instructions = (rows.repeats.div_ceil(2) * columns.repeats) as f64 * turns;
+        demand.matrix_flops += times * warps * instructions * instruction.flops() as f64;
+        if self.schedule.engine.is_asynchronous() {
             let wide = columns.tile() + if left_is_shared { 64 } else { 0 };
             demand.shared_cycles += times * warps / 4.0 * (wide * contracted.tile()) as f64 / 64.0;
             demand.slots += times * contracted.tile() as f64 / 4.0;
@@ -218,70 +233,80 @@ impl Tiles<'_> {
         } else {
             demand.slots += times * instructions;
             // Instructions on one accumulator wait for each other.
-            demand.latency += times * contracted.registers() as f64 / 4.0 * self.rates.mma_cycles;
+            demand.latency += times * turns * self.rates.mma_cycles;
         }
     }
 
     /// Adds an access to the demand, and gives its instructions in one step.
     fn transfer(&self, operation: &Operation, movement: &Move, times: f64, demand: &mut Demand) -> f64 {
-        // Elements that share a quotient share one load.
-        let sharing = |size: fn(&Self, usize) -> f64| {
-            movement.divided.map_or(1.0, |(axis, by)| size(self, axis) / (self.span(axis) / by as f64).ceil()).max(1.0)
-        };
-        let bytes = movement.element_bytes as f64;
-        let elements = self.elements(operation) / sharing(|this, axis| this.tiling(axis).registers() as f64);
-        let is_matrix = self.schedule.engine != Engine::Fma;
-        let along = movement.contiguous.map(|axis| (self.tiling(axis), operation.view == Some(axis)));
-        let (vector, lanes) = match along {
-            Some((_, true)) => (1, 8),
-            Some((tiling, false)) => (tiling.vector, in_warp(tiling.lanes)),
-            None => (1, 1),
-        };
-        let moved = if movement.is_aligned { (vector as f64 * bytes).min(16.0) } else { bytes };
-        let warps = (self.threads / 32) as f64;
-        let lanes_of = |&axis: &usize| if operation.view == Some(axis) { 8 } else { in_warp(self.tiling(axis).lanes) };
-        let distinct = operation.axes.iter().map(lanes_of).product::<u64>() as f64;
-        let unpacking = if bytes < 4.0 && !(is_matrix && bytes == 2.0) {
-            elements * (3.0 - bytes) * self.rates.unpack_slots
+        let vectors = self.vectors(operation, movement);
+        if !movement.is_bypassed {
+            self.issue(operation, movement, &vectors, times, demand);
+        }
+        if movement.place != Place::Shared {
+            self.traffic(operation, movement, &vectors, times, demand);
+        }
+        vectors.count
+    }
+
+    /// How many of `size` elements along a divided axis share a quotient, and so one load.
+    fn sharing(&self, movement: &Move, size: impl Fn(usize) -> f64) -> f64 {
+        movement.divided.map_or(1.0, |(axis, by)| size(axis) / (self.span(axis) / by as f64).ceil()).max(1.0)
+    }
+
+    fn vectors(&self, operation: &Operation, movement: &Move) -> Vectors {
+        let element_bytes = movement.element_bytes as f64;
+        let elements = self.elements(operation) / self.sharing(movement, |axis| self.tiling(axis).registers() as f64);
+        let lanes_of = |axis: usize| if operation.view == Some(axis) { 8 } else { in_warp(self.tiling(axis).lanes) };
+        let unviewed = movement.contiguous.filter(|&axis| operation.view != Some(axis));
+        let run_bytes = unviewed.map_or(1, |axis| self.tiling(axis).vector) as f64 * element_bytes;
+        let bytes = if movement.is_aligned { run_bytes.min(16.0) } else { element_bytes };
+        Vectors {
+            elements,
+            count: elements * element_bytes / bytes,
+            bytes,
+            run_bytes,
+            neighbours: movement.contiguous.map_or(1, lanes_of) as f64,
+            distinct: operation.axes.iter().map(|&axis| lanes_of(axis)).product::<u64>() as f64,
+        }
+    }
+
+    /// What the threads spend on moving and unpacking their elements.
+    fn issue(&self, operation: &Operation, movement: &Move, vectors: &Vectors, times: f64, demand: &mut Demand) {
+        let (rates, warps, bytes) = (self.rates, (self.threads / 32) as f64, movement.element_bytes as f64);
+        let stays_packed = self.schedule.engine != Engine::Fma && bytes == 2.0;
+        let unpacking =
+            if bytes < 4.0 && !stays_packed { vectors.elements * (3.0 - bytes) * rates.unpack_slots } else { 0.0 };
+        if matches!(movement.place, Place::Global | Place::Output) {
+            let is_ragged = |&axis: &usize| !self.tiling(axis).axis.extent.is_multiple_of(self.tiling(axis).tile());
+            let lines = vectors.distinct / vectors.neighbours * (vectors.run_bytes * vectors.neighbours / 128.0).ceil();
+            demand.slots +=
+                times * vectors.elements * rates.edge_slots * f64::from(operation.axes.iter().any(is_ragged));
+            demand.slots += times * (rates.global_move_slots * vectors.count + unpacking);
+            demand.shared_cycles += times * warps * vectors.count * lines.max(1.0) * rates.line_cycles;
         } else {
-            0.0
-        };
-        let instructions = elements * bytes / moved;
-        match movement.place {
-            _ if movement.is_bypassed => {}
-            Place::Ring(_) | Place::Shared | Place::StagedOutput => {
-                let is_fragment =
-                    is_matrix && bytes == 2.0 && movement.place != Place::Shared && operation.axes.len() > 1;
-                let instructions = elements * bytes / if is_fragment { 16.0 } else { moved };
-                demand.slots += times * (self.rates.shared_move_slots * instructions + unpacking);
-                demand.shared_cycles += times * warps * (elements * bytes * distinct / 128.0).max(instructions);
-            }
-            Place::Global | Place::Output => {
-                let is_ragged = |&axis: &usize| !self.tiling(axis).axis.extent.is_multiple_of(self.tiling(axis).tile());
-                demand.slots +=
-                    times * elements * self.rates.edge_slots * f64::from(operation.axes.iter().any(is_ragged));
-                let lines = (distinct / lanes as f64) * ((vector * lanes) as f64 * bytes / 128.0).ceil();
-                demand.slots += times * (self.rates.global_move_slots * instructions + unpacking);
-                demand.shared_cycles += times * warps * instructions * lines.max(1.0) * self.rates.line_cycles;
-            }
+            let is_fragment = stays_packed && movement.place != Place::Shared && operation.axes.len() > 1;
+            let instructions = if is_fragment { vectors.elements * bytes / 16.0 } else { vectors.count };
+            demand.slots += times * (rates.shared_move_slots * instructions + unpacking);
+            demand.shared_cycles +=
+                times * warps * (vectors.elements * bytes * vectors.distinct / 128.0).max(instructions);
         }
-        if movement.place == Place::Shared {
-            return instructions;
-        }
+    }
+
+    /// What the access asks of L2 and of memory, and of its ring's producer.
+    fn traffic(&self, operation: &Operation, movement: &Move, vectors: &Vectors, times: f64, demand: &mut Demand) {
+        let (bytes, along) = (movement.element_bytes as f64, movement.contiguous.map(|axis| self.tiling(axis)));
         let tile: f64 = operation.axes.iter().map(|&axis| self.span(axis)).product();
-        let block_bytes = times * bytes * tile / sharing(Self::span);
+        let block_bytes = times * bytes * tile / self.sharing(movement, |axis| self.span(axis));
         let mut width = bytes * movement.contiguous.map_or(1.0, |axis| self.span(axis));
-        if along.is_some_and(|(tiling, _)| tiling.tile() >= tiling.axis.extent)
-            || tile == 1.0
-            || movement.divided.is_some()
+        if along.is_some_and(|tiling| tiling.tile() >= tiling.axis.extent) || tile == 1.0 || movement.divided.is_some()
         {
             width = width.max(128.0);
         }
-        let is_store = matches!(movement.place, Place::Output | Place::StagedOutput);
-        let cold_bytes =
-            block_bytes.min(movement.bytes as f64 / self.blocks) * f64::from(!movement.is_repeat && !is_store);
+        let (is_store, is_repeat) = (matches!(movement.place, Place::Output | Place::StagedOutput), movement.is_repeat);
+        let cold_bytes = block_bytes.min(movement.bytes as f64 / self.blocks) * f64::from(!is_repeat && !is_store);
         let mut copied = width;
-        if let (Place::Ring(ring), Some((tiling, _))) = (movement.place, along) {
+        if let (Place::Ring(ring), Some(tiling)) = (movement.place, along) {
             let rows =
                 (operation.axes.iter().map(|&axis| self.tiling(axis).tile()).product::<u64>() / tiling.tile()).max(1);
             let panels = Panels::new(rows, tiling.tile() * movement.element_bytes, movement.element_bytes);
@@ -294,16 +319,16 @@ impl Tiles<'_> {
             fills.starts_early = movement.is_constant;
         }
         // Loads that fill less than a sector find the rest of it in L1, but stores do not.
-        let filled = if movement.place == Place::Output { moved * lanes as f64 } else { copied };
-        demand.l2_bytes += block_bytes * (32.0 / filled).max(1.0);
+        let filled = if movement.place == Place::Output { vectors.bytes * vectors.neighbours } else { copied };
+        let sector_bytes = block_bytes * (32.0 / filled).max(1.0);
+        demand.l2_bytes += sector_bytes;
         match movement.place {
             Place::Ring(_) => demand.shared_cycles += block_bytes / 128.0,
-            Place::Output => demand.stored_bytes += block_bytes * (32.0 / filled).max(1.0),
+            Place::Output => demand.stored_bytes += sector_bytes,
             _ => {}
         }
         let is_rows = |&axis: &usize| self.schedule.dots.first().is_none_or(|dot| dot.rows == self.tiling(axis).axis);
-        let spans_rows = operation.axes.iter().any(is_rows);
-        let (all_bytes, is_repeat) = (movement.bytes as f64, movement.is_repeat);
+        let (spans_rows, all_bytes) = (operation.axes.iter().any(is_rows), movement.bytes as f64);
         demand.streams.push(Stream {
             block_bytes,
             cold_bytes,
@@ -314,12 +339,11 @@ impl Tiles<'_> {
             is_repeat,
             is_store,
         });
-        instructions
     }
 }
 
 impl Demand {
-    /// Adds a stage that the fixed rule spreads: `terms`, of whose axes the block covers `span`.
+    /// Adds a phase that the fixed rule spreads: `terms`, of whose axes the block covers `span`.
     pub fn add_minor(&mut self, fusion: &Fusion, terms: &[TermId], span: impl Fn(Axis) -> f64, card: &Card) {
         let (threads, rates) = (card.mapping.threads, card.rates);
         let mut rounds: f64 = 0.0;

@@ -3,8 +3,9 @@
 use super::block::Demand;
 use super::rates::Rates;
 use crate::family::Needs;
-use superopt_graph::family::{Engine, Mapping, Schedule};
-use superopt_graph::target::{Arch, Target};
+use superopt_graph::family::{Engine, Mapping, ON, Schedule};
+use superopt_graph::instruction::MATRIX;
+use superopt_graph::target::Target;
 
 /// A multiprocessor, as one kernel uses it.
 #[derive(Clone, Copy)]
@@ -16,6 +17,7 @@ pub struct Card<'a> {
     pub occupancy: f64,
     /// What a lack of registers multiplies the time by.
     pub spilling: f64,
+    newest: Engine,
 }
 
 /// How far a block's first data has come when its work may begin.
@@ -49,11 +51,12 @@ impl Start {
 impl<'a> Card<'a> {
     pub fn new(mapping: &'a Mapping<u64>, needs: &Needs, values: &[u64], target: &'a Target, rates: &'a Rates) -> Self {
         let (all, totals) = (needs.registers.evaluate(values) as f64, needs.totals.evaluate(values) as f64);
-        let hoisted = if mapping.early > 1 { rates.early_appetite } else { 0.0 };
+        let hoisted = if mapping.early == ON { rates.early_appetite } else { 0.0 };
         let wanted = totals + (all - totals) * (rates.register_appetite + hoisted);
         let missing = (wanted / needs.register_limit(mapping, values) as f64 - 1.0).max(0.0);
         let occupancy = needs.occupancy(values, mapping.resident, target) as f64;
-        Card { mapping, target, rates, occupancy, spilling: 1.0 + rates.spill * missing }
+        let newest = MATRIX.iter().rfind(|row| row.since <= target.arch).map_or(Engine::Fma, |row| row.engine);
+        Card { mapping, target, rates, occupancy, spilling: 1.0 + rates.spill * missing, newest }
     }
 
     /// Nearly the greatest, and more when the others come close to it.
@@ -65,7 +68,7 @@ impl<'a> Card<'a> {
     /// Whether the next kernel's blocks can start while these run.
     pub fn has_room(&self, blocks: f64) -> bool {
         let places = self.occupancy * self.target.multiprocessors as f64;
-        self.target.arch == Arch::Sm90a && (2.0 * blocks <= places || self.occupancy > 2.0)
+        self.target.arch.abilities().dependent_launch && (2.0 * blocks <= places || self.occupancy > 2.0)
     }
 
     fn us(&self, cycles: f64) -> f64 {
@@ -78,7 +81,8 @@ impl<'a> Card<'a> {
     }
 
     fn matrix_us(&self, demand: &Demand, schedule: &Schedule<u64>) -> f64 {
-        let is_slow = schedule.engine == Engine::Mma && self.target.arch == Arch::Sm90a;
+        // Only the architecture's newest engine reaches its rate.
+        let is_slow = schedule.engine != self.newest;
         let rate = self.target.matrix_flops_per_us / self.target.multiprocessors as f64;
         demand.matrix_flops / rate / if is_slow { self.rates.mma_rate } else { self.rates.wgmma_rate }
     }
@@ -87,9 +91,9 @@ impl<'a> Card<'a> {
     pub fn launch_us(&self, blocks: f64) -> f64 {
         let (rates, multiprocessors) = (self.rates, self.target.multiprocessors as f64);
         let spare = (multiprocessors / blocks - 1.0).clamp(0.0, 1.0);
-        let share = match self.target.arch {
-            Arch::Sm80 => 1.0,
-            Arch::Sm90a => rates.dependent_launch * (1.0 - rates.spare_gain * spare),
+        let share = match self.target.arch.abilities().dependent_launch {
+            false => 1.0,
+            true => rates.dependent_launch * (1.0 - rates.spare_gain * spare),
         };
         self.target.launch_us * share + rates.dispatch_us * blocks.min(multiprocessors)
     }
@@ -117,11 +121,11 @@ impl<'a> Card<'a> {
         let chain = demand.slots * rates.dependence + demand.latency;
         let issue = self.us((demand.slots * crowd).hypot(chain) + demand.stalls);
         // The first step and the last have nothing to overlap with.
-        let overlapped = f64::from(self.mapping.overlap > 1) * (1.0 - 1.0 / demand.steps.max(1.0));
+        let overlapped = f64::from(self.mapping.overlap == ON) * (1.0 - 1.0 / demand.steps.max(1.0));
         let exposed = (rates.exposed + overlapped * (rates.exposed_overlapped - rates.exposed)) / crowd;
         let compute = (matrix.max(issue) + exposed * matrix.min(issue)).max(self.busy(demand, schedule, start));
         // A stage is filled, and then held while it is read.
-        let held = if schedule.engine == Engine::Wgmma { rates.wgmma_hold } else { rates.hold };
+        let held = if schedule.engine.is_asynchronous() { rates.wgmma_hold } else { rates.hold };
         let (mut circling, mut producing, mut first_data) = (0.0, 0.0, 0.0);
         for ring in demand.rings.iter().filter(|ring| ring.count > 0.0) {
             let refills = (ring.count - if start.wait > 0.0 { ring.stages } else { 0.0 }).max(0.0);

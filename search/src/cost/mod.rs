@@ -13,10 +13,9 @@ use crate::family::Expanded;
 use crate::floor::Floor;
 use card::Card;
 use piece::{PieceModel, Times};
-use superopt_graph::family::{Engine, Family, Schedule};
+use superopt_graph::family::{Engine, Family};
 use superopt_graph::formula::Formula;
-use superopt_graph::fusion::Piece;
-use superopt_graph::target::{Arch, Target};
+use superopt_graph::target::Target;
 
 pub use rates::Rates;
 
@@ -31,11 +30,11 @@ pub struct Model {
 
 impl Model {
     pub fn new(expanded: &Expanded) -> Model {
-        let (fusion, schedules) = (&*expanded.family.fusion, &expanded.family.mapping.schedules);
-        let piece = |(piece, schedule): (&Piece, &Option<Schedule<_>>)| {
-            PieceModel::new(fusion, piece, schedule.as_ref().and_then(|schedule| schedule.split.as_ref()))
-        };
-        Model { floor: expanded.floor, pieces: fusion.pieces.iter().zip(schedules).map(piece).collect() }
+        let fusion = &*expanded.family.fusion;
+        Model {
+            floor: expanded.floor,
+            pieces: fusion.pieces.iter().map(|piece| PieceModel::new(fusion, piece)).collect(),
+        }
     }
 
     pub fn us(&self, expanded: &Expanded, values: &[u64], target: &Target, rates: &Rates) -> f64 {
@@ -60,8 +59,8 @@ impl Model {
         }
         let gap = card.launch_us(total.blocks) + total.tail;
         // Rings of constants keep memory at work between two kernels, as far as they hold.
-        let cover = match target.arch {
-            Arch::Sm80 => 0.0,
+        let cover = match () {
+            _ if !target.arch.abilities().dependent_launch => 0.0,
             _ if card.has_room(total.blocks) => rates.ahead_cover,
             _ => rates.behind_cover,
         };

@@ -4,27 +4,21 @@ use super::block::{Demand, Tiles};
 use super::card::{Card, Start};
 use super::traffic::extra_bytes;
 use super::work::Work;
-use crate::family::{epilogue, main_stores};
 use rustc_hash::FxHashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use superopt_codegen::lower::default_schedule;
-use superopt_graph::family::{Engine, Merge, Schedule, Split};
-use superopt_graph::formula::Formula;
-use superopt_graph::fusion::{Fusion, Piece, Store};
+use superopt_codegen::tile;
+use superopt_graph::family::{Engine, Merge, ON, Schedule};
+use superopt_graph::fusion::{Fusion, Piece};
 use superopt_graph::index::Axis;
-use superopt_graph::target::Arch;
 use superopt_graph::term::TermId;
 
-/// What rings that fill shared memory cost a kernel without tensor cores. Among other kernels they gain or lose some
-/// microseconds, for no known cause. This is not fitted: it keeps the two feeds close, so that tuning tries both.
+/// A handicap for rings that fill shared memory in a kernel without tensor cores. Among other kernels they gain or lose
+/// some microseconds, which the model cannot tell, so this is set, not fitted, to keep both feeds among the candidates.
 const SCALAR_RING_US: f64 = 1.8;
 
 pub struct PieceModel {
     outer: Vec<Axis>,
-    main: Vec<Store>,
-    prologue: Vec<TermId>,
-    /// What follows the merge of partial results.
-    epilogue: Vec<TermId>,
     /// By the number of threads.
     defaults: Mutex<FxHashMap<u64, Arc<Schedule<u64>>>>,
     /// By the axes that are looped.
@@ -71,11 +65,8 @@ fn memoized<K: Eq + std::hash::Hash, V>(
 }
 
 impl PieceModel {
-    pub fn new(fusion: &Fusion, piece: &Piece, split: Option<&Split<Formula>>) -> PieceModel {
-        let main = main_stores(fusion, piece, split);
-        let epilogue = epilogue(fusion, piece, &Vec::from_iter(main.iter().map(|store| store.value)));
-        let (outer, prologue) = (fusion.axes(&piece.stores).outer, fusion.needed(&piece.prologue));
-        PieceModel { outer, main, prologue, epilogue, defaults: Mutex::default(), works: Mutex::default() }
+    pub fn new(fusion: &Fusion, piece: &Piece) -> PieceModel {
+        PieceModel { outer: fusion.axes(&piece.stores).outer, defaults: Mutex::default(), works: Mutex::default() }
     }
 
     /// Without a schedule, the fixed rule spreads the piece.
@@ -95,7 +86,8 @@ impl PieceModel {
         let steps = |axis: Axis| if self.outer.contains(&axis) { 1 } else { count(axis) };
         let axes = || schedule.tilings.iter().map(|tiling| tiling.axis);
         let looped = axes().filter(|&axis| steps(axis) > 1).collect();
-        let work = memoized(&self.works, looped, |looped| Work::new(fusion, piece, &self.main, schedule, looped));
+        let work =
+            memoized(&self.works, looped, |looped| Work::new(fusion, &tile::open(fusion, piece, schedule, looped)));
         let parts = schedule.split.as_ref().map_or(1.0, |split| split.parts as f64);
         let blocks = parts * self.outer.iter().map(|&axis| count(axis) as f64).product::<f64>();
         let tiles = Tiles { schedule, steps: axes().map(steps).collect(), threads: mapping.threads, blocks, rates };
@@ -106,25 +98,25 @@ impl PieceModel {
             false => axis.extent as f64,
         };
         let mut prologue = Demand::default();
-        if !self.prologue.is_empty() {
-            prologue.add_minor(fusion, &self.prologue, span, card);
+        if !work.prologue.is_empty() {
+            prologue.add_minor(fusion, &work.prologue, span, card);
         }
         let mut merge = Demand { cluster_merges: std::mem::take(&mut demand.cluster_merges), ..Demand::default() };
         let (mut second_kernel_us, mut partial_bytes) = (0.0, 0.0);
         if let Some(split) = schedule.split.as_ref().filter(|split| split.defer_warps) {
-            let volume = |store: &Store| fusion.terms.free(store.value).iter().map(|&axis| span(axis)).product::<f64>();
-            let partials: f64 = self.main.iter().filter(|store| !store.offset.mentions(split.axis)).map(volume).sum();
+            let volume = |&total: &TermId| fusion.terms.free(total).iter().map(|&axis| span(axis)).product::<f64>();
+            let partials: f64 = work.partials.iter().map(volume).sum();
             let tiling = schedule.tiling(split.axis);
             let warps = ((tiling.lanes.stride * tiling.lanes.size).div_ceil(32).min(tiling.lanes.size)
                 * tiling.warps.size) as f64;
-            merge.add_minor(fusion, &self.epilogue, span, card);
+            merge.add_minor(fusion, &work.epilogue, span, card);
             merge.slots += partials * (2.0 * warps + 2.0) / mapping.threads as f64;
             if split.merge == Merge::NextKernel {
                 demand.stored_bytes += 4.0 * partials;
                 partial_bytes = 4.0 * partials * blocks * rates.partial_traffic;
                 second_kernel_us = rates.merge_kernel_us
                     + rates.merge_part_us * parts.sqrt()
-                    + rates.merge_total_us * (self.main.len() - 1) as f64;
+                    + rates.merge_total_us * (work.stores - 1) as f64;
             } else if split.parts > 1 {
                 merge.cluster_merges += 2.0;
                 merge.stalls += 4.0 * partials / rates.peer_rate;
@@ -145,19 +137,19 @@ impl Phases {
         let idle = if cluster > 2.0 { rates.cluster_waste * cluster / occupancy.sqrt() } else { 0.0 };
         let usable = (target.multiprocessors as f64 - idle).max(1.0);
         let queue = (blocks / usable).ceil();
-        let is_persistent = mapping.persistent > 1;
+        let is_persistent = mapping.persistent == ON;
         let together = if is_persistent { mapping.resident as f64 } else { occupancy }.min(queue);
         let mut waves = if queue > 3.0 * together { queue / together } else { (queue / together).ceil() };
         if is_persistent && is_masked {
             waves *= 1.0 + rates.imbalance;
         }
 
-        let (has_room, is_early) = (card.has_room(blocks), mapping.early > 1);
+        let (has_room, is_early) = (card.has_room(blocks), mapping.early == ON);
         // Early requests only help blocks that wait beside the previous kernel, and a merge kernel is in their way.
         let gains = is_early && has_room && second_kernel_us == 0.0;
-        let start = match target.arch {
-            Arch::Sm80 => Start::COLD,
-            _ => Start {
+        let start = match target.arch.abilities().dependent_launch {
+            false => Start::COLD,
+            true => Start {
                 load_wait: if gains { rates.early_load_wait } else { 1.0 },
                 wait: 1.0,
                 constant_wait: if has_room { rates.ahead_wait } else { rates.behind_wait },
@@ -179,7 +171,7 @@ impl Phases {
         let mut multiprocessor = in_turn.max(side_by_side);
         if together > 1.0 {
             let power =
-                if schedule.engine == Engine::Wgmma { rates.wgmma_contention_power } else { rates.contention_power };
+                if schedule.engine.is_asynchronous() { rates.wgmma_contention_power } else { rates.contention_power };
             multiprocessor = (in_turn.powf(power) + side_by_side.powf(power)).powf(power.recip());
         } else if occupancy > 1.0 && !is_persistent {
             // Blocks that start while the previous kernel runs take the places that it leaves, so some share.

@@ -1,23 +1,33 @@
-//! Which operations a stage runs inside which loops. It follows the lowering's rule: each term is evaluated once, in
-//! the outermost loop that it can be in.
+//! A tile program's statements as a flat list of operations, each with the loops around it.
 
 use super::rates::Rates;
-use crate::floor::PIECE_PRODUCTS;
+use crate::floor::{PIECE_PRODUCTS, unmasked_share};
 use rustc_hash::FxHashSet;
 use superopt_graph::dtype::Kind;
-use superopt_graph::family::{Dot, Engine, Schedule};
-use superopt_graph::fusion::{Access, Fusion, Piece, Store};
+use superopt_graph::family::Schedule;
+use superopt_graph::fusion::{Access, Fusion};
 use superopt_graph::index::{Atom, Axis, Index};
-use superopt_graph::masks;
-use superopt_graph::passes::{Reduction, reductions};
+use superopt_graph::instruction::Matrix;
 use superopt_graph::scalar::{Func, Monoid};
 use superopt_graph::term::{Term, TermId};
+use superopt_graph::tile::{Phase, Program, Role, Sink, Source, Statement, Tile, View};
+
+/// The instructions that round one element into a fragment, and that cut one of f32 into three limbs.
+const ROUNDING: f64 = 0.5;
+const CUTTING: f64 = 7.5;
 
 /// Axes are positions among the schedule's tilings.
+#[derive(Default)]
 pub struct Work {
     pub operations: Vec<Operation>,
-    /// The first is the stage itself.
+    /// The first is the main phase itself.
     pub nests: Vec<Nest>,
+    /// How many stores that has, and the totals among them that are partial.
+    pub stores: usize,
+    pub partials: Vec<TermId>,
+    /// The terms of the phases that the fixed rule spreads.
+    pub prologue: Vec<TermId>,
+    pub epilogue: Vec<TermId>,
 }
 
 /// The body of a loop.
@@ -42,9 +52,9 @@ pub enum Action {
     /// Combines a total across the threads that share this axis.
     Merge(usize),
     Dot {
-        rows: usize,
-        columns: usize,
-        contracted: usize,
+        instruction: &'static Matrix,
+        /// Its rows, columns and contracted axis.
+        axes: [usize; 3],
         left_is_shared: bool,
     },
     Move(Move),
@@ -130,166 +140,136 @@ impl Effort {
     }
 }
 
-/// Terms, each in a view.
-type Known = FxHashSet<(TermId, Option<Axis>)>;
-
-struct Walk<'a> {
+struct Listing<'a> {
     fusion: &'a Fusion,
-    piece: &'a Piece,
     schedule: &'a Schedule<u64>,
-    looped: &'a [Axis],
-    accesses: Vec<Access>,
-    reductions: Vec<Reduction>,
-    approximate: bool,
+    phase: &'a Phase,
+    /// The reads so far, and in which nests they were made.
     read: FxHashSet<TermId>,
-    /// The open nests, and what each has evaluated.
-    open: Vec<(usize, Known)>,
+    moved: FxHashSet<(usize, Tile)>,
     work: Work,
 }
 
 impl Work {
-    /// `stores` are those of the main stage, and `looped` the axes that take more than one step.
-    pub fn new(fusion: &Fusion, piece: &Piece, stores: &[Store], schedule: &Schedule<u64>, looped: &[Axis]) -> Work {
-        let mut walk = Walk {
-            fusion,
-            piece,
-            schedule,
-            looped,
-            accesses: fusion.accesses(stores),
-            reductions: reductions(fusion, stores, |_, axis| looped.contains(&axis)),
-            approximate: superopt_codegen::lower::tolerates_approximation(fusion),
-            read: FxHashSet::default(),
-            open: vec![(0, FxHashSet::default())],
-            work: Work { operations: Vec::new(), nests: vec![Nest { loops: Vec::new(), share: 1.0, narrowed: None }] },
+    pub fn new(fusion: &Fusion, program: &Program<u64>) -> Work {
+        let terms_of = |role| {
+            let Some(phase) = program.phase(role) else { return Vec::new() };
+            let made = phase.tiles().filter(|(_, own)| !matches!(own, Statement::Load { from: Source::Partials, .. }));
+            made.map(|(tile, _)| tile).chain(phase.totals(&fusion.terms)).map(|tile| tile.term).collect()
         };
-        let written: Vec<Access> = walk.accesses.iter().filter(|access| access.read.is_none()).cloned().collect();
-        for (store, access) in stores.iter().zip(&written) {
-            let loops: Vec<usize> = walk.positions(&walk.looped_among(&access.axes));
-            if walk.work.nests[walk.open[walk.open.len() - 1].0].loops != loops {
-                walk.open.truncate(1);
-                walk.looped_among(&access.axes).into_iter().for_each(|axis| walk.enter(axis, 1.0));
-            }
-            walk.evaluate(store.value, None);
-            if let Some(position) = piece.stores.iter().position(|own| own == store) {
-                let is_staged = schedule.staged_stores.contains(&position);
-                let action = walk.movement(access, if is_staged { Place::StagedOutput } else { Place::Output });
-                walk.push(&access.axes, None, action);
-            }
-        }
-        walk.work
+        let (phase, whole) = (program.main(), Nest { loops: Vec::new(), share: 1.0, narrowed: None });
+        let (prologue, epilogue) = (terms_of(Role::Prologue), terms_of(Role::Epilogue));
+        let work = Work { nests: vec![whole], stores: phase.stores.len(), prologue, epilogue, ..Work::default() };
+        let (schedule, read, moved) = (&program.schedule, FxHashSet::default(), FxHashSet::default());
+        let mut listing = Listing { fusion, schedule, phase, read, moved, work };
+        let approximate = superopt_codegen::lower::tolerates_approximation(fusion);
+        phase.body.iter().for_each(|statement| listing.add(statement, 0, approximate));
+        listing.work
     }
 }
 
-impl Walk<'_> {
+impl Listing<'_> {
     fn position(&self, axis: Axis) -> usize {
         self.schedule.tilings.iter().position(|tiling| tiling.axis == axis).expect("every axis has a tiling")
     }
 
-    fn positions(&self, axes: &[Axis]) -> Vec<usize> {
-        axes.iter().map(|&axis| self.position(axis)).collect()
+    fn push(&mut self, nest: usize, axes: &[Axis], view: View, action: Action) {
+        let (axes, view) = (axes.iter().map(|&axis| self.position(axis)).collect(), view.map(|own| self.position(own)));
+        self.work.operations.push(Operation { nest, axes, view, action });
     }
 
-    fn looped_among(&self, axes: &[Axis]) -> Vec<Axis> {
-        axes.iter().copied().filter(|axis| self.looped.contains(axis)).collect()
-    }
-
-    fn enter(&mut self, axis: Axis, share: f64) {
-        let mut nest = self.work.nests[self.open[self.open.len() - 1].0].clone();
-        nest.loops.push(self.position(axis));
-        nest.share *= share;
-        nest.narrowed = nest.narrowed.or((share < 1.0).then(|| self.position(axis)));
-        self.open.push((self.work.nests.len(), FxHashSet::default()));
-        self.work.nests.push(nest);
-    }
-
-    fn push(&mut self, axes: &[Axis], view: Option<Axis>, action: Action) {
-        let (nest, view) = (self.open[self.open.len() - 1].0, view.map(|axis| self.position(axis)));
-        self.work.operations.push(Operation { nest, axes: self.positions(axes), view, action });
-    }
-
-    /// Marks a term as evaluated in the innermost nest, and tells if that is new.
-    fn learn(&mut self, term: TermId, view: Option<Axis>) -> bool {
-        self.open.last_mut().is_some_and(|(_, known)| known.insert((term, view)))
-    }
-
-    fn evaluate(&mut self, term: TermId, view: Option<Axis>) {
-        let fusion = self.fusion;
-        let free = fusion.terms.free(term);
-        let view = view.filter(|axis| free.contains(axis));
-        let own = self.positions(free);
-        let binds = |(nest, _): &(usize, _)| self.work.nests[*nest].loops.last().is_some_and(|at| own.contains(at));
-        let inner = self.open.split_off(self.open.iter().rposition(binds).unwrap_or(0) + 1);
-        if self.learn(term, view) {
-            if let Term::Reduce(..) = fusion.terms[term] {
-                self.pass(term, view);
-            } else {
-                fusion.terms[term].operands().into_iter().for_each(|operand| self.evaluate(operand, view));
-                let action = match self.accesses.iter().find(|access| access.read == Some(term)).cloned() {
-                    Some(access) => self.movement(&access, self.source(&access, term)),
-                    None => Action::Arithmetic(Effort::of(fusion, term, self.approximate)),
-                };
-                self.push(free, view, action);
+    fn add(&mut self, statement: &Statement, nest: usize, approximate: bool) {
+        let (fusion, terms, phase) = (self.fusion, &self.fusion.terms, self.phase);
+        let plain = |count| Action::Arithmetic(Effort::Plain(count));
+        match *statement {
+            Statement::Load { tile, from: Source::Ring(ring) } | Statement::Take { tile, ring } => {
+                self.load(nest, tile, Place::Ring(ring))
             }
-        }
-        self.open.extend(inner);
-    }
-
-    fn pass(&mut self, term: TermId, view: Option<Axis>) {
-        let terms = &self.fusion.terms;
-        let Some(own) = self.reductions.iter().find(|r| r.term == term).copied() else { return };
-        let joins = |other: &&Reduction| {
-            (other.axis, other.depth) == (own.axis, own.depth)
-                && self.looped_among(terms.free(other.term)) == self.looped_among(terms.free(term))
-        };
-        let mut members: Vec<Reduction> = self.reductions.iter().filter(joins).copied().collect();
-        members.retain(|member| member.term == term || self.learn(member.term, view));
-        let is_looped = self.looped.contains(&own.axis);
-        if is_looped {
-            self.enter(own.axis, crate::floor::unmasked_share(&masks::required(terms, &members)));
-        }
-        for member in &members {
-            match self.schedule.dots.iter().find(|dot| dot.term == member.term) {
-                Some(dot) => self.dot(dot),
-                None => {
-                    self.evaluate(member.body, view);
-                    let is_fused = matches!(terms[member.term], Term::Reduce(Monoid::Sum, ..))
-                        && is_product(self.fusion, member.body);
-                    let effort = if is_fused { Effort::Fused } else { Effort::Plain(1.0) };
-                    self.push(&[terms.free(member.term), &[own.axis]].concat(), view, Action::Arithmetic(effort));
+            Statement::Load { tile, from: Source::Global } => self.load(nest, tile, Place::Global),
+            Statement::Load { tile, from: Source::Shared | Source::Partials } => self.load(nest, tile, Place::Shared),
+            Statement::Compute { tile, .. } => {
+                self.push(
+                    nest,
+                    terms.free(tile.term),
+                    tile.view,
+                    Action::Arithmetic(Effort::of(fusion, tile.term, approximate)),
+                );
+            }
+            Statement::Loop { axis, pass, ref body } => {
+                let (mut inner, number) = (self.work.nests[nest].clone(), self.work.nests.len());
+                let share = pass.map_or(1.0, |pass| unmasked_share(&phase.passes[pass].masks));
+                inner.loops.push(self.position(axis));
+                inner.share *= share;
+                inner.narrowed = inner.narrowed.or((share < 1.0).then(|| self.position(axis)));
+                self.work.nests.push(inner);
+                body.iter().for_each(|statement| self.add(statement, number, approximate));
+                for pass in pass.map(|pass| &phase.passes[pass]).iter() {
+                    let rescaled = pass.totals.iter().filter(|total| total.reduction.stream.is_some());
+                    rescaled.for_each(|sum| self.push(number, terms.free(sum.reduction.term), pass.view, plain(1.0)));
                 }
             }
-            if member.stream.is_some() {
-                self.push(terms.free(member.term), view, Action::Arithmetic(Effort::Plain(1.0)));
+            Statement::Fold { pass, total } => {
+                let (own, view) = (phase.passes[pass].totals[total].reduction, phase.passes[pass].view);
+                let is_fused = own.monoid == Monoid::Sum && is_product(fusion, own.body);
+                let action = if is_fused { Action::Arithmetic(Effort::Fused) } else { plain(1.0) };
+                self.push(nest, &[terms.free(own.term), &[own.axis]].concat(), view, action);
             }
-        }
-        self.open.truncate(self.open.len() - usize::from(is_looped));
-        for member in members.iter().filter(|member| self.schedule.dots.iter().all(|dot| dot.term != member.term)) {
-            self.push(terms.free(member.term), view, Action::Merge(self.position(own.axis)));
+            Statement::Pack { pass, total, side } => {
+                let dot = phase.dot(pass, total);
+                let Tile { term, view } = dot.operand(terms, side);
+                if !dot.dtype.is_half() || !matches!(terms[term], Term::Read(..)) {
+                    self.push(
+                        nest,
+                        terms.free(term),
+                        view,
+                        plain(if dot.dtype.is_half() { ROUNDING } else { CUTTING }),
+                    );
+                }
+            }
+            Statement::Multiply { pass, ref totals } => {
+                for dot in totals.iter().map(|&total| phase.dot(pass, total)) {
+                    let Some(instruction) = self.schedule.engine.instruction(dot.dtype) else { continue };
+                    let axes = [dot.rows, dot.columns, dot.contracted].map(|axis| self.position(axis));
+                    for _ in 0..if dot.dtype.is_half() { 1 } else { PIECE_PRODUCTS as usize } {
+                        self.push(
+                            nest,
+                            &[],
+                            None,
+                            Action::Dot { instruction, axes, left_is_shared: phase.takes(dot.left) },
+                        );
+                    }
+                }
+            }
+            Statement::Finish { pass } => {
+                let pass = &phase.passes[pass];
+                for total in pass.totals.iter().filter(|total| total.dot.is_none()) {
+                    self.push(
+                        nest,
+                        terms.free(total.reduction.term),
+                        pass.view,
+                        Action::Merge(self.position(pass.axis)),
+                    );
+                }
+            }
+            Statement::Store { store, to: Sink::Partials } => self.work.partials.push(phase.stores[store].value),
+            Statement::Store { store, to } => {
+                let access = fusion.access(phase.stores[store].tensor, &phase.stores[store].offset, None);
+                let action =
+                    self.movement(&access, if to == Sink::Staged { Place::StagedOutput } else { Place::Output });
+                self.push(nest, &access.axes, None, action);
+            }
+            Statement::Start { .. } | Statement::Rescale { .. } | Statement::Barrier | Statement::Release => {}
         }
     }
 
-    fn dot(&mut self, dot: &Dot) {
-        let terms = &self.fusion.terms;
-        for (operand, view) in [(dot.left, None), (dot.right, Some(dot.columns))] {
-            self.evaluate(operand, view);
-            if !dot.dtype.is_half() {
-                self.push(terms.free(operand), view, Action::Arithmetic(Effort::Plain(7.5)));
-            } else if !matches!(terms[operand], Term::Read(..)) {
-                self.push(terms.free(operand), view, Action::Arithmetic(Effort::Plain(0.5)));
-            }
-        }
-        let [rows, columns, contracted] = [dot.rows, dot.columns, dot.contracted].map(|axis| self.position(axis));
-        let left_is_shared = self.schedule.rings.iter().any(|ring| ring.reads.contains(&dot.left));
-        for _ in 0..if dot.dtype.is_half() { 1 } else { PIECE_PRODUCTS as usize } {
-            self.push(&[], None, Action::Dot { rows, columns, contracted, left_is_shared });
-        }
-    }
-
-    fn source(&self, access: &Access, read: TermId) -> Place {
-        match self.schedule.rings.iter().position(|ring| ring.reads.contains(&read)) {
-            Some(ring) => Place::Ring(ring),
-            None if self.piece.prologue.iter().any(|store| store.tensor == access.tensor) => Place::Shared,
-            None => Place::Global,
+    /// A tile that is both taken and loaded comes through its ring once.
+    fn load(&mut self, nest: usize, tile: Tile, place: Place) {
+        if let Term::Read(tensor, offset, _) = &self.fusion.terms[tile.term]
+            && self.moved.insert((nest, tile))
+        {
+            let access = self.fusion.access(*tensor, &offset[0], Some(tile.term));
+            let action = self.movement(&access, place);
+            self.push(nest, &access.axes, tile.view, action);
         }
     }
 
@@ -319,8 +299,6 @@ impl Walk<'_> {
             };
             inner.as_axis().filter(is_only).map(|axis| (self.position(axis), *by as u64))
         });
-        let dots = &self.schedule.dots;
-        let is_operand = |read| dots.iter().any(|dot| dot.left == read || dot.right == read);
         Action::Move(Move {
             is_repeat: access.read.is_some_and(|read| !self.read.insert(read)),
             is_constant: self.fusion.tensor(access.tensor).constant,
@@ -330,9 +308,7 @@ impl Walk<'_> {
             contiguous: contiguous.map(|axis| self.position(axis)),
             divided,
             is_aligned,
-            is_bypassed: self.schedule.engine == Engine::Wgmma
-                && matches!(place, Place::Ring(_))
-                && access.read.is_some_and(is_operand),
+            is_bypassed: access.read.is_some_and(|read| self.phase.takes(read)),
         })
     }
 }

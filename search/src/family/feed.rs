@@ -3,7 +3,7 @@
 use super::sizes::{Sizes, product};
 use super::split::nests_in_itself;
 use std::collections::BTreeMap;
-use superopt_graph::family::{Ring, Schedule, Tiling};
+use superopt_graph::family::{Ring, Schedule, Tiling, switch};
 use superopt_graph::formula::Formula;
 use superopt_graph::fusion::{Access, Fusion, Piece, Store};
 use superopt_graph::index::Axis;
@@ -60,7 +60,7 @@ pub fn rings(
     }
     let stages = sizes.symbol(STAGES, &DEPTHS);
     // A persistent block has the next tile to load as well.
-    let tiles = sizes.symbol("persistent", &[1]);
+    let tiles = sizes.symbol("persistent", switch(false));
     let steps = |axis: Axis| Formula::from(axis.extent).ceil_div(schedule.tiling(axis).tile() * schedule.parts(axis));
     let ring = |((along, _), reads): ((Vec<Axis>, bool), _)| Ring {
         reads,

@@ -5,7 +5,8 @@ use super::sizes::{Sizes, up_to};
 use super::split::{fit_parts, main_stores};
 use super::{Sketch, Structure, feed};
 use rustc_hash::FxHashSet;
-use superopt_graph::family::{Digit, Dot, Engine, Merge, Schedule, Split, Tiling};
+use superopt_graph::dtype::DType;
+use superopt_graph::family::{Digit, Dot, Merge, Schedule, Split, Tiling};
 use superopt_graph::formula::Formula;
 use superopt_graph::fusion::{Access, Fusion, Piece, Product, Store};
 use superopt_graph::index::Axis;
@@ -28,8 +29,9 @@ pub fn sketch(
 ) -> Option<Sketch> {
     let stores = main_stores(fusion, piece, split.as_ref());
     let axes = fusion.axes(&piece.stores);
-    let splits_f32 = structure.engine == Engine::Mma && target.is_checked;
-    let candidates = axes.outer.iter().map(|&rows| dots(fusion, &stores, rows, splits_f32));
+    let splits_f32 = !structure.engine.is_asynchronous() && target.is_checked;
+    let runs = |dtype: DType| structure.engine.instruction(dtype).is_some() && (dtype != DType::F32 || splits_f32);
+    let candidates = axes.outer.iter().map(|&rows| dots(fusion, &stores, rows, runs));
     let dots =
         candidates.filter(|dots| !dots.is_empty() && layouts_agree(fusion, &stores, dots)).nth(structure.lead)?;
     let rows = dots[0].rows;
@@ -40,13 +42,18 @@ pub fn sketch(
         return None;
     }
 
-    let is_wgmma = structure.engine == Engine::Wgmma;
+    let instruction = structure.engine.instruction(dots[0].dtype)?;
+    let is_asynchronous = instruction.is_asynchronous;
     let mut warps = |name, allowed: bool, enough| sizes.symbol(name, up_to(&WARPS, if allowed { enough } else { 1 }));
-    let depth_warps = warps("depth_warps", !is_wgmma && split.is_some(), depths[0].extent / 16);
-    let column_warps = warps("column_warps", !is_wgmma, columns.first().map_or(1, |axis| axis.extent / 8));
-    let row_warps = match is_wgmma {
-        true => sizes.symbol("row_warps", up_to(&[4, 8, 12], rows.extent.div_ceil(16))),
-        false => warps("row_warps", true, rows.extent.div_ceil(16)),
+    let depth_warps = warps("depth_warps", !is_asynchronous && split.is_some(), depths[0].extent / instruction.depth);
+    let column_warps =
+        warps("column_warps", !is_asynchronous, columns.first().map_or(1, |axis| axis.extent / instruction.columns));
+    let row_warps = match is_asynchronous {
+        true => sizes.symbol(
+            "row_warps",
+            up_to(&[1, 2, 3].map(|groups| groups * instruction.warps), rows.extent.div_ceil(instruction.rows)),
+        ),
+        false => warps("row_warps", true, rows.extent.div_ceil(instruction.rows)),
     };
     if let Some(split) = split.as_ref().filter(|split| split.merge == Merge::Slices) {
         sizes.require("nothing to merge", 2, split.parts.clone() * depth_warps.clone());
@@ -62,7 +69,7 @@ pub fn sketch(
     for tiling in &mut tilings {
         let axis = tiling.axis;
         if axis == rows {
-            let repeats: &[u64] = if is_wgmma {
+            let repeats: &[u64] = if is_asynchronous {
                 &[2]
             } else if rows.extent <= 8 {
                 &[1]
@@ -73,42 +80,35 @@ pub fn sketch(
             (tiling.lanes, tiling.warps) = (Digit::new(4, 8), Digit::new(row_stride.clone(), row_warps.clone()));
         } else if let Some(number) = columns.iter().position(|&other| other == axis) {
             let name = numbered("column", number);
-            tiling.repeats = sizes.symbol(&format!("{name}_repeats"), up_to(&COLUMN_REPEATS, cover(axis, is_wgmma)));
+            tiling.repeats =
+                sizes.symbol(&format!("{name}_repeats"), up_to(&COLUMN_REPEATS, cover(axis, is_asynchronous)));
             (tiling.vector, tiling.lanes) = (2.into(), Digit::new(1, 4));
             tiling.warps = Digit::new(column_stride.clone(), column_warps.clone());
         } else if let Some(number) = depths.iter().position(|&other| other == axis) {
             let name = numbered("depth", number);
             // Along an axis that is only contracted, any order of the elements will do, so loads may be wider.
             let mut along = accesses.iter().filter(|access| is_operand(access) && access.axes.contains(&axis));
-            let is_free = !is_wgmma
+            let is_free = !is_asynchronous
                 && dots.iter().all(|dot| dot.columns != axis)
                 && along.all(|access| access.offset.stride(axis).is_none_or(|stride| stride == 1));
             tiling.vector = sizes.symbol(&format!("{name}_vector"), if is_free { &[2, 4, 8, 16] } else { &[2] });
             let repeats: &[u64] = if is_free { &COLUMN_REPEATS } else { &CONTRACTED_REPEATS };
-            tiling.repeats = sizes.symbol(&format!("{name}_repeats"), up_to(repeats, cover(axis, is_wgmma)));
+            tiling.repeats = sizes.symbol(&format!("{name}_repeats"), up_to(repeats, cover(axis, is_asynchronous)));
             tiling.lanes = Digit::new(1, 4);
             tiling.warps = if number == 0 { Digit::new(32, depth_warps.clone()) } else { Digit::none() };
-            sizes.require_multiple("instruction shape", tiling.registers(), 4);
+            sizes.require_multiple("instruction shape", tiling.registers(), instruction.depth / 4);
         }
     }
     for tiling in tilings.iter().filter(|tiling| dots.iter().any(|dot| dot.columns == tiling.axis)) {
         sizes.require("instruction shape", tiling.vector.clone(), 2);
     }
-    let mut schedule = Schedule {
-        engine: structure.engine,
-        dots,
-        tilings,
-        split,
-        rings: Vec::new(),
-        align: None,
-        staged_stores: Vec::new(),
-    };
+    let mut schedule = Schedule { engine: structure.engine, dots, split, ..Schedule::scalar(tilings) };
     fit_parts(piece, &mut schedule, sizes);
     if structure.rings {
         let is_streamed = |access: &Access| access.axes.iter().any(|axis| depths.contains(axis));
         schedule.rings = feed::rings((fusion, piece, &stores), &schedule, sizes, |a| is_operand(a) && is_streamed(a))?;
     }
-    if is_wgmma {
+    if is_asynchronous {
         constrain_descriptors(fusion, &accesses, &schedule, sizes)?;
     }
     if structure.staged_stores {
@@ -123,8 +123,8 @@ fn numbered(name: &str, number: usize) -> String {
 }
 
 /// The repeats that cover an axis; `wgmma` may need its tiles padded to whole swizzled rows.
-fn cover(axis: Axis, is_wgmma: bool) -> u64 {
-    axis.extent.next_multiple_of(if is_wgmma { 64 } else { 8 }) / 8
+fn cover(axis: Axis, is_asynchronous: bool) -> u64 {
+    axis.extent.next_multiple_of(if is_asynchronous { 64 } else { 8 }) / 8
 }
 
 fn is_paired(dots: &[Dot], axis: Axis) -> bool {
@@ -132,10 +132,10 @@ fn is_paired(dots: &[Dot], axis: Axis) -> bool {
 }
 
 /// The products in which just one operand depends on `rows`.
-fn dots(fusion: &Fusion, stores: &[Store], rows: Axis, splits_f32: bool) -> Vec<Dot> {
+fn dots(fusion: &Fusion, stores: &[Store], rows: Axis, runs: impl Fn(DType) -> bool) -> Vec<Dot> {
     let free = |term| fusion.terms.free(term);
     let dot = |term| {
-        let product = Product::of(&fusion.terms, term).filter(|product| product.dtype.is_half() || splits_f32)?;
+        let product = Product::of(&fusion.terms, term).filter(|product| runs(product.dtype))?;
         let [a, b] = product.operands;
         let (left, right) = if free(a).contains(&rows) { (a, b) } else { (b, a) };
         let columns =

@@ -1,23 +1,26 @@
 //! Expands a fusion into families: each choice of structure gives one, with its sizes left as symbols.
 
 mod feed;
+mod limits;
 mod matrix;
+mod needs;
 mod prologue;
-mod resources;
 mod scalar;
 mod sizes;
 mod split;
 
 pub use feed::STAGES;
-pub use resources::{Needs, SHARED_MEMORY};
-pub use split::{epilogue, main_stores, partial_bytes};
+pub use limits::{Needs, SHARED_MEMORY};
+pub use split::partial_bytes;
 
 use crate::floor::Floor;
+use needs::Folds;
 use prologue::Prologue;
 use rayon::prelude::*;
 use sizes::Sizes;
 use std::sync::Arc;
-use superopt_graph::family::{Engine, Family, Mapping, Merge, Schedule};
+use superopt_codegen::tile;
+use superopt_graph::family::{Engine, Family, Mapping, Merge, OFF, Schedule, switch};
 use superopt_graph::formula::Formula;
 use superopt_graph::fusion::{Fusion, Piece};
 use superopt_graph::target::{Arch, Target};
@@ -76,7 +79,7 @@ pub fn expand(fusion: &Arc<Fusion>, target: &Target) -> Vec<Expanded> {
 
 fn structures(arch: Arch) -> impl Iterator<Item = Structure> {
     let mut all = Vec::new();
-    for engine in [Engine::Fma, Engine::Mma, Engine::Wgmma] {
+    for engine in Engine::of(arch) {
         for merge in [None, Some(Merge::Everywhere), Some(Merge::Slices), Some(Merge::NextKernel)] {
             for (rings, staged_stores) in [(false, false), (true, false), (true, true)] {
                 all.extend((0..3).map(|lead| Structure { engine, lead, merge, rings, staged_stores }));
@@ -85,9 +88,9 @@ fn structures(arch: Arch) -> impl Iterator<Item = Structure> {
     }
     all.into_iter().filter(move |s| {
         let is_everywhere = s.merge == Some(Merge::Everywhere);
-        (arch == Arch::Sm90a || !(s.engine == Engine::Wgmma || is_everywhere))
-            && (s.engine != Engine::Wgmma || s.rings)
-            && (!s.staged_stores || (s.engine == Engine::Wgmma && s.merge != Some(Merge::Slices)))
+        (arch.abilities().clusters || !is_everywhere)
+            && (!s.engine.is_asynchronous() || s.rings)
+            && (!s.staged_stores || (s.engine.is_asynchronous() && s.merge != Some(Merge::Slices)))
             && (!is_everywhere || (s.engine == Engine::Fma && !s.rings))
     })
 }
@@ -97,9 +100,9 @@ fn plain(fusion: &Fusion) -> Draft {
     let mapping = Mapping {
         threads: sizes.symbol("threads", &[64, 128, 256]),
         resident: 1.into(),
-        early: sizes.symbol("early", &[1, 2]),
-        overlap: 1.into(),
-        persistent: 1.into(),
+        early: sizes.symbol("early", switch(true)),
+        overlap: OFF.into(),
+        persistent: OFF.into(),
         band: 1.into(),
         schedules: vec![None; fusion.pieces.len()],
     };
@@ -120,10 +123,12 @@ fn draft(fusion: &Fusion, prologue: Prologue, structure: Structure, floor: Floor
     let bytes = |piece: &Piece| fusion.accesses(&piece.stores).iter().map(|a| fusion.bytes(a)).max().unwrap_or(0);
     let is_matrix = structure.engine != Engine::Fma;
     // Warps that merge their partial results overwrite the rings.
-    let merges_warps = structure.merge.is_some_and(|merge| merge == Merge::Slices || structure.engine == Engine::Mma);
+    let merges_warps = structure
+        .merge
+        .is_some_and(|merge| merge == Merge::Slices || (is_matrix && !structure.engine.is_asynchronous()));
     let may_persist = is_matrix && structure.rings && !merges_warps && fusion.pieces.len() == 1;
     let mut sizes = Sizes::default();
-    let persistent = sizes.symbol("persistent", if may_persist { &[1, 2] } else { &[1] });
+    let persistent = sizes.symbol("persistent", switch(may_persist));
     let first = sketch(&fusion.pieces[0], &mut sizes)?;
     let mut schedules = vec![Some(first.schedule)];
     for piece in &fusion.pieces[1..] {
@@ -144,8 +149,8 @@ fn draft(fusion: &Fusion, prologue: Prologue, structure: Structure, floor: Floor
     let mapping = Mapping {
         threads: first.threads,
         resident: sizes.symbol("resident", if is_matrix { &[1, 2, 3, 4] } else { &[1, 2, 3, 4, 6, 8, 12, 16] }),
-        early: sizes.symbol("early", &[1, 2]),
-        overlap: sizes.symbol("overlap", if is_chained && structure.engine == Engine::Wgmma { &[1, 2] } else { &[1] }),
+        early: sizes.symbol("early", switch(true)),
+        overlap: sizes.symbol("overlap", switch(is_chained && structure.engine.is_asynchronous())),
         persistent,
         band: sizes.symbol("band", if is_banded { &[1, 4, 16, 64] } else { &[1] }),
         schedules,
@@ -156,8 +161,14 @@ fn draft(fusion: &Fusion, prologue: Prologue, structure: Structure, floor: Floor
 impl Draft {
     fn finish(self, fusion: &Arc<Fusion>, floor: Floor, target: &Target) -> Expanded {
         let Draft { label, mut sizes, mapping } = self;
-        let needs = resources::constrain(fusion, &mapping, &mut sizes, target);
-        let bound_ns = resources::bound_ns(fusion, &mapping, floor, target);
+        let minor = Schedule::scalar(Vec::new());
+        let program = |(piece, schedule): (&Piece, &Option<_>)| {
+            tile::open(fusion, piece, schedule.as_ref().unwrap_or(&minor), &fusion.axes(&piece.stores).inner)
+        };
+        let programs: Vec<_> = fusion.pieces.iter().zip(&mapping.schedules).map(program).collect();
+        let pieces: Vec<Folds> = programs.iter().map(|program| Folds { fusion, program }).collect();
+        let needs = limits::constrain(&pieces, &mapping, &mut sizes, target);
+        let bound_ns = limits::bound_ns(&pieces, &mapping, floor, target);
         let Sizes { symbols, constraints } = sizes;
         let family = Family { label, fusion: fusion.clone(), symbols, constraints, bound_ns, mapping };
         Expanded { family, needs, floor }
@@ -166,11 +177,6 @@ impl Draft {
 
 impl Structure {
     fn label(self, lead: &str, prologue: Prologue) -> String {
-        let engine = match self.engine {
-            Engine::Fma => "fma",
-            Engine::Mma => "mma",
-            Engine::Wgmma => "wgmma",
-        };
         let merge = self.merge.map(|merge| match merge {
             Merge::Everywhere => "rows held by a cluster",
             Merge::Slices => "split on chip",
@@ -178,6 +184,6 @@ impl Structure {
         });
         let options =
             [self.rings.then_some("ring"), merge, prologue.label(), self.staged_stores.then_some("TMA stores")];
-        [engine, lead].into_iter().chain(options.into_iter().flatten()).collect::<Vec<_>>().join(", ")
+        [self.engine.name(), lead].into_iter().chain(options.into_iter().flatten()).collect::<Vec<_>>().join(", ")
     }
 }

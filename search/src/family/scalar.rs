@@ -3,7 +3,7 @@
 use super::sizes::{Sizes, up_to};
 use super::split::{fit_parts, main_stores};
 use super::{Sketch, Structure, feed};
-use superopt_graph::family::{Digit, Engine, Schedule, Split, Tiling};
+use superopt_graph::family::{Digit, Schedule, Split, Tiling};
 use superopt_graph::formula::Formula;
 use superopt_graph::fusion::{Access, Axes, Fusion, Piece};
 use superopt_graph::index::Axis;
@@ -67,15 +67,7 @@ pub fn sketch(
         tiling.lanes = lanes.clone();
     }
     let align = alignment(fusion, piece, &accesses[0]).filter(|(axis, _)| *axis == first && !structure.rings);
-    let mut schedule = Schedule {
-        engine: Engine::Fma,
-        dots: Vec::new(),
-        tilings,
-        split,
-        rings: Vec::new(),
-        align,
-        staged_stores: Vec::new(),
-    };
+    let mut schedule = Schedule { split, align, ..Schedule::scalar(tilings) };
     fit_parts(piece, &mut schedule, sizes);
     if structure.rings {
         let is_reduced = |access: &Access| access.axes.iter().any(|axis| axes.inner.contains(axis));

@@ -3,11 +3,12 @@
 use super::sizes::{Sizes, product, rounded_up, sum, up_to};
 use crate::workspace::ALIGNMENT;
 use rustc_hash::FxHashSet;
+use superopt_codegen::tile::Deferral;
 use superopt_graph::dtype::Kind;
 use superopt_graph::family::{Family, Merge, Schedule, Split};
 use superopt_graph::formula::Formula;
 use superopt_graph::fusion::{Fusion, Piece, Store};
-use superopt_graph::index::{Axis, Index};
+use superopt_graph::index::Axis;
 use superopt_graph::passes::{deferrable, reductions};
 use superopt_graph::target::Target;
 use superopt_graph::term::{Term, TermId};
@@ -89,23 +90,14 @@ pub fn partial_bytes(family: &Family) -> Formula {
     sum(tensors)
 }
 
-/// What the main stage stores: the piece's own stores, with partial results for those that a deferred merge finishes.
-pub fn main_stores<S>(fusion: &Fusion, piece: &Piece, split: Option<&Split<S>>) -> Vec<Store> {
-    let deferred =
-        split.filter(|split| split.defer_warps).and_then(|split| deferrable(fusion, &piece.stores, split.axis));
-    let Some(deferred) = deferred else { return piece.stores.clone() };
-    let axes = fusion.axes(&piece.stores);
-    let store = |value| {
-        let along = axes.ordered(fusion.terms.free(value));
-        let offset = along.iter().fold(Index::from(0), |offset, &axis| offset * axis.extent as i64 + axis);
-        Store { tensor: piece.stores[0].tensor, offset, value }
-    };
-    let finished = piece.stores.iter().filter(|store| store.offset.mentions(deferred[0].axis)).cloned();
-    finished.chain(deferred.iter().map(|reduction| store(reduction.term))).collect()
+/// What the main phase will store, before the rest of the schedule is chosen.
+pub fn main_stores(fusion: &Fusion, piece: &Piece, split: Option<&Split<Formula>>) -> Vec<Store> {
+    let deferral = split.filter(|split| split.defer_warps).and_then(|split| Deferral::of(fusion, piece, split.axis));
+    deferral.map_or_else(|| piece.stores.clone(), |deferral| deferral.main_stores(fusion, piece))
 }
 
 /// The terms that lead from the `merged` ones to the piece's stores.
-pub fn epilogue(fusion: &Fusion, piece: &Piece, merged: &[TermId]) -> Vec<TermId> {
+fn epilogue(fusion: &Fusion, piece: &Piece, merged: &[TermId]) -> Vec<TermId> {
     let mut seen: FxHashSet<TermId> = merged.iter().copied().collect();
     let (mut found, mut open) = (Vec::new(), Vec::from_iter(piece.stores.iter().map(|store| store.value)));
     while let Some(term) = open.pop() {

@@ -3,5 +3,7 @@ mod instances;
 mod limits;
 mod proofs;
 mod regressions;
+mod snapshots;
 mod structure;
+mod tiles;
 mod workspace;

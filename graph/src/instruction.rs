@@ -1,0 +1,69 @@
+//! The matrix instructions, as a table. Families, the cost model and emission take their shapes from here.
+//!
+//! All of them lay a warp's fragments out alike: rows across groups of four lanes, and columns and the contracted axis
+//! in pairs within a group.
+
+use crate::dtype::DType;
+use crate::family::Engine;
+use crate::target::Arch;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Matrix {
+    pub engine: Engine,
+    /// The first architecture that has it.
+    pub since: Arch,
+    /// The types of its operands. It sums in f32.
+    pub operands: &'static [DType],
+    /// That issue it together, each for `rows` rows.
+    pub warps: u64,
+    pub rows: u64,
+    /// The least columns, of which any other number is a multiple.
+    pub columns: u64,
+    /// Elements of the contracted axis.
+    pub depth: u64,
+    /// It finds its right operand, and a plain left one, in shared memory, and runs beside the threads' own work.
+    pub is_asynchronous: bool,
+}
+
+const HALVES: &[DType] = &[DType::F16, DType::Bf16];
+
+#[rustfmt::skip]
+pub const MATRIX: [Matrix; 2] = [
+    Matrix { engine: Engine::Mma,   since: Arch::Sm80,  operands: HALVES, warps: 1, rows: 16, columns: 8, depth: 16, is_asynchronous: false },
+    Matrix { engine: Engine::Wgmma, since: Arch::Sm90a, operands: HALVES, warps: 4, rows: 16, columns: 8, depth: 16, is_asynchronous: true },
+];
+
+impl Matrix {
+    /// Of one warp, at the least columns.
+    pub fn flops(&self) -> u64 {
+        2 * self.rows * self.columns * self.depth
+    }
+}
+
+impl Engine {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Fma => "fma",
+            Self::Mma => "mma",
+            Self::Wgmma => "wgmma",
+        }
+    }
+
+    /// Plain arithmetic, and then each engine that the architecture has an instruction for.
+    pub fn of(arch: Arch) -> Vec<Engine> {
+        let mut all = vec![Engine::Fma];
+        all.extend(MATRIX.iter().filter(|row| row.since <= arch).map(|row| row.engine));
+        all.dedup();
+        all
+    }
+
+    /// The engine's instruction for operands of this type. Those of f32 are cut into pieces of bf16.
+    pub fn instruction(self, dtype: DType) -> Option<&'static Matrix> {
+        let dtype = if dtype == DType::F32 { DType::Bf16 } else { dtype };
+        MATRIX.iter().find(|row| row.engine == self && row.operands.contains(&dtype))
+    }
+
+    pub fn is_asynchronous(self) -> bool {
+        MATRIX.iter().any(|row| row.engine == self && row.is_asynchronous)
+    }
+}

@@ -1,0 +1,169 @@
+//! What a block needs of a multiprocessor: folds over its tile program, as formulas in the family's symbols.
+
+use super::sizes::{greatest, product, rounded_up, sum};
+use std::collections::BTreeMap;
+use superopt_codegen::lower::staging_bytes;
+use superopt_graph::family::{Dot, Engine, Merge};
+use superopt_graph::formula::Formula;
+use superopt_graph::fusion::{Fusion, Store};
+use superopt_graph::index::Axis;
+use superopt_graph::scalar::Func;
+use superopt_graph::term::Term;
+use superopt_graph::tile::{Program, RingSource, Role, Side, Sink, Source, Statement, Tile, View};
+
+/// What the dots' results meet afterwards is loaded a part at a time, into at most this many registers.
+const LATE_REGISTERS: u64 = 40;
+/// A stage's full and empty barriers.
+const BARRIER_BYTES: u64 = 16;
+
+/// A piece's tile program, with a loop along every axis that may have one.
+pub struct Folds<'a> {
+    pub fusion: &'a Fusion,
+    pub program: &'a Program<Formula>,
+}
+
+impl Folds<'_> {
+    fn tile_of(&self, axis: Axis) -> Formula {
+        self.program.schedule.tiling(axis).tile()
+    }
+
+    pub fn blocks(&self) -> Formula {
+        let tiles = self.program.grid.iter().map(|&axis| Formula::from(axis.extent).ceil_div(self.tile_of(axis)));
+        product(tiles.chain(self.program.schedule.split.as_ref().map(|split| split.parts.clone())))
+    }
+
+    /// The axes whose loops data can cut short.
+    pub fn limited_axes(&self) -> impl Iterator<Item = Axis> {
+        self.program.main().passes.iter().filter(|pass| !pass.limits.is_empty()).map(|pass| pass.axis)
+    }
+
+    /// A thread's elements. A right operand has one column where other values have two.
+    fn elements(&self, tile: Tile) -> Formula {
+        product(self.fusion.terms.free(tile.term).iter().map(|&axis| {
+            let tiling = self.program.schedule.tiling(axis);
+            if Some(axis) == tile.view { tiling.repeats.clone() } else { tiling.registers() }
+        }))
+    }
+
+    /// The elements of each shape among some tiles, and how many have it.
+    fn by_shape(&self, tiles: impl Iterator<Item = Tile>) -> impl Iterator<Item = (Formula, u64)> {
+        let mut shapes: BTreeMap<(&[Axis], View), (Tile, u64)> = BTreeMap::new();
+        for tile in tiles {
+            shapes.entry((self.fusion.terms.free(tile.term), tile.view)).or_insert((tile, 0)).1 += 1;
+        }
+        shapes.into_values().map(|(tile, count)| (self.elements(tile), count))
+    }
+
+    pub fn total_registers(&self) -> Formula {
+        sum(self.program.main().totals(&self.fusion.terms).into_iter().map(|tile| self.elements(tile)))
+    }
+
+    /// The registers of the loads in flight, or of the largest value that is held meanwhile.
+    pub fn passing_registers(&self) -> Formula {
+        self.loading_registers().max(match self.program.schedule.engine {
+            Engine::Fma => self.largest_kept(),
+            _ => self.largest_operands(),
+        })
+    }
+
+    fn loading_registers(&self) -> Formula {
+        let (terms, dots) = (&self.fusion.terms, &self.program.schedule.dots);
+        let (mut early, mut late) = (Vec::new(), Vec::new());
+        for (tile, statement) in self.program.main().tiles() {
+            if let (Statement::Load { from: Source::Global | Source::Shared, .. }, Term::Read(tensor, ..)) =
+                (statement, &terms[tile.term])
+            {
+                let is_late = !dots.is_empty() && dots.iter().all(|dot| !terms.contains(dot.term, tile.term));
+                let registers = (self.elements(tile) * self.fusion.tensor(*tensor).dtype.bytes()).ceil_div(4);
+                if is_late { late.push(registers) } else { early.push(registers) }
+            }
+        }
+        sum(early) + sum(late).min(LATE_REGISTERS)
+    }
+
+    fn largest_kept(&self) -> Formula {
+        let is_kept = |(tile, statement): &(Tile, &Statement)| {
+            matches!(
+                (statement, &self.fusion.terms[tile.term]),
+                (Statement::Compute { is_kept: true, .. }, Term::Map(..))
+            )
+        };
+        let kept = self.program.main().tiles().filter(is_kept).map(|(tile, _)| tile);
+        greatest(self.by_shape(kept).map(|(elements, _)| elements))
+    }
+
+    fn largest_operands(&self) -> Formula {
+        let (main, terms) = (self.program.main(), &self.fusion.terms);
+        let operands = |dot: &Dot| {
+            let [left, right] = [Side::Left, Side::Right].map(|side| self.elements(dot.operand(terms, side)));
+            // A product of f32 has three limbs of each operand, and a sum for the tile.
+            let tile_sum = self.elements(Tile { term: dot.term, view: None });
+            if dot.dtype.is_half() { left.ceil_div(2) } else { tile_sum + ((left + right) * 3).ceil_div(2) }
+        };
+        greatest(self.program.schedule.dots.iter().filter(|dot| !main.takes(dot.left)).map(operands))
+    }
+
+    /// Those of one step, unrolled.
+    pub fn operations(&self) -> Formula {
+        let (main, terms) = (self.program.main(), &self.fusion.terms);
+        let is_free = |(tile, statement): &(Tile, &Statement)| {
+            matches!(statement, Statement::Load { from: Source::Ring(_), .. })
+                || matches!(terms[tile.term], Term::Map(Func::Fit(_), _))
+        };
+        let tiles = main.tiles().filter(|own| !is_free(own)).map(|(tile, _)| tile).chain(main.totals(terms));
+        sum(self.by_shape(tiles).map(|(elements, count)| elements * count))
+    }
+
+    pub fn shared_bytes(&self, threads: &Formula) -> Formula {
+        let (schedule, main) = (&self.program.schedule, self.program.main());
+        let stored_to = |sink: Sink| {
+            main.statements().filter_map(move |statement| match *statement {
+                Statement::Store { store, to } if to == sink => Some(&main.stores[store]),
+                _ => None,
+            })
+        };
+        let mut bytes = self.ring_bytes();
+        if let Some(split) = schedule.split.as_ref().filter(|split| split.defer_warps) {
+            // The warps' partial results take the place of the rings, and the cluster's lie beside them.
+            let partials = sum(stored_to(Sink::Partials).map(|store| self.home_bytes(store, 4)));
+            let tiling = schedule.tiling(split.axis);
+            let across =
+                (tiling.lanes.stride.clone() * tiling.lanes.size.clone()).ceil_div(32).min(tiling.lanes.size.clone());
+            bytes = bytes.max(partials.clone() * across * tiling.warps.size.clone());
+            if split.merge == Merge::Slices {
+                bytes = bytes + partials;
+            }
+        }
+        if stored_to(Sink::Staged).next().is_some() {
+            bytes = bytes + threads.clone() * (staging_bytes(32) / 32);
+        }
+        let prologue = self.program.phase(Role::Prologue).into_iter().flat_map(|phase| &phase.stores);
+        bytes + sum(prologue.map(|store| self.home_bytes(store, self.fusion.tensor(store.tensor).dtype.bytes())))
+    }
+
+    fn ring_bytes(&self) -> Formula {
+        let source_bytes = |source: RingSource| {
+            let (axes, element_bytes) = source.footprint(self.fusion);
+            rounded_up(product(axes.into_iter().map(|axis| self.tile_of(axis))) * element_bytes, 1024)
+        };
+        sum(self.program.schedule.rings.iter().map(|ring| {
+            let sources = ring.reads.iter().filter_map(|&read| RingSource::of(self.fusion, read));
+            (sum(sources.map(source_bytes)) + BARRIER_BYTES) * ring.stages.clone()
+        }))
+    }
+
+    /// The block's share of a value that passes between phases, with its rows padded.
+    fn home_bytes(&self, store: &Store, element_bytes: u64) -> Formula {
+        let mut axes = self.fusion.terms.free_in(std::slice::from_ref(&store.offset));
+        axes.sort_by_key(|&axis| store.offset.stride(axis));
+        let spans = axes.into_iter().enumerate().map(|(number, axis)| {
+            let span = if self.program.grid.contains(&axis) {
+                self.tile_of(axis).min(axis.extent)
+            } else {
+                axis.extent.into()
+            };
+            if number == 0 { rounded_up(span, 8) + 8 } else { span }
+        });
+        product(spans) * element_bytes
+    }
+}
