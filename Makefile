@@ -21,7 +21,7 @@ $(WITH_TOOLS) maturin build --profile $(1) --interpreter $(PYTHON) --out target/
 $(PIP_INSTALL) --no-deps --target target/python/installed target/python/wheel/*.whl
 endef
 
-.PHONY: setup tools demo test test-python test-extras race opinfo pruning fit lint
+.PHONY: setup tools demo test test-python test-extras race opinfo snapshots pruning fit lint
 
 # Z3, NVRTC and nvcc from their makers' wheels. None of them needs a GPU.
 setup: .deps/nvidia/cu13/bin/nvcc
@@ -65,6 +65,10 @@ race: setup tools
 opinfo: setup tools
 	$(call install_wheel,dev)
 	$(WITH_WHEEL) $(PYTHON) bench/opinfo.py --jobs 2
+
+# Accepts what the search now makes of the small graphs in search/tests. Read the diff before committing it.
+snapshots: setup
+	INSTA_UPDATE=always cargo test --workspace --test it snapshots::
 
 # The tables of docs/pruning.md.
 pruning: setup

@@ -144,6 +144,8 @@ pub enum Note {
     Element(Box<Element>),
     /// The array accumulates along this axis.
     Total(VarId, Axis),
+    /// For the rest of the body, people read these bytes of shared memory under this name.
+    View(String, std::ops::Range<u32>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -43,13 +43,21 @@ struct Arguments {
     /// The folder to write [default: out/NAME]
     #[arg(short, long, value_name = "DIR")]
     output: Option<PathBuf>,
-    /// Prints the winner's tile programs on standard output
-    #[arg(long, value_name = "WHAT", value_parser = ["tiles"], conflicts_with = "json")]
-    print: Option<String>,
+    /// Prints a form of the winner on standard output
+    #[arg(long, value_name = "WHAT", conflicts_with = "json")]
+    print: Option<Form>,
     #[command(flatten)]
     dims: DimArguments,
     #[command(flatten)]
     search: SearchArguments,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Form {
+    /// What it computes, in index notation
+    Terms,
+    /// Each kernel's tile program
+    Tiles,
 }
 
 #[derive(Subcommand)]
@@ -98,7 +106,7 @@ pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
         Some(Command::Record(arguments)) => study::record_main(&arguments),
         Some(Command::Doctor) => doctor::main(),
         None => (arguments.dims.load(&arguments.graph.unwrap_or_default()))
-            .and_then(|graph| main_job(&graph, arguments.output, arguments.print.is_some(), &arguments.search)),
+            .and_then(|graph| main_job(&graph, arguments.output, arguments.print, &arguments.search)),
     };
     status.unwrap_or_else(|error| {
         note(format_args!("error: {error}"));
@@ -110,7 +118,7 @@ pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
     })
 }
 
-fn main_job(graph: &Graph, output: Option<PathBuf>, prints_tiles: bool, search: &SearchArguments) -> Result<u8> {
+fn main_job(graph: &Graph, output: Option<PathBuf>, print: Option<Form>, search: &SearchArguments) -> Result<u8> {
     let output = output.unwrap_or_else(|| Path::new("out").join(symbol_prefix(graph.name())));
     folder::check(&output)?;
     let optimized = search.optimize(graph)?;
@@ -119,9 +127,13 @@ fn main_job(graph: &Graph, output: Option<PathBuf>, prints_tiles: bool, search: 
     if search.json {
         note(summary);
         say(optimized.report_json().trim_end())?;
-    } else if prints_tiles {
+    } else if let Some(form) = print {
         note(summary);
-        say(Tiles::new(&optimized.found).to_string().trim_end())?;
+        let text = match form {
+            Form::Terms => optimized.found.parts().iter().map(|part| part.recipe.program.to_string()).collect(),
+            Form::Tiles => Tiles::new(&optimized.found).to_string(),
+        };
+        say(text.trim_end())?;
     } else {
         say(summary)?;
     }

@@ -227,3 +227,13 @@ fn doctor_says_what_is_missing_and_how_to_get_it() {
     let output = home.command("doctor").env("SUPEROPT_NVRTC", "/nowhere").output().unwrap();
     assert!(String::from_utf8_lossy(&output.stdout).contains("SUPEROPT_NVRTC names /nowhere"));
 }
+
+#[test]
+fn the_winner_can_be_printed_as_terms_and_as_tiles() {
+    let home = Home::new();
+    assert!(home.succeeds("g.json --print terms").contains(" = sum("));
+    let tiles = home.succeeds("g.json --print tiles");
+    assert!(tiles.starts_with("kernel 1: ") && tiles.contains("sum += ") && !tiles.contains("wrote"), "{tiles}");
+    assert!(fs::read_to_string(home.path("out/row_sums/report.html")).unwrap().contains("sum += "));
+    home.fails("g.json --print tiles --json", 2, "cannot be used with");
+}

@@ -8,6 +8,7 @@ mod helpers;
 mod launcher;
 mod names;
 mod stmt;
+mod views;
 
 pub use launcher::{ABI_VERSION, SMALLEST_SHARED_BYTES, header, source};
 pub use names::symbol_prefix;
@@ -64,6 +65,8 @@ struct Printer<'a> {
     helpers: &'a mut Helpers,
     names: Names,
     builtins: BTreeSet<Builtin>,
+    /// Those in scope, the latest last.
+    views: Vec<views::View>,
     text: String,
     depth: usize,
     in_global_address: bool,
@@ -80,6 +83,7 @@ impl<'a> Printer<'a> {
             helpers,
             names,
             builtins,
+            views: Vec::new(),
             text: String::new(),
             depth: 0,
             starts: Vec::new(),

@@ -86,6 +86,11 @@ impl Names {
         }
     }
 
+    /// A name that nothing else in the kernel gets from now on.
+    pub fn lasting(&mut self, hint: &str) -> String {
+        self.fresh(&identifier(hint))
+    }
+
     pub fn declare(&mut self, var: VarId, hint: &str) -> String {
         let stem = identifier(hint);
         let earlier_suffix = self.last_suffix.get(&stem).copied().unwrap_or(0);

@@ -5,7 +5,7 @@ use super::helpers::Memory;
 use super::{Builtin, Printer, names};
 use superopt_graph::scalar::Func;
 use superopt_graph::target::Arch;
-use superopt_graph::thread::{Address, Expr, Registers, SharedMatrix, Space, Stmt, VarId, WgmmaLeft};
+use superopt_graph::thread::{Address, Expr, Registers, SharedMatrix, Space, Stmt, Ty, VarId, WgmmaLeft};
 
 /// Whether a body waits for other threads. Unrolling such a loop costs registers and gains nothing.
 fn waits(body: &[Stmt]) -> bool {
@@ -56,13 +56,14 @@ impl<'a> Printer<'a> {
     }
 
     pub(super) fn body(&mut self, body: &'a [Stmt]) {
-        let scope = self.names.open_scope();
+        let (scope, views) = (self.names.open_scope(), self.views.len());
         self.depth += 1;
         for stmt in body {
             self.starts.push((stmt, self.text.len()));
             self.stmt(stmt);
         }
         self.depth -= 1;
+        self.views.truncate(views);
         self.names.close_scope(scope);
     }
 
@@ -74,15 +75,17 @@ impl<'a> Printer<'a> {
 
     fn stmt(&mut self, stmt: &'a Stmt) {
         let line = match stmt {
-            Stmt::Note(_) => return,
+            Stmt::Note(_) => return self.open_view(stmt).iter().for_each(|line| self.line(line)),
             Stmt::Comment(text) => return text.lines().for_each(|line| self.line(&names::comment(line))),
             Stmt::Let(var, value) => {
                 let value = self.text_of(value);
                 format!("{} = {value};", self.declare(*var))
             }
             Stmt::Declare(array, value) => return self.array(*array, value.as_ref()),
-            Stmt::Assign(var, value) => format!("{} = {};", self.text_of(&Expr::Var(*var)), self.text_of(value)),
-            Stmt::Set(register, value) => format!("{} = {};", self.register(register), self.text_of(value)),
+            Stmt::Assign(var, value) => self.assignment(&Expr::Var(*var), value),
+            Stmt::Set(Registers { array, index }, value) => {
+                self.assignment(&Expr::Element(*array, index.clone().into()), value)
+            }
             Stmt::For { var, from, to, step, unroll, body } => {
                 if *unroll || waits(body) {
                     self.line(if *unroll { "#pragma unroll" } else { "#pragma unroll 1" });
@@ -109,6 +112,18 @@ impl<'a> Printer<'a> {
             }
         };
         self.line(&line);
+    }
+
+    fn assignment(&mut self, place: &Expr, value: &Expr) -> String {
+        let (operator, value) = match value {
+            Expr::Apply(func @ (Func::Add | Func::Mul), pair)
+                if pair[0] == *place && self.kernel.type_of(place) != Ty::Bool =>
+            {
+                (if *func == Func::Add { "+=" } else { "*=" }, &pair[1])
+            }
+            _ => ("=", value),
+        };
+        format!("{} {operator} {};", self.text_of(place), self.text_of(value))
     }
 
     fn array(&mut self, array: VarId, value: Option<&Expr>) {
@@ -153,16 +168,11 @@ impl<'a> Printer<'a> {
         }
     }
 
-    fn offset(&mut self, base: &str, offset: &Expr, binding: Binding) -> String {
+    pub(super) fn offset(&mut self, base: &str, offset: &Expr, binding: Binding) -> String {
         match offset {
             Expr::I32(0) | Expr::I64(0) => base.to_owned(),
             _ => format!("{base} + {}", self.expr(offset).within(binding)),
         }
-    }
-
-    fn shared(&mut self, offset: &Expr) -> String {
-        let base = self.builtin(Builtin::Shared);
-        self.offset(base, offset, Binding::Sum)
     }
 
     fn address(&mut self, address: &Address) -> (Memory, String) {

@@ -5,12 +5,12 @@ use superopt_graph::family::Digit;
 use superopt_graph::index::{Atom, Axis, Index};
 use superopt_graph::scalar::Func;
 use superopt_graph::term::TensorId;
-use superopt_graph::thread::{Expr, Registers, Stmt, TensorMap, Ty, Var, VarId};
+use superopt_graph::thread::{Expr, Note, Registers, Stmt, TensorMap, Ty, Var, VarId};
 
-/// Names of the lowering's own axes start here, clear of those of terms.
+/// Names of emission's own axes start here, clear of those of terms.
 const FIRST_NAME: u32 = 1 << 30;
 
-/// What an axis of the lowering stands for.
+/// What an axis of emission's own stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     /// The variable of an unrolled loop.
@@ -31,6 +31,8 @@ pub struct Builder {
     pub preamble: Vec<Stmt>,
     /// The end of the shared memory in use.
     pub shared_top: u64,
+    /// The names of what was allocated there, until they are emitted.
+    pub views: Vec<Stmt>,
     axes: Vec<(VarId, Role)>,
     digits: FxHashMap<Digit<u64>, Axis>,
 }
@@ -146,9 +148,10 @@ impl Builder {
         position_or_push(&mut self.maps, map)
     }
 
-    pub fn allocate_shared(&mut self, bytes: u64, alignment: u64) -> u64 {
+    pub fn allocate_shared(&mut self, name: &str, bytes: u64, alignment: u64) -> u64 {
         let start = self.shared_top.next_multiple_of(alignment);
         self.shared_top = start + bytes;
+        self.views.push(Stmt::Note(Note::View(name.to_owned(), start as u32..self.shared_top as u32)));
         start
     }
 

@@ -15,8 +15,8 @@ use superopt_graph::term::{Term, TermId};
 use superopt_graph::thread::{Expr, Note, SharedMatrix, Stmt, Ty, WgmmaLeft};
 use superopt_graph::tile::{Side, View};
 
-/// The pairs of 16-bit pieces whose products make up an f32 product, smallest first. The rest are below f32's rounding.
-const PIECE_PAIRS: [(usize, usize); 6] = [(2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0)];
+/// The pairs of 16-bit limbs whose products make up an f32 product, smallest first. The rest are below f32's rounding.
+const LIMB_PAIRS: [(usize, usize); 6] = [(2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0)];
 const LARGEST_BF16: f64 = 3.3895313892515355e38;
 
 /// An operand as words of two elements each: `word` numbers them along the contracted axis.
@@ -88,7 +88,7 @@ impl Lowering<'_, '_> {
     }
 
     /// An operand rounded into words. One of f32 is cut into three of bf16, each holding what those before it left.
-    fn pieces(&mut self, dot: &Dot, term: TermId, view: View) -> Vec<Operand> {
+    fn limbs(&mut self, dot: &Dot, term: TermId, view: View) -> Vec<Operand> {
         let mut rest = self.operand_value(dot, term, view);
         let operand = self.declare_operand(dot, view);
         if dot.dtype != DType::F32 {
@@ -102,26 +102,26 @@ impl Lowering<'_, '_> {
             &Value::Apply(Func::Max, vec![below, Value::real(-LARGEST_BF16)]),
             DType::Bf16,
         );
-        let mut pieces = vec![operand];
+        let mut limbs = vec![operand];
         let [repeat, place] = self.registers_of(dot.contracted);
         for taken in 0..2 {
-            let Operand { array, word } = &pieces[taken];
+            let Operand { array, word } = &limbs[taken];
             let own = Index::from(repeat) * (place.extent as i64 / 2) + Index::from(place).floor_div(2);
             let array = Array { var: array.var, slot: array.slot.with(*word, &own) * 2 + Index::from(place).modulo(2) };
             let rounded = Value::Packed { array, dtype: DType::Bf16, per_word: 2, ty: Ty::F32 };
             rest = Value::Array(self.keep("rest", Kind::Real, &Value::Apply(Func::Sub, vec![rest, rounded])));
-            pieces.push(self.declare_operand(dot, view));
-            self.fill_operand(dot, &pieces[taken + 1], &rest, DType::Bf16);
+            limbs.push(self.declare_operand(dot, view));
+            self.fill_operand(dot, &limbs[taken + 1], &rest, DType::Bf16);
         }
-        pieces
+        limbs
     }
 
     pub fn pack(&mut self, pass: usize, dot: &Dot, side: Side) {
         let (term, view) = if side == Side::Left { (dot.left, None) } else { (dot.right, Some(dot.columns)) };
         // An operand that needs none of the loops around its pass is packed before that starts.
         if self.context.active.get(&pass).is_none_or(|active| active.next_lefts.is_none()) {
-            let pieces = self.pieces(dot, term, view);
-            self.scope().packed.insert((pass, side, term, dot.dtype), pieces);
+            let limbs = self.limbs(dot, term, view);
+            self.scope().packed.insert((pass, side, term, dot.dtype), limbs);
             return;
         }
         // The fragments still belong to the previous step's products.
@@ -131,7 +131,7 @@ impl Lowering<'_, '_> {
         self.active(pass).next_lefts.get_or_insert_default().insert(term, Value::Array(kept));
     }
 
-    /// An operand's pieces. One that stays in shared memory has none.
+    /// An operand's limbs. One that stays in shared memory has none.
     fn packed(&self, pass: usize, dot: &Dot, side: Side) -> Vec<Operand> {
         let key = (pass, side, if side == Side::Left { dot.left } else { dot.right }, dot.dtype);
         self.context.scopes.iter().rev().find_map(|scope| scope.packed.get(&key)).cloned().unwrap_or_default()
@@ -156,7 +156,7 @@ impl Lowering<'_, '_> {
         // Tensor cores truncate as they add, so they only add within a tile.
         let tile_sum = self.declare_accumulator(dot, true);
         self.emit([Stmt::Note(Note::Total(tile_sum.var, dot.contracted))]);
-        self.add_products(dot, DType::Bf16, &tile_sum, &PIECE_PAIRS.map(|(a, b)| (&left[a], &right[b])));
+        self.add_products(dot, DType::Bf16, &tile_sum, &LIMB_PAIRS.map(|(a, b)| (&left[a], &right[b])));
         let update = total.update(self.builder, Func::Add, Value::Array(tile_sum).expr(self.builder));
         self.emit_unrolled(&self.builder.register_axes([&total.slot]), vec![update]);
     }

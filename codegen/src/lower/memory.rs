@@ -62,7 +62,12 @@ impl Home {
             // Padding the rows sends the lanes of a fragment to different banks.
             stride *= if number == 0 && span >= 16 { span.next_multiple_of(8) + 8 } else { span };
         }
-        Home { base: builder.allocate_shared(stride * fusion.tensor(store.tensor).dtype.bytes(), 16), offset, rank }
+        let tensor = fusion.tensor(store.tensor);
+        Home {
+            base: builder.allocate_shared(&format!("{}_shared", tensor.name), stride * tensor.dtype.bytes(), 16),
+            offset,
+            rank,
+        }
     }
 }
 

@@ -85,7 +85,9 @@ impl Lowering<'_, '_> {
         let registers = self.builder.register_axes([&running.total.slot]);
         let element = [registers.clone(), digits.iter().map(|&digit| self.builder.digit(digit)).collect()].concat();
         let bytes = if self.fusion().terms.kind(running.reduction.term) == Kind::Real { 4 } else { 8 };
-        let base = self.builder.allocate_shared(volume(&element) * sender.extent * bytes, 16);
+        let base = self.builder.allocate_shared("mailbox", volume(&element) * sender.extent * bytes, 16);
+        let view = self.builder.views.pop();
+        self.emit(view);
         let start = position(&element) * (sender.extent * bytes) as i64 + base as i64;
 
         let offset = self.builder.narrow(&(start.clone() + Index::from(sender) * bytes as i64));

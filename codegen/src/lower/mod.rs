@@ -3,6 +3,7 @@
 //! A tiling writes each axis as digits of the block's, the thread's and a register's number. That fixes where every
 //! value lives, so nothing is ever converted between layouts.
 
+mod bound;
 mod builder;
 mod dot;
 mod evaluate;
@@ -21,7 +22,7 @@ mod ring;
 mod scope;
 mod spread;
 mod statement;
-mod sweep;
+mod steps;
 mod transfer;
 mod value;
 

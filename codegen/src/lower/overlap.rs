@@ -5,7 +5,7 @@
 use super::builder::{apply, only_if};
 use super::reduce::Running;
 use super::scope::Lowering;
-use super::sweep::Range;
+use super::steps::Range;
 use super::value::Array;
 use superopt_graph::family::Dot;
 use superopt_graph::scalar::Func;
@@ -70,30 +70,31 @@ impl Lowering<'_, '_> {
         late.dedup();
         let release_late = self.release(&late, true);
 
-        let range = self.sweep(phase.passes[pass].axis, Some(&phase.passes[pass]), true, &mut |this, range: &Range| {
-            let started = apply(Func::Lt, [range.from.clone(), this.builder.narrow(&range.step.into())]);
-            let scopes = this.context.scopes.len();
-            this.context.delayed = Some(Delayed { scopes, started: started.clone(), products: products.clone() });
-            this.active(pass).next_lefts = Some(Default::default());
-            // It ends by taking the right operands. That wait is a loop, which keeps the assembler from waiting for the
-            // products before the work is done.
-            this.step(pass, body);
-            let rescales = std::mem::take(&mut this.active(pass).rescales);
-            let values = this.active(pass).next_lefts.take().unwrap_or_default();
-            let unplaced = this.context.delayed.take().map(|delayed| only_if(delayed.started, delayed.products));
-            this.emit(unplaced.into_iter().flatten().chain([Stmt::WgmmaWait(0)]).chain(pins.clone()));
-            this.emit(only_if(started, release_late.clone()));
-            this.emit(rescales);
-            for ((dot, _), left) in dots.iter().zip(&lefts) {
-                this.fill_operand(dot, left, &values[&dot.left], dot.dtype);
-            }
-            this.emit(pins.clone());
-            let (all, released) = (this.acquired(), this.scope().released.clone());
-            let left_over = all.iter().copied().filter(|ring| !late.contains(ring) && !released.contains(ring));
-            let release = this.release(&Vec::from_iter(left_over), false);
-            this.emit(release);
-            this.advance(&all);
-        });
+        let range =
+            self.each_step(phase.passes[pass].axis, Some(&phase.passes[pass]), true, &mut |this, range: &Range| {
+                let started = apply(Func::Lt, [range.from.clone(), this.builder.narrow(&range.step.into())]);
+                let scopes = this.context.scopes.len();
+                this.context.delayed = Some(Delayed { scopes, started: started.clone(), products: products.clone() });
+                this.active(pass).next_lefts = Some(Default::default());
+                // It ends by taking the right operands. That wait is a loop, which keeps the assembler from waiting for the
+                // products before the work is done.
+                this.step(pass, body);
+                let rescales = std::mem::take(&mut this.active(pass).rescales);
+                let values = this.active(pass).next_lefts.take().unwrap_or_default();
+                let unplaced = this.context.delayed.take().map(|delayed| only_if(delayed.started, delayed.products));
+                this.emit(unplaced.into_iter().flatten().chain([Stmt::WgmmaWait(0)]).chain(pins.clone()));
+                this.emit(only_if(started, release_late.clone()));
+                this.emit(rescales);
+                for ((dot, _), left) in dots.iter().zip(&lefts) {
+                    this.fill_operand(dot, left, &values[&dot.left], dot.dtype);
+                }
+                this.emit(pins.clone());
+                let (all, released) = (this.acquired(), this.scope().released.clone());
+                let left_over = all.iter().copied().filter(|ring| !late.contains(ring) && !released.contains(ring));
+                let release = this.release(&Vec::from_iter(left_over), false);
+                this.emit(release);
+                this.advance(&all);
+            });
         let last = [products, vec![Stmt::WgmmaWait(0)], pins, release_late].concat();
         self.emit(only_if(apply(Func::Lt, [range.from, range.to]), last));
     }

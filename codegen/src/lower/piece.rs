@@ -50,11 +50,17 @@ pub fn lower_piece(
     let mut rings: Vec<RingState> =
         schedule.rings.iter().map(|r| RingState::new(builder, fusion, schedule, r)).collect();
     let homes = allocate_homes(builder, fusion, piece, grid, &phases);
-    let staging = (!schedule.staged_stores.is_empty()).then(|| builder.allocate_shared(staging_bytes(threads), 1024));
+    let staging = (!schedule.staged_stores.is_empty())
+        .then(|| builder.allocate_shared("store_buffers", staging_bytes(threads), 1024));
     for ring in &mut rings {
-        ring.barriers = builder.allocate_shared(16 * ring.stages, 8);
+        let name = &fusion.tensor(ring.tiles[0].1.tensor).name;
+        ring.barriers = builder.allocate_shared(&format!("{name}_full"), 8 * ring.stages, 8);
+        builder.allocate_shared(&format!("{name}_empty"), 8 * ring.stages, 8);
     }
-    let mut body = grid.locate(builder);
+    // The warps' partial results, allocated next after the rings, may take their place later.
+    let over_rings = rings.len()..rings.len() + if rings.is_empty() { 0 } else { phases.warp_partials.len() };
+    let late_views = builder.views.drain(over_rings).collect();
+    let mut body = [std::mem::take(&mut builder.views), grid.locate(builder)].concat();
     if !rings.is_empty() {
         let barriers = rings.iter().flat_map(|ring| ring.initialise(builder, settings.arch, threads / 32)).collect();
         body.extend(only_if(apply(Func::Eq, [Expr::Thread, int(0)]), barriers));
@@ -70,6 +76,7 @@ pub fn lower_piece(
         approximate: settings.approximate,
         homes,
         rings,
+        late_views,
         staging: staging.unwrap_or_default(),
         block: &grid.block,
         is_clustered: settings.cluster > 1,

@@ -3,7 +3,7 @@
 use super::builder::{Builder, Role, apply, int, only_if};
 use super::note::Meaning;
 use super::ring::{Feed, RingState, Window};
-use super::sweep::Range;
+use super::steps::Range;
 use superopt_graph::family::Digit;
 use superopt_graph::index::{Axis, Index};
 use superopt_graph::scalar::Func;

@@ -85,7 +85,7 @@ impl Lowering<'_, '_> {
         // Products straight from shared memory run on while the next step starts, so its stages are released a step late.
         let lags = totals.iter().all(|running| running.dot.is_some_and(|dot| self.runs_from_shared(&dot)));
         let mut rings = Vec::new();
-        let range = self.sweep(phase.passes[pass].axis, Some(&phase.passes[pass]), peel, &mut |this, range| {
+        let range = self.each_step(phase.passes[pass].axis, Some(&phase.passes[pass]), peel, &mut |this, range| {
             this.step(pass, body);
             this.await_dots(&totals, u32::from(lags));
             rings = this.acquired();

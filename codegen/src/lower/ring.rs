@@ -5,7 +5,7 @@
 use super::builder::{Builder, Role, apply, int, only_if};
 use super::memory::{Panels, Place};
 use super::scope::Lowering;
-use super::sweep::Range;
+use super::steps::Range;
 use superopt_graph::family::{Digit, Ring, Schedule};
 use superopt_graph::fusion::Fusion;
 use superopt_graph::index::{Axis, Index};
@@ -109,7 +109,7 @@ impl RingState {
             tiles,
             stages: ring.stages,
             stage_bytes,
-            base: builder.allocate_shared(stage_bytes * ring.stages, 1024),
+            base: builder.allocate_shared(&format!("{name}_ring"), stage_bytes * ring.stages, 1024),
             barriers: 0,
             slot: builder.axis(&format!("{name}_slot"), ring.stages, Role::Uniform),
             parity: builder.var(&format!("{name}_parity"), Ty::I32, None),

@@ -33,6 +33,8 @@ pub struct Shared<'a> {
     pub rings: Vec<RingState>,
     /// Where staged stores have their buffers.
     pub staging: u64,
+    /// The names that hold once no thread reads the rings.
+    pub late_views: Vec<Stmt>,
     pub block: &'a Block,
     pub is_clustered: bool,
     pub limits: Limits,
@@ -51,7 +53,7 @@ pub struct Scope {
     pub along: Option<(Axis, Axis)>,
     pub body: Vec<Stmt>,
     pub known: FxHashMap<Tile, Value>,
-    /// The pieces of each operand, by its pass.
+    /// The limbs of each operand, by its pass.
     pub packed: FxHashMap<(usize, Side, TermId, DType), Vec<Operand>>,
     /// Indices that are at least 0 in every thread.
     pub assumed: Vec<Index>,

@@ -29,7 +29,7 @@ impl Lowering<'_, '_> {
             Statement::Loop { pass: Some(pass), ref body, .. } => self.loop_over(pass, body),
             Statement::Loop { axis, pass: None, ref body } => {
                 let is_innermost = !body.iter().any(|own| matches!(own, Statement::Loop { pass: None, .. }));
-                self.sweep(axis, None, is_innermost && self.shared.engine == Engine::Fma, &mut |this, _| {
+                self.each_step(axis, None, is_innermost && self.shared.engine == Engine::Fma, &mut |this, _| {
                     this.run(body)
                 });
             }
@@ -38,7 +38,7 @@ impl Lowering<'_, '_> {
             Statement::Pack { pass, total, side } => self.pack(pass, &phase.dot(pass, total), side),
             Statement::Multiply { pass, ref totals } => self.multiply(pass, totals),
             Statement::Finish { pass } => self.finish(pass),
-            Statement::Barrier => self.emit([self.barrier()]),
+            Statement::Barrier => self.emit([vec![self.barrier()], self.shared.late_views.clone()].concat()),
             Statement::Release => self.release_stages(),
             Statement::Store { store, to: Sink::Staged } => self.store_staged(&phase.stores[store]),
             Statement::Store { store, .. } => self.store(&phase.stores[store]),

@@ -80,6 +80,7 @@ impl<'a> Checker<'a> {
                 require(self.role(*id) == Some(Role::Other), || format!("`{}` belongs to a loop", var.name))?;
                 self.expect(value, &[var.ty])
             }
+            Stmt::Note(Note::View(..)) => Ok(()),
             Stmt::Note(Note::Total(array, _)) => self.in_scope(*array, true).map(drop),
             Stmt::Note(Note::Element(element)) => {
                 require(matches!(element.bytes, 1 | 2 | 4 | 8), || format!("no element has {} bytes", element.bytes))?;

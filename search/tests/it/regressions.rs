@@ -4,6 +4,7 @@ use superopt_codegen::{emulator, generate::generate};
 use superopt_graph::array::Array;
 use superopt_graph::dtype::DType;
 use superopt_graph::family::{Digit, Engine, Mapping, Ring, Schedule, Tiling};
+use superopt_graph::scalar::Scalar;
 use superopt_graph::target::{Arch, Target};
 use superopt_graph::testing::Case;
 use superopt_search::{Search, Settings};
@@ -61,4 +62,15 @@ fn the_approximate_tanh_is_within_a_rounding_for_every_f16() {
         let (exact, got) = (x.to_f64().tanh(), y.to_f64());
         assert!(exact.is_nan() && got.is_nan() || (got - exact).abs() <= 5.3e-4 * exact.abs(), "{got} for {exact}");
     }
+}
+
+#[test]
+fn a_position_from_data_may_lie_beyond_32_bits() {
+    let text = br#"{"outputs": ["y"], "inputs": [{"name": "at", "shape": [2], "dtype": "i64"}], "nodes": [
+        {"name": "all", "op": "iota", "inputs": [], "size": 8589934592, "dtype": "i64"},
+        {"name": "y", "op": "gather", "inputs": ["all", "at"], "axis": 0}]}"#;
+    let settings = Settings::new(Target::typical(Arch::Sm90a));
+    let plan = Search::new(&superopt_graph::parse(text, "far").unwrap(), &settings, true).finish(None).plan;
+    let positions = Array::from_values(vec![2], DType::I64, [3, (1 << 32) + 5].map(Scalar::Int));
+    assert_eq!(emulator::run(&plan, std::slice::from_ref(&positions)).unwrap(), [positions]);
 }

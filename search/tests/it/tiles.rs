@@ -18,7 +18,9 @@ fn with_one_lost(body: &[Statement]) -> Vec<Vec<Statement>> {
         let replaced = |by: Option<Statement>| [&body[..at], by.as_slice(), &body[at + 1..]].concat();
         all.push(replaced(None));
         if let &Statement::Loop { axis, pass, ref body } = statement {
-            all.extend(with_one_lost(body).into_iter().map(|body| replaced(Some(Statement::Loop { axis, pass, body }))));
+            all.extend(
+                with_one_lost(body).into_iter().map(|body| replaced(Some(Statement::Loop { axis, pass, body }))),
+            );
         }
     }
     all
@@ -30,7 +32,8 @@ fn a_lost_statement_is_noticed() {
     for case in tiled_cases().iter().filter(|case| ["causal_ragged", "odd_rows"].contains(&&*case.graph.name)) {
         let search = Search::new(&case.graph, &settings, false);
         let recipes = (0..4).map(|seed| search.sample(&mut fastrand::Rng::with_seed(seed)));
-        for lowered in recipes.flat_map(|recipe| recipe.instances).filter_map(|own| lower(&own, &settings.target).ok()) {
+        for lowered in recipes.flat_map(|recipe| recipe.instances).filter_map(|own| lower(&own, &settings.target).ok())
+        {
             for phase in lowered.tiles.iter().flatten().flat_map(|program| &program.phases) {
                 assert_eq!(phase.validate(&lowered.fusion), Ok(()));
                 let reversed = Phase { body: phase.body.iter().rev().cloned().collect(), ..phase.clone() };

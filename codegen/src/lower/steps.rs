@@ -1,5 +1,6 @@
 //! Loops along an axis. Masks narrow the loop, and the steps that no mask cuts run a copy of the body without them.
 
+use super::bound::Bound;
 use super::builder::{Builder, Role, apply, int};
 use super::ring::Feed;
 use super::scope::{Lowering, Scope};
@@ -65,15 +66,8 @@ impl Steps {
     }
 }
 
-fn extreme(builder: &Builder, func: Func, first: Expr, others: &[Index]) -> Expr {
-    others.iter().fold(first, |extreme, other| match (extreme, builder.narrow(other)) {
-        (Expr::I32(a), Expr::I32(b)) => Expr::I32(func.on_ints(a.into(), b.into()) as i32),
-        (extreme, other) => apply(func, [extreme, other]),
-    })
-}
-
 impl Lowering<'_, '_> {
-    /// A mask as an index over the lowering's own axes, unless it needs a loop that is not open.
+    /// A mask as an index over emission's own axes, unless it needs a loop that is not open.
     fn place_mask(&mut self, axis: Axis, mask: &Index) -> Option<Index> {
         let axes = self.fusion().terms.free_in(std::slice::from_ref(mask));
         let is_open = |a: &Axis| self.context.scopes.iter().any(|s| s.along.is_some_and(|(along, _)| along == *a));
@@ -101,7 +95,7 @@ impl Lowering<'_, '_> {
 
     /// Runs `body` for each tile along `axis` that can add to `pass`, or for all if there is none, and gives the
     /// loop's range. With `peel`, ragged and masked tiles get loops of their own.
-    pub fn sweep(
+    pub fn each_step(
         &mut self,
         axis: Axis,
         pass: Option<&Pass>,
@@ -134,26 +128,24 @@ impl Lowering<'_, '_> {
                 && !clean.contains(condition)
                 && interior.restrict(self.builder, step, condition, true)
         });
-        let from = extreme(self.builder, Func::Max, int(0), &visited.lower);
-        let to = extreme(self.builder, Func::Min, int(step.extent), &visited.upper);
+        let (from, to) = (Bound::step(0).above(&visited.lower), Bound::step(step.extent).below(&visited.upper));
         let foreseen = (limited != Steps::default()).then(|| {
-            let next = apply(Func::Add, [from.clone(), int(limited.lower.is_empty().into())]);
-            [from.clone(), apply(Func::Min, [next, to.clone()])]
+            let next = apply(Func::Add, [from.expr(self.builder), int(limited.lower.is_empty().into())]);
+            [from.expr(self.builder), apply(Func::Min, [next, to.expr(self.builder)])]
         });
-        let from = extreme(self.builder, Func::Max, from, &limited.lower);
-        let to = extreme(self.builder, Func::Min, to, &limited.upper);
-        let range = Range { step, from: from.clone(), to: to.clone(), foreseen };
+        let (from, to) = (from.above(&limited.lower), to.below(&limited.upper));
+        let range = Range { step, from: from.expr(self.builder), to: to.expr(self.builder), foreseen };
 
         let mut copies = Vec::new();
         let mut start = from;
         if !interior.lower.is_empty() {
-            let end = apply(Func::Min, [extreme(self.builder, Func::Max, start.clone(), &interior.lower), to.clone()]);
+            let end = start.clone().above(&interior.lower).min(to.clone());
             copies.push((std::mem::replace(&mut start, end.clone()), end, Vec::new()));
         }
         if interior.upper.is_empty() {
             copies.push((start, to, conditions));
         } else {
-            let end = apply(Func::Max, [extreme(self.builder, Func::Min, to.clone(), &interior.upper), start.clone()]);
+            let end = to.clone().below(&interior.upper).max(start.clone());
             copies.extend([(start, end.clone(), conditions), (end, to, Vec::new())]);
         }
         let mut feeds = Vec::new();
@@ -163,6 +155,7 @@ impl Lowering<'_, '_> {
             body(self, &range);
             let scope = self.context.scopes.pop().expect("pushed above");
             feeds = scope.feeds;
+            let [from, to] = [from, to].map(|bound| bound.expr(self.builder));
             self.emit([Range { step, from, to, foreseen: None }.around(self.builder, scope.body)]);
         }
         self.scope().feeds.push(Feed::Loop(range.clone(), feeds));
