@@ -1,6 +1,6 @@
 """Runs PyTorch's own samples of its operators (`OpInfo`) through the `torch.compile` back end, with no fallback.
 
-    python3 bench/opinfo.py [OPERATOR]... [--device cuda] [--dtypes float32 int64] [--samples N] [--jobs N] [--json FILE]
+    python3 bench/opinfo.py [OPERATOR]... [--device cuda] [--dtypes TYPE...] [--samples N] [--jobs N] [--json FILE]
 
 right        The results, and the arguments afterwards, have eager PyTorch's types, shapes and values.
 unsupported  The back end would leave an operator to PyTorch.

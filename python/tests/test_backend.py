@@ -286,7 +286,9 @@ def test_an_operator_can_be_kept_out(compiled, caplog, searched, untimed, name):
 
 def test_a_workspace_limit_reaches_the_search(compiled, monkeypatch):
     limits, optimize = [], kernels.native.optimize_text
-    monkeypatch.setattr(kernels.native, "optimize_text", lambda text, how: limits.append(how.max_workspace) or optimize(text, how))
+    monkeypatch.setattr(
+        kernels.native, "optimize_text", lambda text, how: limits.append(how.max_workspace) or optimize(text, how)
+    )
     compiled(lambda x: x.sin().sum(1), max_workspace=512)(torch.randn(3, 7))
     assert limits == [512]
 

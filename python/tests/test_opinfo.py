@@ -8,9 +8,41 @@ from pathlib import Path
 import pytest
 
 BENCH = Path(__file__).parents[2] / "bench"
-OPERATORS = """add rsub div.trunc_rounding remainder pow clamp lt where log10 bitwise_xor sum var_mean logsumexp argmax all
-cumsum softmax addmm baddbmm index_fill index_add index_put __getitem__ take roll tril arange slice_scatter cat
-nn.functional.group_norm nn.functional.pad.constant nn.functional.conv1d nn.functional.nll_loss""".split()
+OPERATORS = [
+    "add",
+    "rsub",
+    "div.trunc_rounding",
+    "remainder",
+    "pow",
+    "clamp",
+    "lt",
+    "where",
+    "log10",
+    "bitwise_xor",
+    "sum",
+    "var_mean",
+    "logsumexp",
+    "argmax",
+    "all",
+    "cumsum",
+    "softmax",
+    "addmm",
+    "baddbmm",
+    "index_fill",
+    "index_add",
+    "index_put",
+    "__getitem__",
+    "take",
+    "roll",
+    "tril",
+    "arange",
+    "slice_scatter",
+    "cat",
+    "nn.functional.group_norm",
+    "nn.functional.pad.constant",
+    "nn.functional.conv1d",
+    "nn.functional.nll_loss",
+]
 SCRIPT = """
 import json, os, sys, time
 import opinfo

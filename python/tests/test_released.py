@@ -19,7 +19,8 @@ def test_the_released_caller(part, tmp_path):
 
 def test_load_warns_only_of_what_is_lost(tmp_path, caplog):
     folder = shutil.copytree(RELEASED / "folders/layer", tmp_path / "layer")
-    assert superopt.load(folder, device="emulator").report["rebuilt"]["lost"] is None and not caplog.records
+    assert superopt.load(folder, device="emulator").report["rebuilt"]["lost"] is None
+    assert not caplog.records
 
     certificate = json.dumps(json.loads((folder / "certificate.json").read_text()) | {"recipes": "of another age"})
     report = json.loads((folder / "report.json").read_text())
@@ -27,4 +28,5 @@ def test_load_warns_only_of_what_is_lost(tmp_path, caplog):
     (folder / "certificate.json").write_text(certificate)
     (folder / "report.json").write_text(json.dumps(report))
     superopt.load(folder, device="emulator")
-    assert [record.levelname for record in caplog.records] == ["WARNING"] and "lost the tuned choices" in caplog.text
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
+    assert "lost the tuned choices" in caplog.text

@@ -1,16 +1,13 @@
 """The `torch.compile` back end: superopt's kernels where they win, and Inductor's everywhere else."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import decomposition_table
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._functorch.partitioners import default_partition
-from torch._prims_common import suggest_memory_format
 from torch.utils._pytree import tree_leaves
 
 from .attention import attention_kept_whole
@@ -18,22 +15,10 @@ from .compilation import Compilation, is_pure
 from .contest import Contest
 from .graph import Graph
 from .options import LOG, Options, parse
+from .padding import PADDINGS
 from .sizes import marked
 
 Function = Callable[..., Any]
-
-
-def _padded(op: Any, x: torch.Tensor, padding: Sequence[int]) -> Any:
-    """On a CPU, PyTorch's kernel keeps channels last, which its tracing does not know."""
-    if x.device.type != "cpu" or x.dim() != len(padding) // 2 + 2:
-        return NotImplemented
-    return decomposition_table[op](x, padding).contiguous(memory_format=suggest_memory_format(x))
-
-
-_PADDINGS = {
-    (op := getattr(torch.ops.aten, name).default): partial(_padded, op)
-    for name in ("reflection_pad2d", "reflection_pad3d", "replication_pad2d", "replication_pad3d")
-}
 
 
 def backend(
@@ -75,7 +60,7 @@ def _ours(graph: fx.GraphModule, examples: Sequence[Any], compilation: Compilati
             fw_compiler=forward,
             bw_compiler=lambda module, _: Graph(module, "backward", compilation),
             partition_fn=partition,
-            decompositions=_PADDINGS,
+            decompositions=PADDINGS,
             keep_inference_input_mutations=True,
         )(graph, examples)
 

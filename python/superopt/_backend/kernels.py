@@ -119,7 +119,9 @@ class _Result:
         shape = sizes.specs(traced).shape
         example = sizes.example(traced)
         # Tracing gives a write into an expanded tensor that tensor's strides, where PyTorch's kernel gives dense ones.
-        is_expanded = any(stride == 0 and extent > 1 for extent, stride in zip(example.shape, example.stride()))
+        is_expanded = any(
+            stride == 0 and extent > 1 for extent, stride in zip(example.shape, example.stride(), strict=True)
+        )
         self._order = list(range(len(shape))) if is_expanded else memory_order(example)
         self._axes = self._order or range(len(shape))
         self.node = value and permute(value, self._axes)
