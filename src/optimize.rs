@@ -54,7 +54,9 @@ pub fn optimize(graph: &Graph, options: &Options) -> Result<Optimized> {
     }
     let search = &found.outcome.search;
     let was_cut_off = found.outcome.proof.not_proved.iter().any(|what| what.contains("the budget ran out"));
-    let repeatable = search.stop_reason != StopReason::Interrupted && !was_cut_off && found.outcome.time_us.is_some() == device.is_ok();
+    let repeatable = search.stop_reason != StopReason::Interrupted
+        && !was_cut_off
+        && found.outcome.time_us.is_some() == device.is_ok();
     if let Some(entry) = entry.filter(|_| repeatable) {
         entry.write(&found);
     }

@@ -9,11 +9,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::path::Path;
-use superopt_graph::dims::Size;
 use superopt_graph::graph::ValueId;
-use superopt_graph::in_place::InPlace;
-use superopt_graph::launch::Instance;
+use superopt_graph::launch::{InPlace, Instance};
 use superopt_graph::roundings::{Rounding, moved};
+use superopt_graph::size::Size;
 use superopt_graph::thread::Kernel;
 use superopt_search::{KernelSummary, Outcome};
 

@@ -1,4 +1,4 @@
-//! What can be wrong with a graph or with the tensors given to it.
+//! What can be wrong with a graph, a rule file, or the tensors and sizes of a call.
 
 use std::fmt;
 
@@ -13,7 +13,7 @@ pub enum ErrorKind {
     Name,
     Shape,
     Type,
-    /// Larger than [`crate::limits`] allow.
+    /// Larger than a limit allows.
     Limit,
     /// Valid in the format, but not handled by this version.
     Unsupported,
@@ -32,12 +32,13 @@ pub struct Error {
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Returns an [`Error`] of the named kind with a formatted cause.
+#[macro_export]
 macro_rules! fail {
     ($kind:ident, $($cause:tt)*) => {
         return Err($crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($cause)*)))
     };
 }
-pub(crate) use fail;
+pub use fail;
 
 impl Error {
     pub fn new(kind: ErrorKind, cause: impl Into<String>) -> Self {
@@ -45,11 +46,11 @@ impl Error {
     }
 
     /// Sets the line, unless a more precise one is known.
-    pub(crate) fn at(self, line: u32) -> Self {
+    pub fn at(self, line: u32) -> Self {
         Error { line: self.line.or(Some(line)), ..self }
     }
 
-    pub(crate) fn about(self, role: &str, name: &str) -> Self {
+    pub fn about(self, role: &str, name: &str) -> Self {
         Error { subject: self.subject.or_else(|| Some(format!("{role} {}", quoted(name)))), ..self }
     }
 }
@@ -76,12 +77,12 @@ fn head(text: &str) -> &str {
 }
 
 /// The user's text as it appears in a message: on one line, and not endless.
-pub(crate) fn quoted(text: &str) -> String {
+pub fn quoted(text: &str) -> String {
     format!("{:?}{}", head(text), if head(text).len() < text.len() { "..." } else { "" })
 }
 
 /// A clause that names the valid word nearest to `word`, or nothing if there is none.
-pub(crate) fn nearest<'a>(word: &str, valid: impl IntoIterator<Item = &'a str>) -> String {
+pub fn nearest<'a>(word: &str, valid: impl IntoIterator<Item = &'a str>) -> String {
     let word = head(word).to_lowercase();
     let likeness = |other: &str| {
         let other = head(other).to_lowercase();

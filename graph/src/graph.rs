@@ -7,24 +7,12 @@ use crate::array::Array;
 use crate::dims::Symbolic;
 use crate::dtype::{DType, Kind};
 use crate::error::{Error, ErrorKind, Result, fail};
-use crate::in_place::InPlace;
 use crate::infer::{check_shape, infer};
+use crate::launch::InPlace;
 use crate::limits;
 use crate::op::Op;
 use crate::scalar::Scalar;
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
-
-/// Which roundings of op-by-op evaluation must be kept.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Numerics {
-    /// Values may stay wider than declared.
-    #[default]
-    Stable,
-    /// Every node's result is rounded to its type.
-    Strict,
-}
 
 /// The handle of an input or of a node's result. Operands have lower handles than their users.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

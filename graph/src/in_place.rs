@@ -5,17 +5,10 @@
 
 use crate::error::{Result, fail, quoted};
 use crate::graph::{Graph, Operand, ValueId};
+use crate::launch::InPlace;
 use crate::op::{Binary, Op};
 use crate::scalar::Scalar;
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
-
-/// Positions among a graph's outputs and inputs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct InPlace {
-    pub output: usize,
-    pub input: usize,
-}
 
 /// A position among the opened graph's inputs or outputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

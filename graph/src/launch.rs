@@ -1,9 +1,8 @@
 //! The launch plan: the one value that the printed launcher, the runtime and the emulator all read.
 
-use crate::dims::{self, Dim, Size};
 use crate::error::Result;
-use crate::in_place::InPlace;
 use crate::program::Tensor;
+use crate::size::{Dim, Size, check, shape_at};
 use crate::target::Arch;
 use crate::thread::Kernel;
 use serde::{Deserialize, Serialize};
@@ -41,8 +40,15 @@ pub struct Plan {
     pub calling: Calling,
 }
 
+/// Positions among a graph's outputs and inputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct InPlace {
+    pub output: usize,
+    pub input: usize,
+}
+
 /// What a caller must know beyond the inputs and outputs. With dims, a plan's tensors have their shapes at the
-/// largest sizes, its workspace serves all sizes, and a call makes only the launches of one instance.
+/// largest sizes, its workspace serves all sizes, and a call makes only the launches of one box of sizes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Calling {
     /// `Buffer::Input` names such a buffer until it is written, and `Buffer::Output` from then on.
@@ -66,7 +72,7 @@ pub struct Instance {
 impl Calling {
     /// Which of a plan's launches a call makes. Fails unless there is a size for each dim, within its range.
     pub fn select<'a, T>(&self, dims: &[u64], launches: &'a [T]) -> Result<&'a [T]> {
-        dims::check(&self.dims, dims)?;
+        check(&self.dims, dims)?;
         let holds =
             |one: &&Instance| one.bounds.iter().zip(dims).all(|(&(low, high), size)| (low..=high).contains(size));
         Ok(self.instances.iter().find(holds).map_or(launches, |instance| &launches[instance.launches.clone()]))
@@ -76,7 +82,7 @@ impl Calling {
     pub fn tensors<'a>(&self, dims: &[u64], inputs: &'a [Tensor], outputs: &'a [Tensor]) -> [Cow<'a, [Tensor]>; 2] {
         [(inputs, &self.input_shapes), (outputs, &self.output_shapes)].map(|(tensors, shapes)| {
             let mut tensors = Cow::from(tensors);
-            shapes.iter().enumerate().for_each(|(at, shape)| tensors.to_mut()[at].shape = dims::shape_at(shape, dims));
+            shapes.iter().enumerate().for_each(|(at, shape)| tensors.to_mut()[at].shape = shape_at(shape, dims));
             tensors
         })
     }

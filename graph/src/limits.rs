@@ -22,6 +22,5 @@ pub const MODEL_BYTES: u64 = 2 << 30;
 /// The elements, of operands and result together, of a node that import evaluates, and of all such nodes.
 pub const FOLDED_ELEMENTS: u64 = 1 << 16;
 pub const FOLDED_IN_ALL: u64 = 1 << 26;
-pub const DIMS: usize = 8;
 /// Combinations of the dims' `tune` and `max` sizes. Each costs up to two searches.
 pub const TUNED_SIZES: usize = 64;

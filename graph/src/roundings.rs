@@ -1,8 +1,9 @@
 //! Where a plan rounds to 16 bits otherwise than op-by-op evaluation does.
 
 use crate::dtype::DType;
-use crate::graph::{Graph, Numerics};
+use crate::graph::Graph;
 use crate::lower::{lower, unrounded};
+use crate::numerics::Numerics;
 use crate::recipe::Recipe;
 use crate::scalar::Func;
 use crate::term::{TensorId, Term, TermId};

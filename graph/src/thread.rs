@@ -4,10 +4,10 @@
 //! are one-dimensional, and a block is a whole number of warps. Shared addresses are byte offsets
 //! into the block's dynamic shared memory, whose start is 1024-byte aligned.
 
-use crate::dims::{Size, shape_at};
 use crate::dtype::DType;
 use crate::index::{Axis, Index};
 use crate::scalar::Func;
+use crate::size::{Size, shape_at};
 use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
 

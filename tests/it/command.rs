@@ -190,8 +190,7 @@ fn the_cache_drops_what_was_used_least_recently_and_only_its_own() {
     let [digest, older, newer] = ["a", "b", "c"].map(|digit| digit.repeat(64));
     let (large, theirs) = (vec![0; 100 * entry.len()], [&digest, "copy", ".tmpmine", "notes.json"]);
     let files = [&large, &entry, &large, &large].into_iter().zip(theirs).map(|(bytes, name)| (name, bytes, 9));
-    for (name, bytes, age) in files.chain([(&*older, &entry, 8), (".tmpKILLED", &entry, 7), (&newer, &entry, 1)])
-    {
+    for (name, bytes, age) in files.chain([(&*older, &entry, 8), (".tmpKILLED", &entry, 7), (&newer, &entry, 1)]) {
         fs::write(home.path("cache").join(name), bytes).unwrap();
         set_age(name, age);
     }

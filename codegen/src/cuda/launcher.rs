@@ -3,9 +3,9 @@
 use super::helpers::Helpers;
 use super::{Printer, names, symbol_prefix};
 use rustc_hash::FxHashMap;
-use superopt_graph::dims::{Size, show_shape};
 use superopt_graph::launch::{Buffer, Calling, Instance, Launch, Plan};
 use superopt_graph::program::Tensor;
+use superopt_graph::size::{Size, show_shape};
 use superopt_graph::target::{Arch, DEFAULT_SHARED_BYTES, PORTABLE_CLUSTER};
 use superopt_graph::thread::{Kernel, TensorMap};
 

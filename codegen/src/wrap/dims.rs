@@ -4,10 +4,10 @@ use super::dense::{give_size, on_dense};
 use super::kernels::{Job, launches};
 use super::{Homes, around, reserve};
 use superopt_graph::Graph;
-use superopt_graph::dims::{Bounds, Size};
 use superopt_graph::graph::ValueId;
 use superopt_graph::launch::{Buffer, Instance, Plan};
 use superopt_graph::program::Tensor;
+use superopt_graph::size::{Bounds, Size};
 
 pub(super) const UNPADS: &str = "Copies outputs out of their padding.";
 

@@ -4,26 +4,14 @@
 
 pub(crate) mod infer;
 pub mod pad;
-mod size;
-
-pub use size::{Bounds, Size};
 
 use crate::error::{Result, fail, nearest, quoted};
 use crate::graph::{Graph, Node, Operand, Value, ValueId};
 use crate::limits;
 use crate::op::Op;
+use crate::size::{Dim, Size, check, shape_at};
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Dim {
-    pub name: String,
-    pub min: u64,
-    pub max: u64,
-    /// Sorted, distinct and not empty.
-    pub tune: Vec<u64>,
-}
 
 /// All empty if the graph has no dims.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -46,25 +34,6 @@ impl Symbolic {
 
     pub fn show(&self, size: &Size) -> String {
         size.show(|dim| self.dims[dim].name.clone())
-    }
-}
-
-pub fn show_shape(shape: &[Size], dims: &[Dim]) -> String {
-    format!("[{}]", shape.iter().map(|size| size.show(|dim| dims[dim].name.clone())).collect::<Vec<_>>().join(", "))
-}
-
-pub fn shape_at(shape: &[Size], dims: &[u64]) -> Vec<u64> {
-    shape.iter().map(|size| size.at(dims) as u64).collect()
-}
-
-/// Checks that there is one size for each dim, within its range.
-pub fn check(dims: &[Dim], sizes: &[u64]) -> Result<()> {
-    if sizes.len() != dims.len() {
-        fail!(Shape, "expected {} run-time size(s), and got {}", dims.len(), sizes.len());
-    }
-    match dims.iter().zip(sizes).find(|(dim, size)| !(dim.min..=dim.max).contains(size)) {
-        Some((Dim { name, min, max, .. }, size)) => fail!(Shape, "{name} must be from {min} to {max}, and is {size}"),
-        None => Ok(()),
     }
 }
 

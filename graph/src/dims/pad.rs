@@ -4,13 +4,14 @@
 //! tensor at the low end of every axis, and anything at all in the rest. An operator that mixes elements along an
 //! axis therefore masks the rest first, and one that moves them computes where to. The true sizes are extra inputs.
 
-use super::{Bounds, Size, resized};
+use super::resized;
 use crate::build::{Build, highest, lowest};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::{Graph, Node, Operand, Sample, Value, ValueId};
 use crate::op::{Op, Reduction, Unary};
 use crate::scalar::Scalar;
+use crate::size::{Bounds, Size};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cell::RefCell;
 

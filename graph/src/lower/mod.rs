@@ -18,7 +18,8 @@ mod rounding;
 pub(crate) use rounding::unrounded;
 
 use crate::dtype::{DType, Kind};
-use crate::graph::{Graph, Node, Numerics, Operand};
+use crate::graph::{Graph, Node, Operand};
+use crate::numerics::Numerics;
 use crate::op::Op;
 use crate::program::{Program, Tensor};
 use crate::scalar::Monoid;

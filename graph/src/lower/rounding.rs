@@ -1,7 +1,8 @@
 //! Decides which results are rounded to their declared types.
 
 use crate::dtype::{DType, Kind};
-use crate::graph::{Graph, Node, Numerics, Value, ValueId};
+use crate::graph::{Graph, Node, Value, ValueId};
+use crate::numerics::Numerics;
 use crate::op::{Binary, Op, Reduction, Unary};
 
 /// What the readers of a value need of it, from least to most.

@@ -3,13 +3,14 @@
 use super::fields::{Field, Object};
 use super::json::Data;
 use super::operator::axis;
-use crate::dims::{Dim, Size, Symbolic, shape_at, show_shape};
+use crate::dims::Symbolic;
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result, fail, nearest, quoted};
 use crate::graph::{Graph, Operand};
 use crate::infer::check_arity;
 use crate::limits;
 use crate::op::Op;
+use crate::size::{DIMS, Dim, Size, shape_at, show_shape};
 
 /// The longest text of one size.
 const LONGEST: usize = 100;
@@ -32,8 +33,8 @@ pub(super) fn declarations(file: &Object) -> Result<Vec<Dim>> {
                 fail!(Name, "another size has this name");
             }
             let (min, max) = (object.or("min", 1, Field::size)?, object.require("max")?.size()?);
-            if dims.len() == limits::DIMS || max > limits::ELEMENTS {
-                fail!(Limit, "a graph may have at most {} dims, of up to 2^{}", limits::DIMS, limits::ELEMENTS.ilog2());
+            if dims.len() == DIMS || max > limits::ELEMENTS {
+                fail!(Limit, "a graph may have at most {} dims, of up to 2^{}", DIMS, limits::ELEMENTS.ilog2());
             }
             let mut tune = object.or("tune", Vec::new(), |field| field.each(Field::size))?;
             tune.extend(tune.is_empty().then_some(max));

@@ -7,12 +7,13 @@ pub(crate) mod json;
 mod operator;
 mod write;
 
-use crate::dims::{infer, shape_at};
+use crate::dims::infer;
 use crate::error::{Error, ErrorKind, Result, fail, nearest, quoted};
 use crate::graph::{Graph, Operand, Sample, Value};
-use crate::in_place::InPlace;
+use crate::launch::InPlace;
 use crate::limits;
 use crate::scalar::Scalar;
+use crate::size::shape_at;
 use fields::{Field, Object};
 use json::Data;
 use rustc_hash::FxHashMap;

@@ -1,10 +1,10 @@
 //! Writes a graph as a file, with one line for each input and node.
 
 use crate::array::Array;
-use crate::dims::{Dim, Size};
 use crate::graph::{Graph, Input, Node, Operand, Sample, ValueId};
 use crate::op::{Op, Unary, Window};
 use crate::scalar::Scalar;
+use crate::size::{Dim, Size};
 use std::fmt::Debug;
 
 type Members = Vec<(&'static str, String)>;

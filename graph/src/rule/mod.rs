@@ -10,8 +10,8 @@ pub use facts::{Analysis, Facts};
 pub use parse::{load_rules, parse_rules};
 
 use crate::dtype::{DType, Kind};
-use crate::graph::Numerics;
 use crate::index::Axis;
+use crate::numerics::Numerics;
 use crate::scalar::{Func, Monoid, Scalar};
 use crate::term::{Term, TermId, Terms};
 use std::fmt;

@@ -42,7 +42,7 @@ pub fn load_rules(path: &Path, known: &[Rule]) -> Result<Vec<Rule>> {
     if bytes.len() > MOST_BYTES {
         fail!(Limit, "a rule file may have at most {} MiB", MOST_BYTES >> 20);
     }
-    let rules = parse_rules(&crate::parse::json::decode(&bytes)?, known)?;
+    let rules = parse_rules(&crate::text::decode(&bytes)?, known)?;
     if rules.is_empty() { fail!(Syntax, "the file has no rules") } else { Ok(rules) }
 }
 

@@ -1,9 +1,21 @@
-//! Sizes that depend on `dims`: polynomials with whole coefficients.
+//! Run-time dims, and the sizes that depend on them: polynomials with whole coefficients.
 
-use crate::limits::DIMS;
+use crate::error::{Result, fail};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::ops::{Add, Mul, Sub};
+
+/// The most dims that a graph may have.
+pub const DIMS: usize = 8;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Dim {
+    pub name: String,
+    pub min: u64,
+    pub max: u64,
+    /// Sorted, distinct and not empty.
+    pub tune: Vec<u64>,
+}
 
 /// The power of each dim in a term.
 type Powers = [u8; DIMS];
@@ -156,6 +168,25 @@ impl Mul for &Size {
             (std::array::from_fn(|dim| a[dim].saturating_add(b[dim])), x.saturating_mul(*y))
         };
         Size::of(self.0.iter().flat_map(|a| other.0.iter().map(move |b| times(a, b))))
+    }
+}
+
+pub fn show_shape(shape: &[Size], dims: &[Dim]) -> String {
+    format!("[{}]", shape.iter().map(|size| size.show(|dim| dims[dim].name.clone())).collect::<Vec<_>>().join(", "))
+}
+
+pub fn shape_at(shape: &[Size], dims: &[u64]) -> Vec<u64> {
+    shape.iter().map(|size| size.at(dims) as u64).collect()
+}
+
+/// Checks that there is one size for each dim, within its range.
+pub fn check(dims: &[Dim], sizes: &[u64]) -> Result<()> {
+    if sizes.len() != dims.len() {
+        fail!(Shape, "expected {} run-time size(s), and got {}", dims.len(), sizes.len());
+    }
+    match dims.iter().zip(sizes).find(|(dim, size)| !(dim.min..=dim.max).contains(size)) {
+        Some((Dim { name, min, max, .. }, size)) => fail!(Shape, "{name} must be from {min} to {max}, and is {size}"),
+        None => Ok(()),
     }
 }
 
