@@ -1,6 +1,5 @@
 //! What the printer writes compiles. These need the nvcc that `make setup` fetches.
 
-use crate::expressions;
 use crate::samples::build::*;
 use crate::samples::*;
 use std::path::Path;
@@ -39,7 +38,7 @@ fn transfers(arch: Arch) -> Plan {
 pub fn plans(arch: Arch) -> Vec<Plan> {
     let mut plans = vec![transfers(arch), reversal(2), mma_product(Product::RAGGED)];
     plans.push(mma_product(Product { dtype: DType::F16, right_transposed: true, ..Product::RAGGED }));
-    plans.extend(expressions::plans());
+    plans.extend(expressions::TYPES.map(|ty| expressions::table(ty).0));
     if arch == Arch::Sm90a {
         plans.push(cluster_sums(3, 300));
         for (left, right_transposed) in [(Left::Shared, false), (Left::Transposed, true), (Left::Registers, true)] {

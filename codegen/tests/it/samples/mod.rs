@@ -1,6 +1,7 @@
 //! Kernels written by hand, which between them use every statement, and ways to break them.
 
 pub mod build;
+pub mod expressions;
 mod products;
 
 pub use products::{Left, Product, mma_product, wgmma_product};
