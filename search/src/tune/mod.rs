@@ -3,12 +3,12 @@
 
 mod belief;
 mod history;
+mod round;
 
 use crate::group::Choice;
 use crate::outline::Outline;
 use crate::planner::Groups;
 use crate::{Attempt, Builtin, Event, Settings, Statistics, StopReason, Timer, Trial};
-use belief::Belief;
 use history::History;
 use rayon::prelude::*;
 use std::collections::BTreeMap;
@@ -21,8 +21,8 @@ use superopt_rewrite::Variant;
 const OPTIMISM: [f64; 5] = [2.0, 2.0, 1.5, 1.5, 1.0];
 /// Only plans of many kernels still gain after half of these.
 const MOST_ROUNDS: usize = 16;
-/// Candidates in a round, for each distinct kernel of the best plan and at most.
-const ROUND: (usize, usize) = (30, 96);
+/// Of the bases, in one round.
+const MOST_CHANGES: usize = 96;
 /// Tuning ends after two rounds that gain less than this share.
 const NEGLIGIBLE: f64 = 0.005;
 const FINALISTS: usize = 5;
@@ -83,7 +83,8 @@ impl Tuner<'_> {
             }
             (self.settings.observer)(&Event::Phase(format!("timing, round {}", round + 1)));
             let before = progress.best_us();
-            let experiments = self.propose(&mut progress, optimism, if stop.is_some() { 0 } else { ROUND.1 });
+            let most_changes = if stop.is_some() { 0 } else { MOST_CHANGES };
+            let experiments = self.propose(&mut progress, optimism, most_changes);
             self.screen(&experiments, &mut progress, timer);
             if progress.is_cut_short {
                 break;
@@ -106,82 +107,7 @@ impl Tuner<'_> {
         Some(Candidate { outline, choices })
     }
 
-    /// The bases of the outlines that can still win, then changes to them in proportion to what each may gain.
-    fn propose(&mut self, progress: &mut Progress, optimism: f64, most: usize) -> Vec<Experiment> {
-        let mut bases: Vec<Candidate> = (0..self.outlines.len()).filter_map(|at| self.base(at, progress)).collect();
-        let base_us = |base: &Candidate| progress.outline_us(base.outline).unwrap_or(f64::INFINITY);
-        bases.sort_by(|a, b| base_us(a).total_cmp(&base_us(b)));
-        let mut beliefs: BTreeMap<usize, Belief> = BTreeMap::new();
-        for base in &bases {
-            for (slot, choice) in self.outlines[base.outline].slots.iter().zip(&base.choices) {
-                progress.histories.entry(slot.group).or_default().mark_tried(&self.groups.all[slot.group], choice);
-            }
-        }
-        let known =
-            self.groups.all.par_iter_mut().enumerate().filter_map(|(at, group)| {
-                Some((at, progress.histories.get(&at)?.belief(group, &self.settings.target)))
-            });
-        beliefs.par_extend(known);
-
-        // What each slot takes now, and what the group's most promising instance would save of that.
-        let now = |progress: &Progress, group: usize, choice: &Choice| {
-            progress.histories[&group].us(choice).unwrap_or(choice.predicted_us)
-        };
-        let gain = |progress: &Progress, beliefs: &BTreeMap<usize, Belief>, base: &Candidate, at: usize| {
-            let slot = self.outlines[base.outline].slots[at];
-            let hope = beliefs[&slot.group].most_promising(optimism).map_or(f64::INFINITY, |(_, us)| us);
-            slot.uses as f64 * (now(progress, slot.group, &base.choices[at]) - hope).max(0.0)
-        };
-        let total = |progress: &Progress, base: &Candidate| {
-            let slots = self.outlines[base.outline].slots.iter().zip(&base.choices);
-            slots.map(|(slot, choice)| slot.uses as f64 * now(progress, slot.group, choice)).sum::<f64>()
-        };
-        let best = bases.iter().map(|base| total(progress, base)).fold(f64::INFINITY, f64::min);
-        // Each group is tuned in the best outline that has it, weighted by that outline's chance to win.
-        let mut places: Vec<(usize, usize, f64)> = Vec::new();
-        let mut experiments = Vec::new();
-        for (number, base) in bases.iter().enumerate() {
-            let slots = &self.outlines[base.outline].slots;
-            let reach: f64 = (0..slots.len()).map(|at| gain(progress, &beliefs, base, at)).sum();
-            let chance = 1.0 - (total(progress, base) - best) / reach.max(1e-9);
-            if chance > 0.0 || progress.timed.is_empty() {
-                experiments.push(Experiment { candidate: base.clone(), changed: None });
-                let group_at =
-                    |&(base, at, _): &(usize, usize, f64)| self.outlines[bases[base].outline].slots[at].group;
-                let taken: Vec<usize> = places.iter().map(group_at).collect();
-                places.extend(
-                    (0..slots.len()).filter(|&at| !taken.contains(&slots[at].group)).map(|at| (number, at, chance)),
-                );
-            }
-        }
-        let mut counts = vec![0.0; places.len()];
-        for _ in
-            0..most.min(ROUND.0 * bases.first().map_or(0, |base| base.choices.len()).isqrt().max(1) + 2 * bases.len())
-        {
-            let worth = |place: usize| {
-                let (base, at, chance) = places[place];
-                chance.powi(2) * f64::from(chance > 0.0) * gain(progress, &beliefs, &bases[base], at)
-                    / (2.0 + counts[place])
-            };
-            let worths = (0..places.len()).map(|place| (place, worth(place)));
-            let Some((place, _)) = worths.filter(|&(_, worth)| worth > 0.0).max_by(|a, b| a.1.total_cmp(&b.1)) else {
-                break;
-            };
-            let (base, at, _) = places[place];
-            let (mut candidate, group) = (bases[base].clone(), self.outlines[bases[base].outline].slots[at].group);
-            let Some((belief, history)) = beliefs.get_mut(&group).zip(progress.histories.get_mut(&group)) else {
-                break;
-            };
-            let Some((pick, _)) = belief.most_promising(optimism) else { break };
-            candidate.choices[at] = belief.take(pick);
-            history.mark_tried(&self.groups.all[group], &candidate.choices[at]);
-            experiments.push(Experiment { candidate, changed: Some(at) });
-            counts[place] += 1.0;
-        }
-        experiments
-    }
-
-    fn lower(&self, candidate: &Candidate, slot: usize) -> Option<Lowered> {
+    fn emit_slot(&self, candidate: &Candidate, slot: usize) -> Option<Lowered> {
         let outline = &self.outlines[candidate.outline];
         let program = &self.variants[outline.variant].program;
         lower(&outline.instance(program, self.groups, slot, &candidate.choices[slot]), &self.settings.target).ok()
@@ -191,7 +117,7 @@ impl Tuner<'_> {
     fn plans(&self, experiments: &[Experiment]) -> Vec<Option<Plan>> {
         let lower_own = |Experiment { candidate, changed }: &Experiment| {
             let slots = changed.map_or(0..candidate.choices.len(), |slot| slot..slot + 1);
-            slots.into_par_iter().map(|slot| self.lower(candidate, slot)).collect::<Option<Vec<Lowered>>>()
+            slots.into_par_iter().map(|slot| self.emit_slot(candidate, slot)).collect::<Option<Vec<Lowered>>>()
         };
         let lowered: Vec<_> = experiments.par_iter().map(lower_own).collect();
         let plan = |(at, Experiment { candidate, changed }): (usize, &Experiment)| {
