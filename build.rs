@@ -3,7 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 
-const GENERATOR: [&str; 7] = ["graph", "rewrite", "verify", "codegen", "search", "runtime", "."];
+const GENERATOR: [&str; 8] = ["graph", "rewrite", "verify", "codegen", "search", "lab", "runtime", "."];
 const RULES: &str = "rewrite/rules.txt";
 
 fn main() {

@@ -68,6 +68,17 @@ impl Error {
         Error::new(kind, error)
     }
 
+    pub(crate) fn from_lab(error: superopt_lab::Error) -> Self {
+        let kind = match error {
+            superopt_lab::Error::Runtime(error) => return Error::from_runtime(error),
+            superopt_lab::Error::Invalid(_) => ErrorKind::Invalid,
+            superopt_lab::Error::Unsupported(_) => ErrorKind::Unsupported,
+            superopt_lab::Error::Write { .. } => ErrorKind::Io,
+            superopt_lab::Error::Interrupted => ErrorKind::Failed,
+        };
+        Error::new(kind, error)
+    }
+
     /// Puts the file's name before the message, unless that is about the file already.
     pub(crate) fn in_file(self, path: &Path) -> Self {
         if self.kind == ErrorKind::Io { self } else { Error::new(self.kind, format!("{}: {self}", path.display())) }

@@ -155,12 +155,3 @@ pub(crate) fn found(mut outcome: Outcome, settings: &Settings, gpu: std::result:
     }
     Found { outcome, numerics, target, gpu, accuracy: Vec::new(), compiled: None, searched: Searched::default() }
 }
-
-pub(crate) fn start_bench(device: &Device, graph: &superopt_graph::Graph, settings: &Settings) -> Result<Bench> {
-    let reference = Reference::of(graph, &settings.target);
-    Bench::start(device, graph, reference, settings.seed).map_err(Error::from_runtime)
-}
-
-pub(crate) fn finish_bench(bench: Bench) -> Result<()> {
-    bench.finish().map_err(Error::from_runtime)
-}

@@ -10,7 +10,7 @@ use superopt_rewrite::Variant;
 
 impl Settings {
     /// Callers are outside parallel loops, so that the trace does not depend on the number of threads.
-    pub(crate) fn trace(&self, decision: impl FnOnce() -> Value) {
+    pub fn trace(&self, decision: impl FnOnce() -> Value) {
         if self.method.traces {
             (self.observer)(&Event::Decided(decision()));
         }

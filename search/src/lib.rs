@@ -3,7 +3,7 @@
 mod algebra;
 mod concrete;
 mod cost;
-mod enumerate;
+mod enumeration;
 mod family;
 mod floor;
 mod fuse;
@@ -27,7 +27,7 @@ mod tune;
 mod workspace;
 
 pub use cost::Rates;
-pub use enumerate::{Discovery, Enumeration};
+pub use enumeration::{Discovery, Enumerate, Enumeration};
 pub use method::{Builtin, Custom, Method, Strategy, View};
 pub use outcome::{Attempt, KernelSummary, Outcome, Statistics, StopReason};
 pub use replay::{Measured, NoTimer, Replay};

@@ -1,10 +1,11 @@
 //! The parts of the search that can be swapped: its strategy, its pruners and its cost model.
 
+use crate::Enumerate;
 use crate::family::Expanded;
 use crate::replay::Replay;
 use std::sync::Arc;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default)]
 pub enum Strategy {
     /// Variants come from rewriting, and a family is proved once for all its sizes.
     #[default]
@@ -12,7 +13,7 @@ pub enum Strategy {
     /// Every combination of sizes is enumerated, and each instance is verified on its own.
     Concrete,
     /// Variants are built operator by operator, and tested.
-    Enumerate,
+    Enumerate(Enumerate),
 }
 
 /// A pruner that comes with superopt. A sound one never removes the fastest program.
@@ -55,14 +56,18 @@ pub struct Method {
 }
 
 impl Strategy {
-    pub const ALL: [Strategy; 3] = [Self::Symbolic, Self::Concrete, Self::Enumerate];
-
     pub fn name(self) -> &'static str {
         match self {
             Self::Symbolic => "symbolic",
             Self::Concrete => "concrete",
-            Self::Enumerate => "enumerate",
+            Self::Enumerate(_) => "enumerate",
         }
+    }
+}
+
+impl PartialEq for Strategy {
+    fn eq(&self, other: &Self) -> bool {
+        self.name() == other.name()
     }
 }
 

@@ -1,7 +1,6 @@
 //! The whole search, from a graph to the plan that wins.
 
 use crate::algebra::algebra;
-use crate::enumerate::enumerate;
 use crate::floor::Floor;
 use crate::fuse::Liveness;
 use crate::group::Choice;
@@ -74,7 +73,7 @@ impl<'a> Search<'a> {
             let replayed = superopt_verify::replay(&input, &variant.program, &variant.derivation, &settings.rules);
             replayed.map_err(|error| statistics.faults.push(format!("variant {:?}: {error}", variant.label))).is_ok()
         });
-        if settings.method.strategy == Strategy::Enumerate {
+        if let Strategy::Enumerate(enumerate) = settings.method.strategy {
             let (enumerated, report) = enumerate(&input, &variants, settings);
             statistics.count_removed(Builtin::SUBTERM.name, report.pruned);
             (statistics.variants, statistics.enumeration, variants) = (enumerated.len(), Some(report), enumerated);

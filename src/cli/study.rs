@@ -3,7 +3,7 @@
 use super::dims::DimArguments;
 use super::search::CommonArguments;
 use super::{DONE, note, say};
-use crate::study::record::record;
+use crate::study::record;
 use crate::summary::printable;
 use crate::{Error, ErrorKind, Graph, Options, Result, Study};
 use std::path::PathBuf;

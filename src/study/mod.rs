@@ -3,27 +3,26 @@
 //! Each run leaves one file, named after all that it depends on. A study skips the runs whose files it finds, so it
 //! can be resumed, or be put together from the work of several machines.
 
-mod folder;
 mod page;
 mod pruners;
-pub(crate) mod record;
-mod results;
-mod run;
+mod table;
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::optimize::{hardware, settings};
 use crate::sealed::{digest, seal};
+use crate::summary::printable;
 use crate::{Graph, Options};
-use folder::{claim, read, save, save_results};
 use pruners::Selection;
-use run::{Record, Run};
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 use std::{fmt, fs};
+use superopt_lab::study::folder::{claim, read, save, save_results};
+use superopt_lab::study::{Record, Recorded, Run};
+use superopt_lab::{STRATEGIES, recording};
 use superopt_search::recording::Recording;
 use superopt_search::{Event, Strategy};
 
-const VERSION: u32 = 1;
 const USUAL_BUDGET: Duration = Duration::from_secs(60);
 
 /// Searches graphs with every combination of some strategies, sets of pruners and seeds, and compares the searches.
@@ -57,7 +56,7 @@ impl Study {
     /// Tries each of these: `symbolic`, `concrete` or `enumerate`.
     pub fn strategies(self, names: &[impl AsRef<str>]) -> Result<Study> {
         let find = |name: &str| {
-            let found = Strategy::ALL.into_iter().find(|strategy| strategy.name().eq_ignore_ascii_case(name.trim()));
+            let found = STRATEGIES.into_iter().find(|strategy| strategy.name().eq_ignore_ascii_case(name.trim()));
             found.ok_or_else(|| invalid(format!("a strategy is symbolic, concrete or enumerate, not {name:?}")))
         };
         Ok(Study { strategies: names.iter().map(|name| find(name.as_ref())).collect::<Result<_>>()?, ..self })
@@ -79,7 +78,7 @@ impl Study {
     pub fn replay(self, recording: impl AsRef<Path>) -> Result<Study> {
         let path = recording.as_ref();
         let bytes = fs::read(path).map_err(|cause| Error::io("read", path, cause))?;
-        let recording = record::parse(&bytes).map_err(|error| error.in_file(path))?;
+        let recording = recording::parse(&bytes).map_err(|error| Error::from_lab(error).in_file(path))?;
         Ok(Study { recording: Some((Arc::new(recording), digest(&bytes))), ..self })
     }
 
@@ -87,39 +86,43 @@ impl Study {
     pub fn run(&self, folder: impl AsRef<Path>) -> Result<String> {
         let folder = folder.as_ref();
         let records = self.complete(folder, |_| true)?;
-        save_results(folder, &records)?;
-        Ok(results::summary(&records))
+        save_results(folder, &records, page::html(&records)).map_err(Error::from_lab)?;
+        Ok(table::summary(&records))
     }
 
     /// The names of the runs that the folder lacks.
     pub(crate) fn pending(&self, folder: &Path) -> Result<Vec<String>> {
         let runs = self.runs()?;
-        claim(folder)?;
-        Ok(runs.into_iter().map(|run| run.name).filter(|name| read(folder, name).is_none()).collect())
+        claim(folder).map_err(Error::from_lab)?;
+        Ok(runs.into_iter().map(|(run, _)| run.name).filter(|name| read(folder, name).is_none()).collect())
     }
 
     /// The records of the runs with the wanted names, which are done unless the folder has them.
     pub(crate) fn complete(&self, folder: &Path, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<Record>> {
         crate::optimize::require_z3()?;
         let runs = self.runs()?;
-        claim(folder)?;
-        let complete = |(at, run): (usize, &Run)| {
+        claim(folder).map_err(Error::from_lab)?;
+        let complete = |(at, (run, options)): (usize, &(Run, Options))| {
             let known = read(folder, &run.name);
+            let (graph, strategy) = (printable(&run.graph.name), options.method.strategy.name());
+            let label = format!("{graph}, {strategy}, {}, seed {}", run.pruners, options.seed);
             let note = if known.is_some() { " (done before)" } else { "" };
-            (self.options.observer)(&crate::Event(&Event::Phase(format!("{} of {}: {run}{note}", at + 1, runs.len()))));
-            known.map_or_else(|| run.execute().and_then(|record| save(folder, &record).map(|()| record)), Ok)
+            (self.options.observer)(&crate::Event(&Event::Phase(format!(
+                "{} of {}: {label}{note}",
+                at + 1,
+                runs.len()
+            ))));
+            known.map_or_else(|| execute(run, options, folder), Ok)
         };
-        runs.iter().enumerate().filter(|(_, run)| is_wanted(&run.name)).map(complete).collect()
+        runs.iter().enumerate().filter(|(_, (run, _))| is_wanted(&run.name)).map(complete).collect()
     }
 
-    fn runs(&self) -> Result<Vec<Run<'_>>> {
-        let mut runs: Vec<Run> = Vec::new();
+    fn runs(&self) -> Result<Vec<(Run<'_>, Options)>> {
+        let mut runs: Vec<(Run, Options)> = Vec::new();
         for graph in &self.graphs {
             require_plain(graph)?;
-            let recorded = self.recording.as_ref().map(|(recording, _)| {
-                Ok((&**recording, record::sweep_of(recording, graph)?, Arc::new(OnceLock::new())))
-            });
-            let (recorded, text) = (recorded.transpose()?, graph.to_json());
+            let recorded = self.recording.as_ref().map(|(recording, _)| Recorded::new(recording, &graph.inner));
+            let (recorded, text) = (recorded.transpose().map_err(Error::from_lab)?, graph.to_json());
             for &strategy in &self.strategies {
                 for (selection, &seed) in
                     self.selections.iter().flat_map(|own| self.seeds.iter().map(move |seed| (own, seed)))
@@ -128,8 +131,9 @@ impl Study {
                     options.method.strategy = strategy;
                     selection.apply(&mut options.method);
                     let name = self.name(&text, &selection.label, &options);
-                    if runs.iter().all(|run| run.name != name) {
-                        runs.push(Run { name, graph, pruners: &selection.label, options, recorded: recorded.clone() });
+                    if runs.iter().all(|(run, _)| run.name != name) {
+                        let (pruners, recorded) = (&selection.label, recorded.clone());
+                        runs.push((Run { name, graph: &graph.inner, pruners, recorded }, options));
                     }
                 }
             }
@@ -169,6 +173,37 @@ impl fmt::Debug for Study {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("Study").field("graphs", &self.graphs).finish_non_exhaustive()
     }
+}
+
+/// Does a run for the recording's card or else for the one that is present, and saves its record.
+fn execute(run: &Run, options: &Options, folder: &Path) -> Result<Record> {
+    let (target, device) = match &run.recorded {
+        Some(Recorded { recording, .. }) => {
+            let is_other = options.target.is_some_and(|target| target.arch() != recording.card.arch);
+            let target =
+                recording.card.target().filter(|_| !is_other && recording.numerics == options.numerics.inner());
+            (target.ok_or_else(|| invalid("the recording is of another target, or of other numerics"))?, None)
+        }
+        None => {
+            let (target, device) = hardware(options);
+            (target, device.ok())
+        }
+    };
+    let record = run.execute(device, |start| settings(options, target.clone(), start));
+    record.and_then(|record| save(folder, &record).map(|()| record)).map_err(Error::from_lab)
+}
+
+/// Writes a recording of the graphs. Unless `options` tunes, times are made up.
+pub(crate) fn record(graphs: &[Graph], options: &Options, extent: [usize; 2], path: &Path) -> Result<Recording> {
+    graphs.iter().try_for_each(require_plain)?;
+    if path.symlink_metadata().is_ok() {
+        return Err(Error::io("write", path, "it exists; move it, or choose another name"));
+    }
+    let (target, device) = hardware(options);
+    let device = options.tune.then_some(device).transpose().map_err(|why| Error::new(ErrorKind::Unavailable, why))?;
+    let graphs = Vec::from_iter(graphs.iter().map(|graph| &*graph.inner));
+    recording::make(&graphs, device.as_ref(), &settings(options, target, Instant::now()), extent, path)
+        .map_err(Error::from_lab)
 }
 
 fn invalid(message: impl ToString) -> Error {

@@ -1,12 +1,12 @@
 //! `study.html`.
 
-use super::results::{HEAD, percent, row};
-use super::run::{Audit, Record, TOPS};
+use super::table::{HEAD, percent, row};
 use crate::html::plot::{Guide, Scale, Series, plot};
 use crate::html::{folded, legend, number, page, table, tag};
+use superopt_lab::study::{Audit, Record, TOPS};
 use superopt_search::{Builtin, Discovery, Enumeration};
 
-const STAGES: [&str; 6] = ["variants", "fusions", "families", "sizes", "costed", "timed"];
+const LEVELS: [&str; 6] = ["variants", "fusions", "families", "sizes", "costed", "timed"];
 
 pub(super) fn html(records: &[Record]) -> String {
     let pruner = |own: Builtin| {
@@ -50,7 +50,7 @@ fn funnel(runs: &[Record]) -> String {
             .map(|(at, count)| ([f64::from(at), count], format!("{}: {}", run.label(), number(count))))
             .collect()
     };
-    let axes = [("", Scale::Named(&STAGES)), ("count", Scale::Logarithmic)];
+    let axes = [("", Scale::Named(&LEVELS)), ("count", Scale::Logarithmic)];
     plot("From variants to timed instances", axes, &series(runs, true, points), Guide::None)
 }
 

@@ -7,11 +7,9 @@ mod abstraction;
 mod language;
 mod rule;
 
-use crate::{Builtin, Settings};
 use abstraction::{Abstraction, Expression};
 use language::Language;
 use rustc_hash::{FxHashMap, FxHashSet};
-use serde::{Deserialize, Serialize};
 use serde_json::json;
 use std::collections::BTreeSet;
 use superopt_graph::index::Axis;
@@ -20,34 +18,12 @@ use superopt_graph::recipe::Recipe;
 use superopt_graph::scalar::{Func, Monoid};
 use superopt_graph::term::{Term, TermId};
 use superopt_rewrite::Variant;
+use superopt_search::{Builtin, Discovery, Enumeration, Settings};
 
 /// Limits that do not depend on time: prefixes in memory, pairs of them looked at, and programs handed to the planner.
 const MOST_KEPT: usize = 200_000;
 const MOST_PAIRS: u64 = 200_000_000;
 const MOST_VARIANTS: usize = 6;
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Enumeration {
-    /// The input's operators, and up to how many every program was gone through.
-    pub operators: usize,
-    pub completed: usize,
-    /// Why it ended before the input's size, if it did.
-    pub cut_short: Option<String>,
-    pub prefixes: usize,
-    pub pruned: usize,
-    /// Programs that took the finite-field test.
-    pub tested: usize,
-    /// Those that passed and are not the input.
-    pub discoveries: Vec<Discovery>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Discovery {
-    pub program: String,
-    pub operators: usize,
-    /// Missing if the rules derive the program, which proves it. Otherwise it is only tested.
-    pub candidate_rule: Option<String>,
-}
 
 struct Prefix {
     term: TermId,

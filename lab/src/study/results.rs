@@ -1,25 +1,8 @@
-//! A study's records as `results.csv`, as `trace.jsonl`, and as a table for people.
+//! A study's records as `results.csv` and as `trace.jsonl`.
 
-use super::VERSION;
-use super::run::{Record, TOPS};
-use crate::html::number;
-use crate::summary::printable;
+use super::{Record, TOPS, VERSION};
 use serde_json::{Value, json};
-use superopt_search::{Builtin, Statistics, StopReason};
-
-pub(super) const HEAD: [&str; 11] = [
-    "strategy",
-    "pruners",
-    "seed",
-    "ended",
-    "CPU s",
-    "families",
-    "costed",
-    "timed",
-    "predicted µs",
-    "best µs",
-    "regret",
-];
+use superopt_search::Builtin;
 
 fn columns(record: &Record, pruners: &[&str]) -> Vec<(String, Value)> {
     let Record { search, audit, .. } = record;
@@ -34,7 +17,7 @@ fn columns(record: &Record, pruners: &[&str]) -> Vec<(String, Value)> {
         ("cost_model", json!(record.cost_model)),
         ("seed", json!(record.seed)),
         ("timer", json!(record.timer)),
-        ("stop_reason", ending(search)),
+        ("stop_reason", record.ending()),
         ("seconds", json!(search.seconds)),
         ("cpu_seconds", json!(record.cpu_seconds)),
         ("variants", json!(search.variants)),
@@ -108,56 +91,4 @@ pub(super) fn trace(records: &[Record]) -> String {
         })
     });
     lines.collect()
-}
-
-/// A search whose enumeration hit one of its own limits has not converged, whatever its tuning did.
-fn ending(search: &Statistics) -> Value {
-    let is_capped = search.enumeration.as_ref().is_some_and(|own| own.cut_short.is_some());
-    match search.stop_reason {
-        StopReason::Converged | StopReason::Untimed if is_capped => json!("capped"),
-        reason => json!(reason),
-    }
-}
-
-pub(super) fn percent(share: f64) -> String {
-    format!("{:.1}%", 100.0 * share)
-}
-
-pub(super) fn row(record: &Record) -> [String; HEAD.len()] {
-    let search = &record.search;
-    [
-        record.strategy.clone(),
-        record.pruners.clone(),
-        record.seed.to_string(),
-        ending(search).as_str().unwrap_or_default().into(),
-        format!("{:.2}", record.cpu_seconds),
-        search.families.to_string(),
-        search.costed.to_string(),
-        search.timed.to_string(),
-        number(record.predicted_us),
-        record.time_us.map_or("-".into(), number),
-        record.regret().map_or("-".into(), percent),
-    ]
-}
-
-pub(super) fn summary(records: &[Record]) -> String {
-    let line = |graph: &str, cells: &[String]| {
-        Vec::from_iter([graph].into_iter().chain(cells.iter().map(String::as_str)).map(printable))
-    };
-    let mut lines = vec![line("graph", &HEAD.map(String::from))];
-    lines.extend(records.iter().map(|record| line(&record.graph, &row(record))));
-    let width = |column: usize| lines.iter().map(|cells| cells[column].chars().count()).max().unwrap_or(0).min(60);
-    let widths: Vec<usize> = (0..=HEAD.len()).map(width).collect();
-    let pad = |cells: &Vec<String>| {
-        String::from_iter(cells.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}  ")))
-    };
-    let mut text = Vec::from_iter(lines.iter().map(|cells| pad(cells).trim_end().to_owned()));
-    for record in records {
-        let found = record.search.enumeration.iter().flat_map(|own| &own.discoveries);
-        for rule in found.filter_map(|own| own.candidate_rule.as_ref()) {
-            let note = format!("candidate rule from {} (tested, not proved): {rule}", printable(&record.graph));
-            text.extend((!text.contains(&note)).then_some(note));
-        }
-    }
-    text.join("\n")
 }
