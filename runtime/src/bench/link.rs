@@ -1,7 +1,7 @@
 //! Starts a timing process and talks to it. Where no `superopt` command is found, a thread does its work.
 
 use super::protocol::{Failure, Findings, GREETING, Reply, Request, receive, send};
-use super::worker::{WORKER_ARGUMENT, answer};
+use super::serve::{WORKER_ARGUMENT, answer};
 use crate::error::{Error, Result};
 use std::ffi::OsString;
 use std::io::{self, PipeReader, PipeWriter, Read};

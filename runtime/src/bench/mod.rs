@@ -1,4 +1,4 @@
-//! The tuning bench: checks candidates against a reference and times them.
+//! The rig: checks candidates against a reference and times them.
 //!
 //! Kernels are compiled here and run in a child process, so that one that faults or hangs costs only itself.
 
@@ -7,7 +7,7 @@ mod inputs;
 mod link;
 mod protocol;
 mod reference;
-mod rig;
+mod serve;
 mod tools;
 mod worker;
 
@@ -15,7 +15,7 @@ pub use clock::Clock;
 pub use inputs::{Accuracy, Inputs};
 pub use link::offer_command;
 pub use reference::Reference;
-pub use worker::{WORKER_ARGUMENT, serve};
+pub use serve::{WORKER_ARGUMENT, serve};
 
 use crate::compile::{Compiled, Compiler};
 use crate::device::Device;

@@ -1,4 +1,4 @@
-//! What a bench and its timing process say to each other: a greeting, then one reply for each request.
+//! What the two ends of a rig say to each other: a greeting, then one reply for each request.
 
 use super::Trial;
 use super::inputs::{Accuracy, Distribution};
