@@ -81,7 +81,7 @@ impl Optimized {
         Target::of(self.found.outcome.plan.arch)
     }
 
-    /// Its launches, in order. With run-time sizes, a call makes only those of one instance.
+    /// Its launches, in order. With run-time sizes, a call makes only those of one box of sizes.
     pub fn kernels(&self) -> Vec<Kernel> {
         let kernels = report::kernels(&self.found.outcome);
         kernels.map(|(_, summary)| Kernel { fuses: summary.fuses, family: summary.family }).collect()

@@ -14,9 +14,9 @@ use superopt_search::{KernelSummary, Outcome, Settings, StopReason};
 pub(crate) struct Searched {
     /// One for each of `Parts::opened`.
     pub outcomes: Vec<Outcome>,
-    /// For each of the plan's instances, a position in `outcomes`.
+    /// For each of the plan's boxes, a position in `outcomes`.
     pub of_instances: Vec<usize>,
-    /// The instance that the time and the floor are of: that of the largest tuned sizes.
+    /// The box that the time and the floor are of: that of the largest tuned sizes.
     pub shown: usize,
 }
 
@@ -50,7 +50,7 @@ pub(crate) fn search(
     Ok(found)
 }
 
-/// The instance of the largest tuned sizes.
+/// The box of the largest tuned sizes.
 pub(crate) fn shown(graph: &Graph) -> usize {
     graph.dims().iter().map(|dim| dim.tune.len()).product::<usize>() - 1
 }

@@ -66,11 +66,11 @@ pub(crate) fn json(optimized: &Optimized, files: &[(&str, Vec<u8>)]) -> String {
         };
         json!({"name": value.name, "shape": Value::from_iter(sizes.iter().map(size)), "dtype": value.dtype})
     };
-    let instance = |(instance, &part): (&Instance, &usize)| {
+    let of_box = |(served, &part): (&Instance, &usize)| {
         let Outcome { time_us, predicted_us, floor_us, .. } = &found.searched.outcomes[part];
         json!({
-            "sizes": instance.bounds, "kernels": Vec::from_iter(instance.launches.clone()),
-            "workspace_bytes": instance.workspace_bytes, "time_us": time_us, "predicted_us": predicted_us,
+            "sizes": served.bounds, "kernels": Vec::from_iter(served.launches.clone()),
+            "workspace_bytes": served.workspace_bytes, "time_us": time_us, "predicted_us": predicted_us,
             "floor_us": floor_us,
         })
     };
@@ -95,7 +95,7 @@ pub(crate) fn json(optimized: &Optimized, files: &[(&str, Vec<u8>)]) -> String {
         "outputs": Value::from_iter(graph.outputs().iter().map(tensor)),
         "dims": graph.dims(),
         "in_place": BTreeMap::from_iter(graph.in_place().iter().map(pair)),
-        "instances": Value::from_iter(outcome.plan.calling.instances.iter().zip(&found.searched.of_instances).map(instance)),
+        "instances": Value::from_iter(outcome.plan.calling.instances.iter().zip(&found.searched.of_instances).map(of_box)),
         "target": outcome.plan.arch,
         "numerics": found.numerics,
         "tuned": outcome.time_us.is_some(),
@@ -117,7 +117,7 @@ pub(crate) fn json(optimized: &Optimized, files: &[(&str, Vec<u8>)]) -> String {
     format!("{report:#}\n")
 }
 
-/// Those of the instance that the time is of.
+/// Those of the box that the time is of.
 fn roundings(optimized: &Optimized) -> Vec<Rounding> {
     let (graph, found) = (&*optimized.graph().inner, &optimized.found);
     let parts = crate::parts::of(graph).ok().flatten();

@@ -29,8 +29,8 @@ pub(crate) fn write(optimized: &Optimized, f: &mut fmt::Formatter) -> fmt::Resul
     write!(f, "{name}: {} for {}", counted(count, "kernel", "kernels"), plan.arch)?;
     if let Some(Instance { bounds, .. }) = shown {
         let sizes = plan.calling.dims.iter().zip(bounds).map(|(dim, (size, _))| format!("{}={size}", dim.name));
-        let instances = counted(plan.calling.instances.len(), "instance", "instances");
-        write!(f, " at {}, of {instances} in all", sizes.collect::<Vec<_>>().join(" "))?;
+        let boxes = counted(plan.calling.instances.len(), "instance", "instances");
+        write!(f, " at {}, of {boxes} in all", sizes.collect::<Vec<_>>().join(" "))?;
     }
     writeln!(f)?;
     for (what, figures) in kernels.iter().take(SHOWN) {

@@ -9,10 +9,10 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-const STAGE: &str = ".superopt-unfinished";
+const DRAFT: &str = ".superopt-unfinished";
 
 fn link_target(name: impl AsRef<Path>) -> PathBuf {
-    Path::new(STAGE).join("current").join(name)
+    Path::new(DRAFT).join("current").join(name)
 }
 
 pub(crate) fn fill(folder: &Path, files: &[(&str, &[u8])]) -> io::Result<()> {
@@ -26,33 +26,33 @@ pub(crate) fn replace(folder: &Path, old: &[String], new: &[(&str, &[u8])]) -> i
 }
 
 fn switch(folder: &Path, old: &[String], new: &[(&str, &[u8])]) -> io::Result<()> {
-    let stage = folder.join(STAGE);
-    fs::create_dir_all(stage.join("old"))?;
-    fs::create_dir(stage.join("new"))?;
-    fill(&stage.join("new"), new)?;
+    let draft = folder.join(DRAFT);
+    fs::create_dir_all(draft.join("old"))?;
+    fs::create_dir(draft.join("new"))?;
+    fill(&draft.join("new"), new)?;
     let names = || new.iter().map(|&(name, _)| name);
     let mut dropped = old.iter().map(String::as_str).filter(|name| names().all(|kept| kept != *name));
     let point = |link: PathBuf, target: PathBuf| {
-        symlink(target, stage.join("link")).and_then(|()| fs::rename(stage.join("link"), link))
+        symlink(target, draft.join("link")).and_then(|()| fs::rename(draft.join("link"), link))
     };
-    let linked = old.iter().try_for_each(|name| fs::hard_link(folder.join(name), stage.join("old").join(name)));
-    match linked.and_then(|()| point(stage.join("current"), "old".into())) {
+    let linked = old.iter().try_for_each(|name| fs::hard_link(folder.join(name), draft.join("old").join(name)));
+    match linked.and_then(|()| point(draft.join("current"), "old".into())) {
         // With no links, as on FAT, only each file is replaced in one step.
         Err(cause) if matches!(cause.kind(), ErrorKind::PermissionDenied | ErrorKind::Unsupported) => {
-            names().try_for_each(|name| fs::rename(stage.join("new").join(name), folder.join(name)))?;
+            names().try_for_each(|name| fs::rename(draft.join("new").join(name), folder.join(name)))?;
             dropped.try_for_each(|name| fs::remove_file(folder.join(name)))
         }
         Err(cause) => Err(cause),
         Ok(()) => {
             names().chain(dropped).try_for_each(|name| point(folder.join(name), link_target(name)))?;
-            point(stage.join("current"), "new".into())
+            point(draft.join("current"), "new".into())
         }
     }
 }
 
 /// Puts what each link leads to in its place. That ends a replacement, or cleans up after one that was killed.
 pub(crate) fn settle(folder: &Path) -> io::Result<()> {
-    if !folder.join(STAGE).symlink_metadata().is_ok_and(|stage| stage.is_dir()) {
+    if !folder.join(DRAFT).symlink_metadata().is_ok_and(|draft| draft.is_dir()) {
         return Ok(());
     }
     for entry in folder.read_dir()?.collect::<io::Result<Vec<_>>>()? {
@@ -61,5 +61,5 @@ pub(crate) fn settle(folder: &Path) -> io::Result<()> {
             if link.try_exists()? { fs::rename(folder.join(target), link) } else { fs::remove_file(link) }?;
         }
     }
-    fs::remove_dir_all(folder.join(STAGE))
+    fs::remove_dir_all(folder.join(DRAFT))
 }

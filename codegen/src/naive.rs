@@ -1,6 +1,6 @@
 //! One plain kernel for each definition, straight from the terms.
 //!
-//! Tuning checks optimized kernels against these, so they share nothing with the optimizing lowering. A thread
+//! Tuning checks optimized kernels against these, so they share nothing with the emitter. A thread
 //! computes one element, or a warp does where its lanes can share a reduction. All index arithmetic is 64-bit.
 
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! How large inlining may make a term. Within these bounds, every later phase may recurse over it and write it out.
+//! How large inlining may make a term. Within these bounds, all later code may recurse over it and write it out.
 //!
 //! Counting terms is not enough: they are shared, but an index is a tree, and each substitution can multiply it.
 

@@ -14,7 +14,7 @@ use std::ops::Range;
 const TRIVIAL_SIZE: usize = 48;
 /// It leaves room for the reader's own divisions and remainders.
 const TRIVIAL_NESTING: usize = 18;
-/// The largest and deepest body that merging makes; a longer chain is left in pieces.
+/// The largest and deepest body that merging makes; a longer chain is left in parts.
 const MERGED_SIZE: usize = 400;
 const MERGED_DEPTH: usize = 64;
 /// At how many different indices a merged body may be recomputed.

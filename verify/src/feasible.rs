@@ -115,8 +115,8 @@ impl<'a> Problem<'a> {
                 *gains[symbol].get_or_insert(0.0) += ends[0] + ends[1];
             }
         }
-        let candidates = gains.into_iter().enumerate().filter_map(|(symbol, gain)| Some((symbol, gain?)));
-        candidates.max_by(|a, b| f64::total_cmp(&a.1, &b.1)).map(|(symbol, _)| symbol)
+        let gaining = gains.into_iter().enumerate().filter_map(|(symbol, gain)| Some((symbol, gain?)));
+        gaining.max_by(|a, b| f64::total_cmp(&a.1, &b.1)).map(|(symbol, _)| symbol)
     }
 
     /// Drops each bound of the region without which the constraint still fails, so that many regions become one.

@@ -50,7 +50,7 @@ fn counted(count: usize, noun: &str) -> String {
 }
 
 impl Proof {
-    /// Every layer but the data flow. Only a recipe that passes is fit to be lowered.
+    /// Every layer but the data flow. Only a recipe that passes is fit to be emitted.
     pub fn of_recipe(subject: Subject) -> Result<Proof, Error> {
         Proof::of_recipe_before(subject, Deadline::NEVER)
     }

@@ -156,8 +156,8 @@ fn within(bounds: &[(u64, u64)]) -> String {
     bounds.iter().enumerate().map(test).collect::<Vec<_>>().join(" && ")
 }
 
-fn workspace_choice(instance: &Instance) -> String {
-    format!("  if (dims && {}) return {};\n", within(&instance.bounds), instance.workspace_bytes)
+fn workspace_choice(served: &Instance) -> String {
+    format!("  if (dims && {}) return {};\n", within(&served.bounds), served.workspace_bytes)
 }
 
 /// The launches of a call, from the code of each.

@@ -17,7 +17,7 @@ pub(super) fn swizzle(offset: i64, width: u32) -> i64 {
 }
 
 /// Sixteen bytes of a box.
-struct Piece {
+struct Stretch {
     shared: i64,
     global: i64,
     /// How many of the bytes are inside the tensor.
@@ -44,7 +44,7 @@ impl<'k> TensorBox<'k> {
         (self.map.box_extents.iter().product::<u32>() * self.map.element_bytes) as usize
     }
 
-    fn pieces(&self, shared: i64) -> impl Iterator<Item = Piece> {
+    fn stretches(&self, shared: i64) -> impl Iterator<Item = Stretch> {
         let TensorMap { element_bytes, extents, stride_bytes, box_extents, .. } = self.map;
         let row_bytes = i64::from(box_extents[0] * element_bytes);
         (0..self.bytes() as i64).step_by(CHUNK).map(move |position| {
@@ -59,7 +59,7 @@ impl<'k> TensorBox<'k> {
                 len = if (0..extents[axis] as i64).contains(&coordinate) { len } else { 0 };
             }
             let len = len.clamp(0, CHUNK as i64) as usize;
-            Piece { shared: swizzle(shared + position, self.map.swizzle_bytes), global, len }
+            Stretch { shared: swizzle(shared + position, self.map.swizzle_bytes), global, len }
         })
     }
 }
@@ -75,12 +75,17 @@ impl Machine<'_, '_, '_> {
             block.shared.locate(to, tile.bytes(), BOX_ALIGNMENT, 1 << lane)?;
             let offset = warp.integer(operands[1], lane)?;
             let who = warp.accessor(1 << lane).by_async_unit(block.mbarrier(warp, 1 << lane, offset)?.phase_end());
-            for piece in tile.pieces(to) {
+            for stretch in tile.stretches(to) {
                 let mut bytes = [0; CHUNK];
-                if piece.len > 0 {
-                    bytes[..piece.len].copy_from_slice(global.read(piece.global, piece.len, who.lanes, || who)?);
+                if stretch.len > 0 {
+                    bytes[..stretch.len].copy_from_slice(global.read(
+                        stretch.global,
+                        stretch.len,
+                        who.lanes,
+                        || who,
+                    )?);
                 }
-                block.shared.write(piece.shared, &bytes, Effect::AsyncWrite, &who)?;
+                block.shared.write(stretch.shared, &bytes, Effect::AsyncWrite, &who)?;
             }
             block.mbarrier(warp, who.lanes, offset)?.count(warp, who.lanes, 0, -(tile.bytes() as i64))?;
             block.start(who.access(Effect::AsyncWrite));
@@ -114,9 +119,9 @@ impl Machine<'_, '_, '_> {
             let reader = warp.accessor(1 << lane).by_async_unit(read);
             // Nothing waits for the writes but the kernel's end.
             let writer = reader.until(Events { time: u32::MAX, ..read });
-            for piece in tile.pieces(from).filter(|piece| piece.len > 0) {
-                let bytes = block.shared.read(piece.shared, piece.len, reader.lanes, || reader)?;
-                global.write(piece.global, bytes, Effect::AsyncWrite, &writer)?;
+            for stretch in tile.stretches(from).filter(|stretch| stretch.len > 0) {
+                let bytes = block.shared.read(stretch.shared, stretch.len, reader.lanes, || reader)?;
+                global.write(stretch.global, bytes, Effect::AsyncWrite, &writer)?;
             }
             block.start(reader.access(Effect::Read));
         }

@@ -50,16 +50,16 @@ impl Parts {
 
     /// The graph's plan, from one for each part. Fails if one does not heed its part's `waits`.
     pub fn join(&self, graph: &Graph, plans: &[&Plan]) -> Result<Plan, String> {
-        let mut instances = Vec::new();
+        let mut boxes = Vec::new();
         for Served { bounds, padded, part } in &self.boxes {
             let closed = in_place::close(&padded.graph, &self.opened[*part], plans[*part])?;
             let mut plan = dims::unpad(graph, bounds, &padded.sizes, &closed);
             if wait_first::is_applied(plans[*part]) {
                 wait_first::apply(&mut plan);
             }
-            instances.push((bounds.clone(), plan));
+            boxes.push((bounds.clone(), plan));
         }
-        Ok(if graph.dims().is_empty() { instances.remove(0).1 } else { dims::dispatch(graph, instances) })
+        Ok(if graph.dims().is_empty() { boxes.remove(0).1 } else { dims::dispatch(graph, boxes) })
     }
 
     /// What a proof of each part leaves open.

@@ -281,18 +281,18 @@ impl Padder<'_> {
         if keys.range(self.bounds).0 > 0 { Ok(y) } else { self.select(self.less(0, self.value(keys)?)?, y, ZERO) }
     }
 
-    fn concat(&self, pieces: &[Operand], axis: usize, shape: &[u64], dtype: DType) -> Result<ValueId> {
+    fn concat(&self, segments: &[Operand], axis: usize, shape: &[u64], dtype: DType) -> Result<ValueId> {
         let (positions, length) = (self.iota(shape[axis])?, shape[axis] as i64);
         let (mut joined, mut start) = (self.filled(shape, dtype, ZERO)?, Size::default());
-        for &piece in pieces {
-            let x = self.cast(self.tensor(piece)?, dtype)?;
+        for &segment in segments {
+            let x = self.cast(self.tensor(segment)?, dtype)?;
             let placed = match start.as_constant() {
                 Some(start) => self.pad_axis(x, axis, [start, length - start - self.shape(x)[axis] as i64], ZERO)?,
                 None => self.gather(x, axis, self.sub(positions, self.value(&start)?)?)?,
             };
             let is_earlier = self.along(self.less(positions, self.value(&start)?)?, axis, shape.len())?;
             joined = self.select(is_earlier, joined, placed)?;
-            start = &start + &self.sizes(piece)[axis];
+            start = &start + &self.sizes(segment)[axis];
         }
         Ok(joined)
     }

@@ -31,13 +31,13 @@ impl Builder {
     }
 
     /// The last of the `(start, value)` pairs that starts at or before `position`, by bisection.
-    fn piece_at(&mut self, position: &Index, pieces: &[(i64, TermId)]) -> TermId {
-        if let [(_, only)] = pieces {
+    fn segment_at(&mut self, position: &Index, segments: &[(i64, TermId)]) -> TermId {
+        if let [(_, only)] = segments {
             return *only;
         }
-        let (early, late) = pieces.split_at(pieces.len() / 2);
+        let (early, late) = segments.split_at(segments.len() / 2);
         let is_late = self.test(position.clone() - late[0].0);
-        let (early, late) = (self.piece_at(position, early), self.piece_at(position, late));
+        let (early, late) = (self.segment_at(position, early), self.segment_at(position, late));
         self.choose(is_late, late, early)
     }
 
@@ -52,18 +52,18 @@ impl Builder {
             return self.concat(&joined, axis, shape);
         }
         self.define("concat", shape, self.kind(tensors[0]), |b, at| {
-            let (mut start, mut pieces) = (0, Vec::new());
+            let (mut start, mut segments) = (0, Vec::new());
             for &tensor in tensors {
                 let length = b.shape(tensor)[axis] as i64;
                 if length > 0 {
-                    pieces.push((
+                    segments.push((
                         start,
                         b.read(tensor, &with_index(at, axis, (at[axis].clone() - start).modulo(length))),
                     ));
                 }
                 start += length;
             }
-            b.piece_at(&at[axis], &pieces)
+            b.segment_at(&at[axis], &segments)
         })
     }
 
@@ -95,7 +95,7 @@ impl Builder {
         self.define("literal", &array.shape, array.dtype.kind(), |b, at| {
             let mut runs: Vec<(i64, TermId)> = (0..).zip(array.values().map(|value| b.constant(value))).collect();
             runs.dedup_by_key(|(_, value)| *value);
-            b.piece_at(&Index::flatten(at, &array.shape), &runs)
+            b.segment_at(&Index::flatten(at, &array.shape), &runs)
         })
     }
 

@@ -112,8 +112,8 @@ impl Builder {
             Op::Transpose(perm) => self.transpose(x, perm, shape),
             &Op::Slice { axis, start, step, .. } => self.slice(x, axis, start, step, shape),
             Op::Concat { axis } => {
-                let pieces = promoted(self, 0, dtype);
-                self.concat(&pieces, *axis, shape)
+                let segments = promoted(self, 0, dtype);
+                self.concat(&segments, *axis, shape)
             }
             Op::Pad { pads, value } => self.pad(x, pads, value.cast(dtype)),
             Op::Iota { .. } => self.iota(shape, dtype),

@@ -1,4 +1,4 @@
-//! The steps of a random graph: the pieces of real models, and every operator somewhere.
+//! The steps of a random graph: the parts of real models, and every operator somewhere.
 //!
 //! A step takes and gives a float tensor of rank 2 or more, of about unit size. Functions that jump
 //! see only inputs, so that no rounding can change their results.

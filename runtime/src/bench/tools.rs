@@ -14,7 +14,7 @@ pub(super) const SOURCE: &str = include_str!("tools.cu");
 const GRID: Grid = Grid { blocks: 512, threads: 1024, cluster: 1, shared_bytes: 0, dependent: false };
 /// Rows below this count are too few for a warp each to fill the GPU.
 const FEW_ROWS: u64 = 2048;
-/// A tensor that is one row is cut into pieces of this length.
+/// A tensor that is one row is cut into segments of this length.
 const PIECE: u64 = 1024;
 /// The least squared size of a typical row.
 const TINY: f64 = 1e-60;

@@ -63,7 +63,7 @@ fn every_call_waits_before_it_loads_or_lets_the_next_kernel_start() {
     let mut first_kernels = Vec::new();
     for text in [LAYERS, GRAPHS[0].0, GRAPHS[2].0, GRAPHS[3].0] {
         let plan = plan(text, waiting(true));
-        for start in plan.calling.instances.iter().map(|instance| instance.launches.start).chain([0]) {
+        for start in plan.calling.instances.iter().map(|served| served.launches.start).chain([0]) {
             let kernel = &plan.launches[start].kernel;
             assert_eq!(kernel.body[..2], [Stmt::WaitForPrevious, Stmt::LaunchDependents], "{}", kernel.description);
             assert!(kernel.buffers.iter().all(|buffer| !buffer.constant));

@@ -21,7 +21,7 @@ pub fn renaming(from: &[Axis], to: &[Axis]) -> Vec<(Axis, Index)> {
 }
 
 /// Indices that together run once through an axis, each with its new axes.
-pub fn pieces(axis: Axis, seam: Seam, taken: &[Axis]) -> Vec<(Index, Vec<Axis>)> {
+pub fn segments(axis: Axis, seam: Seam, taken: &[Axis]) -> Vec<(Index, Vec<Axis>)> {
     match seam {
         Seam::At(at) => [(0, at), (at, axis.extent - at)]
             .map(|(start, extent)| {
@@ -164,16 +164,16 @@ impl Forms {
         let short = binders.iter().find(|axis| axis.extent <= self.effort.unrolled_extent);
         let apart = match (short, seam) {
             (Some(&axis), _) => Some((axis, (0..axis.extent as i64).map(|at| (at.into(), Vec::new())).collect())),
-            (_, Some(&(seam, axis))) => Some((axis, pieces(axis, seam, &taken))),
+            (_, Some(&(seam, axis))) => Some((axis, segments(axis, seam, &taken))),
             _ => None,
         };
-        if let Some((axis, pieces)) = apart {
-            let reduce_piece = |(index, new): (Index, Vec<Axis>)| {
+        if let Some((axis, segments)) = apart {
+            let reduce_segment = |(index, new): (Index, Vec<Axis>)| {
                 let binders: Vec<Axis> = binders.iter().copied().filter(|&other| other != axis).chain(new).collect();
                 let body = self.substitute(body, &[(axis, index)]);
                 self.reduce(monoid, kind, &binders, body)
             };
-            let parts: Vec<Form> = pieces.into_iter().map(reduce_piece).collect();
+            let parts: Vec<Form> = segments.into_iter().map(reduce_segment).collect();
             return match monoid {
                 Monoid::Sum => self.total(parts),
                 _ => parts.into_iter().reduce(|a, b| self.apply(monoid.func(), kind, &[a, b])).unwrap_or(body),

@@ -1,7 +1,7 @@
-//! Shows that a form which is not plainly 0 is 0 all the same: piece by piece, over a common denominator, or by Z3.
+//! Shows that a form which is not plainly 0 is 0 all the same: segment by segment, over a common denominator, or by Z3.
 
 use super::forms::{Factor, FactorId, Form, Forms, Number, ZERO, whole};
-use super::reductions::pieces;
+use super::reductions::segments;
 use crate::obligation::Answer;
 use crate::script::Script;
 use num_traits::{One, Signed, ToPrimitive};
@@ -18,9 +18,9 @@ impl Forms {
         let summary = self.summary(form).clone();
         match summary.seams.first() {
             _ if form == ZERO || self.is_exhausted() => form == ZERO,
-            Some(&(seam, axis)) => pieces(axis, seam, &summary.free).into_iter().all(|(index, _)| {
-                let piece = self.substitute(form, &[(axis, index)]);
-                self.vanishes(piece)
+            Some(&(seam, axis)) => segments(axis, seam, &summary.free).into_iter().all(|(index, _)| {
+                let segment = self.substitute(form, &[(axis, index)]);
+                self.vanishes(segment)
             }),
             None => self.numerator(form) == ZERO || (self.effort.asks_z3 && self.ask_z3(form)),
         }
