@@ -153,6 +153,6 @@ fn is_shifted(terms: &mut Terms, term: TermId, peaks: &FxHashMap<TensorId, &Defi
     let Some(peak) = peaks.get(&tensor) else { return false };
     let maximum = inline(terms, shift, peak);
     let Term::Reduce(_, binder, body) = terms[maximum] else { return false };
-    let candidates: Vec<_> = terms.free(value).iter().copied().filter(|axis| axis.extent == binder.extent).collect();
-    candidates.into_iter().any(|axis| terms.substitute(body, &[(binder, axis.into())]) == value)
+    let alike: Vec<_> = terms.free(value).iter().copied().filter(|axis| axis.extent == binder.extent).collect();
+    alike.into_iter().any(|axis| terms.substitute(body, &[(binder, axis.into())]) == value)
 }

@@ -5,7 +5,7 @@
 
 use super::lanes::{LANES, Lanes};
 use super::verdict::{Checked, refuted, unknown};
-use super::walk::{Instance, Walker};
+use super::walk::{Unrolling, Walker};
 use rustc_hash::FxHashMap;
 use superopt_graph::thread::{Kernel, SharedMatrix, Stmt};
 
@@ -38,7 +38,7 @@ pub(super) enum Effect {
 }
 
 /// A copy of a statement, and which of its shared operands: 1 is the right one of a `wgmma`.
-pub(super) type Site = (*const Stmt, Instance, u8);
+pub(super) type Site = (*const Stmt, Unrolling, u8);
 
 pub(super) struct Footprint<'k> {
     pub stmt: &'k Stmt,

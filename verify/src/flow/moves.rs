@@ -6,7 +6,7 @@
 use super::affine::{affine, axes};
 use super::footprint::Site;
 use super::verdict::{Checked, unknown};
-use super::walk::{Instance, copy_within};
+use super::walk::{Unrolling, copy_within};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use superopt_graph::index::{Axis, Index};
@@ -99,7 +99,7 @@ struct Unroller<'k> {
     bindings: Vec<Binding>,
     assigned: Vec<bool>,
     context: Rc<Context>,
-    copy: Instance,
+    copy: Unrolling,
     /// For each open loop, the cells declared just outside it that the iteration has overwritten, and their new selves.
     renewed: Vec<BTreeMap<Cell, Cell>>,
     /// Whether every iteration of the innermost loop gets here, and `order` follows that loop's iterations.

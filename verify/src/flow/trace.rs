@@ -6,7 +6,7 @@ use super::given::{Given, given};
 use super::lanes::{ALL, LANES, Lanes};
 use super::slice::{Node, control_operands, depending_on_block, fold_loops, reads, slice};
 use super::verdict::{Checked, refuted, unknown};
-use super::walk::{Counter, Instance, Walker};
+use super::walk::{Counter, Unrolling, Walker};
 use crate::deadline::Deadline;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::rc::Rc;
@@ -60,7 +60,7 @@ pub(super) struct Tracer<'k> {
 }
 
 /// A node, its copy, and the rank, the warp and the lanes that run it.
-type Occasion = (*const (), Option<Instance>, [u32; 3]);
+type Occasion = (*const (), Option<Unrolling>, [u32; 3]);
 
 #[derive(Default)]
 pub(super) struct Accesses<'k> {

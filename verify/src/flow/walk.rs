@@ -31,10 +31,10 @@ impl Counter {
 }
 
 /// Which of the copies of a statement in unrolled loops is meant.
-pub(super) type Instance = u64;
+pub(super) type Unrolling = u64;
 
 /// The copy within one more loop, at this value of its variable.
-pub(super) fn copy_within(outer: Instance, value: i64) -> Option<Instance> {
+pub(super) fn copy_within(outer: Unrolling, value: i64) -> Option<Unrolling> {
     outer.checked_mul(1 << 10).filter(|_| (0..1 << 10).contains(&value)).map(|outer| outer + value as u64)
 }
 
@@ -54,7 +54,7 @@ pub(super) struct Walker<'k> {
     /// For each depth, the counter of the latest iteration to have ended, if the whole warp ran it and it does not stride.
     pub finished: Vec<Option<i64>>,
     /// `None` in loops too long or too deep to number.
-    pub copy: Option<Instance>,
+    pub copy: Option<Unrolling>,
 }
 
 /// Called for each wanted statement, with the values of its operands.
