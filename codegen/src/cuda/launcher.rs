@@ -3,9 +3,9 @@
 use super::helpers::Helpers;
 use super::{Printer, names, symbol_prefix};
 use rustc_hash::FxHashMap;
-use superopt_graph::dims::{Size, show_shape};
 use superopt_graph::launch::{Buffer, Calling, Instance, Launch, Plan};
 use superopt_graph::program::Tensor;
+use superopt_graph::size::{Size, show_shape};
 use superopt_graph::target::{Arch, DEFAULT_SHARED_BYTES, PORTABLE_CLUSTER};
 use superopt_graph::thread::{Kernel, TensorMap};
 
@@ -156,8 +156,8 @@ fn within(bounds: &[(u64, u64)]) -> String {
     bounds.iter().enumerate().map(test).collect::<Vec<_>>().join(" && ")
 }
 
-fn workspace_choice(instance: &Instance) -> String {
-    format!("  if (dims && {}) return {};\n", within(&instance.bounds), instance.workspace_bytes)
+fn workspace_choice(served: &Instance) -> String {
+    format!("  if (dims && {}) return {};\n", within(&served.bounds), served.workspace_bytes)
 }
 
 /// The launches of a call, from the code of each.

@@ -18,7 +18,8 @@ mod rounding;
 pub(crate) use rounding::unrounded;
 
 use crate::dtype::{DType, Kind};
-use crate::graph::{Graph, Node, Numerics, Operand};
+use crate::graph::{Graph, Node, Operand};
+use crate::numerics::Numerics;
 use crate::op::Op;
 use crate::program::{Program, Tensor};
 use crate::scalar::Monoid;
@@ -111,8 +112,8 @@ impl Builder {
             Op::Transpose(perm) => self.transpose(x, perm, shape),
             &Op::Slice { axis, start, step, .. } => self.slice(x, axis, start, step, shape),
             Op::Concat { axis } => {
-                let pieces = promoted(self, 0, dtype);
-                self.concat(&pieces, *axis, shape)
+                let segments = promoted(self, 0, dtype);
+                self.concat(&segments, *axis, shape)
             }
             Op::Pad { pads, value } => self.pad(x, pads, value.cast(dtype)),
             Op::Iota { .. } => self.iota(shape, dtype),
