@@ -3,7 +3,8 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 
-const GENERATOR: [&str; 8] = ["graph", "rewrite", "verify", "codegen", "search", "lab", "runtime", "."];
+const GENERATOR: [&str; 10] =
+    ["ir", "graph", "rewrite", "verify", "codegen", "emulator", "runtime", "search", "lab", "."];
 const RULES: &str = "rewrite/rules.txt";
 
 fn main() {

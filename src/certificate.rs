@@ -8,12 +8,14 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
-use superopt_codegen::{generate::generate, wrap::Parts};
-use superopt_graph::launch::Plan;
-use superopt_graph::recipe::Recipe;
-use superopt_graph::rule::parse_rules;
-use superopt_graph::target::Target;
-use superopt_graph::{Graph, Numerics, lower, normalise};
+use superopt_codegen::generate::generate;
+use superopt_codegen::wrap::Parts;
+use superopt_graph::{Graph, lower};
+use superopt_ir::launch::Plan;
+use superopt_ir::recipe::Recipe;
+use superopt_ir::rule::parse_rules;
+use superopt_ir::target::Target;
+use superopt_ir::{Numerics, normalise};
 use superopt_verify::{Proof, Subject};
 
 pub(crate) const FILE: &str = "certificate.json";
@@ -75,7 +77,7 @@ pub(crate) fn broken(cause: impl ToString) -> Error {
     Error::new(ErrorKind::Refuted, cause)
 }
 
-/// The lowering asserts what the search guarantees, and a forged certificate may break more of that than is checked.
+/// The emitter asserts what the search guarantees, and a forged certificate may break more of that than is checked.
 fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
         let cause = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());

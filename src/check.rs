@@ -9,7 +9,7 @@ use std::fs::{self, File};
 use std::path::Path;
 use superopt_codegen::cuda;
 use superopt_graph::Graph;
-use superopt_graph::launch::Plan;
+use superopt_ir::launch::Plan;
 use superopt_verify::Proof;
 
 /// Where another build's folder is as it was written, but not as this build would write it, that is left open.

@@ -49,10 +49,10 @@ impl Error {
         Error::new(ErrorKind::Io, format!("cannot {action} {}: {cause}", path.display()))
     }
 
-    pub(crate) fn from_graph(error: superopt_graph::Error) -> Self {
+    pub(crate) fn from_graph(error: superopt_ir::Error) -> Self {
         let kind = match error.kind {
-            superopt_graph::ErrorKind::Io => ErrorKind::Io,
-            superopt_graph::ErrorKind::Unsupported => ErrorKind::Unsupported,
+            superopt_ir::ErrorKind::Io => ErrorKind::Io,
+            superopt_ir::ErrorKind::Unsupported => ErrorKind::Unsupported,
             _ => ErrorKind::Invalid,
         };
         Error::new(kind, error)

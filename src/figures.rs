@@ -38,7 +38,7 @@ pub(crate) fn figures(found: &Found) -> Vec<Figures> {
         };
         Vec::from_iter(part.floors(&found.target).into_iter().zip(part.predictions()).enumerate().map(own))
     };
-    let (parts, order) = (found.parts(), &found.searched.of_instances);
+    let (parts, order) = (found.parts(), &found.searched.of_boxes);
     let of_parts = Vec::from_iter(parts.iter().map(of_part));
     let order = if order.is_empty() { &[0] } else { &order[..] };
     let mut searched = order.iter().flat_map(|&part| parts[part].plan.launches.iter().zip(&of_parts[part])).peekable();
@@ -55,7 +55,7 @@ pub(crate) fn figures(found: &Found) -> Vec<Figures> {
 /// The launches of the call that the time is of.
 pub(crate) fn shown(found: &Found) -> Range<usize> {
     let plan = &found.outcome.plan;
-    plan.calling.instances.get(found.searched.shown).map_or(0..plan.launches.len(), |own| own.launches.clone())
+    plan.calling.boxes.get(found.searched.shown).map_or(0..plan.launches.len(), |own| own.launches.clone())
 }
 
 /// For each of those launches, what it computes and how, and its figures.

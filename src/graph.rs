@@ -7,10 +7,10 @@ use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
-use superopt_graph::array::Array;
 use superopt_graph::graph::Value;
 use superopt_graph::onnx::{self, Sizes};
 use superopt_graph::{Precision, tensor_file};
+use superopt_ir::array::Array;
 
 /// A valid graph of tensor operators. Load it from a file, or `parse` it from text in the graph format.
 #[derive(Clone)]

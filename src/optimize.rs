@@ -1,4 +1,4 @@
-//! The main job: finds the GPU, asks the cache, and runs the search with a bench as its timer.
+//! The main job: finds the GPU, asks the cache, and runs the search with a rig as its timer.
 
 use crate::cache::Entry;
 use crate::error::{Error, ErrorKind, Result};
@@ -9,9 +9,10 @@ use crate::parts::{self, Searched};
 use crate::rival;
 use std::sync::Arc;
 use std::time::Instant;
-use superopt_codegen::{cuda::SMALLEST_SHARED_BYTES, naive};
-use superopt_graph::target::{Arch, PORTABLE_CLUSTER, Target};
-use superopt_runtime::{Bench, Clock, Compiler, Device, Nvrtc, Reference};
+use superopt_codegen::cuda::SMALLEST_SHARED_BYTES;
+use superopt_codegen::naive;
+use superopt_ir::target::{Arch, PORTABLE_CLUSTER, Target};
+use superopt_runtime::{Clock, Compiler, Device, Nvrtc, Reference, Rig};
 use superopt_search::{Outcome, Settings, StopReason};
 
 /// Searches for the fastest kernels that compute the graph.
@@ -124,13 +125,13 @@ fn search(
         Ok(reference) => reference,
         Err(reason) => return untimed(settings, reason),
     };
-    let bench = Bench::start(device, graph, reference, settings.seed).map_err(Error::from_runtime)?;
-    let mut bench = bench.timed_by(Clock::new(settings.deadline, settings.interrupted.clone()));
-    let mut outcome = superopt_search::optimize(graph, settings, Some(&mut bench)).map_err(Error::from_graph)?;
-    let accuracy = outcome.time_us.and_then(|_| bench.accuracy(&outcome.plan).ok()).unwrap_or_default();
-    let kernel_us = outcome.time_us.and_then(|us| bench.kernel_us(&outcome.plan, us).ok());
+    let rig = Rig::start(device, graph, reference, settings.seed).map_err(Error::from_runtime)?;
+    let mut rig = rig.timed_by(Clock::new(settings.deadline, settings.interrupted.clone()));
+    let mut outcome = superopt_search::optimize(graph, settings, Some(&mut rig)).map_err(Error::from_graph)?;
+    let accuracy = outcome.time_us.and_then(|_| rig.accuracy(&outcome.plan).ok()).unwrap_or_default();
+    let kernel_us = outcome.time_us.and_then(|us| rig.kernel_us(&outcome.plan, us).ok());
     outcome.search.kernel_us = kernel_us.unwrap_or_default();
-    let (compiled, finished) = (bench.compile(&outcome.plan), bench.finish());
+    let (compiled, finished) = (rig.compile(&outcome.plan), rig.finish());
     let gpu = match (outcome.time_us, finished) {
         (Some(_), _) => Ok(device.name.clone()),
         (None, Err(cause)) => Err(format!(

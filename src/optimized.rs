@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
-use superopt_codegen::{cuda, emulator};
+use superopt_codegen::cuda;
 use superopt_runtime::{Accuracy, Compiled};
 use superopt_search::Outcome;
 
@@ -25,8 +25,8 @@ pub(crate) const PLAN_FILE: &str = "plan.bin";
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Found {
     pub outcome: Outcome,
-    pub numerics: superopt_graph::Numerics,
-    pub target: superopt_graph::target::Target,
+    pub numerics: superopt_ir::Numerics,
+    pub target: superopt_ir::target::Target,
     /// The GPU that timed it, or why none did.
     pub gpu: std::result::Result<String, String>,
     /// Empty unless a GPU ran it.
@@ -157,7 +157,7 @@ impl Optimized {
 
     /// As [`emulate`](Self::emulate), with a value for each of the graph's [`dims`](Graph::dims).
     pub fn emulate_at(&self, dims: &[u64], inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let outputs = emulator::run_at(&self.found.outcome.plan, dims, &self.graph.at(dims)?.arrays(inputs)?);
+        let outputs = superopt_emulator::run_at(&self.found.outcome.plan, dims, &self.graph.at(dims)?.arrays(inputs)?);
         outputs.map(tensors).map_err(|fault| Error::new(ErrorKind::Failed, fault))
     }
 

@@ -8,8 +8,8 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
-use superopt_graph::rule::Rule;
-use superopt_graph::target::Arch;
+use superopt_ir::rule::Rule;
+use superopt_ir::target::Arch;
 use superopt_search::Method;
 
 /// The GPU architecture that kernels are made for. It parses from, and displays as, `sm_80`, `sm_86` or `sm_90a`.
@@ -233,10 +233,10 @@ impl fmt::Display for Target {
 }
 
 impl Numerics {
-    pub(crate) fn inner(self) -> superopt_graph::Numerics {
+    pub(crate) fn inner(self) -> superopt_ir::Numerics {
         match self {
-            Self::Stable => superopt_graph::Numerics::Stable,
-            Self::Strict => superopt_graph::Numerics::Strict,
+            Self::Stable => superopt_ir::Numerics::Stable,
+            Self::Strict => superopt_ir::Numerics::Strict,
         }
     }
 }

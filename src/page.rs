@@ -9,7 +9,7 @@ use crate::report;
 use crate::tiles::Tiles;
 use std::collections::HashMap;
 use superopt_codegen::cuda::kernel_source;
-use superopt_graph::thread::Kernel;
+use superopt_ir::thread::Kernel;
 use superopt_search::{Attempt, Builtin, KernelSummary, Outcome, Statistics};
 
 pub(crate) const FILE: &str = "report.html";
@@ -20,8 +20,8 @@ const FASTEST: usize = 10;
 pub(crate) fn html(optimized: &Optimized) -> String {
     let (found, graph) = (&optimized.found, &optimized.graph().inner);
     let (outcome, searched) = (&found.outcome, &found.searched);
-    let part = searched.of_instances.get(searched.shown).map_or(outcome, |&part| &searched.outcomes[part]);
-    let shown = outcome.plan.calling.instances.get(searched.shown);
+    let part = searched.of_boxes.get(searched.shown).map_or(outcome, |&part| &searched.outcomes[part]);
+    let shown = outcome.plan.calling.boxes.get(searched.shown);
     let (launches, tiles) = (figures::shown(found), Tiles::new(found));
     let figures = &figures::figures(found)[launches.clone()];
     let kernels: Vec<_> = report::kernels(outcome).take(launches.end).skip(launches.start).collect();

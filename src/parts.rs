@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use std::time::{Duration, Instant};
 use superopt_codegen::wrap::Parts;
 use superopt_graph::Graph;
-use superopt_graph::launch::Launch;
+use superopt_ir::launch::Launch;
 use superopt_search::{KernelSummary, Outcome, Settings, StopReason};
 
 /// The searches behind a joined plan. Empty for a plain graph.
@@ -15,7 +15,7 @@ pub(crate) struct Searched {
     /// One for each of `Parts::opened`.
     pub outcomes: Vec<Outcome>,
     /// For each of the plan's boxes, a position in `outcomes`.
-    pub of_instances: Vec<usize>,
+    pub of_boxes: Vec<usize>,
     /// The box that the time and the floor are of: that of the largest tuned sizes.
     pub shown: usize,
 }
@@ -57,21 +57,21 @@ pub(crate) fn shown(graph: &Graph) -> usize {
 
 /// The graph's result, from one for each of `Parts::opened`.
 pub(crate) fn gather(graph: &Graph, parts: &Parts, mut all: Vec<Found>) -> Result<Found> {
-    let of_instances: Vec<usize> = parts.boxes.iter().map(|one| one.part).collect();
+    let of_boxes: Vec<usize> = parts.boxes.iter().map(|one| one.part).collect();
     let (shown, numerics, target) = (shown(graph), all[0].numerics, all[0].target.clone());
     let gpu = all.iter().map(|found| &found.gpu).find(|gpu| gpu.is_err()).unwrap_or(&all[0].gpu).clone();
-    let accuracy = std::mem::take(&mut all[of_instances[shown]].accuracy);
-    let searched = Searched { outcomes: all.into_iter().map(|found| found.outcome).collect(), of_instances, shown };
+    let accuracy = std::mem::take(&mut all[of_boxes[shown]].accuracy);
+    let searched = Searched { outcomes: all.into_iter().map(|found| found.outcome).collect(), of_boxes, shown };
     let mut outcome = join(graph, parts, &searched)?;
     outcome.time_us.take_if(|_| gpu.is_err());
     Ok(Found { outcome, numerics, target, gpu, accuracy, compiled: None, searched })
 }
 
-fn join(graph: &Graph, parts: &Parts, Searched { outcomes, of_instances, shown }: &Searched) -> Result<Outcome> {
+fn join(graph: &Graph, parts: &Parts, Searched { outcomes, of_boxes, shown }: &Searched) -> Result<Outcome> {
     let plans: Vec<_> = outcomes.iter().map(|outcome| &outcome.plan).collect();
     let plan = parts.join(graph, &plans).map_err(|cause| Error::new(ErrorKind::Failed, cause))?;
     let mut searched =
-        of_instances.iter().flat_map(|&part| plans[part].launches.iter().zip(&outcomes[part].kernels)).peekable();
+        of_boxes.iter().flat_map(|&part| plans[part].launches.iter().zip(&outcomes[part].kernels)).peekable();
     let summary = |Launch { kernel, .. }: &Launch| match searched
         .next_if(|(own, _)| own.kernel.description == kernel.description)
     {
@@ -83,7 +83,7 @@ fn join(graph: &Graph, parts: &Parts, Searched { outcomes, of_instances, shown }
         },
     };
     let kernels = plan.launches.iter().map(summary).collect();
-    let own = of_instances[*shown];
+    let own = of_boxes[*shown];
     let mut whole = Outcome { plan, kernels, ..outcomes[own].clone() };
     for (_, Outcome { search, proof, .. }) in outcomes.iter().enumerate().filter(|&(part, _)| part != own) {
         let total = &mut whole.search;

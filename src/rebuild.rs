@@ -15,8 +15,8 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 use superopt_codegen::cuda;
 use superopt_graph::compare::Errors;
-use superopt_graph::launch::Launch;
-use superopt_graph::recipe::Cut;
+use superopt_ir::launch::Launch;
+use superopt_ir::recipe::Cut;
 use superopt_runtime::Accuracy;
 use superopt_search::{KernelSummary, Outcome, Statistics};
 
@@ -51,12 +51,12 @@ pub(crate) fn rebuild(graph: &Graph, certificate: &Certificate, report: &Value, 
 
     let Generated { parts, each, target, .. } = generated;
     let own = |(at, part): (usize, Part)| {
-        // The report has the times of each instance, and the counts of all searches together.
-        let instance = parts.as_ref().and_then(|parts| parts.boxes.iter().position(|one| one.part == at));
-        let times = instance.and_then(|instance| report["instances"].get(instance)).unwrap_or(report);
+        // The report has the times of each box, and the counts of all searches together.
+        let served = parts.as_ref().and_then(|parts| parts.boxes.iter().position(|one| one.part == at));
+        let times = served.and_then(|served| report["instances"].get(served)).unwrap_or(report);
         let is_shown = parts.as_ref().is_none_or(|own| own.boxes[parts::shown(&graph.inner)].part == at);
         let search = parsed(&report["search"]).filter(|_| is_shown).unwrap_or_default();
-        let kernels = match instance {
+        let kernels = match served {
             Some(_) => parsed::<Vec<usize>>(&times["kernels"]).unwrap_or_default(),
             None => (0..report["kernels"].as_array().map_or(0, Vec::len)).collect(),
         };

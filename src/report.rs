@@ -10,10 +10,10 @@ use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::path::Path;
 use superopt_graph::graph::ValueId;
-use superopt_graph::launch::{InPlace, Instance};
 use superopt_graph::roundings::{Rounding, moved};
-use superopt_graph::size::Size;
-use superopt_graph::thread::Kernel;
+use superopt_ir::launch::{InPlace, SizeBox};
+use superopt_ir::size::Size;
+use superopt_ir::thread::Kernel;
 use superopt_search::{KernelSummary, Outcome};
 
 pub(crate) const FILE: &str = "report.json";
@@ -66,7 +66,7 @@ pub(crate) fn json(optimized: &Optimized, files: &[(&str, Vec<u8>)]) -> String {
         };
         json!({"name": value.name, "shape": Value::from_iter(sizes.iter().map(size)), "dtype": value.dtype})
     };
-    let of_box = |(served, &part): (&Instance, &usize)| {
+    let of_box = |(served, &part): (&SizeBox, &usize)| {
         let Outcome { time_us, predicted_us, floor_us, .. } = &found.searched.outcomes[part];
         json!({
             "sizes": served.bounds, "kernels": Vec::from_iter(served.launches.clone()),
@@ -95,7 +95,7 @@ pub(crate) fn json(optimized: &Optimized, files: &[(&str, Vec<u8>)]) -> String {
         "outputs": Value::from_iter(graph.outputs().iter().map(tensor)),
         "dims": graph.dims(),
         "in_place": BTreeMap::from_iter(graph.in_place().iter().map(pair)),
-        "instances": Value::from_iter(outcome.plan.calling.instances.iter().zip(&found.searched.of_instances).map(of_box)),
+        "instances": Value::from_iter(outcome.plan.calling.boxes.iter().zip(&found.searched.of_boxes).map(of_box)),
         "target": outcome.plan.arch,
         "numerics": found.numerics,
         "tuned": outcome.time_us.is_some(),

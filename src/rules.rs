@@ -2,7 +2,7 @@
 
 use crate::error::{Error, ErrorKind, Result};
 use std::path::Path;
-use superopt_graph::rule::{Rule, load_rules};
+use superopt_ir::rule::{Rule, load_rules};
 use superopt_rewrite::builtin_rules;
 use superopt_verify::{Answer, is_vacuous, prove_rule};
 

@@ -4,8 +4,8 @@ use crate::figures::{described, size};
 use crate::optimized::Optimized;
 use crate::report::status;
 use std::fmt;
-use superopt_graph::launch::Instance;
-use superopt_runtime::bench::Inputs;
+use superopt_ir::launch::SizeBox;
+use superopt_runtime::rig::Inputs;
 use superopt_search::{Outcome, StopReason};
 
 /// The summary lists this many kernels.
@@ -23,13 +23,13 @@ fn counted(count: usize, one: &str, many: &str) -> String {
 pub(crate) fn write(optimized: &Optimized, f: &mut fmt::Formatter) -> fmt::Result {
     let outcome = &optimized.found.outcome;
     let Outcome { plan, search, floor_us, predicted_us, .. } = outcome;
-    let shown = plan.calling.instances.get(optimized.found.searched.shown);
+    let shown = plan.calling.boxes.get(optimized.found.searched.shown);
     let kernels = described(&optimized.found);
     let (name, count) = (printable(optimized.graph().name()), kernels.len());
     write!(f, "{name}: {} for {}", counted(count, "kernel", "kernels"), plan.arch)?;
-    if let Some(Instance { bounds, .. }) = shown {
+    if let Some(SizeBox { bounds, .. }) = shown {
         let sizes = plan.calling.dims.iter().zip(bounds).map(|(dim, (size, _))| format!("{}={size}", dim.name));
-        let boxes = counted(plan.calling.instances.len(), "instance", "instances");
+        let boxes = counted(plan.calling.boxes.len(), "instance", "instances");
         write!(f, " at {}, of {boxes} in all", sizes.collect::<Vec<_>>().join(" "))?;
     }
     writeln!(f)?;

@@ -3,10 +3,10 @@
 use crate::error::{Error, ErrorKind, Result};
 use std::fmt;
 use std::sync::Arc;
-use superopt_graph::array::Array;
-use superopt_graph::dtype::DType as Inner;
 use superopt_graph::graph::Value;
-use superopt_graph::scalar::Scalar;
+use superopt_ir::array::Array;
+use superopt_ir::dtype::DType as Inner;
+use superopt_ir::scalar::Scalar;
 
 /// The type of a tensor's elements. It displays as its name in a graph file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

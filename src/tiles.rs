@@ -2,7 +2,7 @@
 
 use crate::optimized::Found;
 use std::fmt;
-use superopt_codegen::lower::lower;
+use superopt_codegen::emit::emit;
 
 /// One for each launch. The plain kernels, and those that only move bytes, have none.
 pub(crate) struct Tiles(Vec<Option<String>>);
@@ -10,10 +10,10 @@ pub(crate) struct Tiles(Vec<Option<String>>);
 impl Tiles {
     pub fn new(found: &Found) -> Tiles {
         let mut searched = Vec::new();
-        for &part in found.searched.of_instances.iter().chain(found.searched.of_instances.is_empty().then_some(&0)) {
+        for &part in found.searched.of_boxes.iter().chain(found.searched.of_boxes.is_empty().then_some(&0)) {
             let recipe = &found.parts()[part].recipe;
-            let lowered: Vec<_> = recipe.instances.iter().map(|instance| lower(instance, &found.target).ok()).collect();
-            for own in recipe.cuts.iter().flatten().filter_map(|cut| lowered[cut.instance].as_ref()) {
+            let emitted: Vec<_> = recipe.instances.iter().map(|instance| emit(instance, &found.target).ok()).collect();
+            for own in recipe.cuts.iter().flatten().filter_map(|cut| emitted[cut.instance].as_ref()) {
                 let shown = |at: usize| (own.kernels[at].0.description.clone(), own.show_tiles(at));
                 searched.extend((0..own.kernels.len()).map(shown));
             }

@@ -7,14 +7,16 @@ use rayon::prelude::*;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
+use superopt_codegen::cuda;
 use superopt_codegen::generate::generate;
-use superopt_codegen::{cuda, emulator, naive::naive};
-use superopt_graph::array::Array;
-use superopt_graph::launch::Plan;
-use superopt_graph::recipe::Recipe;
-use superopt_graph::target::Arch;
+use superopt_codegen::naive::naive;
+use superopt_graph::Graph;
 use superopt_graph::testing::Case;
-use superopt_graph::{Graph, Numerics};
+use superopt_ir::Numerics;
+use superopt_ir::array::Array;
+use superopt_ir::launch::Plan;
+use superopt_ir::recipe::Recipe;
+use superopt_ir::target::Arch;
 use superopt_runtime::{Compiler, Device, Loaded};
 use superopt_search::Settings;
 use superopt_verify::{Proof, Subject};
@@ -93,7 +95,7 @@ struct Runner<'a> {
 }
 
 fn emulate(plan: &Plan, inputs: &[Array]) -> Result<Vec<Array>, String> {
-    emulator::run(plan, inputs).map_err(|fault| fault.to_string())
+    superopt_emulator::run(plan, inputs).map_err(|fault| fault.to_string())
 }
 
 /// Runs a plan and proves it.
@@ -128,7 +130,7 @@ impl Tally {
             Err(text) => return report(Kind::Panic, text, None),
         };
         winner.search.faults.iter().for_each(|fault| report(Kind::Refuted, fault.clone(), None));
-        let input = &superopt_graph::normalise(&superopt_graph::lower(&case.graph, numerics));
+        let input = &superopt_ir::normalise(&superopt_graph::lower(&case.graph, numerics));
         for recipe in samples.iter().chain([&winner.recipe]) {
             let subject = Subject { input, numerics, rules: &settings.rules, recipe, target: &settings.target };
             let Some(plan) = survive(|| generate(recipe, &settings.target).ok()).transpose() else {
@@ -239,7 +241,8 @@ mod tests {
             {"name": "c", "op": "sin", "inputs": ["b"]}, {"name": "d", "op": "add", "inputs": ["c", "a"]}]}"#;
         let case = Case::sampled(superopt_graph::parse(text, "planted").unwrap(), 0);
         let with_cosines = |plan: &Plan, inputs: &[Array]| {
-            use superopt_graph::{scalar::Func, thread::Expr};
+            use superopt_ir::scalar::Func;
+            use superopt_ir::thread::Expr;
             let mut swap = |expr: &mut Expr| {
                 if let Expr::Apply(func @ Func::Sin, _) = expr {
                     *func = Func::Cos;

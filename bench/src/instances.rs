@@ -5,10 +5,10 @@ use std::any::Any;
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use superopt_graph::Graph;
-use superopt_graph::launch::Plan;
-use superopt_graph::recipe::Recipe;
-use superopt_graph::target::{Arch, Target};
-use superopt_graph::thread::{Expr, Kernel, Stmt};
+use superopt_ir::launch::Plan;
+use superopt_ir::recipe::Recipe;
+use superopt_ir::target::{Arch, Target};
+use superopt_ir::thread::{Expr, Kernel, Stmt};
 use superopt_search::{Outcome, Search, Settings};
 
 pub const ARCHES: [Arch; 2] = [Arch::Sm90a, Arch::Sm80];

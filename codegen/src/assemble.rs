@@ -6,11 +6,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use superopt_graph::launch::{Buffer, Launch, Plan};
-use superopt_graph::program::Tensor;
-use superopt_graph::target::Arch;
-use superopt_graph::term::TensorId;
-use superopt_graph::thread::Kernel;
+use superopt_ir::launch::{Buffer, Launch, Plan};
+use superopt_ir::program::Tensor;
+use superopt_ir::target::Arch;
+use superopt_ir::term::TensorId;
+use superopt_ir::thread::Kernel;
 
 const ALIGNMENT: u64 = 256;
 
@@ -119,7 +119,7 @@ impl Workspace {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use superopt_graph::dtype::DType;
+    use superopt_ir::dtype::DType;
 
     /// Tensor 0 is the input and the last tensor the output.
     fn plan(sizes: &[u64], uses: &[Vec<u32>]) -> Plan {

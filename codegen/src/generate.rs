@@ -1,36 +1,36 @@
 //! From a recipe to its launch plan.
 
 use crate::assemble::{Step, assemble};
-use crate::lower::{Lowered, TooLarge, lower};
+use crate::emit::{Emitted, TooLarge, emit};
 use crate::naive::naive;
 use crate::wait_first;
-use superopt_graph::launch::Plan;
-use superopt_graph::program::Program;
-use superopt_graph::recipe::{Cut, Recipe};
-use superopt_graph::target::{Arch, Target};
-use superopt_graph::term::TensorId;
+use superopt_ir::launch::Plan;
+use superopt_ir::program::Program;
+use superopt_ir::recipe::{Cut, Recipe};
+use superopt_ir::target::{Arch, Target};
+use superopt_ir::term::TensorId;
 
 pub fn generate(recipe: &Recipe, target: &Target) -> Result<Plan, TooLarge> {
     let Some(cuts) = &recipe.cuts else { return Ok(naive(&recipe.program, target.arch, false)) };
-    let lowered = recipe.instances.iter().map(|instance| lower(instance, target)).collect::<Result<Vec<_>, _>>()?;
-    Ok(link(&recipe.program, cuts, &Vec::from_iter(&lowered), target.arch))
+    let emitted = recipe.instances.iter().map(|instance| emit(instance, target)).collect::<Result<Vec<_>, _>>()?;
+    Ok(link(&recipe.program, cuts, &Vec::from_iter(&emitted), target.arch))
 }
 
 /// The plan that runs each cut with the kernels of its instance.
-pub fn link(program: &Program, cuts: &[Cut], instances: &[&Lowered], arch: Arch) -> Plan {
+pub fn link(program: &Program, cuts: &[Cut], instances: &[&Emitted], arch: Arch) -> Plan {
     let mut tensors = program.tensors.clone();
     let mut steps = Vec::new();
     for cut in cuts {
-        let lowered = instances[cut.instance];
-        let added = (tensors.len() as u32..).map(TensorId).take(lowered.fusion.tensors.len() - cut.tensors.len());
+        let emitted = instances[cut.instance];
+        let added = (tensors.len() as u32..).map(TensorId).take(emitted.fusion.tensors.len() - cut.tensors.len());
         let placed: Vec<TensorId> = cut.tensors.iter().copied().chain(added).collect();
-        tensors.extend_from_slice(&lowered.fusion.tensors[cut.tensors.len()..]);
-        for (kernel, own) in &lowered.kernels {
+        tensors.extend_from_slice(&emitted.fusion.tensors[cut.tensors.len()..]);
+        for (kernel, own) in &emitted.kernels {
             steps.push(Step { kernel: kernel.clone(), tensors: own.iter().map(|id| placed[id.0 as usize]).collect() });
         }
     }
     let mut plan = assemble(arch, &tensors, &program.inputs, &program.outputs, steps);
-    if instances.iter().any(|lowered| lowered.wait_first) {
+    if instances.iter().any(|emitted| emitted.wait_first) {
         wait_first::apply(&mut plan);
     }
     plan

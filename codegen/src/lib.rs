@@ -1,10 +1,9 @@
-//! Internal to superopt: thread programs, CUDA text and the emulator.
+//! Internal to superopt: from an instance to its tile program, its thread program and its CUDA text.
 
 pub mod assemble;
 pub mod cuda;
-pub mod emulator;
+pub mod emit;
 pub mod generate;
-pub mod lower;
 pub mod naive;
 pub mod tile;
 mod wait_first;

@@ -6,14 +6,14 @@
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use superopt_graph::dtype::{DType, Kind};
-use superopt_graph::index::{Atom, Axis, Index};
-use superopt_graph::launch::Plan;
-use superopt_graph::program::{Definition, Program, Tensor};
-use superopt_graph::scalar::{Func, Monoid, Scalar};
-use superopt_graph::target::{Arch, Target};
-use superopt_graph::term::{TensorId, Term, TermId, Terms};
-use superopt_graph::thread::{Address, Expr, Kernel, Parameter, Registers, Space, Stmt, Ty, Var, VarId};
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::launch::Plan;
+use superopt_ir::program::{Definition, Program, Tensor};
+use superopt_ir::scalar::{Func, Monoid, Scalar};
+use superopt_ir::target::{Arch, Target};
+use superopt_ir::term::{TensorId, Term, TermId, Terms};
+use superopt_ir::thread::{Address, Expr, Kernel, Parameter, Registers, Space, Stmt, Ty, Var, VarId};
 
 use crate::assemble::{Step, assemble};
 

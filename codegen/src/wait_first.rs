@@ -3,8 +3,8 @@
 //! Only the first kernel changes. The others start after its wait, so they still ask for their constants early.
 
 use std::sync::Arc;
-use superopt_graph::launch::Plan;
-use superopt_graph::thread::Stmt;
+use superopt_ir::launch::Plan;
+use superopt_ir::thread::Stmt;
 
 /// Has the plan's first kernel wait before it does anything else. One that is not `dependent` does so anyway.
 pub(crate) fn apply(plan: &mut Plan) {

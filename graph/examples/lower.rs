@@ -2,7 +2,8 @@
 
 use std::path::Path;
 use std::process::ExitCode;
-use superopt_graph::{Numerics, load, lower, normalise};
+use superopt_graph::{load, lower};
+use superopt_ir::{Numerics, normalise};
 
 fn main() -> ExitCode {
     for path in std::env::args_os().skip(1) {

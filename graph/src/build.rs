@@ -1,11 +1,11 @@
 //! Writes nodes as formulas, for code that translates into graphs.
 
-use crate::array::Array;
-use crate::dtype::DType;
-use crate::error::Result;
 use crate::graph::{Operand, Value, ValueId};
 use crate::op::{Binary, Op, Reduction, Unary};
-use crate::scalar::Scalar;
+use superopt_ir::array::Array;
+use superopt_ir::dtype::DType;
+use superopt_ir::error::Result;
+use superopt_ir::scalar::Scalar;
 
 macro_rules! binary {
     ($($method:ident = $variant:ident),*) => {$(

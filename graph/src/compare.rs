@@ -1,9 +1,9 @@
 //! How far a result is from the exact one, and how far it may be.
 
-use crate::array::Array;
-use crate::dtype::{DType, Kind};
-use crate::scalar::Scalar;
 use serde::{Deserialize, Serialize};
+use superopt_ir::array::Array;
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::scalar::Scalar;
 
 /// Relative L2 errors; for integers, the share of elements that differ.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

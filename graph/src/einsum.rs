@@ -1,7 +1,7 @@
 //! The pairwise products that an einsum equation stands for.
 
-use crate::error::{Result, fail};
 use crate::op::Equation;
+use superopt_ir::error::{Result, fail};
 
 /// The product of all operands so far with the next one.
 pub(crate) struct Step {

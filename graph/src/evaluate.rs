@@ -1,13 +1,13 @@
 //! Evaluates a program in `f64`.
 
-use crate::array::Array;
-use crate::dtype::DType;
-use crate::index::{Atom, Axis, Index};
 use crate::interpret::Precision;
-use crate::program::{Definition, Program};
-use crate::scalar::{Func, Scalar};
-use crate::term::{Term, TermId};
 use rustc_hash::FxHashMap;
+use superopt_ir::array::Array;
+use superopt_ir::dtype::DType;
+use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::program::{Definition, Program};
+use superopt_ir::scalar::{Func, Scalar};
+use superopt_ir::term::{Term, TermId};
 
 /// The program's outputs. `OpByOp` rounds at each `Cast` and `Fit` and stores each tensor in its type.
 ///

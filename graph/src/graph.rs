@@ -3,16 +3,16 @@
 //! A `Graph` is valid by construction: each node is typed and shaped when it is added, and can only
 //! read what was added before it.
 
-use crate::array::Array;
 use crate::dims::Symbolic;
-use crate::dtype::{DType, Kind};
-use crate::error::{Error, ErrorKind, Result, fail};
 use crate::infer::{check_shape, infer};
-use crate::launch::InPlace;
 use crate::limits;
 use crate::op::Op;
-use crate::scalar::Scalar;
 use rustc_hash::FxHashMap;
+use superopt_ir::array::Array;
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::error::{Error, ErrorKind, Result, fail};
+use superopt_ir::launch::InPlace;
+use superopt_ir::scalar::Scalar;
 
 /// The handle of an input or of a node's result. Operands have lower handles than their users.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -3,12 +3,12 @@
 //! The search never sees them. It gets a graph that is opened at each scatter into such a buffer: the scatter's index
 //! and rows are outputs, and its result is an input. `superopt_codegen::wrap` closes the gaps in the plan.
 
-use crate::error::{Result, fail, quoted};
 use crate::graph::{Graph, Operand, ValueId};
-use crate::launch::InPlace;
 use crate::op::{Binary, Op};
-use crate::scalar::Scalar;
 use rustc_hash::FxHashMap;
+use superopt_ir::error::{Result, fail, quoted};
+use superopt_ir::launch::InPlace;
+use superopt_ir::scalar::Scalar;
 
 /// A position among the opened graph's inputs or outputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

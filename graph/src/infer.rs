@@ -1,11 +1,11 @@
 //! The shape and type of each operator's result, by PyTorch's rules.
 
-use crate::dtype::{DType, Kind};
-use crate::error::{Result, fail};
 use crate::graph::{Graph, Operand};
 use crate::limits;
 use crate::op::{Binary, Equation, Op, Reduction, Unary, Window};
 use crate::promotion::{accumulated, common_type, floating, promote};
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::error::{Result, fail};
 
 type Inferred = Result<(Vec<u64>, DType)>;
 

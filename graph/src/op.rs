@@ -1,8 +1,8 @@
 //! The operators of a graph. Attributes are resolved: no negative axes, no defaults, no `-1` in a shape.
 
-use crate::array::Array;
-use crate::dtype::DType;
-use crate::scalar::Scalar;
+use superopt_ir::array::Array;
+use superopt_ir::dtype::DType;
+use superopt_ir::scalar::Scalar;
 
 /// Declares an enum together with each variant's name in a graph file.
 macro_rules! named {

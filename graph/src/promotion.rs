@@ -1,9 +1,9 @@
 //! The type in which values of several types meet, by PyTorch's rules.
 
-use crate::dtype::{DType, Kind};
-use crate::error::{Result, fail};
 use crate::graph::{Graph, Operand};
 use crate::op::Binary;
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::error::{Result, fail};
 
 pub(crate) fn promote(a: DType, b: DType) -> Result<DType> {
     Ok(match a.kind().cmp(&b.kind()) {

@@ -1,14 +1,14 @@
 //! Where a plan rounds to 16 bits otherwise than op-by-op evaluation does.
 
-use crate::dtype::DType;
 use crate::graph::Graph;
 use crate::lower::{lower, unrounded};
-use crate::numerics::Numerics;
-use crate::recipe::Recipe;
-use crate::scalar::Func;
-use crate::term::{TensorId, Term, TermId};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
+use superopt_ir::Numerics;
+use superopt_ir::dtype::DType;
+use superopt_ir::recipe::Recipe;
+use superopt_ir::scalar::Func;
+use superopt_ir::term::{TensorId, Term, TermId};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Rounding {
@@ -60,7 +60,7 @@ pub fn moved(graph: &Graph, numerics: Numerics, recipe: &Recipe) -> Vec<Rounding
 /// The tensors that reach global memory.
 fn stored(recipe: &Recipe) -> Vec<TensorId> {
     let Some(cuts) = &recipe.cuts else { return recipe.program.definitions.iter().map(|own| own.tensor).collect() };
-    let stores = |cut: &crate::recipe::Cut| {
+    let stores = |cut: &superopt_ir::recipe::Cut| {
         let stores = recipe.instances[cut.instance].fusion.pieces.iter().flat_map(|piece| &piece.stores);
         stores.map(|store| cut.tensors[store.tensor.0 as usize]).collect::<Vec<_>>()
     };

@@ -1,12 +1,12 @@
 //! Random inputs.
 
-use crate::array::Array;
-use crate::error::Result;
 use crate::graph::{Graph, Sample, Value};
-use crate::memory::allocate;
-use crate::scalar::Scalar;
 use fastrand::Rng;
 use rayon::prelude::*;
+use superopt_ir::array::Array;
+use superopt_ir::error::Result;
+use superopt_ir::memory::allocate;
+use superopt_ir::scalar::Scalar;
 
 /// The elements that one generator draws, so that the result does not depend on the number of threads.
 const CHUNK: usize = 1 << 14;

@@ -1,15 +1,15 @@
 //! Tensors in safetensors files, keyed by name.
 
-use crate::array::Array;
-use crate::dtype::DType;
-use crate::error::{Error, ErrorKind, Result, fail, nearest, quoted};
 use crate::file::replace;
 use crate::graph::Value;
-use crate::memory::require;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use std::collections::BTreeMap;
 use std::path::Path;
+use superopt_ir::array::Array;
+use superopt_ir::dtype::DType;
+use superopt_ir::error::{Error, ErrorKind, Result, fail, nearest, quoted};
+use superopt_ir::memory::require;
 
 /// The key that the format keeps for itself.
 const RESERVED_NAME: &str = "__metadata__";

@@ -4,7 +4,7 @@
 
 use rayon::prelude::*;
 use std::path::Path;
-use superopt_graph::target::Target;
+use superopt_ir::target::Target;
 use superopt_search::{Rates, Samples, Settings};
 
 /// The share of the error that all of a graph's candidates have in common which is forgiven, as it changes no rank.
@@ -129,11 +129,11 @@ pub fn load(path: &Path) -> Result<Vec<Set>, Box<dyn std::error::Error>> {
     let target = Target { is_checked: true, ..recording.card.target().ok_or("it describes no possible GPU")? };
     let settings = Settings { numerics: recording.numerics, ..Settings::new(target) };
     let mut sets = Vec::new();
-    for sweep in &recording.sweeps {
-        let graph = superopt_graph::parse(sweep.graph.to_string().as_bytes(), "graph")?;
-        let samples = Samples::new(&graph, sweep, &settings);
+    for section in &recording.sections {
+        let graph = superopt_graph::parse(section.graph.to_string().as_bytes(), "graph")?;
+        let samples = Samples::new(&graph, section, &settings);
         let recording = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-        let graph = sweep.graph["name"].as_str().unwrap_or_default().to_owned();
+        let graph = section.graph["name"].as_str().unwrap_or_default().to_owned();
         sets.push(Set { recording, graph, weight: samples.kernels_each(), judge: Judge::new(&samples.times), samples });
     }
     sets.retain(|set| !set.samples.times.is_empty());

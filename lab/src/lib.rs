@@ -10,14 +10,14 @@ pub use error::{Error, Result};
 
 use std::path::Path;
 use superopt_graph::Graph;
-use superopt_runtime::{Bench, Device, Reference};
+use superopt_runtime::{Device, Reference, Rig};
 use superopt_search::{Settings, Strategy};
 
 pub const STRATEGIES: [Strategy; 3] =
     [Strategy::Symbolic, Strategy::Concrete, Strategy::Enumerate(enumerate::enumerate)];
 
-fn start_bench(device: &Device, graph: &Graph, settings: &Settings) -> superopt_runtime::Result<Bench> {
-    Bench::start(device, graph, Reference::of(graph, &settings.target), settings.seed)
+fn start_rig(device: &Device, graph: &Graph, settings: &Settings) -> superopt_runtime::Result<Rig> {
+    Rig::start(device, graph, Reference::of(graph, &settings.target), settings.seed)
 }
 
 /// Whole or not at all, with the folders above it.

@@ -1,31 +1,31 @@
 //! Makes recordings and reads them back.
 
-use crate::{Error, Result, start_bench, write};
+use crate::{Error, Result, start_rig, write};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::time::Instant;
 use superopt_graph::Graph;
-use superopt_graph::launch::Plan;
-use superopt_runtime::{Bench, Device};
+use superopt_ir::launch::Plan;
+use superopt_runtime::{Device, Rig};
 use superopt_search::recording::{Card, Recording};
 use superopt_search::{Event, Settings, Timer, Trial};
 
-/// Gets a fresh bench after a failure, since one bench gives up after a few.
+/// Gets a fresh rig after a failure, since one rig gives up after a few.
 struct Patient<F> {
     start: F,
-    bench: superopt_runtime::Result<Bench>,
+    rig: superopt_runtime::Result<Rig>,
 }
 
 /// Makes times up.
 struct DryRun;
 
-impl<F: Fn() -> superopt_runtime::Result<Bench>> Timer for Patient<F> {
+impl<F: Fn() -> superopt_runtime::Result<Rig>> Timer for Patient<F> {
     fn screen(&mut self, plans: &[Plan]) -> Vec<Trial> {
-        let trials = self.bench.as_mut().map_or(Vec::new(), |bench| bench.screen(plans));
+        let trials = self.rig.as_mut().map_or(Vec::new(), |rig| rig.screen(plans));
         if trials.iter().any(|trial| matches!(trial, Trial::Failed(_))) {
             let old =
-                std::mem::replace(&mut self.bench, Err(superopt_runtime::Error::Worker("is being replaced".into())));
-            self.bench = old.and_then(Bench::finish).and_then(|()| (self.start)());
+                std::mem::replace(&mut self.rig, Err(superopt_runtime::Error::Worker("is being replaced".into())));
+            self.rig = old.and_then(Rig::finish).and_then(|()| (self.start)());
         }
         trials
     }
@@ -66,26 +66,26 @@ pub fn make(
         card: Card::of(&all.target),
         numerics: all.numerics,
         seed: all.seed,
-        sweeps: Vec::new(),
+        sections: Vec::new(),
     };
     let save = |recording: &Recording| write(path, &serde_json::to_vec(recording).expect("a recording is plain data"));
     save(&recording)?;
     for (done, graph) in graphs.iter().enumerate() {
-        (all.observer)(&Event::Phase(format!("recording {}", graph.name)));
+        (all.observer)(&Event::Activity(format!("recording {}", graph.name)));
         let (now, left) = (Instant::now(), (graphs.len() - done) as u32);
         let own = Settings {
             deadline: all.deadline.map(|end| now + end.saturating_duration_since(now) / left),
             ..all.clone()
         };
-        let start = device.map(|device| || start_bench(device, graph, &own));
-        let mut bench = start.map(|start| Patient { start, bench: start() });
-        let (sweep, faults) = match &mut bench {
-            Some(bench) => superopt_search::sweep(graph, &own, extent, bench),
-            None => superopt_search::sweep(graph, &own, extent, &mut DryRun),
+        let start = device.map(|device| || start_rig(device, graph, &own));
+        let mut rig = start.map(|start| Patient { start, rig: start() });
+        let (section, faults) = match &mut rig {
+            Some(rig) => superopt_search::record(graph, &own, extent, rig),
+            None => superopt_search::record(graph, &own, extent, &mut DryRun),
         };
-        faults.iter().for_each(|fault| (all.observer)(&Event::Phase(format!("bug: {fault}"))));
-        bench.map(|patient| patient.bench?.finish()).transpose()?;
-        recording.sweeps.push(sweep);
+        faults.iter().for_each(|fault| (all.observer)(&Event::Activity(format!("bug: {fault}"))));
+        rig.map(|patient| patient.rig?.finish()).transpose()?;
+        recording.sections.push(section);
         save(&recording)?;
     }
     Ok(recording)

@@ -1,7 +1,8 @@
 //! Prints the variants of graph files: `cargo run -p superopt-rewrite --example variants -- GRAPH...`
 
 use std::path::Path;
-use superopt_graph::{Numerics, load, lower, normalise};
+use superopt_graph::{load, lower};
+use superopt_ir::{Numerics, normalise};
 use superopt_rewrite::{builtin_rules, variants};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {

@@ -2,14 +2,14 @@
 
 use crate::tensors_read;
 use rustc_hash::FxHashMap;
-use superopt_graph::derivation::{Context, Derivation};
-use superopt_graph::dtype::{DType, Kind};
-use superopt_graph::index::{Atom, Axis, Index};
-use superopt_graph::normalise::inline_all;
-use superopt_graph::program::{Definition, Program, Tensor};
-use superopt_graph::rule::Rule;
-use superopt_graph::scalar::{Func, Monoid};
-use superopt_graph::term::{TensorId, Term, TermId, Terms};
+use superopt_ir::derivation::{Context, Derivation};
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::normalise::inline_all;
+use superopt_ir::program::{Definition, Program, Tensor};
+use superopt_ir::rule::Rule;
+use superopt_ir::scalar::{Func, Monoid};
+use superopt_ir::term::{TensorId, Term, TermId, Terms};
 
 /// The variant that a derivation leads to. It is the checker's job to confirm that.
 pub fn apply(program: &Program, derivation: &Derivation, rules: &[Rule]) -> Result<Program, String> {

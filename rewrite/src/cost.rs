@@ -2,8 +2,8 @@
 
 use crate::neighbourhood::{Head, Neighbourhood};
 use crate::volume;
-use superopt_graph::scalar::Func;
-use superopt_graph::term::{Term, TermId, Terms};
+use superopt_ir::scalar::Func;
+use superopt_ir::term::{Term, TermId, Terms};
 
 /// How much more a read counts inside a sum than after it.
 const INSIDE_SUM: u128 = 16;

@@ -13,11 +13,11 @@ pub use build::{apply, cut};
 use cost::Goal;
 use neighbourhood::{Neighbourhood, Shape};
 use rustc_hash::FxHashMap;
-use superopt_graph::Numerics;
-use superopt_graph::derivation::{Chain, Context, Derivation, Step};
-use superopt_graph::program::{Definition, Program};
-use superopt_graph::rule::{Rule, parse_rules};
-use superopt_graph::term::{TensorId, Term, TermId, Terms};
+use superopt_ir::Numerics;
+use superopt_ir::derivation::{Chain, Context, Derivation, Step};
+use superopt_ir::program::{Definition, Program};
+use superopt_ir::rule::{Rule, parse_rules};
+use superopt_ir::term::{TensorId, Term, TermId, Terms};
 
 /// A program equal to the one that it was derived from, with the same inputs and outputs.
 ///

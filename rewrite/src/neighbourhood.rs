@@ -3,12 +3,12 @@
 use crate::cost::Goal;
 use crate::tensors_read;
 use rustc_hash::FxHashMap;
-use superopt_graph::derivation::Context;
-use superopt_graph::dtype::Kind;
-use superopt_graph::index::Axis;
-use superopt_graph::rule::{Facts, Pattern, Rule};
-use superopt_graph::scalar::{Func, Monoid, Scalar};
-use superopt_graph::term::{Term, TermId, Terms};
+use superopt_ir::derivation::Context;
+use superopt_ir::dtype::Kind;
+use superopt_ir::index::Axis;
+use superopt_ir::rule::{Facts, Pattern, Rule};
+use superopt_ir::scalar::{Func, Monoid, Scalar};
+use superopt_ir::term::{Term, TermId, Terms};
 
 /// The most nodes in a neighbourhood, written out as a tree.
 const LARGEST: usize = 96;

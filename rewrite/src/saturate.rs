@@ -7,12 +7,12 @@ use crate::cost::{Cost, Goal};
 use crate::neighbourhood::{Head, Neighbourhood};
 use egg::{CostFunction, EGraph, ENodeOrVar, Extractor, FlatTerm, Id, Language, PatternAst, Searcher, Subst, Var};
 use rustc_hash::{FxHashMap, FxHashSet};
-use superopt_graph::derivation::{Context, Reason, Step};
-use superopt_graph::dtype::DType;
-use superopt_graph::index::Axis;
-use superopt_graph::rule::{Bindings, Pattern, Rule};
-use superopt_graph::scalar::Func;
-use superopt_graph::term::{Term, TermId, Terms};
+use superopt_ir::derivation::{Context, Reason, Step};
+use superopt_ir::dtype::DType;
+use superopt_ir::index::Axis;
+use superopt_ir::rule::{Bindings, Pattern, Rule};
+use superopt_ir::scalar::Func;
+use superopt_ir::term::{Term, TermId, Terms};
 
 const MOST_ROUNDS: usize = 12;
 const MOST_NODES: usize = 1500;

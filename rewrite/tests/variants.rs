@@ -1,10 +1,11 @@
 //! The rewritings that matter are found, and every variant replays and computes what its program does.
 
-use superopt_graph::derivation::Reason;
-use superopt_graph::program::Program;
-use superopt_graph::rule::{Rule, Tier};
 use superopt_graph::testing::Case;
-use superopt_graph::{Numerics, Precision, evaluate, lower, normalise};
+use superopt_graph::{Precision, evaluate, lower};
+use superopt_ir::derivation::Reason;
+use superopt_ir::program::Program;
+use superopt_ir::rule::{Rule, Tier};
+use superopt_ir::{Numerics, normalise};
 use superopt_rewrite::{Variant, builtin_rules, variants};
 use superopt_verify::replay;
 

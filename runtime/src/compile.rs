@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use superopt_codegen::cuda::kernel_source;
-use superopt_graph::launch::{Buffer, Calling, Plan};
-use superopt_graph::program::Tensor;
-use superopt_graph::target::Arch;
-use superopt_graph::thread::{Kernel, TensorMap};
+use superopt_ir::launch::{Buffer, Calling, Plan};
+use superopt_ir::program::Tensor;
+use superopt_ir::target::Arch;
+use superopt_ir::thread::{Kernel, TensorMap};
 
 pub(crate) type Cubin = Arc<[u8]>;
 

@@ -5,8 +5,8 @@ use crate::driver::{self, Context, call};
 use crate::error::{Error, Result};
 use crate::launch::Function;
 use cudarc::driver::sys::CUdevice_attribute::*;
-use superopt_graph::launch::Plan;
-use superopt_graph::target::{Arch, Target};
+use superopt_ir::launch::Plan;
+use superopt_ir::target::{Arch, Target};
 
 /// The share of the memory bus's peak rate that a kernel which only reads reaches.
 const REACHABLE_BANDWIDTH: f64 = 0.94;
@@ -125,7 +125,7 @@ impl Device {
 mod tests {
     use super::*;
     use std::sync::Arc;
-    use superopt_graph::Numerics;
+    use superopt_ir::Numerics;
 
     #[test]
     fn a_small_card_refuses_kernels_that_do_not_fit_it() {

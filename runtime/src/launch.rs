@@ -10,11 +10,11 @@ use std::ptr::null_mut;
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::Duration;
 use superopt_codegen::cuda::ENTRY;
-use superopt_graph::array::Array;
-use superopt_graph::launch::Buffer;
-use superopt_graph::program::Tensor;
-use superopt_graph::target::{DEFAULT_SHARED_BYTES, PORTABLE_CLUSTER};
-use superopt_graph::thread::TensorMap;
+use superopt_ir::array::Array;
+use superopt_ir::launch::Buffer;
+use superopt_ir::program::Tensor;
+use superopt_ir::target::{DEFAULT_SHARED_BYTES, PORTABLE_CLUSTER};
+use superopt_ir::thread::TensorMap;
 
 /// A kernel on a device. It is never unloaded, since a caller's CUDA graph may hold it for any length of time.
 #[derive(Clone, Copy)]

@@ -1,8 +1,8 @@
 //! A derivation in words and formulas.
 
-use superopt_graph::derivation::{Chain, Context, Derivation};
-use superopt_graph::program::Program;
-use superopt_graph::rule::Rule;
+use superopt_ir::derivation::{Chain, Context, Derivation};
+use superopt_ir::program::Program;
+use superopt_ir::rule::Rule;
 
 /// For each definition that was rewritten, its body as written and after each step, with the reason.
 pub fn algebra(input: &Program, derivation: &Derivation, rules: &[Rule]) -> Vec<Vec<[String; 2]>> {
@@ -13,7 +13,7 @@ pub fn algebra(input: &Program, derivation: &Derivation, rules: &[Rule]) -> Vec<
     let lines = |Chain { tensor, steps }: &Chain| {
         let definition = context.definition(*tensor)?;
         let terms = context.follow(definition.body, steps, rules).ok()?;
-        let line = |(step, &term): (&superopt_graph::derivation::Step, _)| {
+        let line = |(step, &term): (&superopt_ir::derivation::Step, _)| {
             [step.by.to_string(), format!("= {}", context.terms.show(term, &input.tensors))]
         };
         let first = ["as written".to_owned(), input.show_definition(definition)];

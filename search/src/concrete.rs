@@ -4,9 +4,9 @@ use crate::Settings;
 use crate::fuse::Liveness;
 use crate::group::{Choice, Group};
 use std::ops::Range;
-use superopt_graph::program::Program;
-use superopt_graph::recipe::{Cut, Instance, Recipe};
-use superopt_graph::term::TensorId;
+use superopt_ir::program::Program;
+use superopt_ir::recipe::{Cut, Instance, Recipe};
+use superopt_ir::term::TensorId;
 use superopt_verify::second_opinion;
 
 /// A run of definitions as a program of its own, which instances are tested against.

@@ -2,7 +2,7 @@
 
 use crate::Settings;
 use serde::{Deserialize, Serialize};
-use superopt_graph::program::Program;
+use superopt_ir::program::Program;
 use superopt_rewrite::Variant;
 
 /// From the input and the variants that rewriting derives, the variants to plan.

@@ -3,12 +3,12 @@
 use crate::fuse::Liveness;
 use std::collections::BTreeMap;
 use std::ops::Range;
-use superopt_graph::fusion::{Fusion, Product, Store};
-use superopt_graph::index::{Atom, Axis, Index};
-use superopt_graph::masks;
-use superopt_graph::passes::reductions;
-use superopt_graph::target::Target;
-use superopt_graph::term::{TensorId, Term, TermId, Terms};
+use superopt_ir::fusion::{Fusion, Product, Store};
+use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::masks;
+use superopt_ir::passes::reductions;
+use superopt_ir::target::Target;
+use superopt_ir::term::{TensorId, Term, TermId, Terms};
 
 /// A product of f32 takes this many of bf16.
 pub const PIECE_PRODUCTS: f64 = 6.0;

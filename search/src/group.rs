@@ -8,13 +8,13 @@ use fastrand::Rng;
 use rayon::prelude::*;
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use superopt_codegen::lower::lower;
-use superopt_graph::dtype::DType;
-use superopt_graph::formula::Constraint;
-use superopt_graph::fusion::{Fusion, Piece};
-use superopt_graph::recipe::Instance;
-use superopt_graph::target::Target;
-use superopt_graph::term::Term;
+use superopt_codegen::emit::emit;
+use superopt_ir::dtype::DType;
+use superopt_ir::formula::Constraint;
+use superopt_ir::fusion::{Fusion, Piece};
+use superopt_ir::recipe::Instance;
+use superopt_ir::target::Target;
+use superopt_ir::term::Term;
 use superopt_verify::Deadline;
 
 /// What the planner spends on a family: random points, then points on the way down from the best of them.
@@ -23,8 +23,8 @@ const QUICK: Effort = Effort { samples: 6, starts: 1, steps: 100, within: 3.0 };
 const POLISH: Effort = Effort { samples: 0, starts: 2, steps: 600, within: 1.6 };
 /// What the groups of the best plans get.
 const THOROUGH: Effort = Effort { samples: 40, starts: 4, steps: 500, within: 2.5 };
-/// The predicted best may exceed a limit that is only known exactly once it is lowered.
-const MOST_LOWERINGS: usize = 12;
+/// The predicted best may exceed a limit that is only known exactly once it is emitted.
+const MOST_EMISSIONS: usize = 12;
 
 #[derive(Clone, Copy)]
 struct Effort {
@@ -168,7 +168,7 @@ impl Group {
         }
     }
 
-    /// Searches harder if there is time, and makes sure that the best instance can be lowered.
+    /// Searches harder if there is time, and makes sure that the best instance can be emitted.
     pub fn refine(&mut self, target: &Target, seed: u64, grace: Deadline) {
         if std::mem::replace(&mut self.is_thorough, true) {
             return;
@@ -184,8 +184,8 @@ impl Group {
         }
         let ranked = self.ranked();
         let plain = ranked.iter().filter(|choice| choice.family == 0);
-        let mut in_turn = ranked.iter().take(MOST_LOWERINGS).chain(plain);
-        self.best = in_turn.find(|choice| lower(&self.instance(choice), target).is_ok()).cloned();
+        let mut in_turn = ranked.iter().take(MOST_EMISSIONS).chain(plain);
+        self.best = in_turn.find(|choice| emit(&self.instance(choice), target).is_ok()).cloned();
     }
 
     fn descend(&mut self, effort: Effort, rng: &mut Rng, target: &Target) {

@@ -7,7 +7,7 @@ use crate::{Settings, Strategy};
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
-use superopt_graph::term::TensorId;
+use superopt_ir::term::TensorId;
 
 /// A program of so few definitions has few fusions, and each can be searched harder.
 const SHORT_PROGRAM: usize = 16;

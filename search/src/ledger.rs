@@ -1,4 +1,4 @@
-//! Accounts for a search: how much reached each stage, what each pruner removed, and the trace of its decisions.
+//! Accounts for a search: how much reached each level, what each pruner removed, and the trace of its decisions.
 
 use crate::group::Group;
 use crate::outline::Outline;

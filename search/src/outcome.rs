@@ -4,9 +4,9 @@ use crate::Enumeration;
 use crate::floor::Floor;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use superopt_graph::launch::{Buffer, Launch, Plan};
-use superopt_graph::recipe::Recipe;
-use superopt_graph::target::Target;
+use superopt_ir::launch::{Buffer, Launch, Plan};
+use superopt_ir::recipe::Recipe;
+use superopt_ir::target::Target;
 use superopt_verify::Proof;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

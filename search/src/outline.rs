@@ -3,9 +3,9 @@
 use crate::KernelSummary;
 use crate::group::Choice;
 use crate::planner::Groups;
-use superopt_graph::launch::Plan;
-use superopt_graph::program::Program;
-use superopt_graph::recipe::{Cut, Instance};
+use superopt_ir::launch::Plan;
+use superopt_ir::program::Program;
+use superopt_ir::recipe::{Cut, Instance};
 
 /// A kernel's comment names at most this many tensors.
 const MOST_NAMES: usize = 12;
@@ -88,7 +88,7 @@ impl Outline {
 
 /// The summaries of the plain lowering's kernels.
 pub fn plain_summaries(plan: &Plan) -> Vec<KernelSummary> {
-    let summary = |launch: &superopt_graph::launch::Launch| KernelSummary {
+    let summary = |launch: &superopt_ir::launch::Launch| KernelSummary {
         fuses: launch.kernel.buffers.iter().filter(|buffer| buffer.written).map(|buffer| buffer.name.clone()).collect(),
         family: "plain".to_owned(),
         ..Default::default()

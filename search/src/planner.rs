@@ -13,7 +13,7 @@ use crate::{Builtin, Settings, ledger};
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
-use superopt_graph::recipe::Cut;
+use superopt_ir::recipe::Cut;
 use superopt_rewrite::Variant;
 use superopt_verify::Deadline;
 

@@ -4,12 +4,12 @@ use crate::outline::plain_summaries;
 use crate::{Event, Outcome, Settings};
 use std::time::Instant;
 use superopt_codegen::naive::naive;
-use superopt_graph::program::Program;
-use superopt_graph::recipe::Recipe;
+use superopt_ir::program::Program;
+use superopt_ir::recipe::Recipe;
 use superopt_verify::{Deadline, Proof, Subject};
 
 pub fn proved(mut outcome: Outcome, input: &Program, settings: &Settings, deadline: Deadline) -> Outcome {
-    (settings.observer)(&Event::Phase("proving".to_owned()));
+    (settings.observer)(&Event::Activity("proving".to_owned()));
     let (start, Settings { numerics, rules, target, .. }) = (Instant::now(), settings);
     let subject = Subject { input, numerics: *numerics, rules, recipe: &outcome.recipe, target };
     match Proof::before(deadline, subject, &outcome.plan) {

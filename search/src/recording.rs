@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
-use superopt_graph::Numerics;
-use superopt_graph::target::{Arch, Target};
+use superopt_ir::Numerics;
+use superopt_ir::target::{Arch, Target};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Recording {
@@ -12,7 +12,8 @@ pub struct Recording {
     pub card: Card,
     pub numerics: Numerics,
     pub seed: u64,
-    pub sweeps: Vec<Sweep>,
+    #[serde(rename = "sweeps")]
+    pub sections: Vec<Section>,
 }
 
 /// What tells a card from the typical one of its architecture.
@@ -27,7 +28,7 @@ pub struct Card {
 
 /// The candidates of one graph.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Sweep {
+pub struct Section {
     /// The graph file.
     pub graph: serde_json::Value,
     /// How many instances were drawn from each family, and how many rounds of neighbours followed.
@@ -52,7 +53,7 @@ pub struct Kernel {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
-    /// Positions in `Sweep::kernels`, in the order of launch.
+    /// Positions in `Section::kernels`, in the order of launch.
     pub kernels: Vec<usize>,
     /// An instance of each kernel and their time together, which is missing if they failed or were wrong.
     pub times: Vec<(Vec<usize>, Option<f64>)>,
@@ -84,7 +85,7 @@ impl Card {
     }
 }
 
-impl Sweep {
+impl Section {
     pub fn candidates(&self) -> usize {
         self.plans.iter().map(|plan| plan.times.len()).sum()
     }

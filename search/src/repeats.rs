@@ -3,8 +3,8 @@
 use crate::fuse::Liveness;
 use crate::groups::{Run, State};
 use rustc_hash::{FxHashMap, FxHashSet};
-use superopt_graph::program::Program;
-use superopt_graph::term::{TensorId, Term, TermId};
+use superopt_ir::program::Program;
+use superopt_ir::term::{TensorId, Term, TermId};
 
 /// One program's definitions, and the runs of them that are solved.
 #[derive(Default)]

@@ -1,16 +1,16 @@
-//! A recorded sweep, matched with the candidates that this build generates.
+//! A section of a recording, matched with the candidates that this build generates.
 
 use crate::fuse::Liveness;
 use crate::group::{Choice, Group, Key};
 use crate::outline::Outline;
 use crate::planner::Groups;
-use crate::recording::{Kernel, Sweep};
+use crate::recording::{Kernel, Section};
 use crate::{Builtin, Settings, Timer, Trial};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, BTreeSet};
 use superopt_graph::Graph;
-use superopt_graph::launch::Plan;
+use superopt_ir::launch::Plan;
 use superopt_rewrite::{Variant, variants};
 
 pub struct Replay {
@@ -64,22 +64,22 @@ impl Timer for NoTimer {
 }
 
 impl Replay {
-    pub fn new(graph: &Graph, sweep: &Sweep, settings: &Settings) -> Replay {
-        let input = superopt_graph::normalise(&superopt_graph::lower(graph, settings.numerics));
+    pub fn new(graph: &Graph, section: &Section, settings: &Settings) -> Replay {
+        let input = superopt_ir::normalise(&superopt_graph::lower(graph, settings.numerics));
         let variants = variants(&input, &settings.rules, settings.numerics);
-        let found: Vec<_> = sweep.kernels.par_iter().map(|kernel| find(kernel, &variants, settings)).collect();
+        let found: Vec<_> = section.kernels.par_iter().map(|kernel| find(kernel, &variants, settings)).collect();
         let mut replay = Replay {
             by_key: FxHashMap::default(),
             kernels: Vec::new(),
             times: BTreeMap::new(),
             stale: 0,
-            seconds_per_candidate: sweep.seconds / sweep.candidates().max(1) as f64,
+            seconds_per_candidate: section.seconds / section.candidates().max(1) as f64,
         };
         for (at, found) in found.into_iter().enumerate() {
             let is_new = |Found { key, .. }: &Found| *replay.by_key.entry(key.clone()).or_insert(at) == at;
             replay.kernels.push(found.filter(is_new).map(|found| found.instances).unwrap_or_default());
         }
-        for plan in &sweep.plans {
+        for plan in &section.plans {
             for (picks, us) in &plan.times {
                 let is_time = us.is_none_or(|us| us.is_normal() && us > 0.0);
                 if is_time && replay.instances(&plan.kernels, picks).is_some() {
@@ -113,7 +113,7 @@ impl Replay {
 
     /// Nothing if the candidate was not recorded.
     pub(crate) fn trial(&self, outline: &Outline, choices: &[Choice], groups: &Groups) -> Option<Trial> {
-        let pick = |cut: &superopt_graph::recipe::Cut| {
+        let pick = |cut: &superopt_ir::recipe::Cut| {
             let (group, choice) = (&groups.all[outline.slots[cut.instance].group], &choices[cut.instance]);
             let is_it =
                 |own: &Instance| own.number == group.spaces[choice.family].number && own.values == choice.values;

@@ -1,11 +1,11 @@
 //! The timed candidates of one recorded graph, ready to be predicted with other constants than the fitted ones.
 
 use crate::group::Choice;
-use crate::recording::Sweep;
+use crate::recording::Section;
 use crate::replay::{Found, find};
 use crate::{Rates, Settings};
 use superopt_graph::Graph;
-use superopt_graph::target::Target;
+use superopt_ir::target::Target;
 use superopt_rewrite::variants;
 
 pub struct Samples {
@@ -18,13 +18,13 @@ pub struct Samples {
 }
 
 impl Samples {
-    pub fn new(graph: &Graph, sweep: &Sweep, settings: &Settings) -> Samples {
-        let input = superopt_graph::normalise(&superopt_graph::lower(graph, settings.numerics));
+    pub fn new(graph: &Graph, section: &Section, settings: &Settings) -> Samples {
+        let input = superopt_ir::normalise(&superopt_graph::lower(graph, settings.numerics));
         let variants = variants(&input, &settings.rules, settings.numerics);
-        let kernels = Vec::from_iter(sweep.kernels.iter().map(|kernel| find(kernel, &variants, settings)));
+        let kernels = Vec::from_iter(section.kernels.iter().map(|kernel| find(kernel, &variants, settings)));
         let instance = |&(kernel, pick): &(usize, usize)| kernels.get(kernel)?.as_ref()?.instances.get(pick)?.as_ref();
         let (mut times, mut picks) = (Vec::new(), Vec::new());
-        for plan in &sweep.plans {
+        for plan in &section.plans {
             for (own, us) in &plan.times {
                 let own = Vec::from_iter(plan.kernels.iter().copied().zip(own.iter().copied()));
                 let is_whole = own.len() == plan.kernels.len().max(1) && own.iter().all(|at| instance(at).is_some());

@@ -14,13 +14,14 @@ use crate::{
 use fastrand::Rng;
 use rayon::prelude::*;
 use std::time::Instant;
+use superopt_codegen::emit::{Emitted, emit};
 use superopt_codegen::generate::link;
-use superopt_codegen::lower::{Lowered, lower};
 use superopt_codegen::naive::naive;
-use superopt_graph::launch::Plan;
-use superopt_graph::program::Program;
-use superopt_graph::recipe::Recipe;
-use superopt_graph::{Error, Graph};
+use superopt_graph::Graph;
+use superopt_ir::Error;
+use superopt_ir::launch::Plan;
+use superopt_ir::program::Program;
+use superopt_ir::recipe::Recipe;
 use superopt_rewrite::{Variant, variants_until};
 use superopt_verify::Deadline;
 
@@ -59,9 +60,9 @@ pub fn optimize(graph: &Graph, settings: &Settings, timer: Option<&mut dyn Timer
 impl<'a> Search<'a> {
     /// With `only_best`, it does not look for plans that the cost model ranks second.
     pub fn new(graph: &Graph, settings: &'a Settings, only_best: bool) -> Self {
-        (settings.observer)(&Event::Phase("rewriting".to_owned()));
+        (settings.observer)(&Event::Activity("rewriting".to_owned()));
         let grace = settings.grace(Instant::now());
-        let input = superopt_graph::normalise(&superopt_graph::lower(graph, settings.numerics));
+        let input = superopt_ir::normalise(&superopt_graph::lower(graph, settings.numerics));
         let mut variants =
             variants_until(&input, &settings.rules, settings.numerics, &|| settings.must_stop().is_some());
         let mut statistics =
@@ -80,7 +81,7 @@ impl<'a> Search<'a> {
         }
         variants.iter().enumerate().for_each(|(at, variant)| settings.trace(|| ledger::variant(at, variant)));
 
-        (settings.observer)(&Event::Phase("planning".to_owned()));
+        (settings.observer)(&Event::Activity("planning".to_owned()));
         let (groups, outlines) = Default::default();
         let mut search = Search { settings, input, variants, groups, outlines, statistics, least_workspace: u64::MAX };
         search.plan(only_best, grace);
@@ -172,12 +173,12 @@ impl<'a> Search<'a> {
     }
 
     /// Nothing if an instance turns out not to fit the GPU.
-    fn generate(&self, candidate: &Candidate) -> Option<(Recipe, Vec<Lowered>, Plan)> {
+    fn generate(&self, candidate: &Candidate) -> Option<(Recipe, Vec<Emitted>, Plan)> {
         let (target, recipe) = (&self.settings.target, self.recipe(candidate));
-        let lowered: Vec<_> = recipe.instances.par_iter().map(|own| lower(own, target).ok()).collect::<Option<_>>()?;
+        let emitted: Vec<_> = recipe.instances.par_iter().map(|own| emit(own, target).ok()).collect::<Option<_>>()?;
         let plan =
-            link(&recipe.program, &self.outlines[candidate.outline].cuts, &Vec::from_iter(&lowered), target.arch);
-        Some((recipe, lowered, plan))
+            link(&recipe.program, &self.outlines[candidate.outline].cuts, &Vec::from_iter(&emitted), target.arch);
+        Some((recipe, emitted, plan))
     }
 
     /// The outcome with a candidate's plan, or else with the plain lowering.
@@ -185,8 +186,8 @@ impl<'a> Search<'a> {
         let target = &self.settings.target;
         let instance_us = candidate.iter().flat_map(|own| &own.choices).map(|own| own.predicted_us).collect();
         let built = candidate.and_then(|candidate| {
-            let (outline, (recipe, lowered, plan)) = (&self.outlines[candidate.outline], self.generate(&candidate)?);
-            let launches: Vec<usize> = lowered.iter().map(|own| own.kernels.len()).collect();
+            let (outline, (recipe, emitted, plan)) = (&self.outlines[candidate.outline], self.generate(&candidate)?);
+            let launches: Vec<usize> = emitted.iter().map(|own| own.kernels.len()).collect();
             let kernels = outline.summaries(&recipe.program, &self.groups, &candidate.choices, &launches);
             Some((kernels, plan, recipe, outline.us(&candidate.choices)))
         });

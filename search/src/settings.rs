@@ -5,11 +5,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
-use superopt_graph::Numerics;
-use superopt_graph::launch::Plan;
-use superopt_graph::rule::Rule;
-use superopt_graph::target::Target;
-use superopt_runtime::{Bench, Trial};
+use superopt_ir::Numerics;
+use superopt_ir::launch::Plan;
+use superopt_ir::rule::Rule;
+use superopt_ir::target::Target;
+use superopt_runtime::{Rig, Trial};
 use superopt_verify::Deadline;
 
 use crate::{Method, StopReason};
@@ -43,21 +43,21 @@ pub trait Timer {
     fn race(&mut self, plans: &[Plan]) -> Vec<Trial>;
 }
 
-impl Timer for Bench {
+impl Timer for Rig {
     fn screen(&mut self, plans: &[Plan]) -> Vec<Trial> {
-        Bench::screen(self, plans)
+        Rig::screen(self, plans)
     }
 
     fn race(&mut self, plans: &[Plan]) -> Vec<Trial> {
-        Bench::race(self, plans)
+        Rig::race(self, plans)
     }
 }
 
 /// Something that the search did.
 #[derive(Clone, Debug, Serialize)]
 pub enum Event {
-    /// A new phase, in a few words.
-    Phase(String),
+    /// What it turns to, in a few words.
+    Activity(String),
     Tried {
         candidate: String,
         predicted_us: f64,
@@ -105,7 +105,7 @@ impl Settings {
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Phase(phase) => f.write_str(phase),
+            Self::Activity(activity) => f.write_str(activity),
             Self::Tried { candidate, predicted_us, trial } => match trial {
                 Trial::Timed { us } => write!(f, "{us:.2} us ({predicted_us:.2} predicted) {candidate}"),
                 Trial::Wrong(cause) => write!(f, "wrong ({cause}) {candidate}"),

@@ -7,9 +7,9 @@ use fastrand::Rng;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use superopt_graph::family::{Engine, Family};
-use superopt_graph::formula::{Constraint, Formula};
-use superopt_graph::target::Target;
+use superopt_ir::family::{Engine, Family};
+use superopt_ir::formula::{Constraint, Formula};
+use superopt_ir::target::Target;
 use superopt_verify::{Feasibility, feasible, feasible_within};
 
 /// Random draws for each feasible point that is wanted.

@@ -6,9 +6,9 @@
 use crate::fuse::Liveness;
 use crate::{Settings, Timer, Trial};
 use std::ops::Range;
-use superopt_graph::Error;
-use superopt_graph::error::ErrorKind;
-use superopt_graph::launch::Plan;
+use superopt_ir::Error;
+use superopt_ir::error::ErrorKind;
+use superopt_ir::launch::Plan;
 
 /// The allocator's.
 pub const ALIGNMENT: u64 = 256;

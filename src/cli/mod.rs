@@ -9,8 +9,8 @@ mod run;
 mod search;
 mod study;
 
-pub use superopt_runtime::bench::offer_command;
 pub use superopt_runtime::offer_nvrtc_folder;
+pub use superopt_runtime::rig::offer_command;
 
 use crate::tiles::Tiles;
 use crate::{Error, ErrorKind, Graph, Result, folder};
@@ -22,7 +22,7 @@ use std::ffi::OsString;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use superopt_codegen::cuda::symbol_prefix;
-use superopt_runtime::bench;
+use superopt_runtime::rig;
 
 /// The exit statuses.
 const DONE: u8 = 0;
@@ -81,8 +81,8 @@ enum Command {
 /// Runs the command, whose name is the first of `words`, and gives its exit status.
 pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
     let words: Vec<OsString> = words.into_iter().collect();
-    if words.get(1).is_some_and(|word| word == bench::WORKER_ARGUMENT) {
-        bench::serve();
+    if words.get(1).is_some_and(|word| word == rig::WORKER_ARGUMENT) {
+        rig::serve();
     }
     let arguments = match Arguments::try_parse_from(words) {
         Ok(arguments) => arguments,

@@ -113,11 +113,11 @@ pub(super) fn record_main(arguments: &RecordArguments) -> Result<u8> {
     let RecordArguments { output, draws, rounds, seed, dry_run, .. } = arguments;
     let (graphs, options) = load(&arguments.graphs, &arguments.dims, &arguments.common)?;
     let recording = record(&graphs, &options.seed(*seed).tune(!dry_run), [*draws, *rounds].map(usize::from), output)?;
-    for (graph, sweep) in graphs.iter().zip(&recording.sweeps) {
-        let (name, count, plans) = (printable(graph.name()), sweep.candidates(), sweep.plans.len());
+    for (graph, section) in graphs.iter().zip(&recording.sections) {
+        let (name, count, plans) = (printable(graph.name()), section.candidates(), section.plans.len());
         say(format_args!(
             "{name}: {count} candidates of {plans} plans, {} draws, {} rounds, {:.1} s",
-            sweep.draws, sweep.rounds, sweep.seconds
+            section.draws, section.rounds, section.seconds
         ))?;
     }
     say(format_args!("wrote {}", output.display())).map(|()| DONE)

@@ -107,7 +107,7 @@ impl Study {
             let (graph, strategy) = (printable(&run.graph.name), options.method.strategy.name());
             let label = format!("{graph}, {strategy}, {}, seed {}", run.pruners, options.seed);
             let note = if known.is_some() { " (done before)" } else { "" };
-            (self.options.observer)(&crate::Event(&Event::Phase(format!(
+            (self.options.observer)(&crate::Event(&Event::Activity(format!(
                 "{} of {}: {label}{note}",
                 at + 1,
                 runs.len()

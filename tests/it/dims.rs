@@ -2,10 +2,10 @@
 
 use crate::command::Home;
 use superopt::{DType, Graph, Optimized, Options, Target, Tensor};
-use superopt_graph::array::Array;
-use superopt_graph::scalar::Scalar;
 use superopt_graph::testing::Case;
 use superopt_graph::{parse, tensor_file};
+use superopt_ir::array::Array;
+use superopt_ir::scalar::Scalar;
 
 const CACHED_ATTENTION: &str = include_str!("../../examples/cached_attention.json");
 

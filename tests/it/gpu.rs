@@ -9,15 +9,16 @@ use crate::samples::{
 };
 use std::io::Write;
 use superopt::{Graph, Options};
-use superopt_codegen::{emulator, naive::naive};
-use superopt_graph::array::Array;
-use superopt_graph::launch::{Buffer, Plan};
-use superopt_graph::scalar::Scalar;
-use superopt_graph::target::{Arch, Target};
+use superopt_codegen::naive::naive;
+use superopt_graph::lower;
 use superopt_graph::testing::Case;
-use superopt_graph::thread::Stmt;
-use superopt_graph::{Numerics, lower, normalise};
-use superopt_runtime::{Bench, Clock, Compiler, Device, Error, Loaded, Reference, Trial};
+use superopt_ir::array::Array;
+use superopt_ir::launch::{Buffer, Plan};
+use superopt_ir::scalar::Scalar;
+use superopt_ir::target::{Arch, Target};
+use superopt_ir::thread::Stmt;
+use superopt_ir::{Numerics, normalise};
+use superopt_runtime::{Clock, Compiler, Device, Error, Loaded, Reference, Rig, Trial};
 
 fn gpu() -> Option<Device> {
     // The test harness would hide `eprintln!`.
@@ -29,9 +30,9 @@ fn run(device: &Device, plan: &Plan, inputs: &[Array]) -> Vec<Array> {
     Loaded::new(compiled, 0).unwrap().run(inputs).unwrap()
 }
 
-fn bench(device: &Device, text: &str) -> Bench {
+fn rig(device: &Device, text: &str) -> Rig {
     let graph = superopt_graph::parse(text.as_bytes(), "test").unwrap();
-    Bench::start(device, &graph, Reference::of(&graph, &device.target(Arch::Sm80).unwrap()), 0).unwrap()
+    Rig::start(device, &graph, Reference::of(&graph, &device.target(Arch::Sm80).unwrap()), 0).unwrap()
 }
 
 #[test]
@@ -54,7 +55,7 @@ fn the_card_agrees_with_the_emulator() {
         let inputs = plan.inputs.iter().map(|x| Array::from_values(x.shape.clone(), x.dtype, values(x.elements())));
         let inputs: Vec<Array> = inputs.collect();
         let reals = |outputs: Vec<Array>| outputs[0].values().map(Scalar::to_f64).collect::<Vec<_>>();
-        reals(run(&device, plan, &inputs)) != reals(emulator::run(plan, &inputs).unwrap())
+        reals(run(&device, plan, &inputs)) != reals(superopt_emulator::run(plan, &inputs).unwrap())
     };
     assert_eq!((0..plans.len()).filter(|&number| differs(&plans[number])).collect::<Vec<_>>(), [0; 0]);
 }
@@ -92,7 +93,7 @@ fn kinds(trials: &[Trial]) -> String {
 }
 
 #[test]
-fn the_bench_outlives_wrong_faulting_and_hanging_candidates() {
+fn the_rig_outlives_wrong_faulting_and_hanging_candidates() {
     let Some(device) = gpu() else { return };
     let right = reversal(512);
     let incomplete = with_kernel(right.clone(), |kernel| kernel.blocks -= 1);
@@ -104,13 +105,13 @@ fn the_bench_outlives_wrong_faulting_and_hanging_candidates() {
         changed(hanging, "Barrier", 0, |stmt| *stmt = Stmt::MbarrierWait { barrier: expr(256), parity: expr(0) });
     let hanging = with_kernel(hanging, |kernel| kernel.shared_bytes += 8);
 
-    let mut bench = bench(&device, REVERSAL);
+    let mut rig = rig(&device, REVERSAL);
     let trials =
-        bench.screen(&[&right, &incomplete, &unlaunchable, &faulting, &right, &hanging, &right].map(Plan::clone));
+        rig.screen(&[&right, &incomplete, &unlaunchable, &faulting, &right, &hanging, &right].map(Plan::clone));
     assert_eq!(kinds(&trials), "twfftft", "{trials:?}");
-    let trials = bench.race(&[&right, &faulting, &incomplete, &right].map(Plan::clone));
+    let trials = rig.race(&[&right, &faulting, &incomplete, &right].map(Plan::clone));
     assert_eq!(kinds(&trials), "tfwt", "{trials:?}");
-    bench.finish().unwrap();
+    rig.finish().unwrap();
 }
 
 #[test]
@@ -131,13 +132,13 @@ fn a_finalist_that_is_right_only_on_gentle_inputs_is_refused() {
         let graph = superopt_graph::parse(text.as_bytes(), "test").unwrap();
         naive(&normalise(&lower(&graph, Numerics::Stable)), device.arch(), false)
     });
-    let mut bench = bench(&device, &softmax);
-    assert_eq!(kinds(&bench.screen(&plans)), "tt");
-    let trials = bench.race(&plans);
+    let mut rig = rig(&device, &softmax);
+    assert_eq!(kinds(&rig.screen(&plans)), "tt");
+    let trials = rig.race(&plans);
     assert!(kinds(&trials) == "tw" && format!("{trials:?}").contains("scaled up"), "{trials:?}");
-    let accuracy = bench.accuracy(&plans[0]).unwrap();
+    let accuracy = rig.accuracy(&plans[0]).unwrap();
     assert!(accuracy.len() == 5 && accuracy.iter().all(|one| one.error.whole < 1e-5), "{accuracy:?}");
-    bench.finish().unwrap();
+    rig.finish().unwrap();
 }
 
 #[test]
@@ -160,15 +161,15 @@ fn cancellation_fails_on_every_draw() {
         let graph = superopt_graph::parse(text.as_bytes(), "test").unwrap();
         naive(&normalise(&lower(&graph, Numerics::Stable)), device.arch(), false)
     });
-    let trials = bench(&device, &centred).race(&plans);
+    let trials = rig(&device, &centred).race(&plans);
     assert!(kinds(&trials) == "wtw" && format!("{trials:?}").contains("large mean"), "{trials:?}");
 }
 
 #[test]
 fn too_little_memory_is_said_so() {
     let Some(device) = gpu() else { return };
-    let bench = bench(&device, &REVERSAL.replace("512", "2000000000"));
-    assert!(matches!(bench.finish(), Err(Error::OutOfMemory { .. })));
+    let rig = rig(&device, &REVERSAL.replace("512", "2000000000"));
+    assert!(matches!(rig.finish(), Err(Error::OutOfMemory { .. })));
 }
 
 #[test]
@@ -215,7 +216,7 @@ fn a_call_that_waits_first_sees_what_the_kernel_before_wrote_to_its_constant() {
         both.inputs.extend(writer.inputs);
         both.launches.splice(0..0, writer.launches);
         both.workspace_bytes = both.workspace_bytes.max(writer.workspace_bytes);
-        let ones = |x: &superopt_graph::program::Tensor| Array {
+        let ones = |x: &superopt_ir::program::Tensor| Array {
             shape: x.shape.clone(),
             dtype: x.dtype,
             bytes: 1f32.to_le_bytes().repeat(x.elements() as usize),
@@ -230,17 +231,17 @@ fn a_call_that_waits_first_sees_what_the_kernel_before_wrote_to_its_constant() {
 }
 
 #[test]
-fn a_bench_that_is_out_of_time_stops_at_the_first_right_plan_and_checks_it() {
+fn a_rig_that_is_out_of_time_stops_at_the_first_right_plan_and_checks_it() {
     let Some(device) = gpu() else { return };
     let graph = superopt_graph::parse(REVERSAL.as_bytes(), "test").unwrap();
     let reference = Reference::of(&graph, &device.target(Arch::Sm80).unwrap());
-    let bench = Bench::start(&device, &graph, Reference { allowance: Default::default(), ..reference }, 0).unwrap();
-    let mut bench = bench.timed_by(Clock::new(None, std::sync::Arc::new(true.into())));
+    let rig = Rig::start(&device, &graph, Reference { allowance: Default::default(), ..reference }, 0).unwrap();
+    let mut rig = rig.timed_by(Clock::new(None, std::sync::Arc::new(true.into())));
     let right = reversal(512);
     let incomplete = with_kernel(right.clone(), |kernel| kernel.blocks -= 1);
-    assert_eq!(kinds(&bench.screen(&[&incomplete, &right, &right].map(Plan::clone))), "wt");
-    assert_eq!(kinds(&bench.race(&[&incomplete, &right].map(Plan::clone))), "wt");
-    assert_eq!(bench.accuracy(&right).unwrap().len(), 1);
+    assert_eq!(kinds(&rig.screen(&[&incomplete, &right, &right].map(Plan::clone))), "wt");
+    assert_eq!(kinds(&rig.race(&[&incomplete, &right].map(Plan::clone))), "wt");
+    assert_eq!(rig.accuracy(&right).unwrap().len(), 1);
 }
 
 #[test]

@@ -5,9 +5,9 @@ use std::path::Path;
 use std::process::Command;
 use superopt::{Graph, Optimized, Options, Target, Tensor};
 use superopt_codegen::cuda;
-use superopt_graph::array::Array;
-use superopt_graph::target::{self, Arch};
 use superopt_graph::testing::Case;
+use superopt_ir::array::Array;
+use superopt_ir::target::{self, Arch};
 use superopt_runtime::Compiler;
 use superopt_search::Settings;
 

@@ -7,7 +7,7 @@ mod kernels;
 mod onnx;
 mod proofs;
 mod released;
-#[path = "../../codegen/tests/it/samples/mod.rs"]
+#[path = "../../emulator/tests/it/samples/mod.rs"]
 #[allow(dead_code, unused_imports)]
 mod samples;
 mod study;

@@ -2,12 +2,12 @@
 
 use crate::command::Home;
 use superopt::{DType, Optimized, Tensor};
-use superopt_graph::array::Array;
-use superopt_graph::dtype::DType::F32;
 use superopt_graph::graph::Value;
-use superopt_graph::scalar::Scalar;
 use superopt_graph::tensor_file;
 use superopt_graph::testing::onnx::{FLOAT, floats, graph, input, model};
+use superopt_ir::array::Array;
+use superopt_ir::dtype::DType::F32;
+use superopt_ir::scalar::Scalar;
 
 #[test]
 fn a_model_brings_its_weights() {

@@ -6,7 +6,7 @@
 
 use crate::solver::{isolated, limited};
 use std::collections::BTreeSet;
-use superopt_graph::formula::{Constraint, Formula, Symbol};
+use superopt_ir::formula::{Constraint, Formula, Symbol};
 use z3::SatResult;
 use z3::ast::Bool;
 

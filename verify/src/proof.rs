@@ -12,12 +12,12 @@ use crate::{replay, rule_obligations};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
-use superopt_graph::Numerics;
-use superopt_graph::launch::Plan;
-use superopt_graph::program::Program;
-use superopt_graph::recipe::Recipe;
-use superopt_graph::rule::Rule;
-use superopt_graph::target::Target;
+use superopt_ir::Numerics;
+use superopt_ir::launch::Plan;
+use superopt_ir::program::Program;
+use superopt_ir::recipe::Recipe;
+use superopt_ir::rule::Rule;
+use superopt_ir::target::Target;
 
 /// What is claimed: the recipe computes `input`, a normalised program, within what `numerics` allows.
 #[derive(Clone, Copy)]

@@ -5,12 +5,12 @@
 
 use crate::error::{Error, Layer};
 use rustc_hash::FxHashMap;
-use superopt_graph::derivation::{Context, Derivation};
-use superopt_graph::dtype::DType;
-use superopt_graph::normalise::inline_all;
-use superopt_graph::program::{Definition, Program};
-use superopt_graph::rule::Rule;
-use superopt_graph::term::{TensorId, Term};
+use superopt_ir::derivation::{Context, Derivation};
+use superopt_ir::dtype::DType;
+use superopt_ir::normalise::inline_all;
+use superopt_ir::program::{Definition, Program};
+use superopt_ir::rule::Rule;
+use superopt_ir::term::{TensorId, Term};
 
 pub fn replay(input: &Program, variant: &Program, derivation: &Derivation, rules: &[Rule]) -> Result<(), Error> {
     check(input, variant, derivation, rules).map_err(|cause| Error { layer: Layer::Derivation, cause })

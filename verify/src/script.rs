@@ -5,8 +5,8 @@
 
 use crate::obligation::Obligation;
 use rustc_hash::FxHashMap;
-use superopt_graph::index::{Atom, Axis, Index};
-use superopt_graph::scalar::Func;
+use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::scalar::Func;
 
 /// With more exponentials than this, the law for sums is left out: it has an instance for every three.
 const MOST_EXPONENTIALS: usize = 12;

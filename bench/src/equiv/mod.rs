@@ -13,11 +13,11 @@ use formula::Formula;
 use operators::SIDE;
 use rayon::prelude::*;
 use std::path::PathBuf;
-use superopt_graph::array::Array;
-use superopt_graph::dtype::Kind;
 use superopt_graph::graph::Value;
-use superopt_graph::scalar::Scalar;
 use superopt_graph::{Graph, Precision, interpret};
+use superopt_ir::array::Array;
+use superopt_ir::dtype::Kind;
+use superopt_ir::scalar::Scalar;
 use superopt_verify::{Prover, proves_equal};
 
 const MUTATED_PAIRS: usize = 40;

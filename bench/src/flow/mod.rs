@@ -8,7 +8,7 @@ use crate::instances::{ARCHES, describe, instances};
 use std::path::PathBuf;
 use std::time::Instant;
 use superopt_codegen::generate::generate;
-use superopt_graph::target::Target;
+use superopt_ir::target::Target;
 use superopt_search::Settings;
 use superopt_verify::{Verdict, data_flow};
 

@@ -1,10 +1,10 @@
 //! Faults between a program and its fusions: in the steps to the variant, in the variant, and in its cuts.
 
 use fastrand::Rng;
-use superopt_graph::derivation::{Reason, Step};
-use superopt_graph::recipe::Recipe;
-use superopt_graph::scalar::Scalar;
-use superopt_graph::term::{Term, Terms};
+use superopt_ir::derivation::{Reason, Step};
+use superopt_ir::recipe::Recipe;
+use superopt_ir::scalar::Scalar;
+use superopt_ir::term::{Term, Terms};
 
 /// Changes the recipe, or gives `None` if the kind does not apply to it.
 pub type Change = fn(&mut Recipe, &mut Rng) -> Option<()>;

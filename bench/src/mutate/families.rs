@@ -1,11 +1,11 @@
 //! Faults in instances of families: each kind changes a fusion or its mapping, as a bug of the search might.
 
 use fastrand::Rng;
-use superopt_graph::family::{Digit, Engine, Merge, Schedule};
-use superopt_graph::index::Index;
-use superopt_graph::recipe::Instance;
-use superopt_graph::scalar::{Func, Monoid};
-use superopt_graph::term::{Term, TermId, Terms};
+use superopt_ir::family::{Digit, Engine, Merge, Schedule};
+use superopt_ir::index::Index;
+use superopt_ir::recipe::Instance;
+use superopt_ir::scalar::{Func, Monoid};
+use superopt_ir::term::{Term, TermId, Terms};
 
 /// Changes the instance, or gives `None` if the kind does not apply to it.
 pub type Change = fn(&mut Instance, &mut Rng) -> Option<()>;

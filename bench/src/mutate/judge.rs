@@ -3,15 +3,15 @@
 use crate::instances::{describe, effort, instances, small_target, survive};
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
-use superopt_codegen::{emulator, generate::generate};
+use superopt_codegen::generate::generate;
 use superopt_graph::Graph;
-use superopt_graph::array::Array;
-use superopt_graph::dtype::Kind;
-use superopt_graph::launch::Plan;
-use superopt_graph::recipe::Recipe;
-use superopt_graph::scalar::Scalar;
-use superopt_graph::target::Arch;
 use superopt_graph::testing::Case;
+use superopt_ir::array::Array;
+use superopt_ir::dtype::Kind;
+use superopt_ir::launch::Plan;
+use superopt_ir::recipe::Recipe;
+use superopt_ir::scalar::Scalar;
+use superopt_ir::target::Arch;
 use superopt_search::Settings;
 use superopt_verify::{Claim, Proof, Verdict, data_flow, second_opinion};
 
@@ -24,9 +24,9 @@ const MOST_EFFORT: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Layer {
-    /// Of a rule, or of a recipe before it is lowered.
+    /// Of a rule, or of a recipe before it is emitted.
     Proof(superopt_verify::Layer),
-    /// The lowering refuses the instance, or the plan is not valid.
+    /// The emitter refuses the instance, or the plan is not valid.
     Validity,
     DataFlow(Claim),
     Emulator,
@@ -110,7 +110,7 @@ impl Subject {
     /// The proof stops at its first layer that fails, so the second opinion is asked apart from it.
     pub fn judge_recipe(&self, recipe: &Recipe, judgement: &mut Judgement) {
         let Settings { numerics, rules, target, .. } = &self.settings;
-        let input = &superopt_graph::normalise(&superopt_graph::lower(&self.graph, *numerics));
+        let input = &superopt_ir::normalise(&superopt_graph::lower(&self.graph, *numerics));
         if let Err(error) =
             Proof::of_recipe(superopt_verify::Subject { input, numerics: *numerics, rules, recipe, target })
         {
@@ -138,7 +138,7 @@ impl Subject {
 }
 
 fn objection(plan: &Plan, case: &Case) -> Option<(Layer, String)> {
-    match emulator::run(plan, &case.inputs) {
+    match superopt_emulator::run(plan, &case.inputs) {
         Ok(outputs) => case.check(&outputs).err().map(|error| (Layer::Reference, error)),
         Err(fault) => Some((Layer::Emulator, format!("emulator: {:?}: {}", fault.kind, fault.cause))),
     }

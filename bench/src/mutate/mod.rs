@@ -14,10 +14,10 @@ use rayon::prelude::*;
 use std::path::PathBuf;
 use std::sync::Arc;
 use superopt_codegen::generate::generate;
-use superopt_graph::launch::Plan;
-use superopt_graph::recipe::Recipe;
-use superopt_graph::rule::Rule;
-use superopt_graph::thread_walk::statements;
+use superopt_ir::launch::Plan;
+use superopt_ir::recipe::Recipe;
+use superopt_ir::rule::Rule;
+use superopt_ir::thread_walk::statements;
 use superopt_verify::{Answer, Claim, Layer as ProofLayer, prove_rule};
 
 const COLUMNS: [(&str, Layer); 12] = [
@@ -195,10 +195,10 @@ fn table(rows: &[Row]) -> String {
 }
 
 pub fn run(options: &Options) -> Outcome {
-    // The lowering refuses some faulty families by panicking, which is counted and is no news.
+    // The emitter refuses some faulty families by panicking, which is counted and is no news.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
-        if panic.location().is_none_or(|place| !place.file().starts_with("codegen/src/lower")) {
+        if panic.location().is_none_or(|place| !place.file().starts_with("codegen/src/emit")) {
             report(panic);
         }
     }));

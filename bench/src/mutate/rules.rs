@@ -1,7 +1,7 @@
 //! Faults in rewrite rules.
 
-use superopt_graph::rule::{Condition, Pattern, Rule};
-use superopt_graph::scalar::{Func, Monoid, Scalar};
+use superopt_ir::rule::{Condition, Pattern, Rule};
+use superopt_ir::scalar::{Func, Monoid, Scalar};
 
 /// Every rule that differs from this one by one fault of the kind.
 pub type Change = fn(&Rule) -> Vec<Rule>;

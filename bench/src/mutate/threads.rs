@@ -1,7 +1,7 @@
-//! Faults in thread programs: each kind changes one statement, as a bug of the lowering might.
+//! Faults in thread programs: each kind changes one statement, as a bug of the emitter might.
 
-use superopt_graph::scalar::Func;
-use superopt_graph::thread::{Expr, Kernel, Stmt, Ty, WgmmaLeft};
+use superopt_ir::scalar::Func;
+use superopt_ir::thread::{Expr, Kernel, Stmt, Ty, WgmmaLeft};
 
 /// What a statement becomes, if the kind applies to it.
 pub type Change = fn(&Kernel, &Stmt) -> Option<Stmt>;

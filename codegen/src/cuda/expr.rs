@@ -1,9 +1,9 @@
 //! Expressions, with no more parentheses than a reader needs.
 
 use super::{Builtin, Printer};
-use superopt_graph::dtype::{DType, Kind};
-use superopt_graph::scalar::Func;
-use superopt_graph::thread::{Approx, Expr, Ty};
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::scalar::Func;
+use superopt_ir::thread::{Approx, Expr, Ty};
 
 /// How tightly an operator binds, loosest first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -5,8 +5,8 @@
 use super::expr::type_name;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use superopt_graph::dtype::DType;
-use superopt_graph::thread::Ty;
+use superopt_ir::dtype::DType;
+use superopt_ir::thread::Ty;
 
 const PRELUDE: &str = "\
 // Generated code may leave a value unused or unset, or fold constants to an infinity.

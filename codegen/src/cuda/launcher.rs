@@ -3,11 +3,11 @@
 use super::helpers::Helpers;
 use super::{Printer, names, symbol_prefix};
 use rustc_hash::FxHashMap;
-use superopt_graph::launch::{Buffer, Calling, Instance, Launch, Plan};
-use superopt_graph::program::Tensor;
-use superopt_graph::size::{Size, show_shape};
-use superopt_graph::target::{Arch, DEFAULT_SHARED_BYTES, PORTABLE_CLUSTER};
-use superopt_graph::thread::{Kernel, TensorMap};
+use superopt_ir::launch::{Buffer, Calling, Launch, Plan, SizeBox};
+use superopt_ir::program::Tensor;
+use superopt_ir::size::{Size, show_shape};
+use superopt_ir::target::{Arch, DEFAULT_SHARED_BYTES, PORTABLE_CLUSTER};
+use superopt_ir::thread::{Kernel, TensorMap};
 
 /// The value of `NAME_ABI_VERSION`. It changes when the functions' signatures or meaning do.
 pub const ABI_VERSION: u32 = 1;
@@ -140,7 +140,7 @@ pub fn source(plan: &Plan, name: &str) -> String {
         helpers.text(),
         include_str!("launch.cuh"),
         workspace_signature(&prefix),
-        plan.calling.instances.iter().map(workspace_choice).collect::<String>(),
+        plan.calling.boxes.iter().map(workspace_choice).collect::<String>(),
         plan.workspace_bytes,
         launch_signature(&prefix),
         pointer_checks(plan),
@@ -156,7 +156,7 @@ fn within(bounds: &[(u64, u64)]) -> String {
     bounds.iter().enumerate().map(test).collect::<Vec<_>>().join(" && ")
 }
 
-fn workspace_choice(served: &Instance) -> String {
+fn workspace_choice(served: &SizeBox) -> String {
     format!("  if (dims && {}) return {};\n", within(&served.bounds), served.workspace_bytes)
 }
 
@@ -166,15 +166,15 @@ fn dispatch(plan: &Plan, launches: &[String]) -> String {
         let check = if workspace_bytes > 0 { "  if (!usable(workspace)) return cudaErrorInvalidValue;\n" } else { "" };
         format!("{check}{}  return cudaSuccess;\n", launches.concat())
     };
-    if plan.calling.instances.is_empty() {
+    if plan.calling.boxes.is_empty() {
         return run(launches, plan.workspace_bytes);
     }
-    let choice = |Instance { bounds, launches: own, workspace_bytes }: &Instance| {
+    let choice = |SizeBox { bounds, launches: own, workspace_bytes }: &SizeBox| {
         let code: String =
             run(&launches[own.clone()], *workspace_bytes).lines().map(|line| format!("  {line}\n")).collect();
         format!("  if ({}) {{\n{code}  }}\n", within(bounds))
     };
-    plan.calling.instances.iter().map(choice).collect::<String>() + "  return cudaErrorInvalidValue;\n"
+    plan.calling.boxes.iter().map(choice).collect::<String>() + "  return cudaErrorInvalidValue;\n"
 }
 
 fn pointer_checks(plan: &Plan) -> String {

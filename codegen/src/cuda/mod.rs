@@ -16,8 +16,8 @@ pub use names::symbol_prefix;
 use helpers::Helpers;
 use names::Names;
 use std::collections::BTreeSet;
-use superopt_graph::target::Arch;
-use superopt_graph::thread::{Kernel, Stmt};
+use superopt_ir::target::Arch;
+use superopt_ir::thread::{Kernel, Stmt};
 
 /// The name of the one kernel in `kernel_source`.
 pub const ENTRY: &str = "superopt_kernel";

@@ -1,7 +1,7 @@
 //! Turns any text into identifiers and comments that are safe in CUDA C++.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use superopt_graph::thread::{Kernel, VarId};
+use superopt_ir::thread::{Kernel, VarId};
 
 const LONGEST_IDENTIFIER: usize = 40;
 

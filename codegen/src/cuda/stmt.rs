@@ -3,9 +3,9 @@
 use super::expr::{Binding, type_name};
 use super::helpers::Memory;
 use super::{Builtin, Printer, names};
-use superopt_graph::scalar::Func;
-use superopt_graph::target::Arch;
-use superopt_graph::thread::{Address, Expr, Registers, SharedMatrix, Space, Stmt, Ty, VarId, WgmmaLeft};
+use superopt_ir::scalar::Func;
+use superopt_ir::target::Arch;
+use superopt_ir::thread::{Address, Expr, Registers, SharedMatrix, Space, Stmt, Ty, VarId, WgmmaLeft};
 
 /// Whether a body waits for other threads. Unrolling such a loop costs registers and gains nothing.
 fn waits(body: &[Stmt]) -> bool {

@@ -3,8 +3,8 @@
 use super::expr::Binding;
 use super::{Builtin, Printer};
 use std::ops::Range;
-use superopt_graph::scalar::Func;
-use superopt_graph::thread::{Expr, Note, Stmt};
+use superopt_ir::scalar::Func;
+use superopt_ir::thread::{Expr, Note, Stmt};
 
 pub(super) struct View {
     name: String,

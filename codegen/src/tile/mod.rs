@@ -4,12 +4,12 @@ mod phase;
 
 pub use phase::{Setting, build, of_value};
 
-use superopt_graph::family::Schedule;
-use superopt_graph::fusion::{Fusion, Piece, Store};
-use superopt_graph::index::{Axis, Index};
-use superopt_graph::passes::{Reduction, deferrable};
-use superopt_graph::term::{TensorId, TermId};
-use superopt_graph::tile::{Program, Role, Sink};
+use superopt_ir::family::Schedule;
+use superopt_ir::fusion::{Fusion, Piece, Store};
+use superopt_ir::index::{Axis, Index};
+use superopt_ir::passes::{Reduction, deferrable};
+use superopt_ir::term::{TensorId, TermId};
+use superopt_ir::tile::{Program, Role, Sink};
 
 /// A piece whose reductions over one axis end as partial results.
 pub struct Deferral {

@@ -1,13 +1,13 @@
 //! Derives a phase's loops from its stores. Each term is evaluated once, in the outermost loop that it can be in.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use superopt_graph::family::{Dot, Engine, Schedule};
-use superopt_graph::fusion::{Fusion, Store};
-use superopt_graph::index::Axis;
-use superopt_graph::masks;
-use superopt_graph::passes::{Reduction, reductions};
-use superopt_graph::term::{TensorId, Term, TermId};
-use superopt_graph::tile::{Pass, Phase, Role, Side, Sink, Source, Statement, Tile, Total, View};
+use superopt_ir::family::{Dot, Engine, Schedule};
+use superopt_ir::fusion::{Fusion, Store};
+use superopt_ir::index::Axis;
+use superopt_ir::masks;
+use superopt_ir::passes::{Reduction, reductions};
+use superopt_ir::term::{TensorId, Term, TermId};
+use superopt_ir::tile::{Pass, Phase, Role, Side, Sink, Source, Statement, Tile, Total, View};
 
 /// What decides the form of a phase, beside its stores.
 #[derive(Clone)]

@@ -2,7 +2,7 @@
 
 use super::dims::UNPADS;
 use super::in_place::{COPIES_HOME, KEEPS_OLD};
-use superopt_graph::launch::{Buffer, InPlace, Plan};
+use superopt_ir::launch::{Buffer, InPlace, Plan};
 
 /// Each such input of a joined plan, and the cause.
 pub fn whole_copies(plan: &Plan) -> impl Iterator<Item = (usize, &'static str)> {

@@ -2,11 +2,11 @@
 
 use super::kernels::{apply, only_if, value_of};
 use std::sync::Arc;
-use superopt_graph::launch::{Buffer, Launch};
-use superopt_graph::program::Tensor;
-use superopt_graph::scalar::Func::{Add, And, Lt, Mul, Sub};
-use superopt_graph::size::{Bounds, Size};
-use superopt_graph::thread::{Address, Expr, Kernel, Registers, Shortening, Space, Stmt, TensorMap, Ty};
+use superopt_ir::launch::{Buffer, Launch};
+use superopt_ir::program::Tensor;
+use superopt_ir::scalar::Func::{Add, And, Lt, Mul, Sub};
+use superopt_ir::size::{Bounds, Size};
+use superopt_ir::thread::{Address, Expr, Kernel, Registers, Shortening, Space, Stmt, TensorMap, Ty};
 
 /// An axis of a padded tensor whose true extent is `size`.
 struct Varying<'a> {

@@ -5,9 +5,9 @@ use super::kernels::{Job, launches};
 use super::{Homes, around, reserve};
 use superopt_graph::Graph;
 use superopt_graph::graph::ValueId;
-use superopt_graph::launch::{Buffer, Instance, Plan};
-use superopt_graph::program::Tensor;
-use superopt_graph::size::{Bounds, Size};
+use superopt_ir::launch::{Buffer, Plan, SizeBox};
+use superopt_ir::program::Tensor;
+use superopt_ir::size::{Bounds, Size};
 
 pub(super) const UNPADS: &str = "Copies outputs out of their padding.";
 
@@ -64,7 +64,7 @@ pub(super) fn dispatch(graph: &Graph, plans: Vec<(Vec<(u64, u64)>, Plan)>) -> Pl
         let start = all.launches.len();
         all.launches.extend(launches);
         all.workspace_bytes = all.workspace_bytes.max(workspace_bytes);
-        all.calling.instances.push(Instance { bounds, launches: start..all.launches.len(), workspace_bytes });
+        all.calling.boxes.push(SizeBox { bounds, launches: start..all.launches.len(), workspace_bytes });
     }
     all
 }

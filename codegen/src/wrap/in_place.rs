@@ -6,7 +6,7 @@ use super::{Homes, around, reserve};
 use rustc_hash::FxHashMap;
 use superopt_graph::Graph;
 use superopt_graph::in_place::{Opened, Port, Update};
-use superopt_graph::launch::{Buffer, Plan};
+use superopt_ir::launch::{Buffer, Plan};
 
 pub(super) const KEEPS_OLD: &str = "Keeps old values that are read after an update.";
 pub(super) const COPIES_HOME: &str = "Copies results into their inputs' buffers.";

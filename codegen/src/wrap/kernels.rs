@@ -1,13 +1,13 @@
 //! Kernels that only move bytes, in units of up to 16. Jobs that do not touch each other's results share a launch.
 
 use std::sync::Arc;
-use superopt_graph::dtype::DType;
-use superopt_graph::launch::{Buffer, Launch};
-use superopt_graph::program::Tensor;
-use superopt_graph::scalar::Func::{self, *};
-use superopt_graph::size::Size;
-use superopt_graph::target::Arch;
-use superopt_graph::thread::{Address, Expr, Kernel, Parameter, Registers, Space, Stmt, Ty, Var, VarId};
+use superopt_ir::dtype::DType;
+use superopt_ir::launch::{Buffer, Launch};
+use superopt_ir::program::Tensor;
+use superopt_ir::scalar::Func::{self, *};
+use superopt_ir::size::Size;
+use superopt_ir::target::Arch;
+use superopt_ir::thread::{Address, Expr, Kernel, Parameter, Registers, Space, Stmt, Ty, Var, VarId};
 
 const WARP: u64 = 32;
 const THREADS: u64 = 256;

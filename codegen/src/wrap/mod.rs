@@ -14,8 +14,8 @@ use superopt_graph::Graph;
 use superopt_graph::dims::pad::Padded;
 use superopt_graph::graph::Value;
 use superopt_graph::in_place::Opened;
-use superopt_graph::launch::{Buffer, Launch, Plan};
-use superopt_graph::program::Tensor;
+use superopt_ir::launch::{Buffer, Launch, Plan};
+use superopt_ir::program::Tensor;
 
 /// The plain graphs that a graph comes down to.
 pub struct Parts {
@@ -34,7 +34,7 @@ pub struct Served {
 }
 
 impl Parts {
-    pub fn of(graph: &Graph) -> Result<Parts, superopt_graph::Error> {
+    pub fn of(graph: &Graph) -> Result<Parts, superopt_ir::Error> {
         let mut parts = Parts { opened: Vec::new(), boxes: Vec::new() };
         for bounds in graph.boxes()? {
             let padded = graph.padded(&bounds)?;

@@ -2,11 +2,11 @@
 
 use super::kernels::{Builder, apply, int, is_inside, only_if};
 use std::sync::Arc;
-use superopt_graph::launch::{Buffer, Launch};
-use superopt_graph::program::Tensor;
-use superopt_graph::scalar::Func::{Add, Mul};
-use superopt_graph::thread::{Address, Expr, Kernel, Parameter, Space, Stmt, Ty};
-use superopt_graph::thread_walk::statements;
+use superopt_ir::launch::{Buffer, Launch};
+use superopt_ir::program::Tensor;
+use superopt_ir::scalar::Func::{Add, Mul};
+use superopt_ir::thread::{Address, Expr, Kernel, Parameter, Space, Stmt, Ty};
+use superopt_ir::thread_walk::statements;
 
 fn row_bytes(target: &Tensor, axis: usize) -> u64 {
     target.shape[axis + 1..].iter().product::<u64>() * target.dtype.bytes()

@@ -1,13 +1,13 @@
 //! The plain lowering, in the emulator.
 
-use superopt_codegen::{emulator, naive::naive};
-use superopt_graph::Numerics;
-use superopt_graph::target::Arch;
+use superopt_codegen::naive::naive;
 use superopt_graph::testing::Case;
+use superopt_ir::Numerics;
+use superopt_ir::target::Arch;
 
 fn check(case: &Case) {
     let program = superopt_graph::lower(&case.graph, Numerics::Strict);
-    let outputs = emulator::run(&naive(&program, Arch::Sm80, false), &case.inputs);
+    let outputs = superopt_emulator::run(&naive(&program, Arch::Sm80, false), &case.inputs);
     let verdict = outputs.map_err(|fault| fault.to_string()).and_then(|outputs| case.check(&outputs));
     verdict.unwrap_or_else(|problem| panic!("{}: {problem}", case.graph.name));
 }

@@ -5,10 +5,10 @@ use crate::samples::*;
 use std::path::Path;
 use std::process::Command;
 use superopt_codegen::cuda;
-use superopt_graph::dtype::DType;
-use superopt_graph::launch::Plan;
-use superopt_graph::target::Arch;
-use superopt_graph::thread::{Address, Space, Stmt, Ty};
+use superopt_ir::dtype::DType;
+use superopt_ir::launch::Plan;
+use superopt_ir::target::Arch;
+use superopt_ir::thread::{Address, Space, Stmt, Ty};
 
 /// Every width of load and store in every space, and every count of matrices.
 fn transfers(arch: Arch) -> Plan {
@@ -24,7 +24,7 @@ fn transfers(arch: Arch) -> Plan {
             b.push(Stmt::Load { into: at(array, 0), from: address, bytes });
         }
     }
-    let words = b.array("words", Ty::Word, 4, Some(superopt_graph::thread::Expr::Word(1)));
+    let words = b.array("words", Ty::Word, 4, Some(superopt_ir::thread::Expr::Word(1)));
     for (count, transposed) in [1, 2, 4].into_iter().flat_map(|count| [(count, false), (count, true)]) {
         b.push(Stmt::LoadMatrix { into: at(words, 0), row: expr(0), count, transposed });
         if arch == Arch::Sm90a {

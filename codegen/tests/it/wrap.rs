@@ -1,11 +1,12 @@
 //! `in_place` and run-time sizes around the plain lowering, in the emulator.
 
 use superopt_codegen::naive::naive;
-use superopt_codegen::{emulator, wrap};
-use superopt_graph::launch::{Buffer, Launch, Plan};
-use superopt_graph::target::Arch;
+use superopt_codegen::wrap;
 use superopt_graph::testing::Case;
-use superopt_graph::{Graph, Numerics, lower, normalise, parse};
+use superopt_graph::{Graph, lower, parse};
+use superopt_ir::launch::{Buffer, Launch, Plan};
+use superopt_ir::target::Arch;
+use superopt_ir::{Numerics, normalise};
 
 /// Inputs such as `x f32 n,4`, and nodes such as `y sum x; axes: 0`. Integers are drawn from -8 to 8.
 fn file(header: &str, inputs: &[&str], nodes: &[&str], outputs: &str) -> String {
@@ -43,7 +44,7 @@ fn planned(graph: &Graph) -> Plan {
 
 #[track_caller]
 fn check(plan: &Plan, dims: &[u64], case: &Case) {
-    let outputs = emulator::run_at(plan, dims, &case.inputs).map_err(|fault| fault.to_string());
+    let outputs = superopt_emulator::run_at(plan, dims, &case.inputs).map_err(|fault| fault.to_string());
     outputs
         .and_then(|outputs| case.check(&outputs))
         .unwrap_or_else(|problem| panic!("at {dims:?}: {problem}\n{}", case.graph.to_json()));
@@ -224,7 +225,7 @@ fn no_size_needs_a_copy_and_a_size_out_of_range_is_refused() {
     let is_copy =
         |launch: &Launch| launch.kernel.description.contains("adding") || launch.kernel.description.contains("Pads");
     assert!(!plan.launches.iter().any(is_copy));
-    assert!(emulator::run_at(&plan, &[10], &[]).unwrap_err().to_string().contains("n must be from 0 to 9"));
+    assert!(superopt_emulator::run_at(&plan, &[10], &[]).unwrap_err().to_string().contains("n must be from 0 to 9"));
 }
 
 #[test]

@@ -1,12 +1,12 @@
 //! Shapes in terms of the dims. A node is accepted only if it is valid for every size in their ranges.
 
 use super::Symbolic;
-use crate::error::{Error, ErrorKind, Result, fail};
 use crate::graph::{Graph, Node, Operand, Value};
 use crate::infer::infer;
 use crate::limits;
 use crate::op::{Op, Reduction};
-use crate::size::{Size, show_shape};
+use superopt_ir::error::{Error, ErrorKind, Result, fail};
+use superopt_ir::size::{Size, show_shape};
 
 impl Symbolic {
     /// Whether `a >= b` for all sizes, as far as ranges can tell.

@@ -5,13 +5,13 @@
 pub(crate) mod infer;
 pub mod pad;
 
-use crate::error::{Result, fail, nearest, quoted};
 use crate::graph::{Graph, Node, Operand, Value, ValueId};
 use crate::limits;
 use crate::op::Op;
-use crate::size::{Dim, Size, check, shape_at};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
+use superopt_ir::error::{Result, fail, nearest, quoted};
+use superopt_ir::size::{Dim, Size, check, shape_at};
 
 /// All empty if the graph has no dims.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -6,14 +6,14 @@
 
 use super::resized;
 use crate::build::{Build, highest, lowest};
-use crate::dtype::DType;
-use crate::error::Result;
 use crate::graph::{Graph, Node, Operand, Sample, Value, ValueId};
 use crate::op::{Op, Reduction, Unary};
-use crate::scalar::Scalar;
-use crate::size::{Bounds, Size};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cell::RefCell;
+use superopt_ir::dtype::DType;
+use superopt_ir::error::Result;
+use superopt_ir::scalar::Scalar;
+use superopt_ir::size::{Bounds, Size};
 
 pub struct Padded {
     /// Its first inputs are the original's, with zeros in their padding.

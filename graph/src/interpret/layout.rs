@@ -2,10 +2,10 @@
 
 use super::Call;
 use super::tensor::{Tensor, copied};
-use crate::dtype::Kind;
-use crate::error::Result;
-use crate::scalar::{Func, Scalar};
 use rustc_hash::FxHashMap;
+use superopt_ir::dtype::Kind;
+use superopt_ir::error::Result;
+use superopt_ir::scalar::{Func, Scalar};
 
 /// The position that a gather's index stands for, if any.
 fn looked_up(index: Scalar, extent: u64) -> Option<u64> {

@@ -6,12 +6,12 @@ mod product;
 mod reduce;
 mod tensor;
 
-use crate::array::Array;
-use crate::dtype::{DType, Kind};
-use crate::error::{Result, fail};
 use crate::graph::{Graph, Node, Operand, Value};
 use crate::op::Op;
-use crate::scalar::Scalar;
+use superopt_ir::array::Array;
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::error::{Result, fail};
+use superopt_ir::scalar::Scalar;
 use tensor::Tensor;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

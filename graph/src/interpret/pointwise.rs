@@ -2,11 +2,11 @@
 
 use super::Call;
 use super::tensor::Tensor;
-use crate::dtype::{DType, Kind};
-use crate::error::Result;
 use crate::op::{Binary, Unary};
-use crate::scalar::{Func, Scalar};
 use std::f64::consts::{PI, SQRT_2};
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::error::Result;
+use superopt_ir::scalar::{Func, Scalar};
 
 fn on_real(unary: Unary, x: f64) -> f64 {
     match unary {

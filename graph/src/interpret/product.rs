@@ -3,10 +3,10 @@
 use super::Call;
 use super::reduce::softmax;
 use super::tensor::{Tensor, copied};
-use crate::dtype::{DType, Kind};
-use crate::error::Result;
 use crate::op::{Equation, Window};
-use crate::scalar::{Func, Monoid, Scalar};
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::error::Result;
+use superopt_ir::scalar::{Func, Monoid, Scalar};
 
 /// Independent partial sums, which let the processor overlap additions.
 const LANES: usize = 4;

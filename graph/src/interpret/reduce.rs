@@ -2,10 +2,10 @@
 
 use super::Call;
 use super::tensor::Tensor;
-use crate::dtype::Kind;
-use crate::error::Result;
 use crate::op::Reduction;
-use crate::scalar::{Func, Monoid, Scalar};
+use superopt_ir::dtype::Kind;
+use superopt_ir::error::Result;
+use superopt_ir::scalar::{Func, Monoid, Scalar};
 
 fn largest(line: &[f64]) -> f64 {
     line.iter().fold(f64::NEG_INFINITY, |best, &x| Func::Max.on_reals(best, x))

@@ -1,13 +1,13 @@
 //! The interpreter's tensors, whose elements are all 64 bits wide.
 
-use crate::array::Array;
-use crate::dtype::Kind;
-use crate::error::Result;
 use crate::limits::RANK;
-use crate::memory::allocate;
-use crate::scalar::Scalar;
 use rayon::prelude::*;
 use std::sync::Arc;
+use superopt_ir::array::Array;
+use superopt_ir::dtype::Kind;
+use superopt_ir::error::Result;
+use superopt_ir::memory::allocate;
+use superopt_ir::scalar::Scalar;
 
 /// The elements that are worth handing to a thread.
 const CHUNK: usize = 1024;

@@ -1,11 +1,11 @@
 //! The two forms of definition, pointwise and reduction, and the reads between them.
 
-use crate::dtype::{DType, Kind};
-use crate::index::{Axis, Index};
 use crate::infer::broadcast;
-use crate::program::{Definition, Program, Tensor};
-use crate::scalar::{Func, Monoid, Scalar};
-use crate::term::{TensorId, Term, TermId};
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::index::{Axis, Index};
+use superopt_ir::program::{Definition, Program, Tensor};
+use superopt_ir::scalar::{Func, Monoid, Scalar};
+use superopt_ir::term::{TensorId, Term, TermId};
 
 #[derive(Default)]
 pub(super) struct Builder {

@@ -1,13 +1,13 @@
 //! Operators that move elements: by index arithmetic, or by indices that are data.
 
 use super::builder::{Builder, with_index};
-use crate::array::Array;
-use crate::dtype::{DType, Kind};
-use crate::index::{Atom, Index};
 use crate::op::Binary;
-use crate::scalar::{Func, Monoid, Scalar};
-use crate::term::{TensorId, TermId};
 use rustc_hash::FxHashSet;
+use superopt_ir::array::Array;
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::index::{Atom, Index};
+use superopt_ir::scalar::{Func, Monoid, Scalar};
+use superopt_ir::term::{TensorId, TermId};
 
 /// The most tensors that one definition joins. A kernel's arguments have room for 4,088.
 const MOST_JOINED: usize = 4080;

@@ -17,15 +17,15 @@ mod rounding;
 
 pub(crate) use rounding::unrounded;
 
-use crate::dtype::{DType, Kind};
 use crate::graph::{Graph, Node, Operand};
-use crate::numerics::Numerics;
 use crate::op::Op;
-use crate::program::{Program, Tensor};
-use crate::scalar::Monoid;
-use crate::term::{TensorId, Term};
 use builder::Builder;
 use rounding::Demand;
+use superopt_ir::Numerics;
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::program::{Program, Tensor};
+use superopt_ir::scalar::Monoid;
+use superopt_ir::term::{TensorId, Term};
 
 /// The graph as a program, not yet normalised. Inputs and outputs keep the graph's order.
 pub fn lower(graph: &Graph, numerics: Numerics) -> Program {

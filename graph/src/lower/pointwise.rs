@@ -1,11 +1,11 @@
 //! Conversions and elementwise operators.
 
 use super::builder::Builder;
-use crate::dtype::{DType, Kind};
 use crate::op::{Binary, Unary};
-use crate::scalar::{Func, Scalar};
-use crate::term::{TensorId, TermId};
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::scalar::{Func, Scalar};
+use superopt_ir::term::{TensorId, TermId};
 
 /// The weight of the cubic term in GELU's tanh approximation.
 const GELU_CUBIC: f64 = 0.044715;

@@ -1,11 +1,11 @@
 //! Contractions and windows.
 
 use super::builder::Builder;
-use crate::dtype::{DType, Kind};
-use crate::index::Index;
 use crate::op::{Binary, Equation, Window};
-use crate::scalar::{Func, Monoid, Scalar};
-use crate::term::TensorId;
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::index::Index;
+use superopt_ir::scalar::{Func, Monoid, Scalar};
+use superopt_ir::term::TensorId;
 
 /// The indices into the input of a window's cell.
 fn cell(front: &[Index], at: &[Index], within: &[Index], window: &Window, dilation: [u64; 2]) -> Vec<Index> {

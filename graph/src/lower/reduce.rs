@@ -1,12 +1,12 @@
 //! Reductions, and the composite operators that are made of them.
 
 use super::builder::{Builder, with_index};
-use crate::dtype::{DType, Kind};
-use crate::index::Index;
 use crate::infer::{reduced, with_extent};
 use crate::op::{Binary, Reduction, Unary};
-use crate::scalar::{Func, Monoid, Scalar};
-use crate::term::{TensorId, TermId};
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::index::Index;
+use superopt_ir::scalar::{Func, Monoid, Scalar};
+use superopt_ir::term::{TensorId, TermId};
 
 /// A cumulative sum adds this many terms for each element at each level.
 const SCAN_BLOCK: u64 = 64;

@@ -1,9 +1,9 @@
 //! Decides which results are rounded to their declared types.
 
-use crate::dtype::{DType, Kind};
 use crate::graph::{Graph, Node, Value, ValueId};
-use crate::numerics::Numerics;
 use crate::op::{Binary, Op, Reduction, Unary};
+use superopt_ir::Numerics;
+use superopt_ir::dtype::{DType, Kind};
 
 /// What the readers of a value need of it, from least to most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -3,16 +3,16 @@
 use super::data;
 use super::draft::Draft;
 use super::proto::{self, Attribute, AttributeKind};
-use crate::array::Array;
 use crate::build::Build;
-use crate::dtype::{DType, Kind};
-use crate::error::{Result, fail, quoted};
 use crate::graph::{Operand, Value, ValueId};
 use crate::limits;
 use crate::op::Op;
-use crate::scalar::Scalar;
 use std::cell::{Cell, RefCell};
 use std::path::Path;
+use superopt_ir::array::Array;
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::error::{Result, fail, quoted};
+use superopt_ir::scalar::Scalar;
 
 /// The draft is in a cell so that translations can nest calls as formulas do.
 pub(super) struct Call<'d, 'a> {

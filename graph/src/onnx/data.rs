@@ -1,13 +1,13 @@
 //! The types and contents of a model's tensors, in the file or beside it.
 
 use super::proto;
-use crate::array::Array;
-use crate::dtype::DType;
-use crate::error::{Error, ErrorKind, Result, fail, quoted};
 use crate::infer::check_shape;
-use crate::memory::{allocate, require};
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Component, Path, PathBuf};
+use superopt_ir::array::Array;
+use superopt_ir::dtype::DType;
+use superopt_ir::error::{Error, ErrorKind, Result, fail, quoted};
+use superopt_ir::memory::{allocate, require};
 
 /// ONNX's types, by number.
 const TYPE_NAMES: &str = "undefined float uint8 int8 uint16 int16 int32 int64 string bool float16 double uint32 uint64 \

@@ -1,14 +1,14 @@
 //! The graph under construction, with the value of every small tensor that does not depend on an input.
 
 use super::Model;
-use crate::array::Array;
-use crate::dtype::Kind;
-use crate::error::{Error, Result};
 use crate::graph::{Graph, Operand, Sample, Value, ValueId};
 use crate::interpret::{Precision, interpret};
 use crate::limits;
 use crate::op::Op;
 use rustc_hash::{FxHashMap, FxHashSet};
+use superopt_ir::array::Array;
+use superopt_ir::dtype::Kind;
+use superopt_ir::error::{Error, Result};
 
 /// Names are numbers here. A model's own need not be unique once its functions are inlined.
 #[derive(Default)]

@@ -7,8 +7,6 @@ mod ops;
 mod proto;
 mod walk;
 
-use crate::array::Array;
-use crate::error::{Error, ErrorKind, Result, fail, nearest, quoted};
 use crate::graph::{Graph, Value};
 use crate::limits;
 use prost::Message;
@@ -16,6 +14,8 @@ use rustc_hash::FxHashSet;
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::Path;
+use superopt_ir::array::Array;
+use superopt_ir::error::{Error, ErrorKind, Result, fail, nearest, quoted};
 
 pub use ops::operators;
 

@@ -4,13 +4,13 @@ use super::call::Call;
 use super::draft::Draft;
 use super::proto::{self, Attribute, AttributeKind};
 use super::{data, ops};
-use crate::error::{Result, fail, nearest, quoted};
 use crate::graph::{Value, ValueId};
 use crate::limits;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::path::Path;
+use superopt_ir::error::{Result, fail, nearest, quoted};
 
 const OPSETS: RangeInclusive<i64> = 11..=29;
 

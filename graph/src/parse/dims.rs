@@ -4,13 +4,13 @@ use super::fields::{Field, Object};
 use super::json::Data;
 use super::operator::axis;
 use crate::dims::Symbolic;
-use crate::dtype::DType;
-use crate::error::{Error, ErrorKind, Result, fail, nearest, quoted};
 use crate::graph::{Graph, Operand};
 use crate::infer::check_arity;
 use crate::limits;
 use crate::op::Op;
-use crate::size::{DIMS, Dim, Size, shape_at, show_shape};
+use superopt_ir::dtype::DType;
+use superopt_ir::error::{Error, ErrorKind, Result, fail, nearest, quoted};
+use superopt_ir::size::{DIMS, Dim, Size, shape_at, show_shape};
 
 /// The longest text of one size.
 const LONGEST: usize = 100;

@@ -1,7 +1,7 @@
 //! Reads an einsum equation, giving letters to the axes under `...` and writing out an implicit result.
 
-use crate::error::{Result, fail, quoted};
 use crate::op::Equation;
+use superopt_ir::error::{Result, fail, quoted};
 
 /// The letters before and after `...`, the second absent if there is none.
 fn sides(term: &str) -> Result<(&str, Option<&str>)> {

@@ -1,9 +1,9 @@
 //! Typed access to JSON values, with errors that say what was expected where.
 
 use super::json::{Data, Json, number};
-use crate::dtype::DType;
-use crate::error::{Error, ErrorKind, Result, fail, nearest, quoted};
-use crate::scalar::Scalar;
+use superopt_ir::dtype::DType;
+use superopt_ir::error::{Error, ErrorKind, Result, fail, nearest, quoted};
+use superopt_ir::scalar::Scalar;
 
 /// A value, with the key under which it (or the list that holds it) was found.
 #[derive(Clone, Copy)]

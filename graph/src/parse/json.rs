@@ -1,9 +1,9 @@
 //! JSON as people write it, with the line of every value.
 
-use crate::error::{Result, fail, quoted};
 use crate::limits;
-use crate::scalar::Scalar;
-use crate::text::decode;
+use superopt_ir::error::{Result, fail, quoted};
+use superopt_ir::scalar::Scalar;
+use superopt_ir::text::decode;
 
 pub(crate) struct Json {
     pub line: u32,

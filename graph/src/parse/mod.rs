@@ -8,17 +8,17 @@ mod operator;
 mod write;
 
 use crate::dims::infer;
-use crate::error::{Error, ErrorKind, Result, fail, nearest, quoted};
 use crate::graph::{Graph, Operand, Sample, Value};
-use crate::launch::InPlace;
 use crate::limits;
-use crate::scalar::Scalar;
-use crate::size::shape_at;
 use fields::{Field, Object};
 use json::Data;
 use rustc_hash::FxHashMap;
 use std::io::Read;
 use std::path::Path;
+use superopt_ir::error::{Error, ErrorKind, Result, fail, nearest, quoted};
+use superopt_ir::launch::InPlace;
+use superopt_ir::scalar::Scalar;
+use superopt_ir::size::shape_at;
 
 /// The graph in a file's bytes. It is called `default_name` unless it names itself.
 pub fn parse(bytes: &[u8], default_name: &str) -> Result<Graph> {

@@ -2,12 +2,12 @@
 
 use super::equation;
 use super::fields::{Field, Object};
-use crate::array::Array;
-use crate::dtype::{DType, Kind};
-use crate::error::{ErrorKind, Result, fail, nearest, quoted};
 use crate::infer::check_arity;
 use crate::op::{Binary, Op, Reduction, Unary, Window};
-use crate::scalar::Scalar;
+use superopt_ir::array::Array;
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::error::{ErrorKind, Result, fail, nearest, quoted};
+use superopt_ir::scalar::Scalar;
 
 /// The operators that are not a [`Unary`], [`Binary`] or [`Reduction`], and the attributes of each.
 const ATTRIBUTES: &[(&str, &[&str])] = &[

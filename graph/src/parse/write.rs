@@ -1,11 +1,11 @@
 //! Writes a graph as a file, with one line for each input and node.
 
-use crate::array::Array;
 use crate::graph::{Graph, Input, Node, Operand, Sample, ValueId};
 use crate::op::{Op, Unary, Window};
-use crate::scalar::Scalar;
-use crate::size::{Dim, Size};
 use std::fmt::Debug;
+use superopt_ir::array::Array;
+use superopt_ir::scalar::Scalar;
+use superopt_ir::size::{Dim, Size};
 
 type Members = Vec<(&'static str, String)>;
 

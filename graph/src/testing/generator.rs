@@ -3,12 +3,12 @@
 use super::Case;
 use super::steps::STEPS;
 use crate::compare::{errors, slack};
-use crate::dtype::{DType, Kind};
-use crate::error::Result;
 use crate::graph::{Graph, Operand, Sample, Value, ValueId};
 use crate::interpret::{Precision, interpret};
 use crate::op::{Binary, Op};
 use fastrand::Rng;
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::error::Result;
 
 const RAGGED: [u64; 12] = [1, 2, 3, 5, 7, 13, 17, 19, 31, 33, 37, 70];
 const ALIGNED: [u64; 10] = [8, 16, 16, 24, 32, 40, 48, 64, 72, 136];

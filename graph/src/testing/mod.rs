@@ -4,15 +4,15 @@ mod generator;
 pub mod onnx;
 mod steps;
 
-use crate::array::Array;
 use crate::compare::{Errors, allowed_errors, excess};
-use crate::error::Result;
 use crate::graph::{Graph, Value};
 use crate::interpret::{Precision, interpret};
 use crate::parse::fields::{Field, Object};
 use crate::parse::{from_json, json};
 use crate::sample::sample;
 use std::path::Path;
+use superopt_ir::array::Array;
+use superopt_ir::error::Result;
 
 /// A graph with inputs, and a way to judge outputs.
 pub struct Case {

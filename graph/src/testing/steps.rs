@@ -4,14 +4,14 @@
 //! see only inputs, so that no rounding can change their results.
 
 use super::generator::Generator as G;
-use crate::array::Array;
-use crate::dtype::DType;
-use crate::error::Result;
 use crate::graph::ValueId;
 use crate::infer::with_extent;
 use crate::op::Binary::*;
 use crate::op::{Equation, Op, Reduction, Unary, Window};
-use crate::scalar::Scalar;
+use superopt_ir::array::Array;
+use superopt_ir::dtype::DType;
+use superopt_ir::error::Result;
+use superopt_ir::scalar::Scalar;
 
 type Step = fn(&mut G, ValueId) -> Result<ValueId>;
 

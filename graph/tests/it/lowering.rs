@@ -3,13 +3,14 @@
 use crate::graph;
 use std::collections::BTreeSet;
 use std::time::Instant;
-use superopt_graph::array::Array;
-use superopt_graph::dtype::DType;
-use superopt_graph::program::Program;
-use superopt_graph::scalar::Scalar;
-use superopt_graph::term::Term;
 use superopt_graph::testing::Case;
-use superopt_graph::{Graph, Numerics, Precision, evaluate, interpret, lower, normalise};
+use superopt_graph::{Graph, Precision, evaluate, interpret, lower};
+use superopt_ir::array::Array;
+use superopt_ir::dtype::DType;
+use superopt_ir::program::Program;
+use superopt_ir::scalar::Scalar;
+use superopt_ir::term::Term;
+use superopt_ir::{Numerics, normalise};
 
 const RANDOM_GRAPHS: u64 = 300;
 

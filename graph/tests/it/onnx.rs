@@ -3,11 +3,12 @@
 use crate::lowering::assert_well_formed;
 use std::fs;
 use std::path::Path;
-use superopt_graph::array::Array;
 use superopt_graph::onnx::{Model, Sizes, load, operators};
-use superopt_graph::scalar::Scalar;
 use superopt_graph::testing::onnx::{FLOAT, INT64, Message, floats, graph, input, longs, model, node, tensor};
-use superopt_graph::{Error, Numerics, Precision, interpret, lower, normalise, parse};
+use superopt_graph::{Precision, interpret, lower, parse};
+use superopt_ir::array::Array;
+use superopt_ir::scalar::Scalar;
+use superopt_ir::{Error, Numerics, normalise};
 
 fn import_in(folder: &Path, model: impl AsRef<[u8]>, sizes: &[(&str, u64)]) -> Result<Model, Error> {
     // Some file systems flush a file that is overwritten.

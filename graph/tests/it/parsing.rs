@@ -3,7 +3,8 @@
 use crate::lowering::assert_well_formed;
 use crate::{file, graph};
 use superopt_graph::testing::Case;
-use superopt_graph::{Numerics, Precision, evaluate, interpret, load, lower, normalise, parse, sample};
+use superopt_graph::{Precision, evaluate, interpret, load, lower, parse, sample};
+use superopt_ir::{Numerics, normalise};
 
 const X: &str = "{name: 'x', shape: [4, 6], dtype: 'f32'}";
 

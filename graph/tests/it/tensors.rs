@@ -1,12 +1,13 @@
 //! Sampled inputs, their comparison, and safetensors files.
 
 use crate::graph;
-use superopt_graph::array::Array;
 use superopt_graph::compare::{Errors, errors};
-use superopt_graph::dtype::DType;
 use superopt_graph::graph::Value;
-use superopt_graph::scalar::Scalar;
-use superopt_graph::{ErrorKind, Precision, interpret, sample, tensor_file};
+use superopt_graph::{Precision, interpret, sample, tensor_file};
+use superopt_ir::ErrorKind;
+use superopt_ir::array::Array;
+use superopt_ir::dtype::DType;
+use superopt_ir::scalar::Scalar;
 
 const INPUTS: &str = "{name: 'y', shape: [200, 300], dtype: 'bf16', sample: {mean: 3, std: 0.5}},
     {name: 'codes', shape: [500], dtype: 'i8', sample: {low: -2, high: 3}},

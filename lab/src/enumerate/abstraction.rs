@@ -5,8 +5,8 @@
 
 use rustc_hash::FxHashMap;
 use std::hash::Hash;
-use superopt_graph::scalar::{Func, Monoid};
-use superopt_graph::term::{TensorId, Term, TermId, Terms};
+use superopt_ir::scalar::{Func, Monoid};
+use superopt_ir::term::{TensorId, Term, TermId, Terms};
 
 /// A product with more monomials is not multiplied out.
 const MOST_MONOMIALS: usize = 64;

@@ -1,12 +1,12 @@
 //! The terms that enumeration builds: a whole program as one real term, with no marks on products' operands.
 
 use rustc_hash::FxHashMap;
-use superopt_graph::dtype::{DType, Kind};
-use superopt_graph::index::Axis;
-use superopt_graph::normalise::inline;
-use superopt_graph::program::{Definition, Program};
-use superopt_graph::scalar::{Func, Monoid};
-use superopt_graph::term::{Term, TermId, Terms};
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::index::Axis;
+use superopt_ir::normalise::inline;
+use superopt_ir::program::{Definition, Program};
+use superopt_ir::scalar::{Func, Monoid};
+use superopt_ir::term::{Term, TermId, Terms};
 
 /// A program whose term has more parts is far beyond enumeration.
 const MOST_PARTS: usize = 200;

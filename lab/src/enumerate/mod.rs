@@ -12,11 +12,11 @@ use language::Language;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde_json::json;
 use std::collections::BTreeSet;
-use superopt_graph::index::Axis;
-use superopt_graph::program::Program;
-use superopt_graph::recipe::Recipe;
-use superopt_graph::scalar::{Func, Monoid};
-use superopt_graph::term::{Term, TermId};
+use superopt_ir::index::Axis;
+use superopt_ir::program::Program;
+use superopt_ir::recipe::Recipe;
+use superopt_ir::scalar::{Func, Monoid};
+use superopt_ir::term::{Term, TermId};
 use superopt_rewrite::Variant;
 use superopt_search::{Builtin, Discovery, Enumeration, Settings};
 
@@ -245,7 +245,7 @@ impl<'a> Enumerator<'a> {
         self.report.tested += 1;
         let recipe = Recipe::plain(&program);
         if superopt_verify::second_opinion(self.input, &recipe, &[]).is_ok() {
-            self.found.push((term, operators, superopt_graph::normalise(&recipe.program)));
+            self.found.push((term, operators, superopt_ir::normalise(&recipe.program)));
         }
     }
 }

@@ -2,9 +2,9 @@
 
 use super::language::Language;
 use rustc_hash::FxHashSet;
-use superopt_graph::index::Axis;
-use superopt_graph::scalar::Func;
-use superopt_graph::term::{Term, TermId};
+use superopt_ir::index::Axis;
+use superopt_ir::scalar::Func;
+use superopt_ir::term::{Term, TermId};
 
 struct Writer<'a> {
     language: &'a mut Language,

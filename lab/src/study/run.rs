@@ -1,21 +1,21 @@
 //! One search of a study.
 
 use super::{Audit, Record, VERSION};
-use crate::{Error, Result, start_bench};
+use crate::{Error, Result, start_rig};
 use cpu_time::ProcessTime;
 use serde_json::{Value, json};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Instant;
 use superopt_graph::Graph;
-use superopt_runtime::{Bench, Device};
-use superopt_search::recording::{Recording, Sweep};
+use superopt_runtime::{Device, Rig};
+use superopt_search::recording::{Recording, Section};
 use superopt_search::{Event, NoTimer, Replay, Search, Settings, StopReason, Timer, Trial};
 
 /// A graph's part of a recording, and its replay, which the runs of that graph share.
 #[derive(Clone)]
 pub struct Recorded<'a> {
     pub recording: &'a Recording,
-    sweep: &'a Sweep,
+    section: &'a Section,
     replay: Arc<OnceLock<Arc<Replay>>>,
 }
 
@@ -37,14 +37,15 @@ struct Log {
 impl<'a> Recorded<'a> {
     pub fn new(recording: &'a Recording, graph: &Graph) -> Result<Self> {
         let text = graph.to_json();
-        let is_it = |sweep: &&Sweep| {
-            superopt_graph::parse(sweep.graph.to_string().as_bytes(), "graph").is_ok_and(|own| own.to_json() == text)
+        let is_it = |section: &&Section| {
+            superopt_graph::parse(section.graph.to_string().as_bytes(), "graph").is_ok_and(|own| own.to_json() == text)
         };
-        let sweep = recording.sweeps.iter().find(is_it).ok_or_else(|| {
-            let names = Vec::from_iter(recording.sweeps.iter().map(|sweep| sweep.graph["name"].to_string())).join(", ");
+        let section = recording.sections.iter().find(is_it).ok_or_else(|| {
+            let names =
+                Vec::from_iter(recording.sections.iter().map(|section| section.graph["name"].to_string())).join(", ");
             Error::Invalid(format!("the recording has no graph that equals {:?}; it has {names}", graph.name))
         })?;
-        Ok(Recorded { recording, sweep, replay: Arc::default() })
+        Ok(Recorded { recording, section, replay: Arc::default() })
     }
 }
 
@@ -56,8 +57,8 @@ impl Run<'_> {
             Some(recorded) => format!("replay of {}", recorded.recording.gpu),
             None => device.as_ref().map_or("none".into(), |device| device.name.clone()),
         };
-        let replay = self.recorded.as_ref().map(|Recorded { sweep, replay, .. }| {
-            replay.get_or_init(|| Arc::new(Replay::new(graph, sweep, &settings_at(Instant::now())))).clone()
+        let replay = self.recorded.as_ref().map(|Recorded { section, replay, .. }| {
+            replay.get_or_init(|| Arc::new(Replay::new(graph, section, &settings_at(Instant::now())))).clone()
         });
 
         let (start, cpu, log) = (Instant::now(), ProcessTime::now(), Arc::new(Mutex::new(Log::default())));
@@ -67,14 +68,14 @@ impl Run<'_> {
         let mut settings = Settings { observer: Arc::new(observer), ..settings_at(start) };
         let method = Arc::make_mut(&mut settings.method);
         (method.replay, method.traces) = (replay.clone(), true);
-        let mut bench = device.map(|device| start_bench(&device, graph, &settings)).transpose()?;
+        let mut rig = device.map(|device| start_rig(&device, graph, &settings)).transpose()?;
         let mut no_timer = replay.is_some().then_some(NoTimer);
-        let timer_in_use = bench.as_mut().map(|own| own as &mut dyn Timer).or(no_timer.as_mut().map(|own| own as _));
+        let timer_in_use = rig.as_mut().map(|own| own as &mut dyn Timer).or(no_timer.as_mut().map(|own| own as _));
         let mut search = Search::new(graph, &settings, timer_in_use.is_none());
         let mut outcome = search.finish(timer_in_use);
         let cpu_seconds = cpu.elapsed().as_secs_f64();
         outcome.search.seconds = start.elapsed().as_secs_f64();
-        bench.map(Bench::finish).transpose()?;
+        rig.map(Rig::finish).transpose()?;
         if outcome.search.stop_reason == StopReason::Interrupted {
             return Err(Error::Interrupted);
         }
@@ -110,7 +111,7 @@ impl Log {
     fn add(&mut self, event: &Event, start: Instant, replayed_seconds: f64) {
         self.trace.push(match event {
             Event::Decided(decision) => decision.clone(),
-            Event::Phase(activity) => json!({"decision": "phase", "phase": activity}),
+            Event::Activity(activity) => json!({"decision": "phase", "phase": activity}),
             Event::Tried { candidate, predicted_us, trial } => {
                 self.replayed_seconds += replayed_seconds;
                 let (key, value) = match trial {

@@ -3,12 +3,12 @@
 use super::card::Card;
 use super::rates::Rates;
 use super::work::{Action, Effort, Move, Nest, Operation, Place, Work};
-use superopt_codegen::lower::Panels;
-use superopt_graph::family::{Digit, Engine, Ring, Schedule, Tiling};
-use superopt_graph::fusion::Fusion;
-use superopt_graph::index::Axis;
-use superopt_graph::instruction::Matrix;
-use superopt_graph::term::{Term, TermId};
+use superopt_codegen::emit::Panels;
+use superopt_ir::family::{Digit, Engine, Ring, Schedule, Tiling};
+use superopt_ir::fusion::Fusion;
+use superopt_ir::index::Axis;
+use superopt_ir::instruction::Matrix;
+use superopt_ir::term::{Term, TermId};
 
 /// The elements of a minor phase that one thread loads at a time.
 const MINOR_ELEMENTS: f64 = 128.0;

@@ -3,9 +3,9 @@
 use super::block::Demand;
 use super::rates::Rates;
 use crate::family::Needs;
-use superopt_graph::family::{Engine, Mapping, ON, Schedule};
-use superopt_graph::instruction::MATRIX;
-use superopt_graph::target::Target;
+use superopt_ir::family::{Engine, Mapping, ON, Schedule};
+use superopt_ir::instruction::MATRIX;
+use superopt_ir::target::Target;
 
 /// A multiprocessor, as one kernel uses it.
 #[derive(Clone, Copy)]

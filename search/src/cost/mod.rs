@@ -13,9 +13,9 @@ use crate::family::Expanded;
 use crate::floor::Floor;
 use card::Card;
 use piece::{PieceModel, Times};
-use superopt_graph::family::{Engine, Family};
-use superopt_graph::formula::Formula;
-use superopt_graph::target::Target;
+use superopt_ir::family::{Engine, Family};
+use superopt_ir::formula::Formula;
+use superopt_ir::target::Target;
 
 pub use rates::Rates;
 

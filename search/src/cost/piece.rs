@@ -6,12 +6,12 @@ use super::traffic::extra_bytes;
 use super::work::Work;
 use rustc_hash::FxHashMap;
 use std::sync::{Arc, Mutex, PoisonError};
-use superopt_codegen::lower::default_schedule;
+use superopt_codegen::emit::default_schedule;
 use superopt_codegen::tile;
-use superopt_graph::family::{Engine, Merge, ON, Schedule};
-use superopt_graph::fusion::{Fusion, Piece};
-use superopt_graph::index::Axis;
-use superopt_graph::term::TermId;
+use superopt_ir::family::{Engine, Merge, ON, Schedule};
+use superopt_ir::fusion::{Fusion, Piece};
+use superopt_ir::index::Axis;
+use superopt_ir::term::TermId;
 
 /// A handicap for rings that fill shared memory in a kernel without tensor cores. Among other kernels they gain or lose
 /// some microseconds, which the model cannot tell, so this is set, not fitted, to keep both feeds among the candidates.

@@ -2,7 +2,7 @@
 
 use super::block::{Demand, Stream};
 use super::card::Card;
-use superopt_graph::family::Schedule;
+use superopt_ir::family::Schedule;
 
 /// Narrow rows waste memory's bursts, and what L2 cannot keep is read again.
 pub fn extra_bytes(demand: &Demand, schedule: &Schedule<u64>, (blocks, running): (f64, f64), card: &Card) -> f64 {

@@ -3,14 +3,14 @@
 use super::rates::Rates;
 use crate::floor::{PIECE_PRODUCTS, unmasked_share};
 use rustc_hash::FxHashSet;
-use superopt_graph::dtype::Kind;
-use superopt_graph::family::Schedule;
-use superopt_graph::fusion::{Access, Fusion};
-use superopt_graph::index::{Atom, Axis, Index};
-use superopt_graph::instruction::Matrix;
-use superopt_graph::scalar::{Func, Monoid};
-use superopt_graph::term::{Term, TermId};
-use superopt_graph::tile::{Phase, Program, Role, Sink, Source, Statement, Tile, View};
+use superopt_ir::dtype::Kind;
+use superopt_ir::family::Schedule;
+use superopt_ir::fusion::{Access, Fusion};
+use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::instruction::Matrix;
+use superopt_ir::scalar::{Func, Monoid};
+use superopt_ir::term::{Term, TermId};
+use superopt_ir::tile::{Phase, Program, Role, Sink, Source, Statement, Tile, View};
 
 /// The instructions that round one element into a fragment, and that cut one of f32 into three limbs.
 const ROUNDING: f64 = 0.5;
@@ -162,7 +162,7 @@ impl Work {
         let work = Work { nests: vec![whole], stores: phase.stores.len(), prologue, epilogue, ..Work::default() };
         let (schedule, read, moved) = (&program.schedule, FxHashSet::default(), FxHashSet::default());
         let mut listing = Listing { fusion, schedule, phase, read, moved, work };
-        let approximate = superopt_codegen::lower::tolerates_approximation(fusion);
+        let approximate = superopt_codegen::emit::tolerates_approximation(fusion);
         phase.body.iter().for_each(|statement| listing.add(statement, 0, approximate));
         listing.work
     }

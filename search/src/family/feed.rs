@@ -3,10 +3,10 @@
 use super::sizes::{Sizes, product};
 use super::split::nests_in_itself;
 use std::collections::BTreeMap;
-use superopt_graph::family::{Ring, Schedule, Tiling, switch};
-use superopt_graph::formula::Formula;
-use superopt_graph::fusion::{Access, Fusion, Piece, Store};
-use superopt_graph::index::Axis;
+use superopt_ir::family::{Ring, Schedule, Tiling, switch};
+use superopt_ir::formula::Formula;
+use superopt_ir::fusion::{Access, Fusion, Piece, Store};
+use superopt_ir::index::Axis;
 
 /// The symbol for the depth of the rings, and its values.
 pub const STAGES: &str = "stages";

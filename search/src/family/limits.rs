@@ -3,9 +3,9 @@
 use super::needs::Folds;
 use super::sizes::{Sizes, greatest, rounded_up};
 use crate::floor::Floor;
-use superopt_graph::family::{Engine, Mapping};
-use superopt_graph::formula::Formula;
-use superopt_graph::target::Target;
+use superopt_ir::family::{Engine, Mapping};
+use superopt_ir::formula::Formula;
+use superopt_ir::target::Target;
 
 pub const SHARED_MEMORY: &str = "shared memory";
 pub const REGISTER_FILE: u64 = 1 << 16;

@@ -5,14 +5,14 @@ use super::sizes::{Sizes, up_to};
 use super::split::{fit_parts, main_stores};
 use super::{Sketch, Structure, feed};
 use rustc_hash::FxHashSet;
-use superopt_graph::dtype::DType;
-use superopt_graph::family::{Digit, Dot, Merge, Schedule, Split, Tiling};
-use superopt_graph::formula::Formula;
-use superopt_graph::fusion::{Access, Fusion, Piece, Product, Store};
-use superopt_graph::index::Axis;
-use superopt_graph::scalar::Monoid;
-use superopt_graph::target::Target;
-use superopt_graph::term::{Term, TermId};
+use superopt_ir::dtype::DType;
+use superopt_ir::family::{Digit, Dot, Merge, Schedule, Split, Tiling};
+use superopt_ir::formula::Formula;
+use superopt_ir::fusion::{Access, Fusion, Piece, Product, Store};
+use superopt_ir::index::Axis;
+use superopt_ir::scalar::Monoid;
+use superopt_ir::target::Target;
+use superopt_ir::term::{Term, TermId};
 
 const WARPS: [u64; 7] = [1, 2, 3, 4, 6, 8, 16];
 /// Repeats are counted in groups of eight elements, and an instruction contracts two of them.

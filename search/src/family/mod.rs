@@ -20,10 +20,10 @@ use rayon::prelude::*;
 use sizes::Sizes;
 use std::sync::Arc;
 use superopt_codegen::tile;
-use superopt_graph::family::{Engine, Family, Mapping, Merge, OFF, Schedule, switch};
-use superopt_graph::formula::Formula;
-use superopt_graph::fusion::{Fusion, Piece};
-use superopt_graph::target::{Arch, Target};
+use superopt_ir::family::{Engine, Family, Mapping, Merge, OFF, Schedule, switch};
+use superopt_ir::formula::Formula;
+use superopt_ir::fusion::{Fusion, Piece};
+use superopt_ir::target::{Arch, Target};
 
 /// A piece that moves less than this share of the first piece's bytes is spread by the fixed rule.
 const MINOR_SHARE: u64 = 16;

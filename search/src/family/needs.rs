@@ -2,14 +2,14 @@
 
 use super::sizes::{greatest, product, rounded_up, sum};
 use std::collections::BTreeMap;
-use superopt_codegen::lower::staging_bytes;
-use superopt_graph::family::{Dot, Engine, Merge};
-use superopt_graph::formula::Formula;
-use superopt_graph::fusion::{Fusion, Store};
-use superopt_graph::index::Axis;
-use superopt_graph::scalar::Func;
-use superopt_graph::term::Term;
-use superopt_graph::tile::{Program, RingSource, Role, Side, Sink, Source, Statement, Tile, View};
+use superopt_codegen::emit::staging_bytes;
+use superopt_ir::family::{Dot, Engine, Merge};
+use superopt_ir::formula::Formula;
+use superopt_ir::fusion::{Fusion, Store};
+use superopt_ir::index::Axis;
+use superopt_ir::scalar::Func;
+use superopt_ir::term::Term;
+use superopt_ir::tile::{Program, RingSource, Role, Side, Sink, Source, Statement, Tile, View};
 
 /// What the dots' results meet afterwards is loaded a part at a time, into at most this many registers.
 const LATE_REGISTERS: u64 = 40;

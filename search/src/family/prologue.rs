@@ -2,11 +2,11 @@
 
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
-use superopt_graph::dtype::{DType, Kind};
-use superopt_graph::fusion::{Fusion, Piece, Product};
-use superopt_graph::index::Axis;
-use superopt_graph::program::Tensor;
-use superopt_graph::term::{Term, TermId};
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::fusion::{Fusion, Piece, Product};
+use superopt_ir::index::Axis;
+use superopt_ir::program::Tensor;
+use superopt_ir::term::{Term, TermId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Prologue {

@@ -3,11 +3,11 @@
 use super::sizes::{Sizes, up_to};
 use super::split::{fit_parts, main_stores};
 use super::{Sketch, Structure, feed};
-use superopt_graph::family::{Digit, Schedule, Split, Tiling};
-use superopt_graph::formula::Formula;
-use superopt_graph::fusion::{Access, Axes, Fusion, Piece};
-use superopt_graph::index::Axis;
-use superopt_graph::term::{Term, TermId};
+use superopt_ir::family::{Digit, Schedule, Split, Tiling};
+use superopt_ir::formula::Formula;
+use superopt_ir::fusion::{Access, Axes, Fusion, Piece};
+use superopt_ir::index::Axis;
+use superopt_ir::term::{Term, TermId};
 
 const LANES: [u64; 11] = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024];
 const REPEATS: [u64; 13] = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32];

@@ -1,6 +1,6 @@
 //! The symbols and constraints of a family under construction.
 
-use superopt_graph::formula::{Constraint, Formula, Symbol};
+use superopt_ir::formula::{Constraint, Formula, Symbol};
 
 #[derive(Clone, Default)]
 pub struct Sizes {

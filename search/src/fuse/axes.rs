@@ -1,9 +1,9 @@
 //! Chooses a piece's axes: one for each loop that the kernel should have.
 
 use rustc_hash::FxHashMap;
-use superopt_graph::fusion::{Fusion, Store};
-use superopt_graph::index::{Atom, Axis, Index};
-use superopt_graph::term::Term;
+use superopt_ir::fusion::{Fusion, Store};
+use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::term::Term;
 
 /// Names of the axes made here start above those of stored axes and binders.
 const FIRST_NAME: u32 = 256;

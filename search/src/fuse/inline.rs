@@ -3,9 +3,9 @@
 use super::{Fused, Liveness, MOST_TERMS};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
-use superopt_graph::fusion::{Fusion, Store};
-use superopt_graph::index::{Axis, Index};
-use superopt_graph::term::{TensorId, Term, TermId};
+use superopt_ir::fusion::{Fusion, Store};
+use superopt_ir::index::{Axis, Index};
+use superopt_ir::term::{TensorId, Term, TermId};
 
 /// Stored axes are named by their position, below this; each definition's binder has a name from here on.
 const FIRST_BINDER: u32 = 16;

@@ -6,10 +6,10 @@ mod inline;
 use crate::floor::Floor;
 use inline::Inliner;
 use std::ops::Range;
-use superopt_graph::fusion::{Fusion, Piece, Store};
-use superopt_graph::index::Axis;
-use superopt_graph::program::Program;
-use superopt_graph::term::{TensorId, Term, Terms};
+use superopt_ir::fusion::{Fusion, Piece, Store};
+use superopt_ir::index::Axis;
+use superopt_ir::program::Program;
+use superopt_ir::term::{TensorId, Term, Terms};
 
 /// Bounds on a kernel of several definitions, which keep the search and the generated code small.
 const MOST_TERMS: usize = 1500;
@@ -120,7 +120,7 @@ fn partition(fusion: &Fusion, mut stores: Vec<Store>) -> Vec<Vec<Store>> {
         let own: Vec<Axis> = axes_of(&store);
         let shares_with = |other: &Store| {
             reads_of(&store).any(|a| {
-                let agree = |b: &superopt_graph::fusion::Access| {
+                let agree = |b: &superopt_ir::fusion::Access| {
                     own.iter().all(|&axis| a.axes.contains(&axis) && a.offset.stride(axis) == b.offset.stride(axis))
                 };
                 reads_of(other).any(|b| a.tensor == b.tensor && agree(&b))

@@ -5,8 +5,8 @@ use crate::Builtin;
 use crate::cost::live;
 use crate::group::{Choice, Group};
 use rustc_hash::FxHashSet;
-use superopt_graph::family::Mapping;
-use superopt_graph::target::Target;
+use superopt_ir::family::Mapping;
+use superopt_ir::target::Target;
 
 /// The pool has this many of the best predictions of each family, and the neighbours of this many measured instances.
 const FROM_FAMILY: usize = 60;

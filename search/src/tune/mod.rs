@@ -12,9 +12,9 @@ use crate::{Attempt, Builtin, Event, Settings, Statistics, StopReason, Timer, Tr
 use history::History;
 use rayon::prelude::*;
 use std::collections::BTreeMap;
+use superopt_codegen::emit::{Emitted, emit};
 use superopt_codegen::generate::link;
-use superopt_codegen::lower::{Lowered, lower};
-use superopt_graph::launch::Plan;
+use superopt_ir::launch::Plan;
 use superopt_rewrite::Variant;
 
 /// How many standard deviations each round hopes for: early rounds explore, and late ones polish.
@@ -81,7 +81,7 @@ impl Tuner<'_> {
             if stop == Some(StopReason::Interrupted) || (stop.is_some() && round > 0) || idle_rounds == 2 {
                 break;
             }
-            (self.settings.observer)(&Event::Phase(format!("timing, round {}", round + 1)));
+            (self.settings.observer)(&Event::Activity(format!("timing, round {}", round + 1)));
             let before = progress.best_us();
             let most_changes = if stop.is_some() { 0 } else { MOST_CHANGES };
             let experiments = self.propose(&mut progress, optimism, most_changes);
@@ -107,25 +107,25 @@ impl Tuner<'_> {
         Some(Candidate { outline, choices })
     }
 
-    fn emit_slot(&self, candidate: &Candidate, slot: usize) -> Option<Lowered> {
+    fn emit_slot(&self, candidate: &Candidate, slot: usize) -> Option<Emitted> {
         let outline = &self.outlines[candidate.outline];
         let program = &self.variants[outline.variant].program;
-        lower(&outline.instance(program, self.groups, slot, &candidate.choices[slot]), &self.settings.target).ok()
+        emit(&outline.instance(program, self.groups, slot, &candidate.choices[slot]), &self.settings.target).ok()
     }
 
     /// `None` for a candidate that turns out not to fit the GPU.
     fn plans(&self, experiments: &[Experiment]) -> Vec<Option<Plan>> {
-        let lower_own = |Experiment { candidate, changed }: &Experiment| {
+        let emit_own = |Experiment { candidate, changed }: &Experiment| {
             let slots = changed.map_or(0..candidate.choices.len(), |slot| slot..slot + 1);
-            slots.into_par_iter().map(|slot| self.emit_slot(candidate, slot)).collect::<Option<Vec<Lowered>>>()
+            slots.into_par_iter().map(|slot| self.emit_slot(candidate, slot)).collect::<Option<Vec<Emitted>>>()
         };
-        let lowered: Vec<_> = experiments.par_iter().map(lower_own).collect();
+        let emitted: Vec<_> = experiments.par_iter().map(emit_own).collect();
         let plan = |(at, Experiment { candidate, changed }): (usize, &Experiment)| {
             let is_base = |other: &Experiment| other.changed.is_none() && other.candidate.outline == candidate.outline;
             let base = if changed.is_some() { experiments.iter().position(is_base)? } else { at };
-            let mut instances: Vec<&Lowered> = lowered[base].as_ref()?.iter().collect();
+            let mut instances: Vec<&Emitted> = emitted[base].as_ref()?.iter().collect();
             if let Some(slot) = *changed {
-                instances[slot] = &lowered[at].as_ref()?[0];
+                instances[slot] = &emitted[at].as_ref()?[0];
             }
             let outline = &self.outlines[candidate.outline];
             Some(link(&self.variants[outline.variant].program, &outline.cuts, &instances, self.settings.target.arch))
@@ -231,7 +231,7 @@ impl Tuner<'_> {
     }
 
     fn race(&mut self, progress: &Progress, timer: &mut dyn Timer) -> Option<(Candidate, f64)> {
-        (self.settings.observer)(&Event::Phase("timing the finalists".to_owned()));
+        (self.settings.observer)(&Event::Activity("timing the finalists".to_owned()));
         let combined = self.base(progress.timed.first()?.0.outline, progress);
         let mut waiting = progress.timed.clone();
         waiting.retain(|(candidate, _)| Some(candidate) != combined.as_ref());

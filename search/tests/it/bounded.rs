@@ -1,12 +1,11 @@
-//! No graph overflows a stack or takes exponential time, and every phase ends soon after the deadline.
+//! No graph overflows a stack or takes exponential time, and every activity ends soon after the deadline.
 
 use serde_json::{Value, json};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use superopt_codegen::emulator;
-use superopt_graph::recipe::Recipe;
-use superopt_graph::target::{Arch, Target};
 use superopt_graph::testing::Case;
+use superopt_ir::recipe::Recipe;
+use superopt_ir::target::{Arch, Target};
 use superopt_search::{Event, Outcome, Settings, StopReason, optimize};
 
 /// `links` copies of `nodes`, which lead from "x" to "y". Other names that start with "_" are each copy's own.
@@ -35,7 +34,7 @@ pub fn settings() -> Settings {
 fn right_outcome(case: &Case, settings: &Settings) -> Outcome {
     let outcome = optimize(&case.graph, settings, None).unwrap();
     assert_eq!(outcome.search.faults, [""; 0]);
-    case.check(&emulator::run(&outcome.plan, &case.inputs).unwrap()).unwrap();
+    case.check(&superopt_emulator::run(&outcome.plan, &case.inputs).unwrap()).unwrap();
     outcome
 }
 
@@ -121,16 +120,16 @@ fn more_operands_than_a_kernel_takes_arguments() {
     let inputs = Value::from_iter(names.iter().map(|name| input(name, &[1], "f32")));
     let nodes = json!([{"name": "y", "op": "concat", "inputs": names, "axis": 0}]);
     let case = case(json!({"inputs": inputs, "nodes": nodes, "outputs": ["y"]}));
-    let program = superopt_graph::normalise(&superopt_graph::lower(&case.graph, settings().numerics));
+    let program = superopt_ir::normalise(&superopt_graph::lower(&case.graph, settings().numerics));
     let plan = superopt_codegen::naive::naive(&program, Arch::Sm90a, false);
     plan.launches.iter().for_each(|launch| launch.kernel.check(Arch::Sm90a).unwrap());
-    case.check(&emulator::run(&plan, &case.inputs).unwrap()).unwrap();
+    case.check(&superopt_emulator::run(&plan, &case.inputs).unwrap()).unwrap();
 }
 
-/// With no budget at all, and a phase that outlasts its grace.
-fn stalling_at(phase: &'static str) -> Settings {
+/// With no budget at all, and an activity that outlasts its grace.
+fn stalling_at(activity: &'static str) -> Settings {
     let observer = move |event: &Event| {
-        if matches!(event, Event::Phase(own) if own == phase) {
+        if matches!(event, Event::Activity(own) if own == activity) {
             std::thread::sleep(Duration::from_millis(5100));
         }
     };
@@ -139,7 +138,7 @@ fn stalling_at(phase: &'static str) -> Settings {
 
 #[test]
 fn a_spent_budget_still_gives_a_proved_plan() {
-    let outcome = proved_outcome(&pointwise(2), &stalling_at("no phase"));
+    let outcome = proved_outcome(&pointwise(2), &stalling_at("no activity"));
     assert_eq!(outcome.search.stop_reason, StopReason::Budget);
 }
 
@@ -166,5 +165,5 @@ fn layers_that_differ_only_in_their_wiring_keep_it() {
     let inputs = Value::from_iter(["x", "v", "w"].map(|name| input(name, &[8, 8], "f32")));
     let nodes = [product("a", "x", "v"), product("b", "a", "w"), product("c", "b", "b"), product("d", "w", "c")];
     let case = case(json!({"inputs": inputs, "nodes": nodes, "outputs": ["a", "b", "c", "d"]}));
-    proved_outcome(&case, &stalling_at("no phase"));
+    proved_outcome(&case, &stalling_at("no activity"));
 }

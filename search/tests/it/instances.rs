@@ -2,10 +2,11 @@
 
 use rayon::prelude::*;
 use std::path::{Path, PathBuf};
-use superopt_codegen::{emulator, generate::generate, wrap::Parts};
-use superopt_graph::recipe::Recipe;
-use superopt_graph::target::{Arch, Target};
+use superopt_codegen::generate::generate;
+use superopt_codegen::wrap::Parts;
 use superopt_graph::testing::Case;
+use superopt_ir::recipe::Recipe;
+use superopt_ir::target::{Arch, Target};
 use superopt_search::{Search, Settings};
 
 /// What is wrong with the winner and with `samples` other instances, on both targets.
@@ -20,7 +21,7 @@ pub fn problems(case: &Case, samples: u64) -> Vec<String> {
         recipes.push(search.finish(None).recipe);
         for recipe in recipes {
             let Ok(plan) = generate(&recipe, &settings.target) else { continue };
-            let outputs = emulator::run(&plan, &case.inputs).map_err(|fault| fault.to_string());
+            let outputs = superopt_emulator::run(&plan, &case.inputs).map_err(|fault| fault.to_string());
             if let Err(problem) = outputs.and_then(|outputs| case.check(&outputs)) {
                 let kernels: Vec<&str> = recipe.instances.iter().map(|own| own.description.as_str()).collect();
                 problems.push(format!("{} on {arch}: {problem}\n{}", case.graph.name, kernels.join("\n")));
@@ -66,7 +67,7 @@ fn check_with_a_dim(case: &Case, nth: usize, arch: Arch) -> Option<usize> {
             |search: &Search| generate(&search.sample(&mut fastrand::Rng::with_seed(seed)), &settings.target).ok();
         let plans = searches.iter().map(plan).collect::<Option<Vec<_>>>()?;
         let plan = parts.join(&graph, &Vec::from_iter(&plans)).unwrap();
-        let outputs = emulator::run_at(&plan, &[extent], &case.inputs).map_err(|fault| fault.to_string());
+        let outputs = superopt_emulator::run_at(&plan, &[extent], &case.inputs).map_err(|fault| fault.to_string());
         let checked = outputs.and_then(|outputs| case.check(&outputs));
         checked.unwrap_or_else(|problem| panic!("{} with {extent} as a dim, on {arch}: {problem}", case.graph.name));
         Some(

@@ -1,13 +1,13 @@
 //! Masks that data decides narrow loops at run time.
 
 use rayon::prelude::*;
-use superopt_codegen::{emulator, generate::generate};
-use superopt_graph::array::Array;
-use superopt_graph::dtype::DType;
-use superopt_graph::launch::Plan;
-use superopt_graph::scalar::Scalar;
-use superopt_graph::target::{Arch, Target};
+use superopt_codegen::generate::generate;
 use superopt_graph::testing::Case;
+use superopt_ir::array::Array;
+use superopt_ir::dtype::DType;
+use superopt_ir::launch::Plan;
+use superopt_ir::scalar::Scalar;
+use superopt_ir::target::{Arch, Target};
 use superopt_search::{Settings, optimize};
 
 const SLOTS: u64 = 2048;
@@ -44,7 +44,7 @@ fn any_length_is_right_and_the_far_end_of_a_cache_is_not_read() {
         let plan = proved_plan(arch);
         for last in [[0, 2047], [1023, 1024], [-1, 255], [i64::MIN, i64::MAX]] {
             let case = with_lengths(last);
-            case.check(&emulator::run(&plan, &case.inputs).unwrap()).unwrap();
+            case.check(&superopt_emulator::run(&plan, &case.inputs).unwrap()).unwrap();
         }
         // A masked weight of 0 would not hide a NaN.
         let case = with_lengths([5, 40]);
@@ -52,6 +52,6 @@ fn any_length_is_right_and_the_far_end_of_a_cache_is_not_read() {
         let spoil = |(at, value)| if at / DEPTH % SLOTS < SLOTS / 2 { value } else { Scalar::real(f64::NAN) };
         inputs[3] =
             Array::from_values(vec![2, SLOTS, DEPTH], DType::Bf16, (0..).zip(case.inputs[3].values()).map(spoil));
-        case.check(&emulator::run(&plan, &inputs).unwrap()).unwrap();
+        case.check(&superopt_emulator::run(&plan, &inputs).unwrap()).unwrap();
     });
 }

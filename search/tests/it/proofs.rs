@@ -4,15 +4,16 @@ use crate::instances::tiled_cases;
 use fastrand::Rng;
 use rayon::prelude::*;
 use serde_json::Value;
-use superopt_codegen::{emulator, generate::generate};
+use superopt_codegen::generate::generate;
 use superopt_graph::compare::{errors, slack};
-use superopt_graph::program::Program;
-use superopt_graph::recipe::Recipe;
-use superopt_graph::scalar::{Func, Scalar};
-use superopt_graph::target::{Arch, Target};
-use superopt_graph::term::Term;
 use superopt_graph::testing::Case;
-use superopt_graph::{Numerics, Precision, interpret, lower, normalise};
+use superopt_graph::{Precision, interpret, lower};
+use superopt_ir::program::Program;
+use superopt_ir::recipe::Recipe;
+use superopt_ir::scalar::{Func, Scalar};
+use superopt_ir::target::{Arch, Target};
+use superopt_ir::term::Term;
+use superopt_ir::{Numerics, normalise};
 use superopt_rewrite::{Variant, variants};
 use superopt_search::{Search, Settings};
 use superopt_verify::{Error, Layer, Proof, Subject, second_opinion};
@@ -68,7 +69,8 @@ fn strict_kernels_are_proved_and_round_as_op_by_op_does() {
         let searched = Searched::new(case, Numerics::Strict, 0);
         let Case { graph, inputs, .. } = &searched.case;
         let outputs =
-            emulator::run(&generate(&searched.recipes[0], &searched.settings.target).unwrap(), inputs).unwrap();
+            superopt_emulator::run(&generate(&searched.recipes[0], &searched.settings.target).unwrap(), inputs)
+                .unwrap();
         let mut problems = searched.gaps();
         for (got, wanted) in outputs.iter().zip(interpret(graph, inputs, Precision::OpByOp).unwrap()) {
             // Sums in another order, and the weights inside an attention, are all that may round otherwise.
@@ -142,7 +144,7 @@ fn a_changed_number_is_refused_or_harmless() {
             let Ok(Ok(plan)) = std::panic::catch_unwind(|| generate(&recipe, target)) else { continue };
             let is_new = searched.recipes.iter().all(|old| generate(old, target).as_ref() != Ok(&plan));
             if is_new && proof.with_data_flow(&plan).is_ok_and(|proof| proof.not_proved.is_empty()) {
-                searched.case.check(&emulator::run(&plan, &searched.case.inputs).unwrap()).unwrap();
+                searched.case.check(&superopt_emulator::run(&plan, &searched.case.inputs).unwrap()).unwrap();
             }
         }
         refused

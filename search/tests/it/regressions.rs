@@ -1,12 +1,12 @@
 //! Instances that the fuzzer found to be wrong, and approximations that could be.
 
-use superopt_codegen::{emulator, generate::generate};
-use superopt_graph::array::Array;
-use superopt_graph::dtype::DType;
-use superopt_graph::family::{Digit, Engine, Mapping, Ring, Schedule, Tiling};
-use superopt_graph::scalar::Scalar;
-use superopt_graph::target::{Arch, Target};
+use superopt_codegen::generate::generate;
 use superopt_graph::testing::Case;
+use superopt_ir::array::Array;
+use superopt_ir::dtype::DType;
+use superopt_ir::family::{Digit, Engine, Mapping, Ring, Schedule, Tiling};
+use superopt_ir::scalar::Scalar;
+use superopt_ir::target::{Arch, Target};
 use superopt_search::{Search, Settings};
 
 /// Eight groups of four lanes look like a tensor core's, but with vectors along the rows they hold other elements.
@@ -33,7 +33,7 @@ fn vectors_of_rows_are_not_loaded_as_fragments() {
         let schedule = Schedule { engine, dots, tilings, split: None, rings, align: None, staged_stores };
         instance.mapping = Mapping { threads: 32, schedules: vec![Some(schedule)], ..instance.mapping.clone() };
         let plan = generate(&recipe, &settings.target).unwrap();
-        case.check(&emulator::run(&plan, &case.inputs).unwrap()).unwrap();
+        case.check(&superopt_emulator::run(&plan, &case.inputs).unwrap()).unwrap();
     }
 }
 
@@ -58,7 +58,7 @@ fn the_approximate_tanh_is_within_a_rounding_for_every_f16() {
     let plan = Search::new(&superopt_graph::parse(text, "tanh").unwrap(), &settings, true).finish(None).plan;
     assert!(!superopt_codegen::cuda::source(&plan, "tanh").contains("tanhf"));
     let x = Array { shape: vec![65536], dtype: DType::F16, bytes: (0..=u16::MAX).flat_map(u16::to_le_bytes).collect() };
-    for (x, y) in x.values().zip(emulator::run(&plan, std::slice::from_ref(&x)).unwrap()[0].values()) {
+    for (x, y) in x.values().zip(superopt_emulator::run(&plan, std::slice::from_ref(&x)).unwrap()[0].values()) {
         let (exact, got) = (x.to_f64().tanh(), y.to_f64());
         assert!(exact.is_nan() && got.is_nan() || (got - exact).abs() <= 5.3e-4 * exact.abs(), "{got} for {exact}");
     }
@@ -72,5 +72,5 @@ fn a_position_from_data_may_lie_beyond_32_bits() {
     let settings = Settings::new(Target::typical(Arch::Sm90a));
     let plan = Search::new(&superopt_graph::parse(text, "far").unwrap(), &settings, true).finish(None).plan;
     let positions = Array::from_values(vec![2], DType::I64, [3, (1 << 32) + 5].map(Scalar::Int));
-    assert_eq!(emulator::run(&plan, std::slice::from_ref(&positions)).unwrap(), [positions]);
+    assert_eq!(superopt_emulator::run(&plan, std::slice::from_ref(&positions)).unwrap(), [positions]);
 }

@@ -2,8 +2,8 @@
 
 use std::fmt::Write;
 use std::path::Path;
-use superopt_codegen::lower::lower;
-use superopt_graph::target::{Arch, Target};
+use superopt_codegen::emit::emit;
+use superopt_ir::target::{Arch, Target};
 use superopt_search::{Settings, optimize};
 
 fn shown(path: &str, arch: Arch) -> String {
@@ -15,8 +15,8 @@ fn shown(path: &str, arch: Arch) -> String {
         writeln!(text, "{}: {}", kernel.fuses.join(", "), kernel.family).unwrap();
     }
     for instance in &outcome.recipe.instances {
-        let lowered = lower(instance, &target).unwrap();
-        text.extend((0..lowered.kernels.len()).map(|at| format!("\n# tiles\n{}", lowered.show_tiles(at))));
+        let emitted = emit(instance, &target).unwrap();
+        text.extend((0..emitted.kernels.len()).map(|at| format!("\n# tiles\n{}", emitted.show_tiles(at))));
     }
     text
 }

@@ -1,8 +1,8 @@
 //! The plans that general rules find for programs that are in no benchmark.
 
-use superopt_graph::family::{Engine, Merge, Schedule};
-use superopt_graph::recipe::Recipe;
-use superopt_graph::target::{Arch, Target};
+use superopt_ir::family::{Engine, Merge, Schedule};
+use superopt_ir::recipe::Recipe;
+use superopt_ir::target::{Arch, Target};
 use superopt_search::{Settings, optimize};
 
 /// The cost model's choice for bf16 inputs, given as `NAME SHAPE`, and nodes, given as `NAME OP INPUTS [ATTRIBUTES]`.

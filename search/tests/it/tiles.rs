@@ -1,9 +1,9 @@
 //! The validator of tile programs accepts those that are derived, and refuses them once a statement is lost or late.
 
 use crate::instances::tiled_cases;
-use superopt_codegen::lower::lower;
-use superopt_graph::target::{Arch, Target};
-use superopt_graph::tile::{Phase, Statement};
+use superopt_codegen::emit::emit;
+use superopt_ir::target::{Arch, Target};
+use superopt_ir::tile::{Phase, Statement};
 use superopt_search::{Search, Settings};
 
 /// These order threads, which the data-flow proof checks, or may be repeated.
@@ -32,15 +32,14 @@ fn a_lost_statement_is_noticed() {
     for case in tiled_cases().iter().filter(|case| ["causal_ragged", "odd_rows"].contains(&&*case.graph.name)) {
         let search = Search::new(&case.graph, &settings, false);
         let recipes = (0..4).map(|seed| search.sample(&mut fastrand::Rng::with_seed(seed)));
-        for lowered in recipes.flat_map(|recipe| recipe.instances).filter_map(|own| lower(&own, &settings.target).ok())
-        {
-            for phase in lowered.tiles.iter().flatten().flat_map(|program| &program.phases) {
-                assert_eq!(phase.validate(&lowered.fusion), Ok(()));
+        for emitted in recipes.flat_map(|recipe| recipe.instances).filter_map(|own| emit(&own, &settings.target).ok()) {
+            for phase in emitted.tiles.iter().flatten().flat_map(|program| &program.phases) {
+                assert_eq!(phase.validate(&emitted.fusion), Ok(()));
                 let reversed = Phase { body: phase.body.iter().rev().cloned().collect(), ..phase.clone() };
-                assert!(phase.body.len() < 2 || reversed.validate(&lowered.fusion).is_err());
+                assert!(phase.body.len() < 2 || reversed.validate(&emitted.fusion).is_err());
                 for body in with_one_lost(&phase.body) {
                     let changed = Phase { body, ..phase.clone() };
-                    assert!(changed.validate(&lowered.fusion).is_err(), "{:?}\nfrom {:?}", changed.body, phase.body);
+                    assert!(changed.validate(&emitted.fusion).is_err(), "{:?}\nfrom {:?}", changed.body, phase.body);
                     refused += 1;
                 }
             }

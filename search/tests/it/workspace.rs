@@ -2,8 +2,8 @@
 
 use crate::bounded::{case, chain, input, proved_outcome, settings};
 use serde_json::json;
-use superopt_graph::launch::Plan;
 use superopt_graph::testing::Case;
+use superopt_ir::launch::Plan;
 use superopt_search::{Settings, Timer, Trial, optimize};
 
 fn limited(bytes: u64) -> Settings {

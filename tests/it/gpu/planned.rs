@@ -6,9 +6,9 @@ use serde_json::Value;
 use std::sync::{Arc, Mutex};
 use superopt::{Optimized, Options};
 use superopt_codegen::wrap::Parts;
-use superopt_graph::launch::Plan;
-use superopt_graph::target::{Arch, Target};
-use superopt_graph::thread::Stmt;
+use superopt_ir::launch::Plan;
+use superopt_ir::target::{Arch, Target};
+use superopt_ir::thread::Stmt;
 use superopt_search::Settings;
 
 /// Two launches, each of which reads a constant.
@@ -63,7 +63,7 @@ fn every_call_waits_before_it_loads_or_lets_the_next_kernel_start() {
     let mut first_kernels = Vec::new();
     for text in [LAYERS, GRAPHS[0].0, GRAPHS[2].0, GRAPHS[3].0] {
         let plan = plan(text, waiting(true));
-        for start in plan.calling.instances.iter().map(|served| served.launches.start).chain([0]) {
+        for start in plan.calling.boxes.iter().map(|served| served.launches.start).chain([0]) {
             let kernel = &plan.launches[start].kernel;
             assert_eq!(kernel.body[..2], [Stmt::WaitForPrevious, Stmt::LaunchDependents], "{}", kernel.description);
             assert!(kernel.buffers.iter().all(|buffer| !buffer.constant));

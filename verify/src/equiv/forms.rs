@@ -10,9 +10,9 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, Hash};
 use std::rc::Rc;
-use superopt_graph::dtype::Kind;
-use superopt_graph::index::{Atom, Axis, Index};
-use superopt_graph::scalar::{Func, Monoid};
+use superopt_ir::dtype::Kind;
+use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::scalar::{Func, Monoid};
 
 pub type Number = BigRational;
 /// Sorted, with no power of 0. A fractional power is defined only where its base is not negative.

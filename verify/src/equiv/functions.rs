@@ -3,9 +3,9 @@
 use super::forms::{Factor, FactorId, Form, Forms, Number, ONE, ZERO, whole};
 use super::products::Factored;
 use num_traits::{One, Signed, ToPrimitive, Zero};
-use superopt_graph::dtype::{DType, Kind};
-use superopt_graph::index::Index;
-use superopt_graph::scalar::{Func, Scalar};
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::index::Index;
+use superopt_ir::scalar::{Func, Scalar};
 
 /// Constants were folded in f64, so a number stands for a simple fraction within this many bits of it.
 const TRUSTED_BITS: u32 = 50;

@@ -1,8 +1,9 @@
 //! Whether two graphs can be compared at all.
 
-use superopt_graph::dtype::Kind;
+use superopt_graph::Graph;
 use superopt_graph::graph::{Operand, Value};
-use superopt_graph::{Error, ErrorKind, Graph};
+use superopt_ir::dtype::Kind;
+use superopt_ir::{Error, ErrorKind};
 
 /// A graph with nothing but the inputs of both.
 pub fn matched(a: &Graph, b: &Graph) -> Result<Graph, Error> {

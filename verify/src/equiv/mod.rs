@@ -19,8 +19,9 @@ use crate::stack::on_deep_stack;
 use forms::{Effort, Forms};
 use refute::{Difference, Trial};
 use std::collections::{BTreeMap, BTreeSet};
-use superopt_graph::program::Program;
-use superopt_graph::{Error, Graph, Numerics, lower, normalise};
+use superopt_graph::{Graph, lower};
+use superopt_ir::program::Program;
+use superopt_ir::{Error, Numerics, normalise};
 
 /// The terms and powers that one effort may make.
 const LEAST_WORK: usize = 2_000_000;

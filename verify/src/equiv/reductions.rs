@@ -3,9 +3,9 @@
 use super::forms::{Factor, FactorId, Form, Forms, Monomial, Number, ONE, Seam, ZERO, whole};
 use super::products::Factored;
 use num_traits::{One, ToPrimitive};
-use superopt_graph::dtype::Kind;
-use superopt_graph::index::{Axis, Index};
-use superopt_graph::scalar::{Func, Monoid};
+use superopt_ir::dtype::Kind;
+use superopt_ir::index::{Axis, Index};
+use superopt_ir::scalar::{Func, Monoid};
 
 /// With more orders of its binders than this, a reduction keeps the one that it came in.
 const MOST_ORDERS: usize = 720;

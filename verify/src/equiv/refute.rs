@@ -1,12 +1,13 @@
 //! Looks for inputs on which two graphs differ, by running the interpreter in f64.
 
-use superopt_graph::array::Array;
-use superopt_graph::dtype::Kind;
 use superopt_graph::graph::{Sample, Value};
-use superopt_graph::program::Program;
-use superopt_graph::scalar::Scalar;
-use superopt_graph::term::Term;
-use superopt_graph::{Error, Graph, Precision, interpret, sample};
+use superopt_graph::{Graph, Precision, interpret, sample};
+use superopt_ir::Error;
+use superopt_ir::array::Array;
+use superopt_ir::dtype::Kind;
+use superopt_ir::program::Program;
+use superopt_ir::scalar::Scalar;
+use superopt_ir::term::Term;
 
 /// Multiply-adds in one evaluation of both graphs, and in all of them; an element counts as several.
 const MOST_STEPS_AT_ONCE: f64 = 4e11;

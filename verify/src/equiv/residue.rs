@@ -5,8 +5,8 @@ use super::reductions::segments;
 use crate::obligation::Answer;
 use crate::script::Script;
 use num_traits::{One, Signed, ToPrimitive};
-use superopt_graph::dtype::Kind;
-use superopt_graph::scalar::Func;
+use superopt_ir::dtype::Kind;
+use superopt_ir::scalar::Func;
 
 /// Z3 is asked only about a difference of at most this many powers of factors, and only this often.
 const MOST_POWERS: usize = 48;

@@ -3,10 +3,10 @@
 use super::forms::{Factor, FactorId, Form, Forms, Number, ZERO};
 use super::reductions::{renaming, unused};
 use num_traits::One;
-use superopt_graph::dtype::Kind;
-use superopt_graph::index::{Atom, Axis, Index};
-use superopt_graph::scalar::Func;
-use superopt_graph::term::TermId;
+use superopt_ir::dtype::Kind;
+use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::scalar::Func;
+use superopt_ir::term::TermId;
 
 type Values = [(Axis, Index)];
 

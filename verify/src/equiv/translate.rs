@@ -2,11 +2,11 @@
 
 use super::forms::{Factor, Form, Forms, ZERO, whole};
 use rustc_hash::FxHashMap;
-use superopt_graph::dtype::Kind;
-use superopt_graph::index::{Atom, Axis, Index};
-use superopt_graph::program::Program;
-use superopt_graph::scalar::Func;
-use superopt_graph::term::{TensorId, Term, TermId};
+use superopt_ir::dtype::Kind;
+use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::program::Program;
+use superopt_ir::scalar::Func;
+use superopt_ir::term::{TensorId, Term, TermId};
 
 /// A tensor with this many times more terms than are multiplied out becomes one factor.
 const LONG_SUM: usize = 8;

@@ -1,8 +1,8 @@
 //! The integer operations of a thread program that index algebra can express exactly.
 
-use superopt_graph::index::{Atom, Axis, Index};
-use superopt_graph::scalar::Func;
-use superopt_graph::thread::Expr;
+use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::scalar::Func;
+use superopt_ir::thread::Expr;
 
 /// Indices stay below this, far from where 64-bit arithmetic wraps.
 pub(super) const LARGEST: i64 = 1 << 60;

@@ -5,9 +5,9 @@ use super::obligation::{Condition, discharge};
 use super::symbolic::{ANYTHING, Symbolic, Value};
 use super::verdict::{Checked, refuted, unknown};
 use crate::deadline::Deadline;
-use superopt_graph::index::{Atom, Index};
-use superopt_graph::thread::{Address, Element, Expr, Kernel, Space, Stmt, TensorMap, Ty, VarId};
-use superopt_graph::thread_walk::{noted, statements};
+use superopt_ir::index::{Atom, Index};
+use superopt_ir::thread::{Address, Element, Expr, Kernel, Space, Stmt, TensorMap, Ty, VarId};
+use superopt_ir::thread_walk::{noted, statements};
 
 struct Bounds<'k, 's> {
     known: Symbolic<'k>,

@@ -3,8 +3,8 @@
 use super::verdict::{Claim, Finding, Verdict};
 use rustc_hash::FxHashSet;
 use std::collections::BTreeMap;
-use superopt_graph::launch::{Buffer, Calling, Launch, Plan};
-use superopt_graph::thread::{Stmt, VarId};
+use superopt_ir::launch::{Buffer, Calling, Launch, Plan};
+use superopt_ir::thread::{Stmt, VarId};
 
 /// The buffers that launches have written. `writers` proves that each was written whole.
 #[derive(Default)]

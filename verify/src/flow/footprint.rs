@@ -7,7 +7,7 @@ use super::lanes::{LANES, Lanes};
 use super::verdict::{Checked, refuted, unknown};
 use super::walk::{Unrolling, Walker};
 use rustc_hash::FxHashMap;
-use superopt_graph::thread::{Kernel, SharedMatrix, Stmt};
+use superopt_ir::thread::{Kernel, SharedMatrix, Stmt};
 
 const CHUNK: u32 = 16;
 /// The addresses that each block of a cluster gets.

@@ -4,10 +4,10 @@
 
 use super::affine::affine;
 use std::ops::RangeInclusive;
-use superopt_graph::index::{Axis, Index};
-use superopt_graph::scalar::Func;
-use superopt_graph::thread::{Expr, Kernel, Space, Stmt, Ty, VarId};
-use superopt_graph::thread_walk::statements;
+use superopt_ir::index::{Axis, Index};
+use superopt_ir::scalar::Func;
+use superopt_ir::thread::{Expr, Kernel, Space, Stmt, Ty, VarId};
+use superopt_ir::thread_walk::statements;
 
 pub(super) type Given = (VarId, RangeInclusive<i64>);
 

@@ -30,8 +30,8 @@ pub use verdict::{Claim, Finding, Verdict};
 use crate::deadline::{Deadline, OUT_OF_TIME};
 use crate::obligation::Obligation;
 use rustc_hash::FxHashSet;
-use superopt_graph::launch::Plan;
-use superopt_graph::thread::Kernel;
+use superopt_ir::launch::Plan;
+use superopt_ir::thread::Kernel;
 use verdict::Failure;
 
 /// Proves the plan's data flow, or says what is wrong or what could not be decided. The answer is repeatable.

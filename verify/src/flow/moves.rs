@@ -9,10 +9,10 @@ use super::verdict::{Checked, unknown};
 use super::walk::{Unrolling, copy_within};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
-use superopt_graph::index::{Axis, Index};
-use superopt_graph::scalar::Func;
-use superopt_graph::thread::{Element, Expr, Kernel, Note, Registers, Stmt, Ty, VarId, WgmmaLeft};
-use superopt_graph::thread_walk::{noted, statements};
+use superopt_ir::index::{Axis, Index};
+use superopt_ir::scalar::Func;
+use superopt_ir::thread::{Element, Expr, Kernel, Note, Registers, Stmt, Ty, VarId, WgmmaLeft};
+use superopt_ir::thread_walk::{noted, statements};
 
 const MOST_CELLS: usize = 1 << 20;
 

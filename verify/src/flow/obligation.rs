@@ -4,8 +4,8 @@ use super::verdict::{Checked, refuted, unknown};
 use crate::deadline::{Deadline, OUT_OF_TIME};
 use crate::solver::{isolated, limited};
 use std::collections::BTreeMap;
-use superopt_graph::index::{Atom, Axis, Index};
-use superopt_graph::thread::Stmt;
+use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::thread::Stmt;
 use z3::SatResult;
 use z3::ast::{Bool, Int};
 

@@ -14,7 +14,7 @@ use super::verdict::{Checked, describe, refuted, unknown};
 use super::walk::place;
 use crate::deadline::{Deadline, OUT_OF_TIME};
 use rustc_hash::FxHashMap;
-use superopt_graph::thread::{Kernel, Stmt};
+use superopt_ir::thread::{Kernel, Stmt};
 
 /// What a warp does, each in an order of its own.
 #[derive(Clone, Copy)]

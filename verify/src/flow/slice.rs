@@ -4,9 +4,9 @@ use super::given::Given;
 use super::verdict::{Checked, unknown};
 use std::collections::BTreeSet;
 use std::mem::discriminant;
-use superopt_graph::scalar::Func;
-use superopt_graph::thread::{Element, Expr, Kernel, Stmt, Ty, VarId};
-use superopt_graph::thread_walk::noted;
+use superopt_ir::scalar::Func;
+use superopt_ir::thread::{Element, Expr, Kernel, Stmt, Ty, VarId};
+use superopt_ir::thread_walk::noted;
 
 #[derive(Clone, Copy)]
 pub(super) enum Operation {

@@ -7,7 +7,7 @@ use super::verdict::{Checked, refuted};
 use super::walk::Counter;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
-use superopt_graph::thread::Stmt;
+use superopt_ir::thread::Stmt;
 
 /// A read, and the writes that it may see, oldest first: batches while clusters run, and footprints afterwards.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]

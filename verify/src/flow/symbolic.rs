@@ -2,9 +2,9 @@
 
 use super::affine::{LARGEST, affine};
 use super::obligation::{Condition, Obligation, Symbol};
-use superopt_graph::index::{Axis, Index};
-use superopt_graph::scalar::Func;
-use superopt_graph::thread::{Expr, Kernel, Stmt, Ty};
+use superopt_ir::index::{Axis, Index};
+use superopt_ir::scalar::Func;
+use superopt_ir::thread::{Expr, Kernel, Stmt, Ty};
 
 #[derive(Clone)]
 pub(super) enum Value {

@@ -6,8 +6,8 @@ use super::verdict::{Failure, describe};
 use super::walk::Counter;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
-use superopt_graph::index::{Atom, Axis, Index};
-use superopt_graph::thread::{Kernel, Stmt};
+use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::thread::{Kernel, Stmt};
 
 /// Later kinds absorb earlier ones when values are combined.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -10,7 +10,7 @@ use super::walk::{Counter, Unrolling, Walker};
 use crate::deadline::Deadline;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::rc::Rc;
-use superopt_graph::thread::{Expr, Kernel, Space, Stmt, WgmmaLeft};
+use superopt_ir::thread::{Expr, Kernel, Space, Stmt, WgmmaLeft};
 
 const MOST_BLOCKS: u32 = 1 << 24;
 const MOST_CASES: u64 = 1 << 12;

@@ -1,8 +1,8 @@
 //! The answers of the data-flow proof.
 
 use std::fmt;
-use superopt_graph::thread::{Kernel, Space, Stmt};
-use superopt_graph::thread_walk::statements;
+use superopt_ir::thread::{Kernel, Space, Stmt};
+use superopt_ir::thread_walk::statements;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Claim {

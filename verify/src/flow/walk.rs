@@ -4,8 +4,8 @@ use super::lanes::{ALL, LANES, Lanes, each_lane};
 use super::slice::{Code, Node, Operation};
 use super::verdict::{Checked, refuted, unknown};
 use crate::deadline::{Deadline, OUT_OF_TIME};
-use superopt_graph::scalar::Func;
-use superopt_graph::thread::{Kernel, Stmt, VarId};
+use superopt_ir::scalar::Func;
+use superopt_ir::thread::{Kernel, Stmt, VarId};
 
 /// A walker gives up after this many statements, which take some seconds.
 const MOST_STEPS: u64 = 1 << 27;

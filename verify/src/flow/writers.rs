@@ -6,8 +6,8 @@ use super::verdict::{Checked, refuted, unknown};
 use super::walk::Walker;
 use crate::deadline::Deadline;
 use std::ops::Range;
-use superopt_graph::thread::{Address, Expr, Kernel, Space, Stmt, TensorMap};
-use superopt_graph::thread_walk::statements;
+use superopt_ir::thread::{Address, Expr, Kernel, Space, Stmt, TensorMap};
+use superopt_ir::thread_walk::statements;
 
 /// The most bits kept for one buffer: 256 MB.
 const MOST_UNITS: u64 = 1 << 31;

@@ -3,8 +3,8 @@
 //! A number is a residue mod P and one mod Q. As Q divides P - 1, there is a root of unity of order Q mod P, and
 //! exp(x) is its power by the second residue. Other functions are hashes of their operands.
 
-use superopt_graph::dtype::{DType, Kind};
-use superopt_graph::scalar::{Func, Scalar};
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::scalar::{Func, Scalar};
 
 /// Both are prime.
 const Q: u64 = (1 << 61) - 5283;

@@ -5,14 +5,14 @@ use crate::deadline::Deadline;
 use crate::recipe::{digits, passes};
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
-use superopt_graph::dtype::Kind;
-use superopt_graph::family::Schedule;
-use superopt_graph::index::{Atom, Axis, Index};
-use superopt_graph::passes::Reduction;
-use superopt_graph::program::{Program, Tensor};
-use superopt_graph::recipe::Recipe;
-use superopt_graph::scalar::{Func, Monoid, Scalar};
-use superopt_graph::term::{TensorId, Term, TermId, Terms};
+use superopt_ir::dtype::Kind;
+use superopt_ir::family::Schedule;
+use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::passes::Reduction;
+use superopt_ir::program::{Program, Tensor};
+use superopt_ir::recipe::Recipe;
+use superopt_ir::scalar::{Func, Monoid, Scalar};
+use superopt_ir::term::{TensorId, Term, TermId, Terms};
 
 /// Terms under evaluation within each other, which the deep stack has room for.
 const MOST_DEPTH: u32 = 400_000;

@@ -8,11 +8,11 @@ use crate::deadline::{Deadline, OUT_OF_TIME};
 use crate::stack::on_deep_stack;
 use machine::{Machine, Scale};
 use rustc_hash::FxHashSet;
-use superopt_graph::program::Program;
-use superopt_graph::recipe::Recipe;
-use superopt_graph::rule::{Pattern, Rule};
-use superopt_graph::scalar::{Func, Monoid, Scalar};
-use superopt_graph::term::TermId;
+use superopt_ir::program::Program;
+use superopt_ir::recipe::Recipe;
+use superopt_ir::rule::{Pattern, Rule};
+use superopt_ir::scalar::{Func, Monoid, Scalar};
+use superopt_ir::term::TermId;
 
 /// The first that a program fits is used. Tiles have 2 or 4 elements, so the last of an axis is always ragged.
 const SCALES: [Scale; 3] = [

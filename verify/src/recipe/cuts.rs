@@ -9,14 +9,14 @@ use crate::error::ensure;
 use crate::obligation::Obligation;
 use crate::script::Script;
 use rustc_hash::{FxHashMap, FxHashSet};
-use superopt_graph::dtype::{DType, Kind};
-use superopt_graph::fusion::{Fusion, Piece, Store};
-use superopt_graph::index::{Atom, Axis, Index};
-use superopt_graph::normalise::inline;
-use superopt_graph::program::{Definition, Program};
-use superopt_graph::recipe::{Cut, Recipe};
-use superopt_graph::scalar::Func;
-use superopt_graph::term::{TensorId, Term, TermId, Terms};
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::fusion::{Fusion, Piece, Store};
+use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::normalise::inline;
+use superopt_ir::program::{Definition, Program};
+use superopt_ir::recipe::{Cut, Recipe};
+use superopt_ir::scalar::Func;
+use superopt_ir::term::{TensorId, Term, TermId, Terms};
 
 /// Far more than any kernel has.
 const MOST_TERMS: usize = 1 << 21;

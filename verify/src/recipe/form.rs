@@ -1,10 +1,10 @@
 //! What terms from a file must meet before anything computes with them.
 
 use crate::error::ensure;
-use superopt_graph::index::{Atom, Index};
 use superopt_graph::limits;
-use superopt_graph::program::Tensor;
-use superopt_graph::term::{Term, TermId, Terms};
+use superopt_ir::index::{Atom, Index};
+use superopt_ir::program::Tensor;
+use superopt_ir::term::{Term, TermId, Terms};
 
 fn is_modest(index: &Index) -> bool {
     let mut has_proper_atoms = true;

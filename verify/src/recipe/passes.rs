@@ -1,17 +1,17 @@
 //! The premises for streaming a sum and for narrowing a loop, stated on the fusion's own terms.
 //!
-//! The analyses that the lowering follows only say which claims to make. Z3 is given the terms themselves.
+//! The analyses that the emitter follows only say which claims to make. Z3 is given the terms themselves.
 
 use crate::obligation::Obligation;
 use crate::script::{Script, all, decimal};
 use rustc_hash::FxHashMap;
-use superopt_graph::dtype::Kind;
-use superopt_graph::fusion::{Fusion, Store};
-use superopt_graph::index::Index;
-use superopt_graph::masks::{self, Limit};
-use superopt_graph::passes::{Reduction, Stream, reductions};
-use superopt_graph::scalar::{Func, Scalar};
-use superopt_graph::term::{Term, TermId, Terms};
+use superopt_ir::dtype::Kind;
+use superopt_ir::fusion::{Fusion, Store};
+use superopt_ir::index::Index;
+use superopt_ir::masks::{self, Limit};
+use superopt_ir::passes::{Reduction, Stream, reductions};
+use superopt_ir::scalar::{Func, Scalar};
+use superopt_ir::term::{Term, TermId, Terms};
 
 /// Each reduction that is not streamed, followed by the sums that stream with it, and the masks that narrow their loop.
 pub(crate) fn passes(fusion: &Fusion, stores: &[Store]) -> Vec<(Vec<Reduction>, Vec<Index>)> {
@@ -30,7 +30,7 @@ pub(crate) fn pass_obligations(fusion: &Fusion, instance: usize) -> Vec<Obligati
     let stages = fusion.pieces.iter().flat_map(|piece| [&piece.prologue, &piece.stores]);
     for (pass, masks) in stages.flat_map(|stores| passes(fusion, stores)) {
         obligations.extend(pass.iter().filter_map(|sum| Some(separable(terms, sum, sum.stream?, &pass[0]))));
-        // The lowering may also run each of them in a pass of its own.
+        // The emitter may also run each of them in a pass of its own.
         let alone = pass.iter().flat_map(|r| masks::required(terms, &[*r]).into_iter().map(move |mask| (r, mask)));
         let together = pass.iter().flat_map(|r| masks.iter().map(move |mask| (r, mask.clone())));
         obligations.extend(alone.chain(together).map(|(reduction, mask)| neutral(terms, reduction, &mask, None)));

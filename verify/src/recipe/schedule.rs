@@ -2,12 +2,12 @@
 
 use crate::error::ensure;
 use crate::lemmas::Lemma;
-use superopt_graph::family::{Digit, Dot, Engine, Mapping, Merge, Schedule, Split, Tiling};
-use superopt_graph::fusion::{Fusion, Piece, Product};
-use superopt_graph::passes::{deferrable, reductions};
-use superopt_graph::recipe::Instance;
-use superopt_graph::target::{Arch, Target};
-use superopt_graph::term::{Term, TermId};
+use superopt_ir::family::{Digit, Dot, Engine, Mapping, Merge, Schedule, Split, Tiling};
+use superopt_ir::fusion::{Fusion, Piece, Product};
+use superopt_ir::passes::{deferrable, reductions};
+use superopt_ir::recipe::Instance;
+use superopt_ir::target::{Arch, Target};
+use superopt_ir::term::{Term, TermId};
 
 const WARP: u64 = 32;
 const MOST_THREADS: u64 = 1024;

@@ -2,8 +2,8 @@
 
 use super::axes_of;
 use fastrand::Rng;
-use superopt_graph::rule::{Condition, Pattern, Rule};
-use superopt_graph::scalar::Func;
+use superopt_ir::rule::{Condition, Pattern, Rule};
+use superopt_ir::scalar::Func;
 
 const TRIES: usize = 1200;
 const PLAIN: [f64; 12] = [1.0, 2.0, -1.0, 0.0, 3.0, -2.0, 0.5, -0.5, 10.0, -10.0, 100.0, -100.0];

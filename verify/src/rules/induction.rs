@@ -6,7 +6,7 @@
 use super::axes_of;
 use crate::obligation::Obligation;
 use crate::script::{Script, all, decimal};
-use superopt_graph::rule::{Condition, Pattern, Rule};
+use superopt_ir::rule::{Condition, Pattern, Rule};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Extent {

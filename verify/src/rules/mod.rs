@@ -9,8 +9,8 @@ pub use induction::rule_obligations;
 
 use crate::obligation::Answer;
 use induction::{Claim, obligations};
-use superopt_graph::rule::{Pattern, Rule};
-use superopt_graph::scalar::Func;
+use superopt_ir::rule::{Pattern, Rule};
+use superopt_ir::scalar::Func;
 
 /// A rule must hold with its numbers as they are written, and as the search matches and builds them, in `f64`.
 pub fn prove_rule(rule: &Rule) -> Answer {
@@ -72,6 +72,6 @@ fn described(rule: &Rule, model: &str) -> String {
 
 /// The axes that a pattern variable may mention.
 fn axes_of(rule: &Rule, value: usize) -> impl Iterator<Item = usize> {
-    use superopt_graph::rule::Condition::Free;
+    use superopt_ir::rule::Condition::Free;
     (0..rule.axes.len()).filter(move |&axis| !rule.conditions.contains(&Free { value, axis }))
 }

@@ -1,6 +1,6 @@
 //! Feasibility, against exhaustive enumeration and on a family of realistic size.
 
-use superopt_graph::formula::{Constraint, Formula, Symbol};
+use superopt_ir::formula::{Constraint, Formula, Symbol};
 use superopt_verify::{Feasibility, feasible};
 
 fn symbols(values: &[&[u64]]) -> Vec<Symbol> {

@@ -1,6 +1,6 @@
 //! True rules are proved, false ones refuted, and no text makes the parser panic.
 
-use superopt_graph::rule::{Rule, parse_rules};
+use superopt_ir::rule::{Rule, parse_rules};
 use superopt_verify::{Answer, is_vacuous, prove_rule, rule_obligations};
 
 const BUILTIN: &str = include_str!("../../../rewrite/rules.txt");

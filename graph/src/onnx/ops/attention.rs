@@ -2,12 +2,12 @@
 
 use super::{Call, Entry};
 use crate::build::Build;
-use crate::dtype::DType;
-use crate::error::{Result, fail};
 use crate::graph::{Operand, ValueId};
 use crate::infer::with_extent;
 use crate::op::{Op, Reduction, Unary};
-use crate::scalar::Scalar;
+use superopt_ir::dtype::DType;
+use superopt_ir::error::{Result, fail};
+use superopt_ir::scalar::Scalar;
 
 pub(super) const OPERATORS: &[Entry] = &[("RotaryEmbedding", rotate)];
 

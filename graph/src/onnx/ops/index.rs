@@ -2,13 +2,13 @@
 
 use super::{Call, Entry, product};
 use crate::build::Build;
-use crate::dtype::DType;
-use crate::error::{Result, fail};
 use crate::graph::{Operand, ValueId};
 use crate::infer::with_extent;
 use crate::onnx::data::sizes;
 use crate::op::Op;
-use crate::scalar::Scalar;
+use superopt_ir::dtype::DType;
+use superopt_ir::error::{Result, fail};
+use superopt_ir::scalar::Scalar;
 
 pub(super) const OPERATORS: &[Entry] = &[
     ("Gather", |c| c.gather(c.input(0)?, c.axis(0, c.ranked(0, 1)?.1.len())?, c.input(1)?)),

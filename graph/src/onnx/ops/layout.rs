@@ -1,17 +1,17 @@
 //! Constants, shapes, and operators that move elements by their positions alone.
 
 use super::{Call, Entry, product};
-use crate::array::Array;
 use crate::build::Build;
-use crate::dtype::{DType, Kind};
-use crate::error::{Result, fail};
 use crate::graph::ValueId;
 use crate::infer::{broadcast, check_shape, reduced, with_extent};
 use crate::onnx::call::{axes, axis};
 use crate::onnx::data::sizes;
 use crate::onnx::proto::AttributeKind;
 use crate::op::{Op, Unary};
-use crate::scalar::Scalar;
+use superopt_ir::array::Array;
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::error::{Result, fail};
+use superopt_ir::scalar::Scalar;
 
 pub(super) const OPERATORS: &[Entry] = &[
     ("Constant", constant),

@@ -10,8 +10,8 @@ mod reduce;
 mod window;
 
 use super::call::Call;
-use crate::error::{Result, fail};
 use crate::graph::ValueId;
+use superopt_ir::error::{Result, fail};
 
 /// An operator's name and its translation.
 type Entry<Outputs = ValueId> = (&'static str, fn(&Call) -> Result<Outputs>);

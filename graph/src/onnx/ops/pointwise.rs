@@ -2,14 +2,14 @@
 
 use super::{Call, Entry};
 use crate::build::Build;
-use crate::dtype::{DType, Kind};
-use crate::error::{Result, fail};
 use crate::graph::ValueId;
 use crate::onnx::data;
 use crate::op::Binary::{self, *};
 use crate::op::Op;
 use crate::op::Unary::{self, *};
-use crate::scalar::Scalar;
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::error::{Result, fail};
+use superopt_ir::scalar::Scalar;
 
 pub(super) const OPERATORS: &[Entry] = &[
     ("Abs", |c| unary(c, Abs)),

@@ -2,11 +2,11 @@
 
 use super::{Call, Entry};
 use crate::build::Build;
-use crate::dtype::{DType, Kind};
-use crate::error::{Result, fail};
 use crate::graph::ValueId;
 use crate::op::Op;
 use crate::parse::equation;
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::error::{Result, fail};
 
 pub(super) const OPERATORS: &[Entry] =
     &[("MatMul", |c| multiply(c, Op::Matmul, &c.inputs()?)), ("Gemm", gemm), ("Einsum", einsum)];

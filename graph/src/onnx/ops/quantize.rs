@@ -2,10 +2,10 @@
 
 use super::{Call, Entry};
 use crate::build::Build;
-use crate::dtype::DType;
-use crate::error::{Result, fail};
 use crate::graph::ValueId;
 use crate::op::{Op, Reduction, Unary};
+use superopt_ir::dtype::DType;
+use superopt_ir::error::{Result, fail};
 
 pub(super) const OPERATORS: &[Entry] =
     &[("QuantizeLinear", quantize), ("DequantizeLinear", dequantize), ("MatMulInteger", multiply)];

@@ -3,14 +3,14 @@
 use super::pointwise::{divide, square_root};
 use super::{Call, Entry, product};
 use crate::build::{Build, highest, lowest};
-use crate::dtype::{DType, Kind};
-use crate::error::{Result, fail};
 use crate::graph::ValueId;
 use crate::infer::reduced;
 use crate::onnx::call::{axes, axis};
 use crate::op::Reduction::{self, *};
 use crate::op::{Op, Unary};
-use crate::scalar::Scalar;
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::error::{Result, fail};
+use superopt_ir::scalar::Scalar;
 
 pub(super) const OPERATORS: &[Entry] = &[
     ("ReduceSum", |c| reduce(c, Sum, c.input(0)?, None)),

@@ -2,11 +2,11 @@
 
 use super::{Call, Entry};
 use crate::build::{Build, lowest};
-use crate::error::{Result, fail};
 use crate::graph::ValueId;
 use crate::limits;
 use crate::op::{Op, Window};
-use crate::scalar::Scalar;
+use superopt_ir::error::{Result, fail};
+use superopt_ir::scalar::Scalar;
 
 pub(super) const OPERATORS: &[Entry] = &[("Conv", conv), ("MaxPool", max_pool), ("AveragePool", average_pool)];
 

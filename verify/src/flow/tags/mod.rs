@@ -15,8 +15,8 @@ use super::walk::Counter;
 use crate::deadline::{Deadline, OUT_OF_TIME};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
-use superopt_graph::index::Axis;
-use superopt_graph::thread::{Address, Kernel, Space, Stmt};
+use superopt_ir::index::Axis;
+use superopt_ir::thread::{Address, Kernel, Space, Stmt};
 
 /// A sighting, with the origin of each grain that it reads.
 type Traced<'a> = (&'a Sighting, Vec<Option<Origin>>);

@@ -7,7 +7,7 @@ use crate::flow::lanes::LANES;
 use crate::flow::moves::{Cell, Move};
 use crate::flow::tag::{Column, Tag};
 use crate::flow::verdict::Failure;
-use superopt_graph::thread::Stmt;
+use superopt_ir::thread::Stmt;
 
 /// The length of a matrix instruction's contraction.
 const DEPTH: usize = 16;

@@ -5,7 +5,7 @@ use crate::flow::footprint::{Footprint, Shape, Site};
 use crate::flow::moves::{Action, Cell, Move};
 use crate::flow::sources::{Origin, Sighting};
 use crate::flow::tag::{Pin, Tag, Tags};
-use superopt_graph::thread::Stmt;
+use superopt_ir::thread::Stmt;
 
 impl<'a, 'k> Follower<'a, 'k> {
     /// The tag of each grain that a read sees, or `None` if all are free. A peer's are functions of its own number.

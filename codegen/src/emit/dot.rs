@@ -1,0 +1,251 @@
+//! Sums of products on tensor cores.
+//!
+//! Rows lie across groups of four lanes, and columns and the contracted axis within a group. That is the layout of
+//! both an accumulator and a left operand, so one dot feeds the next from registers.
+
+use super::builder::{Role, apply, int};
+use super::scope::Lowering;
+use super::value::{Array, Value};
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::family::{Digit, Dot};
+use superopt_ir::index::{Axis, Index};
+use superopt_ir::instruction::Matrix;
+use superopt_ir::scalar::{Func, Scalar};
+use superopt_ir::term::{Term, TermId};
+use superopt_ir::thread::{Expr, Note, SharedMatrix, Stmt, Ty, WgmmaLeft};
+use superopt_ir::tile::{Side, View};
+
+/// The pairs of 16-bit limbs whose products make up an f32 product, smallest first. The rest are below f32's rounding.
+const LIMB_PAIRS: [(usize, usize); 6] = [(2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0)];
+const LARGEST_BF16: f64 = 3.3895313892515355e38;
+
+/// An operand as words of two elements each: `word` numbers them along the contracted axis.
+#[derive(Clone)]
+pub struct Operand {
+    pub array: Array,
+    word: Axis,
+}
+
+impl Operand {
+    fn at(&self, this: &Lowering, group: Axis, number: &Index, word: Index) -> Expr {
+        Value::from(&self.array).with(group, number).with(self.word, &word).expr(this.builder)
+    }
+}
+
+impl Lowering<'_, '_> {
+    pub fn declare_accumulator(&mut self, dot: &Dot, is_looped: bool) -> Array {
+        let ([row, _], [column, place]) = (self.registers_of(dot.rows), self.registers_of(dot.columns));
+        let var = self.builder.var("product", Ty::F32, Some(row.extent * column.extent * 2));
+        let is_overwritten = self.shared.engine.is_asynchronous() && !is_looped;
+        self.emit([Stmt::Declare(var, (!is_overwritten).then(|| Expr::float(0.0)))]);
+        let (row, stacked) = (Index::from(row), row.extent.min(2) as i64);
+        let slot = ((row.floor_div(2) * column.extent as i64 + column) * stacked + row.modulo(2)) * 2 + place;
+        Array { var, slot }
+    }
+
+    fn instruction(&self, dot: &Dot) -> &'static Matrix {
+        self.shared.engine.instruction(dot.dtype).expect("a family has only dots that its engine can run")
+    }
+
+    /// The read that an operand is, if it is nothing more.
+    fn plain(&self, dot: &Dot, operand: TermId) -> Option<TermId> {
+        let Term::Read(tensor, ..) = self.term(operand) else { return None };
+        (self.fusion().tensor(*tensor).dtype == dot.dtype).then_some(operand)
+    }
+
+    /// Whether `wgmma` takes both operands from shared memory.
+    pub fn runs_from_shared(&self, dot: &Dot) -> bool {
+        self.shared.engine.is_asynchronous()
+            && self.plain(dot, dot.left).is_some_and(|read| self.ring_of(read).is_some())
+    }
+
+    /// Past the end of the contracted axis an operand is 0, as a read already is.
+    fn operand_value(&mut self, dot: &Dot, term: TermId, view: View) -> Value {
+        let value = self.value(term, view);
+        match self.plain(dot, term) {
+            Some(_) => value,
+            None => value.masked(&self.inside(&[dot.contracted], view), Scalar::real(0.0)),
+        }
+    }
+
+    /// The left operand or, in the view of the columns, the right one.
+    pub fn declare_operand(&mut self, dot: &Dot, view: View) -> Operand {
+        let [repeat, place] = self.registers_of(dot.contracted);
+        let [group, _] = self.registers_of(view.unwrap_or(dot.rows));
+        let word = self.builder.axis("word", repeat.extent * place.extent / 2, Role::Register);
+        let axes = if view.is_some() { [group, word] } else { [word, group] };
+        let zero = self.shared.overlap.then_some(Expr::Word(0));
+        Operand { array: self.declare(if view.is_some() { "right" } else { "left" }, Ty::Word, &axes, zero), word }
+    }
+
+    pub fn fill_operand(&mut self, dot: &Dot, operand: &Operand, value: &Value, dtype: DType) {
+        let [repeat, place] = self.registers_of(dot.contracted);
+        let (word, per_vector) = (Index::from(operand.word), place.extent as i64 / 2);
+        let value = value.with(repeat, &word.floor_div(per_vector));
+        let packed = value.pack(self.builder, dtype, place, &(word.modulo(per_vector) * 2), 2);
+        let set = Stmt::Set(self.builder.registers(operand.array.var, &operand.array.slot), packed);
+        self.emit_unrolled(&self.builder.register_axes([&operand.array.slot]), vec![set]);
+    }
+
+    /// An operand rounded into words. One of f32 is cut into three of bf16, each holding what those before it left.
+    fn limbs(&mut self, dot: &Dot, term: TermId, view: View) -> Vec<Operand> {
+        let mut rest = self.operand_value(dot, term, view);
+        let operand = self.declare_operand(dot, view);
+        if dot.dtype != DType::F32 {
+            self.fill_operand(dot, &operand, &rest, dot.dtype);
+            return vec![operand];
+        }
+        let below = Value::Apply(Func::Min, vec![rest.clone(), Value::real(LARGEST_BF16)]);
+        self.fill_operand(
+            dot,
+            &operand,
+            &Value::Apply(Func::Max, vec![below, Value::real(-LARGEST_BF16)]),
+            DType::Bf16,
+        );
+        let mut limbs = vec![operand];
+        let [repeat, place] = self.registers_of(dot.contracted);
+        for taken in 0..2 {
+            let Operand { array, word } = &limbs[taken];
+            let own = Index::from(repeat) * (place.extent as i64 / 2) + Index::from(place).floor_div(2);
+            let array = Array { var: array.var, slot: array.slot.with(*word, &own) * 2 + Index::from(place).modulo(2) };
+            let rounded = Value::Packed { array, dtype: DType::Bf16, per_word: 2, ty: Ty::F32 };
+            rest = Value::Array(self.keep("rest", Kind::Real, &Value::Apply(Func::Sub, vec![rest, rounded])));
+            limbs.push(self.declare_operand(dot, view));
+            self.fill_operand(dot, &limbs[taken + 1], &rest, DType::Bf16);
+        }
+        limbs
+    }
+
+    pub fn pack(&mut self, pass: usize, dot: &Dot, side: Side) {
+        let (term, view) = if side == Side::Left { (dot.left, None) } else { (dot.right, Some(dot.columns)) };
+        // An operand that needs none of the loops around its pass is packed before that starts.
+        if self.context.active.get(&pass).is_none_or(|active| active.next_lefts.is_none()) {
+            let limbs = self.limbs(dot, term, view);
+            self.scope().packed.insert((pass, side, term, dot.dtype), limbs);
+            return;
+        }
+        // The fragments still belong to the previous step's products.
+        let value = self.operand_value(dot, term, view);
+        let kept = self.keep("next_left", Kind::Real, &value);
+        self.emit([Stmt::Pin(kept.var)]);
+        self.active(pass).next_lefts.get_or_insert_default().insert(term, Value::Array(kept));
+    }
+
+    /// An operand's limbs. One that stays in shared memory has none.
+    fn packed(&self, pass: usize, dot: &Dot, side: Side) -> Vec<Operand> {
+        let key = (pass, side, if side == Side::Left { dot.left } else { dot.right }, dot.dtype);
+        self.context.scopes.iter().rev().find_map(|scope| scope.packed.get(&key)).cloned().unwrap_or_default()
+    }
+
+    pub fn multiply(&mut self, pass: usize, totals: &[usize]) {
+        let active = self.active(pass);
+        let dot = |&at: &usize| Some((active.totals[at].dot?, active.totals[at].total.clone()));
+        let dots: Vec<(Dot, Array)> = totals.iter().filter_map(dot).collect();
+        match active.next_lefts.is_some() {
+            true => {}
+            false if self.shared.engine.is_asynchronous() => self.wgmma(pass, &dots),
+            false => dots.iter().for_each(|(dot, total)| self.mma(pass, dot, total)),
+        }
+    }
+
+    fn mma(&mut self, pass: usize, dot: &Dot, total: &Array) {
+        let [left, right] = [Side::Left, Side::Right].map(|side| self.packed(pass, dot, side));
+        if dot.dtype != DType::F32 {
+            return self.add_products(dot, dot.dtype, total, &[(&left[0], &right[0])]);
+        }
+        // Tensor cores truncate as they add, so they only add within a tile.
+        let tile_sum = self.declare_accumulator(dot, true);
+        self.emit([Stmt::Note(Note::Total(tile_sum.var, dot.contracted))]);
+        self.add_products(dot, DType::Bf16, &tile_sum, &LIMB_PAIRS.map(|(a, b)| (&left[a], &right[b])));
+        let update = total.update(self.builder, Func::Add, Value::Array(tile_sum).expr(self.builder));
+        self.emit_unrolled(&self.builder.register_axes([&total.slot]), vec![update]);
+    }
+
+    /// Adds the products of pairs of operands to `total`, by `mma.sync`.
+    fn add_products(&mut self, dot: &Dot, dtype: DType, total: &Array, pairs: &[(&Operand, &Operand)]) {
+        let ([row, _], [column, place]) = (self.registers_of(dot.rows), self.registers_of(dot.columns));
+        let step = self.builder.axis("k16", pairs[0].0.word.extent / 2, Role::Register);
+        let tile = self.builder.axis("m16", row.extent.div_ceil(2), Role::Register);
+        // A tile of eight rows leaves the instruction's other eight at zero.
+        let unused = (row.extent == 1).then(|| self.builder.var("unused_rows", Ty::F32, Some(2)));
+        self.emit(unused.map(|var| Stmt::Declare(var, Some(Expr::float(0.0)))));
+        let word = |half: usize| Index::from(step) * 2 + half as i64;
+        let row_of = |half: usize| Index::from(tile) * 2 + half as i64;
+        for (left, right) in pairs {
+            let sum = [0, 1, 2, 3].map(|at: usize| match unused {
+                Some(var) if at >= 2 => self.builder.registers(var, &(at as i64 % 2).into()),
+                _ => {
+                    let slot = total.slot.with(row, &row_of(at / 2)).with(place, &(at as i64 % 2).into());
+                    self.builder.registers(total.var, &slot)
+                }
+            });
+            let left = [0, 1, 2, 3].map(|at| match unused {
+                Some(_) if at % 2 == 1 => Expr::Word(0),
+                _ => left.at(self, row, &row_of(at % 2), word(at / 2)),
+            });
+            let right = [0, 1].map(|at| right.at(self, column, &column.into(), word(at)));
+            self.emit_unrolled(&[step, tile, column], vec![Stmt::Mma { dtype, sum, left, right }]);
+        }
+    }
+
+    /// The descriptor of one instruction's share of a staged operand, from `start` on along its other axis.
+    fn describe(&self, dot: &Dot, read: TermId, step: Axis, start: Index, previous: bool) -> SharedMatrix {
+        let (window, base) = self.in_ring(read, previous).expect("a wgmma family stages its operands");
+        let (along, transposed) =
+            (Index::from(step) * self.instruction(dot).depth as i64, window.axes[0] != dot.contracted);
+        let (row, column) = if transposed { (along, start) } else { (start, along) };
+        let address =
+            self.builder.narrow(&(base + window.panels.linear(&row, &(column * window.element_bytes as i64))));
+        let leading = if transposed { window.panels.panel_bytes() as u32 } else { 16 };
+        SharedMatrix { address, leading, stride: 1024, transposed }
+    }
+
+    /// A fence and the `wgmma` instructions of some dots, on the current stages or on those of the `previous` step.
+    pub fn products(
+        &mut self,
+        dots: &[(Dot, Array)],
+        lefts: &[Option<Operand>],
+        adds: bool,
+        previous: bool,
+    ) -> Vec<Stmt> {
+        let (contracted, &Matrix { warps, rows, depth, .. }) = (dots[0].0.contracted, self.instruction(&dots[0].0));
+        let step = self.builder.axis("k16", self.layout(contracted).tiling.tile() / depth, Role::Register);
+        let warpgroup = self.builder.digit(Digit { stride: 32 * warps, size: self.shared.threads / (32 * warps) });
+        let mut products = Vec::new();
+        for ((dot, total), left) in dots.iter().zip(lefts) {
+            let left = match left {
+                Some(left) => WgmmaLeft::Registers(self.builder.registers(left.array.var, &(Index::from(step) * 4))),
+                None => WgmmaLeft::Shared(self.describe(
+                    dot,
+                    dot.left,
+                    step,
+                    Index::from(warpgroup) * (warps * rows) as i64,
+                    previous,
+                )),
+            };
+            let later_step = apply(Func::Lt, [int(0), self.builder.narrow(&step.into())]);
+            products.push(Stmt::Wgmma {
+                dtype: dot.dtype,
+                n: self.layout(dot.columns).tiling.tile() as u32,
+                sum: self.builder.registers(total.var, &0.into()),
+                left,
+                right: self.describe(dot, dot.right, step, 0.into(), previous),
+                accumulate: if adds { Expr::Bool(true) } else { later_step },
+            });
+        }
+        [vec![Stmt::WgmmaFence], self.builder.unrolled(&[step], products)].concat()
+    }
+
+    /// Starts the products as one group, which the caller waits for.
+    fn wgmma(&mut self, pass: usize, dots: &[(Dot, Array)]) {
+        let lefts: Vec<Option<Operand>> =
+            dots.iter().map(|(dot, _)| self.packed(pass, dot, Side::Left).pop()).collect();
+        let products = self.products(dots, &lefts, self.is_looped(dots[0].0.contracted), false);
+        if lefts.iter().any(Option::is_some) {
+            let operands = lefts.iter().flatten().map(|left| left.array.var);
+            self.emit(operands.chain(dots.iter().map(|(_, total)| total.var)).map(Stmt::Pin));
+        }
+        self.emit(products);
+        self.emit([Stmt::WgmmaCommit]);
+    }
+}

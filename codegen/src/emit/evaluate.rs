@@ -1,0 +1,146 @@
+//! Pointwise statements, and the registers that hold their results.
+
+use super::builder::{position, volume};
+use super::scope::Lowering;
+use super::value::{Array, Value, register_type};
+use rustc_hash::FxHashMap;
+use std::f64::consts::LOG2_E;
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::scalar::{Func, Monoid, Scalar};
+use superopt_ir::term::{Term, TermId, Terms};
+use superopt_ir::thread::{Approx, Expr, Stmt, Ty};
+use superopt_ir::tile::{Tile, View};
+
+/// Axes that stand for the `Data` atoms of an index, and their values.
+pub type DataAxes = Vec<(Axis, Value)>;
+
+/// A bound below a real term that is made of squares and constants.
+fn at_least(terms: &Terms, term: TermId) -> f64 {
+    let mut bounds: FxHashMap<TermId, f64> = FxHashMap::default();
+    for part in terms.reachable([term]) {
+        let bound = match &terms[part] {
+            Term::Const(value) => value.to_f64(),
+            Term::Map(Func::Add, args) => bounds[&args[0]] + bounds[&args[1]],
+            Term::Map(Func::Mul, args) if args[0] == args[1] || args.iter().all(|arg| bounds[arg] >= 0.0) => 0.0,
+            Term::Reduce(Monoid::Sum, _, body) if bounds[body] >= 0.0 => 0.0,
+            _ => f64::NEG_INFINITY,
+        };
+        // Negative bounds could cancel in rounding, and integers wrap.
+        bounds.insert(part, if bound >= 0.0 && terms.kind(part) == Kind::Real { bound } else { f64::NEG_INFINITY });
+    }
+    bounds[&term]
+}
+
+/// Within 3e-7, and within 4e-5 of the result. The instruction for it is too coarse where an exponential follows.
+fn approximate_tanh(x: Value) -> Value {
+    let of = |func, args: &[&Value]| Value::Apply(func, args.iter().copied().cloned().collect());
+    let [one, two, small] = [1.0, 2.0, 1.0 / 128.0].map(Value::real);
+    let growth = Value::Approx(Approx::Exp2, of(Func::Mul, &[&x, &Value::real(2.0 * LOG2_E)]).into());
+    let share = Value::Approx(Approx::Recip, of(Func::Add, &[&growth, &one]).into());
+    let far = of(Func::Sub, &[&one, &of(Func::Mul, &[&share, &two])]);
+    of(Func::Select, &[&of(Func::Lt, &[&of(Func::Abs, &[&x]), &small]), &x, &far])
+}
+
+impl Lowering<'_, '_> {
+    pub fn compute(&mut self, Tile { term, view }: Tile, is_kept: bool) {
+        let (mut value, kind) = (self.operation(term, view), self.fusion().terms.kind(term));
+        if is_kept && matches!(value, Value::Apply(..) | Value::Approx(..)) && kind != Kind::Bool {
+            value = Value::Array(self.keep(&self.hint(term), kind, &value));
+        }
+        self.define(term, view, value);
+    }
+
+    fn operation(&mut self, term: TermId, view: View) -> Value {
+        match self.term(term) {
+            Term::Const(value) => Value::Const(*value),
+            Term::Index(index) | Term::Test(index) => {
+                let (index, data) = self.place_with_data(index, view);
+                let kind = self.fusion().terms.kind(term);
+                let value = match kind {
+                    Kind::Bool if self.holds(&index) => return Value::Const(Scalar::Bool(true)),
+                    Kind::Bool if self.holds(&(-index.clone() - 1)) => return Value::Const(Scalar::Bool(false)),
+                    Kind::Bool => Value::Test(vec![index]),
+                    _ => Value::Index(index),
+                };
+                if data.is_empty() { value } else { Value::Array(self.keep_with("index", kind, &value, &data)) }
+            }
+            Term::Map(func, args) => {
+                let values: Vec<Value> = args.iter().map(|&arg| self.value(arg, view)).collect();
+                match (func, self.fusion().terms.kind(args[0])) {
+                    (Func::Cast(DType::F32), Kind::Real) | (Func::Cast(DType::I64), Kind::Int) => values[0].clone(),
+                    // The exact function is this instruction with a detour for subnormal numbers.
+                    (Func::Rsqrt, _) if at_least(&self.fusion().terms, args[0]) >= f32::MIN_POSITIVE.into() => {
+                        Value::Approx(Approx::Rsqrt, values[0].clone().into())
+                    }
+                    (Func::Tanh, _) if self.shared.approximate => {
+                        approximate_tanh(Value::Array(self.keep("angle", Kind::Real, &values[0])))
+                    }
+                    _ => self.apply(*func, values),
+                }
+            }
+            Term::Read(..) | Term::Reduce(..) => unreachable!("loads and passes give these"),
+        }
+    }
+
+    pub fn apply(&self, func: Func, mut args: Vec<Value>) -> Value {
+        let approx = match func {
+            _ if !self.shared.approximate => return Value::apply(func, args),
+            Func::Recip => Approx::Recip,
+            Func::Rsqrt => Approx::Rsqrt,
+            Func::Exp => {
+                args = vec![Value::Apply(Func::Mul, vec![args.remove(0), Value::real(LOG2_E)])];
+                Approx::Exp2
+            }
+            _ => return Value::apply(func, args),
+        };
+        Value::Approx(approx, args.remove(0).into())
+    }
+
+    pub fn hint(&self, term: TermId) -> String {
+        match self.term(term) {
+            Term::Read(tensor, ..) => format!("{}_tile", self.fusion().tensor(*tensor).name),
+            Term::Map(Func::Fit(_), args) => self.hint(args[0]),
+            Term::Map(func, _) => format!("t_{func}"),
+            Term::Reduce(monoid, ..) => format!("row_{monoid}"),
+            _ => "t".to_owned(),
+        }
+    }
+
+    /// Declares an array with a register for each value of `axes`.
+    pub fn declare(&mut self, name: &str, ty: Ty, axes: &[Axis], initial: Option<Expr>) -> Array {
+        let var = self.builder.var(name, ty, Some(volume(axes)));
+        self.emit([Stmt::Declare(var, initial)]);
+        Array { var, slot: position(axes) }
+    }
+
+    /// Computes a value into registers.
+    pub fn keep(&mut self, name: &str, kind: Kind, value: &Value) -> Array {
+        self.keep_with(name, kind, value, &Vec::new())
+    }
+
+    fn keep_with(&mut self, name: &str, kind: Kind, value: &Value, data: &DataAxes) -> Array {
+        let axes = self.builder.register_axes(data.iter().flat_map(|(_, data)| data.indices()).chain(value.indices()));
+        let array = self.declare(name, register_type(kind), &axes, None);
+        let mut body = self.bind(data);
+        body.push(Stmt::Set(self.builder.registers(array.var, &array.slot), value.expr(self.builder)));
+        self.emit_unrolled(&axes, body);
+        array
+    }
+
+    /// Places an index, with a new axis for each `Data` atom.
+    pub fn place_with_data(&mut self, index: &Index, view: View) -> (Index, DataAxes) {
+        let mut data = Vec::new();
+        let placed = self.place(index, view).substitute(&mut |atom| {
+            let Atom::Data(term, extent) = atom else { return None };
+            let axis = self.builder.data_axis(*extent);
+            data.push((axis, self.value(*term, view)));
+            Some(axis.into())
+        });
+        (placed, data)
+    }
+
+    pub fn bind(&self, data: &DataAxes) -> Vec<Stmt> {
+        data.iter().map(|(axis, value)| self.builder.bind(*axis, value.expr(self.builder))).collect()
+    }
+}

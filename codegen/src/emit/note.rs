@@ -1,0 +1,71 @@
+//! Says which element each access is meant to move, for the data-flow proof.
+
+use super::builder::Builder;
+use super::memory::Place;
+use super::ring::Window;
+use super::scope::Lowering;
+use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::thread::{Element, Note, Stmt};
+use superopt_ir::tile::View;
+
+/// An `Element` whose coordinates are still indices.
+#[derive(Clone)]
+pub struct Meaning {
+    offset: Index,
+    at: Vec<(Axis, Index)>,
+    rest: Index,
+    along: Option<Axis>,
+}
+
+impl Meaning {
+    pub fn in_window<'a>(window: &Window, position: impl IntoIterator<Item = &'a Index>) -> Meaning {
+        let at = window.axes.iter().copied().zip(position.into_iter().cloned()).collect();
+        Meaning { offset: window.offset.clone(), at, rest: 0.into(), along: Some(window.axes[0]) }
+    }
+
+    pub fn with(&self, register: Axis, value: &Index) -> Meaning {
+        let at = self.at.iter().map(|(axis, at)| (*axis, at.with(register, value))).collect();
+        Meaning { offset: self.offset.clone(), at, rest: self.rest.with(register, value), along: self.along }
+    }
+
+    pub fn note(&self, builder: &Builder, element_bytes: u64) -> Stmt {
+        Stmt::Note(Note::Element(Box::new(Element {
+            offset: self.offset.clone(),
+            at: self.at.iter().map(|(axis, at)| (*axis, builder.offset(at))).collect(),
+            rest: builder.offset(&self.rest),
+            along: self.along,
+            bytes: element_bytes as u32,
+        })))
+    }
+}
+
+impl Lowering<'_, '_> {
+    /// The meaning of an access to `place` for each value of the register axes `outer`, in vectors along `vector`.
+    pub fn meaning(&mut self, (offset, view): (&Index, View), place: &Place, outer: &[Axis], vector: Axis) -> Meaning {
+        let (mut at, mut along) = (Vec::new(), None);
+        for axis in self.fusion().terms.free_in(std::slice::from_ref(offset)) {
+            let position = self.place(&axis.into(), view);
+            let is_along = position.stride(vector) == Some(1);
+            let is_looped = |register: &Axis| outer.contains(register) || (is_along && *register == vector);
+            if offset.mentions(axis) && self.builder.register_axes([&position]).iter().all(is_looped) {
+                along = if is_along { Some(axis) } else { along };
+                at.push((axis, position));
+            }
+        }
+        let mut named = Index::from(offset.constant());
+        for (atom, coefficient) in offset.parts() {
+            let (part, mut is_named) = (Index::from(atom.clone()) * *coefficient, true);
+            part.walk(&mut |atom| match atom {
+                Atom::Axis(axis) => is_named &= at.iter().any(|(named, _)| named == axis),
+                Atom::Data(..) => is_named = false,
+                _ => {}
+            });
+            named = if is_named { named + part } else { named };
+        }
+        let rest = match place {
+            Place::Global { offset: placed, .. } if named != *offset => placed.clone() - self.place(&named, view),
+            _ => 0.into(),
+        };
+        Meaning { offset: named, at, rest, along }
+    }
+}

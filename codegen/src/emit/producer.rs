@@ -1,0 +1,154 @@
+//! The producer warp of a ring: TMA on sm_90a, `cp.async` on sm_80.
+
+use super::builder::{Builder, Role, apply, int, only_if};
+use super::note::Meaning;
+use super::ring::{Feed, RingState, Window};
+use super::steps::Range;
+use superopt_ir::family::Digit;
+use superopt_ir::index::{Axis, Index};
+use superopt_ir::scalar::Func;
+use superopt_ir::target::Arch;
+use superopt_ir::thread::{Address, Expr, Space, Stmt};
+
+pub struct Producer<'a> {
+    pub builder: &'a mut Builder,
+    pub arch: Arch,
+    pub ring: &'a RingState,
+    pub number: usize,
+    /// The coordinates of the block.
+    pub coordinates: &'a [Axis],
+}
+
+impl Producer<'_> {
+    /// Everything that the warp does. `per_tile` wraps what it does for one tile of the grid.
+    pub fn run(
+        &mut self,
+        feeds: &[Feed],
+        prefetch: bool,
+        per_tile: &dyn Fn(&Builder, Vec<Stmt>) -> Vec<Stmt>,
+    ) -> Vec<Stmt> {
+        let mut body = self.ring.start_counting(self.builder).to_vec();
+        if self.arch.abilities().dependent_launch && !self.ring.constant {
+            if prefetch {
+                body.extend(self.follow(feeds, true));
+            }
+            body.push(Stmt::WaitForPrevious);
+        }
+        let fills = self.follow(feeds, false);
+        body.extend(per_tile(self.builder, fills));
+        if self.arch.abilities().tma {
+            return self.in_one_lane(body);
+        }
+        // A thread's copies must land before it exits.
+        let step = self.builder.axis("drain", self.ring.stages, Role::Uniform);
+        let drain = [vec![self.ring.wait_until_empty(self.builder)], self.ring.advance(self.builder)].concat();
+        body.push(Range { step, from: int(0), to: int(self.ring.stages), foreseen: None }.around(self.builder, drain));
+        body
+    }
+
+    /// Only the prefetch, for a kernel that must wait for data before it knows its loops.
+    pub fn request(&mut self, feeds: &[Feed]) -> Vec<Stmt> {
+        let requests = self.follow(feeds, true);
+        self.in_one_lane(requests)
+    }
+
+    fn in_one_lane(&mut self, body: Vec<Stmt>) -> Vec<Stmt> {
+        let lane = self.builder.digit(Digit { stride: 1, size: 32 });
+        only_if(self.builder.all_hold(&[-Index::from(lane)]), body)
+    }
+
+    /// The ring's share of the feeds. With `prefetch`, only its first turn, and only as far as L2.
+    fn follow(&mut self, feeds: &[Feed], prefetch: bool) -> Vec<Stmt> {
+        let mut body = Vec::new();
+        for feed in feeds {
+            match feed {
+                Feed::Fill(number, corners) if *number == self.number => body.extend(self.fill(corners, prefetch)),
+                Feed::Fill(..) => {}
+                Feed::Loop(range, inner) => {
+                    let mut range = range.clone();
+                    if prefetch {
+                        let turn = apply(Func::Add, [range.from.clone(), int(self.ring.stages)]);
+                        [range.from, range.to] =
+                            range.foreseen.take().unwrap_or([range.from, apply(Func::Min, [range.to, turn])]);
+                    }
+                    let inner = self.follow(inner, prefetch);
+                    body.extend((!inner.is_empty()).then(|| range.around(self.builder, inner)));
+                }
+            }
+        }
+        body
+    }
+
+    fn fill(&mut self, corners: &[Vec<Index>], prefetch: bool) -> Vec<Stmt> {
+        let ring = self.ring;
+        let mut copies = Vec::new();
+        for ((_, window, start), corner) in ring.tiles.iter().zip(corners) {
+            copies.extend(match self.arch.abilities().tma {
+                true => self.copy_boxes(window, corner, ring.tile_base(*start, false), prefetch),
+                false => self.copy_chunks(window, corner, ring.tile_base(*start, false)),
+            });
+        }
+        if prefetch {
+            return copies;
+        }
+        let barrier = ring.full(self.builder);
+        let mut body = vec![ring.wait_until_empty(self.builder)];
+        if self.arch.abilities().tma {
+            let bytes =
+                ring.tiles.iter().map(|(_, Window { panels, .. }, _)| panels.rows * panels.width * panels.count);
+            body.push(Stmt::MbarrierArrive { barrier, expect_bytes: bytes.sum::<u64>() as u32 });
+            body.extend(copies);
+        } else {
+            body.extend(copies);
+            body.push(Stmt::CopyAsyncArrive { barrier });
+        }
+        body.extend(ring.advance(self.builder));
+        body
+    }
+
+    fn copy_boxes(&mut self, window: &Window, corner: &[Index], base: Index, prefetch: bool) -> Vec<Stmt> {
+        let panel = self.builder.axis("panel", window.panels.count, Role::Register);
+        let map = window.map(self.builder, false);
+        let first = corner[0].clone() + Index::from(panel) * window.panel_columns() as i64;
+        let coordinates: Vec<Expr> =
+            [&first].into_iter().chain(&corner[1..]).map(|at| self.builder.narrow(at)).collect();
+        // What no other block reads need not stay in L2.
+        let evict_first =
+            self.coordinates.iter().all(|&axis| axis.extent == 1 || corner.iter().any(|at| at.mentions(axis)));
+        let copy = if prefetch {
+            Stmt::TmaPrefetch { map, coordinates }
+        } else {
+            let to = self.builder.narrow(&(base + Index::from(panel) * window.panels.panel_bytes() as i64));
+            Stmt::TmaLoad { map, coordinates, to, barrier: self.ring.full(self.builder), evict_first }
+        };
+        let note = Meaning::in_window(window, [&first].into_iter().chain(&corner[1..]));
+        let note = (!prefetch).then(|| note.note(self.builder, window.element_bytes));
+        self.builder.unrolled(&[panel], note.into_iter().chain([copy]).collect())
+    }
+
+    fn copy_chunks(&mut self, window: &Window, corner: &[Index], base: Index) -> Vec<Stmt> {
+        let per_row = window.panels.width * window.panels.count / 16;
+        let chunks = per_row * window.panels.rows;
+        let turn = self.builder.axis("turn", chunks.div_ceil(32), Role::Register);
+        let chunk = Index::from(turn) * 32 + self.builder.digit(Digit { stride: 1, size: 32 });
+        let (row, column) = (chunk.floor_div(per_row as i64), chunk.modulo(per_row as i64));
+        let mut position = corner.to_vec();
+        position[0] = position[0].clone() + column.clone() * (16 / window.element_bytes) as i64;
+        if window.rows().is_some() {
+            position[1] = position[1].clone() + row.clone();
+        }
+        let along = || window.axes.iter().zip(&position);
+        let inside: Vec<Index> = along().map(|(axis, at)| Index::from(axis.extent as i64 - 1) - at.clone()).collect();
+        let start = Index::from(window.offset.constant());
+        let offset = along().fold(start, |sum, (&axis, at)| sum + at.clone() * window.stride(axis) as i64);
+        let space = Space::Global(self.builder.buffer(window.tensor, false));
+        let copy = Stmt::CopyAsync {
+            to: window.panels.address(self.builder, &base, &row, &(column * 16)),
+            from: Address { space, offset: self.builder.offset(&(offset * window.element_bytes as i64)) },
+            valid: self.builder.all_hold(&inside),
+        };
+        let in_tile = self.builder.all_hold(&[Index::from(chunks as i64 - 1) - chunk]);
+        let note = Meaning::in_window(window, &position).note(self.builder, window.element_bytes);
+        self.builder.unrolled(&[turn], only_if(in_tile, vec![note, copy]))
+    }
+}

@@ -1,0 +1,180 @@
+//! A tile of values as one thread sees it: an expression in the variables of unrolled loops.
+
+use super::builder::{Builder, apply};
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::index::{Axis, Index};
+use superopt_ir::scalar::{Func, Scalar};
+use superopt_ir::thread::{Approx, Expr, Ty, VarId};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Value {
+    Const(Scalar),
+    Index(Index),
+    /// Whether all of these are at least 0.
+    Test(Vec<Index>),
+    Array(Array),
+    /// Element `slot` of an array of words that each hold `per_word` elements, as `ty`.
+    Packed {
+        array: Array,
+        dtype: DType,
+        per_word: i64,
+        ty: Ty,
+    },
+    Apply(Func, Vec<Value>),
+    Approx(Approx, Box<Value>),
+}
+
+/// One register of an array for each value of some register axes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Array {
+    pub var: VarId,
+    pub slot: Index,
+}
+
+pub fn register_type(kind: Kind) -> Ty {
+    match kind {
+        Kind::Bool => Ty::Bool,
+        Kind::Int => Ty::I64,
+        Kind::Real => Ty::F32,
+    }
+}
+
+/// The type of the registers that move elements of `dtype` to and from memory.
+pub fn transfer_type(dtype: DType) -> Ty {
+    match dtype {
+        DType::F32 => Ty::F32,
+        DType::I64 => Ty::I64,
+        _ => Ty::Word,
+    }
+}
+
+impl From<&Array> for Value {
+    fn from(array: &Array) -> Self {
+        Self::Array(array.clone())
+    }
+}
+
+impl Value {
+    pub fn real(value: f64) -> Self {
+        Self::Const(Scalar::real(value))
+    }
+
+    /// `func` of `args`, in the cheapest form that gives the same result.
+    pub fn apply(func: Func, mut args: Vec<Value>) -> Self {
+        match (func, args.as_slice()) {
+            (Func::Fit(_), _) => args.remove(0),
+            (Func::Select, [Self::Const(holds), ..]) => args.remove(if holds.to_i64() == 1 { 1 } else { 2 }),
+            (Func::Not, [Self::Const(Scalar::Bool(holds))]) => Self::Const(Scalar::Bool(!holds)),
+            (Func::And | Func::Or, [Self::Const(Scalar::Bool(holds)), _]) => {
+                args.remove(usize::from(*holds == (func == Func::And)))
+            }
+            (Func::And | Func::Or, [_, Self::Const(Scalar::Bool(holds))]) => {
+                args.remove(usize::from(*holds != (func == Func::And)))
+            }
+            // Every float type holds every 8-bit integer.
+            (Func::Cast(to), [Self::Packed { array, dtype: dtype @ (DType::I8 | DType::U8), per_word, .. }])
+                if to.kind() == Kind::Real =>
+            {
+                Self::Packed { array: array.clone(), dtype: *dtype, per_word: *per_word, ty: Ty::F32 }
+            }
+            _ => Self::Apply(func, args),
+        }
+    }
+
+    /// The value where all `conditions` hold, else `otherwise`.
+    pub fn masked(self, conditions: &[Index], otherwise: Scalar) -> Self {
+        if conditions.is_empty() {
+            return self;
+        }
+        Self::Apply(Func::Select, vec![Self::Test(conditions.to_vec()), self, Self::Const(otherwise)])
+    }
+
+    pub fn indices(&self) -> Vec<&Index> {
+        match self {
+            Self::Const(_) => Vec::new(),
+            Self::Index(index) => vec![index],
+            Self::Test(indices) => indices.iter().collect(),
+            Self::Array(array) | Self::Packed { array, .. } => vec![&array.slot],
+            Self::Apply(_, args) => args.iter().flat_map(Value::indices).collect(),
+            Self::Approx(_, arg) => arg.indices(),
+        }
+    }
+
+    /// The value with a register axis replaced.
+    pub fn with(&self, axis: Axis, index: &Index) -> Value {
+        let array = |array: &Array| Array { var: array.var, slot: array.slot.with(axis, index) };
+        match self {
+            Self::Const(_) => self.clone(),
+            Self::Index(own) => Self::Index(own.with(axis, index)),
+            Self::Test(indices) => Self::Test(indices.iter().map(|own| own.with(axis, index)).collect()),
+            Self::Array(own) => Self::Array(array(own)),
+            Self::Packed { array: own, dtype, per_word, ty } => {
+                Self::Packed { array: array(own), dtype: *dtype, per_word: *per_word, ty: *ty }
+            }
+            Self::Apply(func, args) => Self::Apply(*func, args.iter().map(|arg| arg.with(axis, index)).collect()),
+            Self::Approx(approx, arg) => Self::Approx(*approx, arg.with(axis, index).into()),
+        }
+    }
+
+    pub fn expr(&self, builder: &Builder) -> Expr {
+        match self {
+            Self::Const(Scalar::Bool(value)) => Expr::Bool(*value),
+            Self::Const(Scalar::Int(value)) => Expr::I64(*value),
+            Self::Const(real) => Expr::float(real.to_f64() as f32),
+            Self::Index(index) => builder.typed(index, Ty::I64),
+            Self::Test(conditions) => builder.all_hold(conditions),
+            Self::Array(array) => Expr::Element(array.var, builder.narrow(&array.slot).into()),
+            Self::Packed { array, dtype, per_word, ty } => Expr::Unpack {
+                dtype: *dtype,
+                ty: *ty,
+                word: Expr::Element(array.var, builder.narrow(&array.slot.floor_div(*per_word)).into()).into(),
+                part: builder.narrow(&array.slot.modulo(*per_word)).into(),
+            },
+            Self::Apply(func, args) => Expr::Apply(*func, args.iter().map(|arg| arg.expr(builder)).collect()),
+            Self::Approx(approx, arg) => Expr::Approx(*approx, arg.expr(builder).into()),
+        }
+    }
+
+    /// One transfer register holding `count` elements: those from `first` on along a register axis.
+    pub fn pack(&self, builder: &Builder, dtype: DType, axis: Axis, first: &Index, count: i64) -> Expr {
+        let parts: Vec<Value> = (0..count).map(|part| self.with(axis, &(first.clone() + part))).collect();
+        match &parts[0] {
+            _ if transfer_type(dtype) != Ty::Word => parts[0].expr(builder),
+            Self::Packed { array, dtype: own, per_word, .. }
+                if (*own, *per_word) == (dtype, count)
+                    && array.slot.is_multiple_of(count)
+                    && *parts[parts.len() - 1].indices()[0] == array.slot.clone() + (count - 1) =>
+            {
+                Expr::Element(array.var, builder.narrow(&array.slot.floor_div(count)).into())
+            }
+            _ => Expr::Pack(dtype, parts.iter().map(|part| part.unrounded(dtype).expr(builder)).collect()),
+        }
+    }
+
+    /// The value without a last rounding to `dtype`, which packing would repeat.
+    fn unrounded(&self, dtype: DType) -> &Value {
+        match self {
+            Self::Apply(Func::Cast(to), args) if *to == dtype && dtype.is_half() && args[0].is_real() => &args[0],
+            _ => self,
+        }
+    }
+
+    /// Whether the value is plainly a real; a bare array may be of any kind.
+    fn is_real(&self) -> bool {
+        match self {
+            Self::Const(value) => value.kind() == Kind::Real,
+            Self::Packed { ty, .. } => *ty == Ty::F32,
+            Self::Apply(Func::Add | Func::Sub | Func::Mul, args) => args.iter().any(Value::is_real),
+            Self::Approx(..) => true,
+            _ => false,
+        }
+    }
+}
+
+impl Array {
+    /// `array[slot] = func(array[slot], operand)`
+    pub fn update(&self, builder: &Builder, func: Func, operand: Expr) -> superopt_ir::thread::Stmt {
+        let updated = apply(func, [Value::from(self).expr(builder), operand]);
+        superopt_ir::thread::Stmt::Set(builder.registers(self.var, &self.slot), updated)
+    }
+}

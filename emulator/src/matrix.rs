@@ -1,0 +1,232 @@
+//! Tensor-core instructions. A warp of a `wgmma` computes 16 rows, laid out as `mma.sync`'s.
+
+use super::arithmetic::{from_half, from_real, real};
+use super::clock::{Agent, Events};
+use super::copies::swizzle;
+use super::fault::{FaultKind, Step, trap};
+use super::machine::{Block, Progress};
+use super::memory::{Accessor, CHUNK, Effect};
+use super::resolve::Slot;
+use super::warp::{ALL, LANES, Lanes, Queue, Warp, agent};
+use std::ops::Range;
+use superopt_ir::dtype::DType;
+use superopt_ir::thread::{SharedMatrix, WgmmaLeft};
+
+const DEPTH: usize = 16;
+const WARP_ROWS: usize = 16;
+
+/// Eight rows of the left operand, or eight columns of the right one, by position along K.
+type Panel = [[f32; 8]; DEPTH];
+
+/// A warp's counts of `wgmma` events.
+#[derive(Default)]
+pub(super) struct WgmmaProgress {
+    pub fences: u32,
+    committed: u32,
+    /// The groups that it has waited for.
+    pub finished: u32,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Warpgroup {
+    /// Each instruction and its uniform operands, as the first warp to reach it had them.
+    issued: Vec<(usize, [i64; 3])>,
+    /// For each warp.
+    instructions: [usize; 4],
+    committed: [u32; 4],
+}
+
+impl Warpgroup {
+    pub fn is_uneven(&self) -> bool {
+        self.instructions.iter().any(|count| *count != self.issued.len())
+    }
+}
+
+/// The panel in two words of each lane: lane 4i + j holds, of line i, positions 2j and 2j + 1 of each half of K.
+fn panel(dtype: DType, halves: [&Lanes; 2]) -> Panel {
+    let mut panel = [[0.0; 8]; DEPTH];
+    for (half, words) in halves.into_iter().enumerate() {
+        for (lane, word) in words.iter().enumerate() {
+            let k = 8 * half + lane % 4 * 2;
+            panel[k][lane / 4] = from_half(dtype, *word as u16);
+            panel[k + 1][lane / 4] = from_half(dtype, (word >> 16) as u16);
+        }
+    }
+    panel
+}
+
+fn left_panels(dtype: DType, words: [&Lanes; 4]) -> [Panel; 2] {
+    [panel(dtype, [words[0], words[2]]), panel(dtype, [words[1], words[3]])]
+}
+
+/// A 16×8 product, as four registers: lane 4i + j holds columns 2j and 2j + 1 of rows i and i + 8.
+fn product(left: &[Panel], right: &Panel) -> [[f32; LANES]; 4] {
+    let mut registers = [[0.0; LANES]; 4];
+    for (half, left) in left.iter().enumerate() {
+        for row in 0..8 {
+            let mut sums = [0.0; 8];
+            for k in 0..DEPTH {
+                for column in 0..8 {
+                    sums[column] += left[k][row] * right[k][column];
+                }
+            }
+            for (column, sum) in sums.into_iter().enumerate() {
+                registers[2 * half + column % 2][4 * row + column / 2] = sum;
+            }
+        }
+    }
+    registers
+}
+
+fn add(sum: &mut Lanes, addend: &[f32; LANES]) {
+    sum.iter_mut().zip(addend).for_each(|(sum, addend)| *sum = from_real(real(*sum) + addend));
+}
+
+impl Warp<'_> {
+    /// The operands are four sums, four left words and two right words.
+    pub fn mma(&mut self, dtype: DType, operands: &[Slot]) -> Step {
+        let word = |index: usize| self.read(operands[index]).map(|register| &register.lanes);
+        let left = left_panels(dtype, [word(4)?, word(5)?, word(6)?, word(7)?]);
+        let addends = product(&left, &panel(dtype, [word(8)?, word(9)?]));
+        for (index, addend) in addends.iter().enumerate() {
+            if operands[..index].contains(&operands[index]) {
+                return trap(FaultKind::Race, ALL, "two of the sums are one register");
+            }
+            self.read(operands[index])?;
+            add(&mut self.write(operands[index])?.lanes, addend);
+        }
+        Ok(())
+    }
+
+    fn wgmma_agent(&self) -> Agent {
+        agent(self.id - self.index % 4, Queue::Wgmma)
+    }
+
+    fn uniform(&self, slot: Slot) -> Step<i64> {
+        match self.by_value(slot, ALL)?[..] {
+            [(_, value)] => Ok(value),
+            _ => trap(FaultKind::Divergence, ALL, "the lanes disagree on a wgmma's descriptor or on whether it adds"),
+        }
+    }
+
+    /// Hands registers to the open `wgmma` group. Earlier groups may still hold them: those run in order.
+    fn lend(&mut self, slots: Range<Slot>, is_read: bool) -> Step {
+        for register in &mut self.registers[slots] {
+            if is_read && register.written != ALL {
+                return trap(FaultKind::Unwritten, !register.written, "a wgmma reads a register that nothing wrote");
+            }
+            if register.fences >= self.wgmma.fences {
+                return trap(FaultKind::MissingFence, ALL, "no wgmma fence follows the last write of these registers");
+            }
+            (register.written, register.uniform, register.group) = (ALL, false, self.wgmma.committed + 1);
+        }
+        Ok(())
+    }
+}
+
+impl Block {
+    /// Some rows or columns of an operand in shared memory, which starts at `start`.
+    fn panels(
+        &mut self,
+        dtype: DType,
+        matrix: &SharedMatrix,
+        start: i64,
+        lines: Range<usize>,
+        who: &Accessor,
+    ) -> Step<Vec<Panel>> {
+        if start % 16 != 0 || start % 1024 >= 128 {
+            let cause =
+                format!("a wgmma operand at {start} is not 16-byte aligned in the first row of a swizzle pattern");
+            return trap(FaultKind::Misaligned, ALL, cause);
+        }
+        let (leading, stride) = (i64::from(matrix.leading), i64::from(matrix.stride));
+        let mut panels = vec![[[0.0; 8]; DEPTH]; lines.len() / 8];
+        for (panel, group) in panels.iter_mut().zip(lines.start as i64 / 8..) {
+            // A chunk is eight lines at one k if the matrix is transposed, and else half of K on one line.
+            for (half, row) in (0..DEPTH).map(|chunk| (chunk / 8, chunk % 8)) {
+                let core = match matrix.transposed {
+                    true => group / 8 * leading + group % 8 * 16 + half as i64 * stride,
+                    false => group * stride + half as i64 * 16,
+                };
+                let bytes = self.shared.read(swizzle(start + core + row as i64 * 128, 128), CHUNK, ALL, || *who)?;
+                for (position, bits) in bytes.as_chunks().0.iter().enumerate() {
+                    let (k, line) = if matrix.transposed { (row, position) } else { (position, row) };
+                    panel[8 * half + k][line] = from_half(dtype, u16::from_le_bytes(*bits));
+                }
+            }
+        }
+        Ok(panels)
+    }
+
+    /// The operands are the first sum, the left address or first register, the right address, and whether to add.
+    pub fn wgmma(
+        &mut self,
+        warp: &mut Warp,
+        dtype: DType,
+        n: u32,
+        left: &WgmmaLeft,
+        right: &SharedMatrix,
+        operands: &[Slot],
+    ) -> Step {
+        let left_start = if let WgmmaLeft::Shared(_) = left { warp.uniform(operands[1])? } else { 0 };
+        let (right_start, accumulate) = (warp.uniform(operands[2])?, warp.uniform(operands[3])?);
+        self.join_wgmma(warp, [left_start, right_start, accumulate])?;
+        let sums = operands[0]..operands[0] + n as usize / 2;
+        warp.lend(sums.clone(), accumulate != 0)?;
+        if let WgmmaLeft::Registers(_) = left {
+            warp.lend(operands[1]..operands[1] + 4, true)?;
+        }
+
+        let who = warp.collective().by_async_unit(Events::whole(warp.wgmma_agent(), warp.wgmma.committed + 1));
+        let first_row = warp.index % 4 * WARP_ROWS;
+        let left = match left {
+            WgmmaLeft::Shared(matrix) => {
+                self.panels(dtype, matrix, left_start, first_row..first_row + WARP_ROWS, &who)?
+            }
+            WgmmaLeft::Registers(_) => {
+                left_panels(dtype, [0, 1, 2, 3].map(|i| &warp.registers[operands[1] + i].lanes)).into()
+            }
+        };
+        let right = self.panels(dtype, right, right_start, 0..n as usize, &who)?;
+        self.start(who.access(Effect::Read));
+        let addends = right.iter().flat_map(|right| product(&left, right));
+        for (register, addend) in warp.registers[sums].iter_mut().zip(addends) {
+            if accumulate == 0 {
+                register.lanes = [0; LANES];
+            }
+            add(&mut register.lanes, &addend);
+        }
+        Ok(())
+    }
+
+    /// All four warps must issue the same instructions, with the same descriptors.
+    fn join_wgmma(&mut self, warp: &Warp, operands: [i64; 3]) -> Step {
+        let Warpgroup { issued, instructions, .. } = &mut self.warpgroups[warp.index / 4];
+        let number = instructions[warp.index % 4];
+        instructions[warp.index % 4] += 1;
+        if number == issued.len() {
+            issued.push((warp.at, operands));
+        }
+        if issued[number] != (warp.at, operands) {
+            return trap(FaultKind::Divergence, ALL, "another warp of the warpgroup runs a different wgmma here");
+        }
+        Ok(())
+    }
+
+    pub fn wgmma_commit(&mut self, warp: &mut Warp) {
+        warp.wgmma.committed += 1;
+        self.warpgroups[warp.index / 4].committed[warp.index % 4] = warp.wgmma.committed;
+    }
+
+    /// A group finishes for the whole warpgroup at once, so not before all of its warps have committed it.
+    pub fn wgmma_wait(&mut self, warp: &mut Warp, running: u32) -> Progress {
+        let finished = warp.wgmma.committed.saturating_sub(running).max(warp.wgmma.finished);
+        if self.warpgroups[warp.index / 4].committed.iter().any(|committed| *committed < finished) {
+            return Progress::Waiting;
+        }
+        warp.wgmma.finished = finished;
+        let groups = Events::whole(warp.wgmma_agent(), finished);
+        warp.pasts.update(ALL, |_, past| past.seen.add(groups));
+        Progress::Done
+    }
+}

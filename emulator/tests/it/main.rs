@@ -1,0 +1,4 @@
+mod expressions;
+mod faults;
+mod results;
+mod samples;

@@ -1,0 +1,239 @@
+//! The rig: checks candidates against a reference and times them.
+//!
+//! Kernels are compiled here and run in a child process, so that one that faults or hangs costs only itself.
+
+mod clock;
+mod inputs;
+mod link;
+mod protocol;
+mod reference;
+mod serve;
+mod tools;
+mod worker;
+
+pub use clock::Clock;
+pub use inputs::{Accuracy, Inputs};
+pub use link::offer_command;
+pub use reference::Reference;
+pub use serve::{WORKER_ARGUMENT, serve};
+
+use crate::compile::{Compiled, Compiler};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use link::Link;
+use protocol::{Findings, Request, Setup};
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::JoinHandle;
+use std::time::Instant;
+use superopt_graph::Graph;
+use superopt_ir::launch::Plan;
+
+/// A restart takes about a second, so screening ends after this many.
+const MOST_RESTARTS: usize = 5;
+/// A kernel is taken to fill at least this share of the time between its events.
+const LEAST_OF_GAP: f64 = 0.2;
+
+/// What became of a candidate.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Trial {
+    /// Its outputs were right.
+    Timed {
+        us: f64,
+    },
+    Wrong(String),
+    /// It did not compile, faulted or hung.
+    Failed(String),
+}
+
+pub struct Rig {
+    compiler: Arc<Compiler>,
+    ordinal: u32,
+    /// The timing process must then end with the rig, or the caller could not use the GPU.
+    is_exclusive: bool,
+    starting: Option<JoinHandle<Result<(Setup, Link)>>>,
+    /// What a new timing process must be told, or why none can work.
+    setup: Result<Setup>,
+    link: Option<Link>,
+    restarts: usize,
+    clock: Clock,
+    has_timed: bool,
+}
+
+impl Rig {
+    /// Returns at once, and gets ready in the background. `finish` tells if that failed.
+    pub fn start(device: &Device, graph: &Graph, reference: Reference, seed: u64) -> Result<Rig> {
+        let compiler = Arc::new(Compiler::new(&device.chip())?);
+        let (ordinal, l2_bytes, shared) = (device.ordinal, device.l2_bytes, compiler.clone());
+        let distributions = graph.inputs().iter().map(|input| input.sample.into()).collect();
+        let starting = std::thread::spawn(move || {
+            let mut link = Link::open(ordinal)?;
+            let Reference { exact, op_by_op, .. } = &reference;
+            let (tools, ()) = rayon::join(|| shared.cubin(tools::SOURCE), || shared.prepare([exact, op_by_op]));
+            let (exact, op_by_op) = (shared.collect(exact)?, shared.collect(op_by_op)?);
+            let (tools, allowance) = (tools?, reference.allowance);
+            let setup = Setup { ordinal, l2_bytes, seed, tools, distributions, exact, op_by_op, allowance };
+            set_up(&mut link, &setup).map(|()| (setup, link))
+        });
+        let setup = Err(Error::Worker("did not start".into()));
+        let (starting, clock, is_exclusive) = (Some(starting), Clock::default(), device.is_exclusive);
+        Ok(Rig { compiler, ordinal, is_exclusive, starting, setup, link: None, restarts: 0, clock, has_timed: false })
+    }
+
+    /// Holds screening and races to this clock. It stands still while they wait for the rig to get ready.
+    pub fn timed_by(self, clock: Clock) -> Rig {
+        Rig { clock, ..self }
+    }
+
+    /// Checks each plan and times it briefly, while later ones compile.
+    ///
+    /// The last plans get no trial if the rig cannot work, or if time is up and some plan has been right.
+    pub fn screen(&mut self, plans: &[Plan]) -> Vec<Trial> {
+        let (compiler, has_ended) = (self.compiler.clone(), AtomicBool::new(false));
+        std::thread::scope(|scope| {
+            scope.spawn(|| compiler.prepare_while(plans, || !has_ended.load(Ordering::Relaxed)));
+            self.await_start();
+            let screen = |plan| {
+                if self.setup.is_err() || (self.has_timed && self.clock.has_ended_screening()) {
+                    return None;
+                }
+                let trial = match self.restarts {
+                    MOST_RESTARTS.. => Trial::Failed(format!("not run, since {MOST_RESTARTS} others faulted or hung")),
+                    _ => self.trial(plan, Request::Screen),
+                };
+                self.has_timed |= matches!(trial, Trial::Timed { .. });
+                self.setup.is_ok().then_some(trial)
+            };
+            let trials = plans.iter().map_while(screen).collect();
+            has_ended.store(true, Ordering::Relaxed);
+            trials
+        })
+    }
+
+    /// Checks each plan, also on harsher inputs and for identical bits, and times the right ones against each other.
+    ///
+    /// The last plans get no trial if time is up and an earlier one was right. None does if the rig cannot work.
+    pub fn race(&mut self, plans: &[Plan]) -> Vec<Trial> {
+        self.compiler.prepare(plans);
+        self.await_start();
+        let (end, restarts) = (Instant::now() + self.clock.for_finalists(), self.restarts);
+        let mut trials = vec![Trial::Timed { us: 0.0 }; plans.len()];
+        let in_race = |trial: &Trial| matches!(trial, Trial::Timed { .. });
+        // A restart forgets the finalists, so those that are left enter again.
+        let mut next = 0;
+        while let Some(position) = (next..plans.len()).find(|&position| in_race(&trials[position])) {
+            if Instant::now() >= end && self.restarts == restarts && trials[..position].iter().any(in_race) {
+                trials.truncate(position);
+                break;
+            }
+            trials[position] = self.trial(&plans[position], Request::Enter);
+            next = if self.link.is_some() { position + 1 } else { 0 };
+        }
+        if self.setup.is_err() {
+            return Vec::new();
+        }
+        if trials.iter().any(in_race) {
+            let times = self.ask(&Request::Race(end.saturating_duration_since(Instant::now())));
+            for (place, trial) in trials.iter_mut().filter(|trial| in_race(trial)).enumerate() {
+                *trial = nth(&times, place);
+            }
+        }
+        trials
+    }
+
+    /// The plan's errors beside those of op-by-op evaluation, for each kind of inputs and each output.
+    pub fn accuracy(&mut self, plan: &Plan) -> Result<Vec<Accuracy>> {
+        let compiled = self.compiler.collect(plan)?;
+        self.ask(&Request::Measure(compiled)).map(|findings| findings.accuracy)
+    }
+
+    /// Each launch's part of `plan_us`, the time that the plan took in the race.
+    pub fn kernel_us(&mut self, plan: &Plan, plan_us: f64) -> Result<Vec<f64>> {
+        if plan.launches.len() < 2 {
+            return Ok(vec![plan_us; plan.launches.len()]);
+        }
+        let compiled = self.compiler.collect(plan)?;
+        self.ask(&Request::Profile(compiled)).map(|findings| shared_out(plan_us, &findings.gaps_us))
+    }
+
+    /// The plan's machine code, which is at hand if it was a candidate.
+    pub fn compile(&self, plan: &Plan) -> Result<Compiled> {
+        self.compiler.compile(plan)
+    }
+
+    /// Frees the GPU. Fails if the rig could not work at all, as with too little memory.
+    pub fn finish(mut self) -> Result<()> {
+        self.await_start();
+        if let Some(link) = self.link.filter(|_| !self.is_exclusive) {
+            link.park(self.ordinal);
+        }
+        self.setup.map(drop)
+    }
+
+    fn trial(&mut self, plan: &Plan, request: fn(Compiled) -> Request) -> Trial {
+        nth(&self.compiler.collect(plan).and_then(|compiled| self.ask(&request(compiled))), 0)
+    }
+
+    fn await_start(&mut self) {
+        let start = Instant::now();
+        if let Some(Ok(started)) = self.starting.take().map(JoinHandle::join) {
+            self.clock.postpone(start.elapsed());
+            self.setup = started.map(|(setup, link)| {
+                self.link = Some(link);
+                setup
+            });
+        }
+    }
+
+    fn ask(&mut self, request: &Request) -> Result<Findings> {
+        self.await_start();
+        let mut link = self.link.take().map_or_else(|| self.restart(), Ok)?;
+        let reply = link.ask(request);
+        match &reply {
+            Err(failure) if failure.fatal => self.restarts += 1,
+            _ => self.link = Some(link),
+        }
+        reply.map_err(|failure| failure.error)
+    }
+
+    fn restart(&mut self) -> Result<Link> {
+        let setup = self.setup.as_ref().map_err(Clone::clone)?;
+        let link = Link::open(self.ordinal).and_then(|mut link| set_up(&mut link, setup).map(|()| link));
+        link.inspect_err(|error| self.setup = Err(error.clone()))
+    }
+}
+
+/// An event between two kernels keeps them apart, which adds about the same to every gap.
+fn shared_out(plan_us: f64, gaps_us: &[f64]) -> Vec<f64> {
+    let added = (gaps_us.iter().sum::<f64>() - plan_us).max(0.0) / gaps_us.len() as f64;
+    let own = Vec::from_iter(gaps_us.iter().map(|gap| (gap - added).max(LEAST_OF_GAP * gap).max(f64::EPSILON)));
+    let scale = plan_us / own.iter().sum::<f64>();
+    own.iter().map(|us| us * scale).collect()
+}
+
+fn set_up(link: &mut Link, setup: &Setup) -> Result<()> {
+    link.ask(&Request::Setup(Box::new(setup.clone()))).map(drop).map_err(|failure| failure.error)
+}
+
+fn nth(reply: &Result<Findings>, position: usize) -> Trial {
+    match reply {
+        Ok(Findings { trials, .. }) => {
+            trials.get(position).cloned().unwrap_or_else(|| Trial::Failed("it was not timed".into()))
+        }
+        Err(error) => Trial::Failed(error.to_string()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_kernels_times_add_up_to_the_plans() {
+        assert_eq!(shared_out(30.0, &[5.0, 23.0, 11.0]), [2.0, 20.0, 8.0]);
+        assert_eq!(shared_out(30.0, &[5.0, 10.0]), [10.0, 20.0]);
+        let [short, long] = shared_out(10.0, &[1.0, 29.0])[..] else { panic!("there are two kernels") };
+        assert!(short > 0.0 && (short + long - 10.0).abs() < 1e-9);
+    }
+}
