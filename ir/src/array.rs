@@ -36,6 +36,7 @@ impl Array {
     }
 
     /// The element at a row-major offset.
+    #[inline]
     pub fn get(&self, offset: usize) -> Scalar {
         let size = self.dtype.bytes() as usize;
         let mut word = [0; 8];

@@ -71,6 +71,7 @@ pub enum Monoid {
 }
 
 impl Scalar {
+    #[inline]
     pub fn real(value: f64) -> Self {
         Self::Real(if value.is_nan() { f64::NAN } else { value }.to_bits())
     }
@@ -83,6 +84,7 @@ impl Scalar {
         }
     }
 
+    #[inline]
     pub fn to_f64(self) -> f64 {
         match self {
             Self::Bool(b) => f64::from(u8::from(b)),
@@ -91,6 +93,7 @@ impl Scalar {
         }
     }
 
+    #[inline]
     pub fn to_i64(self) -> i64 {
         match self {
             Self::Int(i) => i,
@@ -99,6 +102,7 @@ impl Scalar {
     }
 
     /// The nearest value of `dtype`, as `Func::Cast` defines it.
+    #[inline]
     pub fn cast(self, dtype: DType) -> Self {
         match dtype {
             DType::F32 => Self::real(f64::from(self.to_f64() as f32)),
@@ -143,6 +147,7 @@ impl Func {
     }
 
     /// The function's value, with reals as `f64`.
+    #[inline]
     pub fn apply(self, args: &[Scalar]) -> Scalar {
         let (a, b) = (args[0], args[args.len() - 1]);
         match (self, b.kind()) {
@@ -166,6 +171,7 @@ impl Func {
     }
 
     /// A function from reals to a real; unary ones ignore `b`.
+    #[inline]
     pub fn on_reals(self, a: f64, b: f64) -> f64 {
         match self {
             Self::Neg => -a,
@@ -200,6 +206,7 @@ impl Func {
     }
 
     /// A function from integers to an integer; unary ones ignore `b`.
+    #[inline]
     pub fn on_ints(self, a: i64, b: i64) -> i64 {
         let inexact_and_negative = || a.wrapping_rem(b) != 0 && (a < 0) != (b < 0);
         match self {

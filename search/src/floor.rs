@@ -11,7 +11,7 @@ use superopt_ir::target::Target;
 use superopt_ir::term::{TensorId, Term, TermId, Terms};
 
 /// A product of f32 takes this many of bf16.
-pub const PIECE_PRODUCTS: f64 = 6.0;
+pub const LIMB_PRODUCTS: f64 = 6.0;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Floor {
@@ -111,7 +111,7 @@ impl Floor {
     }
 
     pub fn products_us(&self, target: &Target) -> f64 {
-        (self.matrix_flops + PIECE_PRODUCTS * self.scalar_flops) / target.matrix_flops_per_us
+        (self.matrix_flops + LIMB_PRODUCTS * self.scalar_flops) / target.matrix_flops_per_us
     }
 }
 

@@ -4,7 +4,7 @@
 //! both an accumulator and a left operand, so one dot feeds the next from registers.
 
 use super::builder::{Role, apply, int};
-use super::scope::Lowering;
+use super::scope::Emitter;
 use super::value::{Array, Value};
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::family::{Digit, Dot};
@@ -27,12 +27,12 @@ pub struct Operand {
 }
 
 impl Operand {
-    fn at(&self, this: &Lowering, group: Axis, number: &Index, word: Index) -> Expr {
+    fn at(&self, this: &Emitter, group: Axis, number: &Index, word: Index) -> Expr {
         Value::from(&self.array).with(group, number).with(self.word, &word).expr(this.builder)
     }
 }
 
-impl Lowering<'_, '_> {
+impl Emitter<'_, '_> {
     pub fn declare_accumulator(&mut self, dot: &Dot, is_looped: bool) -> Array {
         let ([row, _], [column, place]) = (self.registers_of(dot.rows), self.registers_of(dot.columns));
         let var = self.builder.var("product", Ty::F32, Some(row.extent * column.extent * 2));

@@ -1,7 +1,7 @@
 //! Pointwise statements, and the registers that hold their results.
 
 use super::builder::{position, volume};
-use super::scope::Lowering;
+use super::scope::Emitter;
 use super::value::{Array, Value, register_type};
 use rustc_hash::FxHashMap;
 use std::f64::consts::LOG2_E;
@@ -42,7 +42,7 @@ fn approximate_tanh(x: Value) -> Value {
     of(Func::Select, &[&of(Func::Lt, &[&of(Func::Abs, &[&x]), &small]), &x, &far])
 }
 
-impl Lowering<'_, '_> {
+impl Emitter<'_, '_> {
     pub fn compute(&mut self, Tile { term, view }: Tile, is_kept: bool) {
         let (mut value, kind) = (self.operation(term, view), self.fusion().terms.kind(term));
         if is_kept && matches!(value, Value::Apply(..) | Value::Approx(..)) && kind != Kind::Bool {

@@ -3,7 +3,7 @@
 use super::builder::{Role, only_if};
 use super::note::Meaning;
 use super::ring::Window;
-use super::scope::Lowering;
+use super::scope::Emitter;
 use super::value::{Array, Value};
 use superopt_ir::family::Digit;
 use superopt_ir::fusion::Store;
@@ -15,7 +15,7 @@ use superopt_ir::tile::{Sink, Statement, View};
 /// A staged store leaves in boxes of 16 rows of this many columns, which is one swizzled row of 16-bit elements.
 const BOX_COLUMNS: u64 = 64;
 
-impl Lowering<'_, '_> {
+impl Emitter<'_, '_> {
     /// The row of a matrix that this lane addresses, and which of `count` matrices that is.
     fn matrix_row(&mut self, count: u64) -> (Index, Index) {
         let row = self.builder.digit(Digit { stride: 1, size: 8 });

@@ -2,7 +2,7 @@
 
 use super::builder::{Role, apply, int};
 use super::phase::{LaidOut, Layout, Partial};
-use super::scope::{Context, Lowering};
+use super::scope::{Context, Emitter};
 use super::value::Value;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
@@ -30,7 +30,7 @@ fn clamped(value: Expr, [low, high]: [Expr; 2]) -> Expr {
     apply(Func::Min, [apply(Func::Max, [value, low]), high])
 }
 
-impl Lowering<'_, '_> {
+impl Emitter<'_, '_> {
     /// What to add to the limit's index, so that the sum is at least 0 wherever the limit holds in the block's tile.
     pub fn margin(&mut self, limit: &Limit) -> Option<Index> {
         if !self.shared.limits.margins.contains_key(limit) {
@@ -88,7 +88,7 @@ impl Lowering<'_, '_> {
         let phase = Rc::new(crate::tile::of_value(fusion, data));
         let laid_out = LaidOut { phase: phase.clone(), layouts, fixed: Vec::new(), partial: Partial::default() };
         let mut context = Context::new(self.builder, self.shared, laid_out);
-        let mut this = Lowering { builder: self.builder, shared: self.shared, context: &mut context };
+        let mut this = Emitter { builder: self.builder, shared: self.shared, context: &mut context };
         let ends = [(sign * least).min(sign * most), (sign * least).max(sign * most)].map(Expr::I64);
         let inside = this.inside(this.free(data), None);
         this.run(&phase.body);

@@ -3,7 +3,7 @@
 use super::builder::{Builder, apply, int};
 use super::evaluate::DataAxes;
 use super::phase::Block;
-use super::scope::Lowering;
+use super::scope::Emitter;
 use superopt_ir::fusion::{Fusion, Store};
 use superopt_ir::index::{Axis, Index};
 use superopt_ir::scalar::Func;
@@ -150,7 +150,7 @@ impl Place {
     }
 }
 
-impl Lowering<'_, '_> {
+impl Emitter<'_, '_> {
     pub fn locate(&mut self, tensor: TensorId, offset: &Index, view: View, written: bool) -> (Place, DataAxes) {
         match self.shared.homes.get(&tensor).cloned() {
             Some(Home { base, offset, rank }) => {

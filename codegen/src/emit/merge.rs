@@ -3,7 +3,7 @@
 use super::builder::{Role, only_if, position, volume};
 use super::phase::across_warps;
 use super::reduce::Running;
-use super::scope::Lowering;
+use super::scope::Emitter;
 use super::value::{Array, Value, register_type};
 use superopt_ir::dtype::Kind;
 use superopt_ir::family::Digit;
@@ -20,7 +20,7 @@ struct Mailbox<'a> {
     count: u64,
 }
 
-impl Lowering<'_, '_> {
+impl Emitter<'_, '_> {
     pub fn merge(&mut self, totals: &[&Running], view: View) {
         let Some(axis) = totals.first().map(|running| running.reduction.axis) else { return };
         for running in totals.iter().filter(|running| !running.lanes_merged) {

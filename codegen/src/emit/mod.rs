@@ -31,7 +31,7 @@ pub use memory::Panels;
 
 use builder::{Builder, apply, int};
 use grid::Grid;
-use piece::{Settings, lower_piece};
+use piece::{Settings, emit_piece};
 use std::sync::Arc;
 use superopt_ir::dtype::Kind;
 use superopt_ir::family::{Mapping, OFF, ON, Schedule};
@@ -72,7 +72,7 @@ pub fn emit(instance: &Instance, target: &Target) -> Result<Emitted, TooLarge> {
     let (mut fusion, mapping) = (instance.fusion.clone(), &instance.mapping);
     let approximate = tolerates_approximation(&fusion);
     let mut tiles = Vec::new();
-    let (first, merges) = lower_kernel(&mut fusion, mapping, target, approximate, &mut tiles)?;
+    let (first, merges) = emit_kernel(&mut fusion, mapping, target, approximate, &mut tiles)?;
     let mut kernels = vec![first];
     if !merges.is_empty() {
         let schedules = vec![None; merges.len()];
@@ -86,7 +86,7 @@ pub fn emit(instance: &Instance, target: &Target) -> Result<Emitted, TooLarge> {
             schedules,
         };
         fusion.pieces = merges;
-        kernels.push(lower_kernel(&mut fusion, &mapping, target, approximate, &mut tiles)?.0);
+        kernels.push(emit_kernel(&mut fusion, &mapping, target, approximate, &mut tiles)?.0);
     }
     let descriptions = [instance.description.as_str(), "Merges the partial results of the kernel before."];
     let describe = |((kernel, tensors), description): (Launchable, &str)| {
@@ -126,7 +126,7 @@ pub fn tolerates_approximation(fusion: &Fusion) -> bool {
 type Launchable = (Kernel, Vec<TensorId>);
 
 /// The kernel, and the pieces that it leaves to a second one. Its tile programs are added to `tiles`.
-fn lower_kernel(
+fn emit_kernel(
     fusion: &mut Fusion,
     mapping: &Mapping<u64>,
     target: &Target,
@@ -149,7 +149,7 @@ fn lower_kernel(
     for (piece, schedule) in pieces {
         let schedule = schedule.clone().unwrap_or_else(|| default_schedule(fusion, &piece, mapping.threads));
         let grid = Grid::new(&mut builder, (fusion, &piece), (mapping, &schedule), blocks, persistent);
-        let (body, phases, stores) = lower_piece(&mut builder, fusion, (&piece, &schedule, &grid), &settings);
+        let (body, phases, stores) = emit_piece(&mut builder, fusion, (&piece, &schedule, &grid), &settings);
         programs.push(Program { grid: fusion.axes(&piece.stores).outer, schedule, phases });
         blocks += grid.blocks;
         shared_bytes = shared_bytes.max(std::mem::take(&mut builder.shared_top));

@@ -3,7 +3,7 @@
 use super::builder::Builder;
 use super::memory::Place;
 use super::ring::Window;
-use super::scope::Lowering;
+use super::scope::Emitter;
 use superopt_ir::index::{Atom, Axis, Index};
 use superopt_ir::thread::{Element, Note, Stmt};
 use superopt_ir::tile::View;
@@ -39,7 +39,7 @@ impl Meaning {
     }
 }
 
-impl Lowering<'_, '_> {
+impl Emitter<'_, '_> {
     /// The meaning of an access to `place` for each value of the register axes `outer`, in vectors along `vector`.
     pub fn meaning(&mut self, (offset, view): (&Index, View), place: &Place, outer: &[Axis], vector: Axis) -> Meaning {
         let (mut at, mut along) = (Vec::new(), None);

@@ -4,7 +4,7 @@
 
 use super::builder::{apply, only_if};
 use super::reduce::Running;
-use super::scope::Lowering;
+use super::scope::Emitter;
 use super::steps::Range;
 use super::value::Array;
 use superopt_ir::family::Dot;
@@ -20,7 +20,7 @@ pub struct Delayed {
     products: Vec<Stmt>,
 }
 
-impl Lowering<'_, '_> {
+impl Emitter<'_, '_> {
     /// Whether every dot of the pass has a left operand that another dot feeds.
     pub fn can_overlap(&self, pass: &[Running]) -> bool {
         let (terms, all) = (&self.fusion().terms, &self.context.dots);

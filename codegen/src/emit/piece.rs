@@ -1,4 +1,4 @@
-//! Lowers one piece: sets up its shared memory, runs its phases in the consumer warps, and adds the producers.
+//! Emits one piece: sets up its shared memory, runs its phases in the consumer warps, and adds the producers.
 
 use super::builder::{Builder, apply, int, only_if, volume};
 use super::fragments::staging_bytes;
@@ -8,7 +8,7 @@ use super::memory::Home;
 use super::phase::{Phases, across_warps};
 use super::producer::Producer;
 use super::ring::{Feed, RingState};
-use super::scope::{Context, Lowering, Shared};
+use super::scope::{Context, Emitter, Shared};
 use crate::tile::Setting;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
@@ -34,7 +34,7 @@ pub struct Settings<'a> {
 }
 
 /// The statements of a piece, its phases, and the stores that it leaves to a second kernel.
-pub fn lower_piece(
+pub fn emit_piece(
     builder: &mut Builder,
     fusion: &mut Fusion,
     (piece, schedule, grid): (&Piece, &Schedule<u64>, &Grid),
@@ -168,17 +168,17 @@ fn in_each(
     builder: &mut Builder,
     shared: &mut Shared,
     contexts: &mut [Context],
-    mut work: impl FnMut(&mut Lowering),
+    mut work: impl FnMut(&mut Emitter),
 ) -> Vec<Stmt> {
     let mut body = Vec::new();
     for context in contexts {
-        work(&mut Lowering { builder, shared, context });
+        work(&mut Emitter { builder, shared, context });
         body.append(&mut context.scopes[0].body);
     }
     body
 }
 
-impl Lowering<'_, '_> {
+impl Emitter<'_, '_> {
     /// The loads from global memory that no loop and no other value leads to.
     fn early_loads(&self) -> Vec<Tile> {
         let early = |statement: &Statement| match *statement {

@@ -1,7 +1,7 @@
 //! Passes: the reductions over one axis that run together, with sums streamed beside their maxima.
 
 use super::builder::{apply, only_if, volume};
-use super::scope::Lowering;
+use super::scope::Emitter;
 use super::value::{Array, Value, register_type};
 use rustc_hash::FxHashMap;
 use superopt_ir::dtype::Kind;
@@ -47,7 +47,7 @@ fn streams_with<'a>(pass: &'a [Running], max: &'a Running) -> impl Iterator<Item
     pass.iter().filter(|sum| sum.reduction.stream.is_some_and(|stream| stream.max == max.reduction.term))
 }
 
-impl Lowering<'_, '_> {
+impl Emitter<'_, '_> {
     pub fn active(&mut self, pass: usize) -> &mut Active {
         self.context.active.get_mut(&pass).expect("a valid tile program starts each pass first")
     }

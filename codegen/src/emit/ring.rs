@@ -4,7 +4,7 @@
 
 use super::builder::{Builder, Role, apply, int, only_if};
 use super::memory::{Panels, Place};
-use super::scope::Lowering;
+use super::scope::Emitter;
 use super::steps::Range;
 use superopt_ir::family::{Digit, Ring, Schedule};
 use superopt_ir::fusion::Fusion;
@@ -163,7 +163,7 @@ impl RingState {
     }
 }
 
-impl Lowering<'_, '_> {
+impl Emitter<'_, '_> {
     /// The ring that holds a read, its window, and where that lies in a stage.
     fn tile_of(&self, read: TermId) -> Option<(usize, Window, u64)> {
         let mut rings = self.shared.rings.iter().enumerate().filter(|_| self.context.phase.role == tile::Role::Main);

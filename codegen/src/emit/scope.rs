@@ -79,7 +79,7 @@ pub struct Context {
     registers: FxHashMap<Axis, [Axis; 2]>,
 }
 
-pub struct Lowering<'a, 'f> {
+pub struct Emitter<'a, 'f> {
     pub builder: &'a mut Builder,
     pub shared: &'a mut Shared<'f>,
     pub context: &'a mut Context,
@@ -124,7 +124,7 @@ fn axis_letter(number: usize) -> char {
     char::from(b"ijklmnpqstuw"[number % 12])
 }
 
-impl<'f> Lowering<'_, 'f> {
+impl<'f> Emitter<'_, 'f> {
     pub fn fusion(&self) -> &'f Fusion {
         self.shared.fusion
     }

@@ -1,11 +1,11 @@
 //! Turns each statement of the tile program into thread code.
 
-use super::scope::Lowering;
+use super::scope::Emitter;
 use superopt_ir::family::Engine;
 use superopt_ir::thread::Stmt;
 use superopt_ir::tile::{Sink, Statement};
 
-impl Lowering<'_, '_> {
+impl Emitter<'_, '_> {
     /// The code of each statement goes under a comment that says it.
     pub fn run(&mut self, body: &[Statement]) {
         for statement in body {

@@ -3,7 +3,7 @@
 use super::bound::Bound;
 use super::builder::{Builder, Role, apply, int};
 use super::ring::Feed;
-use super::scope::{Lowering, Scope};
+use super::scope::{Emitter, Scope};
 use superopt_ir::index::{Atom, Axis, Index};
 use superopt_ir::masks::Limit;
 use superopt_ir::scalar::Func;
@@ -66,7 +66,7 @@ impl Steps {
     }
 }
 
-impl Lowering<'_, '_> {
+impl Emitter<'_, '_> {
     /// A mask as an index over emission's own axes, unless it needs a loop that is not open.
     fn place_mask(&mut self, axis: Axis, mask: &Index) -> Option<Index> {
         let axes = self.fusion().terms.free_in(std::slice::from_ref(mask));

@@ -4,7 +4,7 @@ use super::builder::{Role, only_if, position, volume};
 use super::evaluate::DataAxes;
 use super::memory::Place;
 use super::note::Meaning;
-use super::scope::Lowering;
+use super::scope::Emitter;
 use super::value::{Array, Value, register_type, transfer_type};
 use superopt_ir::dtype::DType;
 use superopt_ir::fusion::Store;
@@ -52,7 +52,7 @@ impl Transfer {
     }
 }
 
-impl Lowering<'_, '_> {
+impl Emitter<'_, '_> {
     fn plan_transfer(
         &mut self,
         place: Place,

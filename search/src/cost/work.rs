@@ -1,7 +1,7 @@
 //! A tile program's statements as a flat list of operations, each with the loops around it.
 
 use super::rates::Rates;
-use crate::floor::{PIECE_PRODUCTS, unmasked_share};
+use crate::floor::{LIMB_PRODUCTS, unmasked_share};
 use rustc_hash::FxHashSet;
 use superopt_ir::dtype::Kind;
 use superopt_ir::family::Schedule;
@@ -230,7 +230,7 @@ impl Listing<'_> {
                 for dot in totals.iter().map(|&total| phase.dot(pass, total)) {
                     let Some(instruction) = self.schedule.engine.instruction(dot.dtype) else { continue };
                     let axes = [dot.rows, dot.columns, dot.contracted].map(|axis| self.position(axis));
-                    for _ in 0..if dot.dtype.is_half() { 1 } else { PIECE_PRODUCTS as usize } {
+                    for _ in 0..if dot.dtype.is_half() { 1 } else { LIMB_PRODUCTS as usize } {
                         self.push(
                             nest,
                             &[],
