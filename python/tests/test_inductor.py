@@ -5,7 +5,8 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from superopt._backend import build, inductor, kernels, options, region, timing
+from superopt._backend import build, graph, inductor, kernels, options, region, timing
+from torch._dynamo import lookup_backend
 from torch._inductor import compile_fx
 from torch.testing import assert_close
 
@@ -22,6 +23,7 @@ def lowered(monkeypatch):
         return forward(module, *args, **kwargs)
 
     monkeypatch.setattr(compile_fx, "compile_fx_forward", record)
+    monkeypatch.setattr(torch._functorch.config, "enable_autograd_cache", False)
     return graphs
 
 
@@ -35,7 +37,7 @@ def launches(monkeypatch):
 @pytest.fixture
 def racing(monkeypatch, launches):
     """Races in the emulator, where a call takes `times[True]` if it launches superopt's kernels."""
-    times = {True: 1e3, False: 2e3}
+    times = {True: 1e3, False: 2e3, "host": 20.0}
 
     def race(calls, device, undo=lambda: None):
         def time(call):
@@ -48,6 +50,7 @@ def racing(monkeypatch, launches):
 
     monkeypatch.setattr(options.Options, "races", True)
     monkeypatch.setattr(timing, "race", race)
+    monkeypatch.setattr(timing, "host_us", lambda calls, undo: [times["host"], 10.0])
     monkeypatch.setattr(region, "_RACED", {})
     monkeypatch.setattr(build, "slow_operators", lambda *_: {})
     monkeypatch.setattr(compile_fx, "compile_fx", lambda module, *_, **__: module.forward)
@@ -164,6 +167,60 @@ def test_a_race_inside_a_checkpoint(compiled, racing):
     ours = compiled(lambda x: x.sin().exp(), fallback=True)
     result = torch.utils.checkpoint.checkpoint(ours, x, use_reentrant=False)
     assert_close(torch.autograd.grad(result.sum(), x)[0], x.sin().exp() * x.cos())
+
+
+def test_kernels_that_keep_the_host_too_busy_serve_only_in_cuda_graphs(compiled, racing, launches, monkeypatch):
+    racing["host"] = 3e3
+    ours, x = compiled(torch.exp, fallback=True), torch.zeros(2)
+    ours(x)
+    for is_captured in (False, True):
+        launches.clear()
+        monkeypatch.setattr(timing, "is_capturing", lambda now=is_captured: now)
+        assert ours(x).tolist() == [1, 1]
+        assert bool(launches) == is_captured
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_graph_can_be_retained_after_a_race_where_it_can_without(compiled, caplog, racing, monkeypatch, dynamic):
+    monkeypatch.setattr(
+        compile_fx, "compile_fx", lambda module, examples, **_: lookup_backend("aot_eager")(module, examples)
+    )
+    racing[True] = 3e3
+    x, w = torch.randn(3, 4), torch.randn(4, 4, requires_grad=True)
+    total = compiled(lambda x, w: (x @ w @ w).sum(), fallback=True, dynamic=dynamic)(x, w)
+    gradient = torch.autograd.grad(total, w, retain_graph=not dynamic)
+    assert_close(gradient, torch.autograd.grad((x @ w @ w).sum(), w))
+    assert "no race" not in caplog.text
+
+
+def test_a_backward_pass_that_writes_is_not_rehearsed(compiled, caplog, racing):
+    class Tally(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, seen):
+            ctx.save_for_backward(seen)
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            ctx.saved_tensors[0].add_(gradient.abs().sum())
+            return gradient * 2, None
+
+    seen = torch.zeros(())
+    compiled(lambda x, seen: Tally.apply(x, seen), fallback=True)(
+        torch.ones(3, requires_grad=True), seen
+    ).sum().backward()
+    assert seen == 3
+    assert "cannot be repeated" in caplog.text
+
+
+def test_negative_integers_beyond_the_last_build(compiled, caplog, monkeypatch):
+    monkeypatch.setattr(options.Options, "races", False)
+    monkeypatch.setattr(graph, "_MOST_BUILDS", 1)
+    monkeypatch.setattr(compile_fx, "compile_fx", lambda module, *_, **__: module.forward)
+    ours = compiled(lambda x, k: x + k, fallback=True)
+    assert [ours(torch.zeros(1), k).item() for k in range(-2, -8, -1)] == list(range(-2, -8, -1))
+    assert "other sizes are left" in caplog.text
+    assert "Inductor fails" not in caplog.text
 
 
 def test_a_failing_race_leaves_the_function_to_pytorch(compiled, caplog, racing, monkeypatch):

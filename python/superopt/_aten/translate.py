@@ -81,8 +81,8 @@ def _apply(op: OpOverload, args: Any, kwargs: Any, out: Any, enclosing: tuple[Op
         return _stamped(filled(out, 0) if is_empty else function(out, *args, **kwargs), out)
     if torch.Tag.nondeterministic_seeded in op.tags:
         raise Unsupported("it draws random numbers")
-    if op.overloadpacket in (torch.ops.aten.linspace, torch.ops.aten.logspace) and not out.dtype.is_floating_point:
-        raise Unsupported("its decomposition rounds to other integers than PyTorch's kernel")
+    if op.overloadpacket in (torch.ops.aten.linspace, torch.ops.aten.logspace) and out.dtype != torch.float32:
+        raise Unsupported("its decomposition rounds otherwise than PyTorch's kernel")
     tracer = _Tracer(enclosing)
     args, kwargs = map_aggregate((args, kwargs), tracer.tensor)
     try:

@@ -11,7 +11,7 @@ from torch._functorch.partitioners import default_partition
 from torch.utils._pytree import tree_leaves
 
 from .attention import attention_kept_whole
-from .compilation import Compilation, is_pure
+from .compilation import Compilation, is_pure, writes
 from .contest import Contest
 from .graph import Graph
 from .options import LOG, Options, parse
@@ -36,26 +36,46 @@ def backend(
         hint = '; options={"device": "emulator"} takes CPU tensors' * (torch.device("cpu") in devices)
         LOG.warning("superopt: a graph is left to PyTorch: it runs on %s%s", ", ".join(map(str, devices)), hint)
         return _theirs(graph, example_inputs, chosen) or graph.forward
+    is_plain = all(map(_is_plain, example_inputs)) and len(gpus) == 1
+    # DDP's bookkeeping of its buckets allows only one tracing.
+    is_training = torch.is_grad_enabled() and any(getattr(one, "requires_grad", False) for one in example_inputs)
+    if chosen.races and is_training and not is_plain:
+        return _unraced(graph, example_inputs, chosen) or _ours(graph, example_inputs, compilation)
+    # Ours comes first, since Inductor changes the graph.
     ours = _ours(graph, example_inputs, compilation)
-    # Ours came first, since Inductor changes the graph.
-    is_repeatable = compilation.overwritten is not None and all(map(_is_plain, example_inputs))
-    theirs = chosen.races and is_repeatable and len(gpus) == 1 and _theirs(graph, example_inputs, chosen)
-    return Contest(ours, theirs, compilation, example_inputs, gpus[0]) if theirs else ours
+    if not chosen.races:
+        return ours
+    if is_plain and compilation.overwritten is not None:
+        theirs = _theirs(graph, example_inputs, chosen)
+        return Contest(ours, theirs, compilation, example_inputs, gpus[0]) if theirs else ours
+    if compilation.has_backward:
+        return _unraced(graph, example_inputs, chosen) or ours
+    LOG.info("superopt: a graph's calls cannot be repeated, so only its regions race")
+    return ours
+
+
+def _unraced(graph: fx.GraphModule, examples: Sequence[Any], options: Options) -> Function | None:
+    """Regions alone cannot tell which is faster in training, where the two save different tensors."""
+    LOG.warning("superopt: a graph that trains is left to PyTorch, since its calls cannot be repeated for a race")
+    return _theirs(graph, examples, options)
 
 
 def _ours(graph: fx.GraphModule, examples: Sequence[Any], compilation: Compilation) -> Function:
-    joints: list[fx.GraphModule] = []
+    backwards: list[fx.GraphModule] = []
 
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        joints.append(joint)
-        return default_partition(joint, *args, **kwargs)
+        halves = default_partition(joint, *args, **kwargs)
+        backwards.append(halves[1])
+        compilation.has_backward = True
+        return halves
 
     def forward(module: fx.GraphModule, _: Any) -> Graph:
-        if all(map(is_pure, (module, *joints))):
+        if all(map(is_pure, (module, *backwards))) and not any(map(writes, backwards)):
             compilation.find_overwritten(len(examples))
-        return Graph(module, "forward" if joints else "inference", compilation)
+        return Graph(module, "forward" if backwards else "inference", compilation)
 
-    with attention_kept_whole(graph):
+    # Regions never write over what was saved, so a backward pass can always run again.
+    with attention_kept_whole(graph), torch._functorch.config.patch(donated_buffer=False):
         return aot_autograd(
             fw_compiler=forward,
             bw_compiler=lambda module, _: Graph(module, "backward", compilation),

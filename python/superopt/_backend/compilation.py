@@ -12,7 +12,16 @@ from torch._ops import HigherOrderOperator, OpOverload
 from .options import Options
 
 _PURE_NAMESPACES = ("aten", "prims", "superopt")
-_PURE_HIGHER_ORDER = ("cond", "while_loop", "scan", "associative_scan", "flex_attention", "flex_attention_backward")
+_PURE_HIGHER_ORDER = (
+    "cond",
+    "while_loop",
+    "scan",
+    "associative_scan",
+    "flex_attention",
+    "flex_attention_backward",
+    "run_and_save_rng_state",
+    "run_with_rng_state",
+)
 
 
 @dataclass
@@ -24,6 +33,7 @@ class Compilation:
     overwritten: list[int] | None = None
     # While a race of the whole function is on: the time to beat.
     rival_us: float | None = None
+    has_backward: bool = False
     has_kernels: bool = False
     # Whether CUDA graphs can hold its graphs so far.
     can_replay: bool = True
@@ -48,3 +58,7 @@ def is_pure(module: fx.GraphModule) -> bool:
         and (not isinstance(target, HigherOrderOperator) or target.name() in _PURE_HIGHER_ORDER)
         for target in targets
     )
+
+
+def writes(module: fx.GraphModule) -> bool:
+    return any(isinstance(node.target, OpOverload) and node.target._schema.is_mutable for node in module.graph.nodes)

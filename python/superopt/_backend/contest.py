@@ -16,8 +16,11 @@ from . import replay, timing
 from .compilation import Compilation
 from .options import LOG
 
-# Sizes that agree in this many leading bits share a verdict.
+# Sizes whose predecessors agree in this many leading bits share a verdict, so a power of two ends its group, as it
+# ends a padded range.
 _SIZE_BITS = 3
+# How much longer the host may take for our call, where the GPU would wait for it.
+_HOST_MARGIN = 1.05
 
 Function = Callable[..., Sequence[Any]]
 
@@ -32,7 +35,7 @@ class Contest:
         self._deciding = threading.Lock()
 
     def __call__(self, *args: Any) -> Sequence[Any]:
-        key = tuple([_rounded(args[at]) for at in self._sizes])
+        key = tuple([_rounded(args[at] - 1) for at in self._sizes])
         return (self._winners.get(key) or self._decide(key, args))(*args)
 
     def _decide(self, key: tuple[int, ...], args: Sequence[Any]) -> Function:
@@ -44,38 +47,48 @@ class Contest:
             if key not in self._winners:
                 try:
                     with self._rehearsal(args) as undo:
-                        loss = self._loss(args, undo)
+                        self._winners[key] = self._race(args, undo)
                 except Exception as cause:
                     LOG.debug("superopt: the race failed", exc_info=True)
-                    loss = f"{type(cause).__name__}: {cause}"
-                if loss:
-                    LOG.warning("superopt: the whole graph is left to PyTorch: %s", loss)
-                self._winners[key] = self._theirs if loss else self._ours
+                    self._winners[key] = self._give_up(f"{type(cause).__name__}: {cause}")
         return self._winners[key]
 
-    def _loss(self, args: Sequence[Any], undo: timing.Call) -> str | None:
-        """Why ours loses, if it does."""
+    def _give_up(self, why: str) -> Function:
+        LOG.warning("superopt: the whole graph is left to PyTorch: %s", why)
+        return self._theirs
+
+    def _race(self, args: Sequence[Any], undo: timing.Call) -> Function:
         ours, theirs, compilation = _Step(self._ours, args), _Step(self._theirs, args), self._compilation
         try:
             (compilation.rival_us,) = timing.race([theirs], self._device, undo)
         except Exception as cause:
             LOG.warning("superopt: there is no race, since torch.compile's code fails: %s", cause)
-            return None
+            return self._ours
         try:
             undo()
             ours()
         finally:
             compilation.rival_us = None
         if not compilation.has_kernels:
-            return "no region is kept"
+            return self._give_up("no region is kept")
         if compilation.options.replays and not compilation.can_replay:
-            return "only Inductor can replay parts of it as CUDA graphs"
+            return self._give_up("only Inductor can replay parts of it as CUDA graphs")
         ours_us, theirs_us = timing.race([ours, theirs], self._device, undo)
         times = f"{ours_us:.1f} us against torch.compile's {theirs_us:.1f} us"
         if ours_us * timing.MARGIN > theirs_us:
-            return times
+            return self._give_up(times)
         LOG.info("superopt: the whole graph takes %s", times)
-        return None
+        if compilation.options.replays:
+            return self._ours
+        ours_us, host_us = timing.host_us([ours, theirs], undo)
+        if ours_us <= _HOST_MARGIN * max(theirs_us, host_us):
+            return self._ours
+        LOG.warning(
+            "superopt: its kernels serve only in CUDA graphs, since a call takes the host %.0f us against %.0f us",
+            ours_us,
+            host_us,
+        )
+        return lambda *args: (self._ours if timing.is_capturing() else self._theirs)(*args)
 
     @contextmanager
     def _rehearsal(self, args: Sequence[Any]) -> Iterator[timing.Call]:
@@ -97,6 +110,7 @@ class _Step:
         self._args = [arg.detach().requires_grad_() if self._is_tracked(arg) else arg for arg in args]
         self._leaves = list(filter(self._is_tracked, self._args))
         self._seeds: list[torch.Tensor] = []
+        self._retains = True
 
     def _is_tracked(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and value.requires_grad
@@ -108,7 +122,18 @@ class _Step:
         outputs = [result for result in results if self._is_tracked(result) and result.grad_fn]
         if outputs and self._leaves:
             self._seeds = self._seeds or [torch.randn_like(output) for output in outputs]
-            torch.autograd.grad(outputs, self._leaves, self._seeds, allow_unused=True)
+            self._backward(outputs)
+
+    def _backward(self, outputs: list[torch.Tensor]) -> None:
+        """A backward pass whose first run did not retain its graph never can, and the caller may want to."""
+        try:
+            torch.autograd.grad(outputs, self._leaves, self._seeds, self._retains, allow_unused=True)
+        except RuntimeError as error:
+            # It was compiled beforehand, so that is settled.
+            if not self._retains or "donated buffers" not in str(error):
+                raise
+            self._retains = False
+            self()
 
 
 def _rounded(size: int) -> int:

@@ -43,12 +43,9 @@ def compiled(function: Function, values: Sequence[Any], symbols: Symbols, option
     from torch._inductor.compile_fx import compile_fx
 
     sizes = ShapeEnv()
-    opened = [
-        sizes.create_symintnode(sizes.create_symbol(value, LocalSource(str(symbol)), DimDynamic.DUCK), hint=value)
-        for symbol, value in symbols.items()
-    ]
     mode = FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True)
     try:
+        opened = [_open(sizes, symbol, value) for symbol, value in symbols.items()]
         # This is in the middle of a call, whose modes must not see the tracing.
         with (
             compile_lock,
@@ -68,6 +65,14 @@ def compiled(function: Function, values: Sequence[Any], symbols: Symbols, option
         return Compiled(function, lambda _: True)
     order = list(symbols)
     return Compiled(run, lambda now: sizes.evaluate_guards_expression(guards, [now[symbol] for symbol in order]))
+
+
+def _open(sizes: ShapeEnv, symbol: sympy.Symbol, value: int) -> Any:
+    """Sizes that are equal now become one. An integer that is no size may have any sign."""
+    source = LocalSource(str(symbol))
+    if value > 1:
+        return sizes.create_symintnode(sizes.create_symbol(value, source, DimDynamic.DUCK), hint=value)
+    return sizes.create_symintnode(sizes.create_unspecified_symbol(value, source, DimDynamic.DYNAMIC), hint=value)
 
 
 class _Module(torch.nn.Module):

@@ -1,4 +1,4 @@
-"""Times calls by what the GPU does for them, leaving out the host's share."""
+"""Times calls by what the GPU does for them, apart from the host's share."""
 
 import statistics
 import time
@@ -9,7 +9,7 @@ import torch
 
 # A tie goes to PyTorch: timings differ by this much from one run to the next.
 MARGIN = 1.02
-_ROUNDS = 7
+_ROUNDS, _HOST_ROUNDS = 7, 3
 # No further round starts after this long.
 _SECONDS = 0.5
 # More than the clock of any GPU, so that a wait is long enough.
@@ -53,6 +53,12 @@ def race(calls: Sequence[Call], device: torch.device, undo: Call = lambda: None)
             if time.monotonic() > deadline:
                 break
         return [statistics.median(times) for _, _, times in turns]
+
+
+def host_us(calls: Sequence[Call], undo: Call) -> list[float]:
+    """The least time that the host takes to queue each call."""
+    turns = [[_queueing(call, undo) for call in calls] for _ in range(_HOST_ROUNDS)]
+    return [min(seconds) * 1e6 for seconds in zip(*turns, strict=True)]
 
 
 def _queueing(call: Call, undo: Call) -> float:
