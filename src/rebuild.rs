@@ -120,8 +120,8 @@ fn summaries(Part { recipe, plan, .. }: &Part) -> Vec<KernelSummary> {
             };
             return KernelSummary { fuses, family: family.into(), ..KernelSummary::default() };
         };
-        let definitions = &recipe.program.definitions[cut.definitions.clone()];
-        let fuses = Vec::from_iter(definitions.iter().map(|own| recipe.program.tensor(own.tensor).name.clone()));
+        let definitions = cut.computed().map(|at| &recipe.program.definitions[at]);
+        let fuses = Vec::from_iter(definitions.map(|own| recipe.program.tensor(own.tensor).name.clone()));
         last = fuses.last().cloned();
         // The last line is "FAMILY: NAME=VALUE ...".
         let line = description(cut).lines().last().unwrap_or_default();

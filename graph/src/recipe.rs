@@ -10,7 +10,7 @@ use std::ops::Range;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Recipe {
-    /// The variant, and the steps that lead to it from the normalised input.
+    /// The variant in the plan's order, and the steps that lead to it from the normalised input.
     pub program: Program,
     pub derivation: Derivation,
     /// `None` for the plain lowering, which has one kernel for each definition.
@@ -18,10 +18,13 @@ pub struct Recipe {
     pub instances: Vec<Instance>,
 }
 
-/// Consecutive definitions that one instance computes. Definitions in no cut have no elements that are needed.
+/// Consecutive definitions that one instance computes. Those in no cut are recomputed, or have no needed elements.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cut {
     pub definitions: Range<usize>,
+    /// The earlier definitions that it computes again instead of reading their tensors, in order.
+    #[serde(default)]
+    pub recomputed: Vec<usize>,
     /// A position in `Recipe::instances`. Equal cuts share one.
     pub instance: usize,
     /// The program's tensor behind each of the fusion's. Those of the fusion that follow stay on chip.
@@ -35,6 +38,13 @@ pub struct Instance {
     pub mapping: Mapping<u64>,
     /// For the kernel's comment.
     pub description: String,
+}
+
+impl Cut {
+    /// The positions of all the definitions that it computes, in order.
+    pub fn computed(&self) -> impl Iterator<Item = usize> {
+        self.recomputed.iter().copied().chain(self.definitions.clone())
+    }
 }
 
 impl Recipe {

@@ -22,10 +22,15 @@ impl Excerpt {
         let program = Program {
             inputs: tensors.iter().copied().filter(|&tensor| liveness.within(run, tensor).is_none()).collect(),
             outputs: liveness.stored(run).map(|position| whole.definitions[position].tensor).collect(),
-            definitions: whole.definitions[run.clone()].to_vec(),
+            definitions: liveness
+                .members(run)
+                .into_iter()
+                .map(|position| whole.definitions[position].clone())
+                .collect(),
             ..whole.clone()
         };
-        Excerpt { program, cut: Cut { definitions: 0..run.len(), instance: 0, tensors: tensors.to_vec() } }
+        let definitions = 0..program.definitions.len();
+        Excerpt { program, cut: Cut { definitions, recomputed: Vec::new(), instance: 0, tensors: tensors.to_vec() } }
     }
 
     fn is_computed_by(&self, instance: Instance) -> bool {

@@ -57,8 +57,9 @@ impl Floor {
             liveness.stored(run).map(|position| program.tensor(program.definitions[position].tensor).bytes() as f64);
         let read = touched.iter().map(|(&tensor, elements)| elements * program.tensor(tensor).dtype.bytes() as f64);
         let mut floor = Floor { bytes: read.chain(stored).sum(), ..Floor::default() };
-        if !liveness.masked[run.clone()].contains(&true) {
-            for product in &liveness.products[run.clone()] {
+        let members = liveness.members(run);
+        if !members.iter().any(|&position| liveness.masked[position]) {
+            for product in members.iter().map(|&position| &liveness.products[position]) {
                 floor.matrix_flops += product.matrix_flops;
                 floor.scalar_flops += product.scalar_flops;
             }

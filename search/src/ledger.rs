@@ -84,10 +84,16 @@ pub(crate) fn variant(at: usize, variant: &Variant) -> Value {
 }
 
 /// A run without a group was not solved, for the given reason.
-pub(crate) fn fusion(variant: usize, run: &Range<usize>, group: Result<(usize, &Group), &str>) -> Value {
+pub(crate) fn fusion(
+    variant: usize,
+    run: &Range<usize>,
+    members: &[usize],
+    group: Result<(usize, &Group), &str>,
+) -> Value {
     let predicted_us = group.ok().and_then(|(_, group)| Some(group.best.as_ref()?.predicted_us));
     json!({
         "decision": "fusion", "variant": variant, "definitions": [run.start, run.end],
+        "recomputed": members[..members.partition_point(|&member| member < run.start)],
         "group": group.ok().map(|(at, _)| at), "predicted_us": predicted_us, "pruned": group.err(),
     })
 }

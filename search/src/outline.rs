@@ -1,11 +1,13 @@
 //! An outline: a variant cut into kernels, each of which has yet to be given a family and sizes.
 
 use crate::KernelSummary;
+use crate::floor::Floor;
 use crate::group::Choice;
 use crate::planner::Groups;
 use superopt_graph::launch::Plan;
 use superopt_graph::program::Program;
 use superopt_graph::recipe::{Cut, Instance};
+use superopt_graph::target::Target;
 
 /// A kernel's comment names at most this many tensors.
 const MOST_NAMES: usize = 12;
@@ -27,7 +29,7 @@ pub struct Slot {
 }
 
 fn computed(program: &Program, cut: &Cut) -> Vec<String> {
-    program.definitions[cut.definitions.clone()].iter().map(|own| program.tensor(own.tensor).name.clone()).collect()
+    cut.computed().map(|position| program.tensor(program.definitions[position].tensor).name.clone()).collect()
 }
 
 impl Outline {
@@ -42,6 +44,16 @@ impl Outline {
 
     pub fn us(&self, choices: &[Choice]) -> f64 {
         self.slots.iter().zip(choices).map(|(slot, choice)| slot.uses as f64 * choice.predicted_us).sum()
+    }
+
+    /// The share of its products that would be left if it recomputed none.
+    pub fn needed_share(&self, program: &Program, target: &Target) -> f64 {
+        let us = |&at: &usize| Floor::of_products(&program.terms, [program.definitions[at].body]).products_us(target);
+        let mut computed = Vec::from_iter(self.cuts.iter().flat_map(Cut::computed));
+        computed.sort_unstable();
+        let all: f64 = computed.iter().map(us).sum();
+        computed.dedup();
+        if all > 0.0 { computed.iter().map(us).sum::<f64>() / all } else { 1.0 }
     }
 
     pub fn groups_in_order(&self) -> Vec<usize> {

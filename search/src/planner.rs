@@ -1,6 +1,7 @@
 //! Cuts each variant's definitions into kernels: a shortest path whose edges are runs of definitions.
 //!
-//! An edge costs its floor until a path uses it, and only then is it fused and solved.
+//! An edge costs its floor until a path uses it, and only then is it fused and solved. A variant whose best path stores
+//! huge or cheap values is planned again with those recomputed.
 
 use crate::floor::Floor;
 use crate::fuse::Liveness;
@@ -9,7 +10,7 @@ use crate::groups::{Run, State};
 use crate::outline::{Outline, Slot};
 use crate::repeats::Repeats;
 use crate::workspace::Demand;
-use crate::{Builtin, Settings, ledger};
+use crate::{Builtin, Settings, ledger, recompute};
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
@@ -68,29 +69,48 @@ pub fn outlines(
     only_best: bool,
     limits: Limits,
 ) -> Vec<Outline> {
-    let planner = |variant: usize| Planner::new(variant, Liveness::new(&variants[variant].program), settings, limits);
-    let mut planners: Vec<Planner> =
-        (0..variants.len()).take_while(|_| !limits.grace.has_passed()).map(planner).collect();
+    let mut planners: Vec<Planner> = (0..variants.len())
+        .take_while(|_| !limits.grace.has_passed())
+        .map(|variant| Planner::new(variant, Liveness::new(&variants[variant].program), groups, settings, limits))
+        .collect();
     let mut found: Vec<Outline> = Vec::new();
     let limit = |found: &[Outline], groups: &Groups| {
         let best = found.iter().map(|outline| outline.predicted_us(groups)).fold(f64::INFINITY, f64::min);
         if only_best { best * 1.1 } else { best * SLACK.0 + SLACK.1 }
     };
     let keeps_all = !settings.method.uses(Builtin::SLOW_PLANS);
-    if !settings.method.uses(Builtin::FLOOR) {
-        planners.iter_mut().for_each(|planner| planner.solve_all(groups, settings));
-    }
-    let mut ceiling = Some(limits.workspace.unwrap_or(u64::MAX));
-    while let Some(bytes) = ceiling {
+    let add_best = |planners: &mut [Planner], ceiling: u64, found: &mut Vec<Outline>, groups: &mut Groups| {
         // Rewritten variants tend to be faster, and so to spare work on the rest.
         for planner in planners.iter_mut().rev() {
-            planner.ceiling = bytes;
-            let limit = limit(&found, groups);
+            planner.ceiling = ceiling;
+            let limit = limit(found, groups);
             found.extend(planner.shortest(limit, groups, settings).map(|path| planner.outline(&path)));
         }
-        let least =
-            planners.iter().filter(|_| found.is_empty()).filter_map(|planner| planner.least_workspace(groups)).min();
-        ceiling = least.filter(|&least| least > bytes);
+    };
+    let mut ceiling = limits.workspace.unwrap_or(u64::MAX);
+    add_best(&mut planners, ceiling, &mut found, groups);
+    // A recording has no plan that recomputes.
+    for variant in (0..planners.len()).rev().filter(|_| settings.method.replay.is_none()) {
+        let mut tried = vec![planners[variant].liveness.is_recomputed.clone()];
+        for worth in recompute::ROUNDS {
+            let plans = Vec::from_iter(found.iter().filter(|outline| outline.variant == variant));
+            let chosen = recompute::choose(&planners[variant].liveness, &plans, worth, limits.workspace);
+            let has_time = settings.must_stop().is_none() || (found.is_empty() && !limits.grace.has_passed());
+            if has_time && !tried.contains(&chosen) {
+                tried.push(chosen.clone());
+                let liveness = Liveness::recomputing(&variants[variant].program, chosen);
+                let mut again = [Planner::new(variant, liveness, groups, settings, limits)];
+                add_best(&mut again, ceiling, &mut found, groups);
+                planners.extend(again);
+            }
+        }
+    }
+    while found.is_empty()
+        && let Some(least) = planners.iter().filter_map(|planner| planner.least_workspace(groups)).min()
+        && least > ceiling
+    {
+        ceiling = least;
+        add_best(&mut planners, ceiling, &mut found, groups);
     }
     if !only_best || keeps_all {
         let limit = limit(&found, groups);
@@ -118,11 +138,15 @@ pub fn outlines(
 }
 
 impl<'a> Planner<'a> {
-    fn new(variant: usize, liveness: Liveness<'a>, settings: &Settings, limits: Limits) -> Self {
+    fn new(variant: usize, liveness: Liveness<'a>, groups: &mut Groups, settings: &Settings, limits: Limits) -> Self {
         let (count, target) = (liveness.program.definitions.len(), &settings.target);
         let runs = (0..count).flat_map(|start| (start + 1..=count.min(start + LONGEST_RUN)).map(move |end| start..end));
         let earliest = liveness.earliest_starts(&settings.waits);
         let runs = runs.filter(|run| earliest[run.clone()].iter().all(|&start| start <= run.start));
+        // A run that begins or ends with a recomputed definition gives the same kernel as one that does not.
+        let is_trimmed =
+            |run: &Range<usize>| !liveness.is_recomputed[run.start] && !liveness.is_recomputed[run.end - 1];
+        let runs = runs.filter(|run| run.len() == 1 || (is_trimmed(run) && liveness.members(run).len() <= LONGEST_RUN));
         let demand = Demand::new(&liveness);
         let edge = |run: Range<usize>| {
             let floor_us = target.launch_us * LEAST_LAUNCH + Floor::of_run(&liveness, &run).us(target);
@@ -139,7 +163,12 @@ impl<'a> Planner<'a> {
                 || (limits.workspace.is_some() && !limits.grace.has_passed())
         };
         let edges = runs.collect::<Vec<_>>().into_par_iter().filter(is_wanted).map(edge).collect();
-        Planner { variant, repeats: Repeats::new(liveness.program), liveness, edges, limits, ceiling: u64::MAX }
+        let repeats = Repeats::new(&liveness);
+        let mut planner = Planner { variant, repeats, liveness, edges, limits, ceiling: u64::MAX };
+        if !settings.method.uses(Builtin::FLOOR) {
+            planner.solve_all(groups, settings);
+        }
+        planner
     }
 
     fn us(&self, edge: usize, groups: &Groups) -> f64 {
@@ -282,7 +311,7 @@ impl<'a> Planner<'a> {
                 State::Impossible => Err("too much for one kernel"),
                 State::Empty => continue,
             };
-            settings.trace(|| ledger::fusion(self.variant, run, group));
+            settings.trace(|| ledger::fusion(self.variant, run, &self.liveness.members(run), group));
         }
     }
 
@@ -323,7 +352,8 @@ impl<'a> Planner<'a> {
                 outline.slots.len() - 1
             });
             outline.slots[instance].uses += 1;
-            outline.cuts.push(Cut { definitions: edge.run.clone(), instance, tensors: tensors.clone() });
+            let recomputed = self.liveness.members(&edge.run).into_iter().filter(|&at| at < edge.run.start).collect();
+            outline.cuts.push(Cut { definitions: edge.run.clone(), recomputed, instance, tensors: tensors.clone() });
         }
         outline
     }

@@ -3,7 +3,6 @@
 use crate::fuse::Liveness;
 use crate::groups::{Run, State};
 use rustc_hash::{FxHashMap, FxHashSet};
-use superopt_graph::program::Program;
 use superopt_graph::term::{TensorId, Term, TermId};
 
 /// One program's definitions, and the runs of them that are solved.
@@ -26,11 +25,11 @@ struct Pattern {
 }
 
 impl Repeats {
-    pub fn new(program: &Program) -> Repeats {
+    pub fn new(Liveness { program, parts, .. }: &Liveness) -> Repeats {
         let (mut repeats, mut forms) = (Repeats::default(), FxHashMap::default());
-        for definition in &program.definitions {
-            let (parts, mut tensors) = (program.terms.reachable([definition.body]), vec![definition.tensor]);
-            let place = |operand| TermId(parts.partition_point(|&part| part < operand) as u32);
+        for (definition, parts) in program.definitions.iter().zip(parts) {
+            let places: FxHashMap<TermId, TermId> = parts.iter().copied().zip((0..).map(TermId)).collect();
+            let (place, mut tensors) = (|operand| places[&operand], vec![definition.tensor]);
             let mut terms = Vec::from_iter(parts.iter().map(|&part| program.terms[part].rebuilt(place, |_| None)));
             for term in &mut terms {
                 if let Term::Read(tensor, ..) = term {
@@ -78,7 +77,7 @@ impl Repeats {
     fn pattern(&self, liveness: &Liveness, run: &Run) -> (Pattern, Vec<TensorId>) {
         let (mut definitions, mut numbered, mut numbers) = (Vec::new(), Vec::new(), FxHashMap::default());
         let mut stored = liveness.stored(&run.definitions).peekable();
-        for position in run.definitions.clone() {
+        for position in liveness.members(&run.definitions) {
             definitions.extend([self.forms[position], stored.next_if_eq(&position).is_some().into()]);
             definitions.extend(self.tensors[position].iter().map(|&tensor| {
                 *numbers.entry(tensor).or_insert_with(|| {

@@ -5,6 +5,7 @@ use crate::enumerate::enumerate;
 use crate::floor::Floor;
 use crate::fuse::Liveness;
 use crate::group::Choice;
+use crate::order::ordered;
 use crate::outline::{Outline, plain_summaries};
 use crate::planner::{Groups, Limits, outlines};
 use crate::tune::{Candidate, Tuner};
@@ -63,8 +64,13 @@ impl<'a> Search<'a> {
         (settings.observer)(&Event::Phase("rewriting".to_owned()));
         let grace = settings.grace(Instant::now());
         let input = superopt_graph::normalise(&superopt_graph::lower(graph, settings.numerics));
+        // A recording names its kernels by their places in the file's order.
+        let in_order =
+            |own: &Program| if settings.method.replay.is_some() { own.clone() } else { ordered(own, &settings.waits) };
+        let start = in_order(&input);
         let mut variants =
-            variants_until(&input, &settings.rules, settings.numerics, &|| settings.must_stop().is_some());
+            variants_until(&start, &settings.rules, settings.numerics, &|| settings.must_stop().is_some());
+        variants.iter_mut().skip(1).for_each(|variant| variant.program = in_order(&variant.program));
         let mut statistics =
             Statistics { variants: variants.len(), stop_reason: StopReason::Untimed, ..Default::default() };
         variants.retain(|variant| {
@@ -75,7 +81,7 @@ impl<'a> Search<'a> {
             replayed.map_err(|error| statistics.faults.push(format!("variant {:?}: {error}", variant.label))).is_ok()
         });
         if settings.method.strategy == Strategy::Enumerate {
-            let (enumerated, report) = enumerate(&input, &variants, settings);
+            let (enumerated, report) = enumerate(&start, &variants, settings);
             statistics.count_removed(Builtin::SUBTERM.name, report.pruned);
             (statistics.variants, statistics.enumeration, variants) = (enumerated.len(), Some(report), enumerated);
         }
@@ -222,6 +228,7 @@ impl<'a> Search<'a> {
                 slot.uses as f64 * floor.unwrap_or_default().products_us(target)
             };
             outline.slots.iter().map(own).sum::<f64>()
+                * outline.needed_share(&self.variants[outline.variant].program, target)
         };
         let products_us = self.outlines.iter().map(products_us).reduce(f64::min).unwrap_or_default();
         products_us.max(target.launch_us + whole.memory_us(target))

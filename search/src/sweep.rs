@@ -146,7 +146,7 @@ impl<'a> Sweeper<'a> {
                         fusions.len() - 1
                     });
                     outline.slots.push(Slot { group, first_cut: instance, uses: 1 });
-                    outline.cuts.push(Cut { definitions, instance, tensors });
+                    outline.cuts.push(Cut { definitions, recomputed: Vec::new(), instance, tensors });
                 }
                 if outlines.iter().all(|other| other.groups_in_order() != outline.groups_in_order()) {
                     outlines.push(outline);

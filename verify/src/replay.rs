@@ -2,6 +2,7 @@
 //!
 //! By induction over the variant's definitions, each tensor that both programs define has the same value in both:
 //! its old body leads by the chain's steps to a term, and its new body is that term once the new tensors are unfolded.
+//! The variant may have its definitions in any order in which each reads only earlier ones.
 
 use crate::error::{Error, Layer};
 use rustc_hash::FxHashMap;

@@ -15,6 +15,7 @@ const MOST_ATOMS: usize = 12_000;
 pub struct Inliner<'a> {
     liveness: &'a Liveness<'a>,
     run: Range<usize>,
+    members: Vec<usize>,
     atoms: usize,
     fused: Fused,
     locals: FxHashMap<TensorId, TensorId>,
@@ -24,7 +25,8 @@ pub struct Inliner<'a> {
 impl<'a> Inliner<'a> {
     pub fn new(liveness: &'a Liveness<'a>, run: Range<usize>) -> Self {
         let fused = Fused { fusion: Fusion::default(), tensors: Vec::new() };
-        Inliner { liveness, run, atoms: 0, fused, locals: FxHashMap::default(), known: FxHashMap::default() }
+        let members = liveness.members(&run);
+        Inliner { liveness, run, members, atoms: 0, fused, locals: FxHashMap::default(), known: FxHashMap::default() }
     }
 
     pub fn finish(self) -> Fused {
@@ -53,7 +55,7 @@ impl<'a> Inliner<'a> {
     fn has_room_for(&mut self, term: &Term) -> bool {
         self.atoms += term.atoms();
         let terms = self.fused.fusion.terms.len().max(self.known.len());
-        self.run.len() == 1 || (terms <= MOST_TERMS && self.atoms <= MOST_ATOMS && !term.has_bulky_indices())
+        self.members.len() == 1 || (terms <= MOST_TERMS && self.atoms <= MOST_ATOMS && !term.has_bulky_indices())
     }
 
     fn element(&mut self, position: usize, indices: Vec<Index>) -> Option<TermId> {
@@ -61,16 +63,16 @@ impl<'a> Inliner<'a> {
         if let Some(&known) = self.known.get(&key) {
             return Some(known);
         }
-        let program = self.liveness.program;
+        let (liveness, program) = (self.liveness, self.liveness.program);
         let definition = &program.definitions[position];
-        let name = FIRST_BINDER + (position - self.run.start) as u32;
+        let name = FIRST_BINDER + self.members.partition_point(|&member| member < position) as u32;
         let binder = |axis: Axis| Axis { name, ..axis };
         let place = |axis: Axis| match definition.axes.iter().position(|&own| own == axis) {
             Some(dimension) => Some(key.1[dimension].clone()),
             None => Some(binder(axis).into()),
         };
         let mut copies: FxHashMap<TermId, TermId> = FxHashMap::default();
-        for part in program.terms.reachable([definition.body]) {
+        for &part in &liveness.parts[position] {
             let copy = match program.terms[part].rebuilt(|operand| copies[&operand], place) {
                 placed if !self.has_room_for(&placed) => return None,
                 Term::Read(tensor, at, kind) => match self.liveness.within(&self.run, tensor) {

@@ -4,24 +4,34 @@ mod axes;
 mod inline;
 
 use crate::floor::Floor;
+use crate::order;
 use inline::Inliner;
 use std::ops::Range;
 use superopt_graph::fusion::{Fusion, Piece, Store};
 use superopt_graph::index::Axis;
 use superopt_graph::program::Program;
-use superopt_graph::term::{TensorId, Term, Terms};
+use superopt_graph::term::{TensorId, Term, TermId, Terms};
 
 /// Bounds on a kernel of several definitions, which keep the search and the generated code small.
 const MOST_TERMS: usize = 1500;
 const MOST_REDUCTIONS: usize = 8;
 const MOST_INNER_AXES: usize = 3;
 const MOST_PIECES: usize = 6;
+/// A value is stored after all if computing it again would take more definitions.
+const MOST_RECOMPUTED: usize = 8;
 
 /// A program, and where each of its tensors is defined and last read.
+///
+/// A recomputed definition is never stored: it is part of each definition that reads it, and so are its reads.
 pub struct Liveness<'a> {
     pub program: &'a Program,
     defined_at: Vec<Option<usize>>,
     last_read: Vec<usize>,
+    pub is_recomputed: Vec<bool>,
+    /// For each definition, the positions of the recomputed ones that are part of it.
+    includes: Vec<Vec<usize>>,
+    /// For each definition, its terms as `order::parts` gives them.
+    pub parts: Vec<Vec<TermId>>,
     /// For each definition, the tensors that it reads and how many elements of each.
     pub reads: Vec<Vec<(TensorId, f64)>>,
     pub products: Vec<Floor>,
@@ -37,25 +47,57 @@ pub struct Fused {
 
 impl<'a> Liveness<'a> {
     pub fn new(program: &'a Program) -> Self {
+        Liveness::recomputing(program, vec![false; program.definitions.len()])
+    }
+
+    /// `is_recomputed` has a flag for each definition, which is not set for an output.
+    pub fn recomputing(program: &'a Program, mut is_recomputed: Vec<bool>) -> Self {
         let (mut defined_at, mut last_read) = (vec![None; program.tensors.len()], vec![0; program.tensors.len()]);
-        let mut reads = Vec::new();
+        let (mut reads, mut includes) = (Vec::<Vec<_>>::new(), Vec::<Vec<usize>>::new());
+        let direct_reads = |position: usize| crate::floor::reads(&program.terms, program.definitions[position].body);
         for (position, definition) in program.definitions.iter().enumerate() {
             defined_at[definition.tensor.0 as usize] = Some(position);
-            let read = crate::floor::reads(&program.terms, definition.body);
+            let recomputed = |tensor: TensorId| defined_at[tensor.0 as usize].filter(|&at| is_recomputed[at]);
+            let mut read = direct_reads(position);
+            let operands = read.iter().filter_map(|&(tensor, _)| recomputed(tensor));
+            let mut included = Vec::from_iter(operands.flat_map(|at| includes[at].iter().copied().chain([at])));
+            included.sort_unstable();
+            included.dedup();
+            read.extend(included.iter().flat_map(|&at| direct_reads(at)));
+            read.retain(|&(tensor, _)| recomputed(tensor).is_none());
+            is_recomputed[position] &= included.len() < MOST_RECOMPUTED;
+            if is_recomputed[position] {
+                read.clear();
+            }
             read.iter().for_each(|(tensor, _)| last_read[tensor.0 as usize] = position);
             reads.push(read);
+            includes.push(included);
         }
         program.outputs.iter().for_each(|output| last_read[output.0 as usize] = usize::MAX);
         let bodies = || program.definitions.iter().map(|definition| definition.body);
         let products = bodies().map(|body| Floor::of_products(&program.terms, [body])).collect();
-        let is_test = |term| matches!(program.terms[term], Term::Test(_));
-        let masked = bodies().map(|body| program.terms.reachable([body]).into_iter().any(is_test)).collect();
-        Liveness { program, defined_at, last_read, reads, products, masked }
+        let parts = Vec::from_iter(bodies().map(|body| order::parts(&program.terms, body)));
+        let masked = parts.iter().map(|own| own.iter().any(|&part| matches!(program.terms[part], Term::Test(_))));
+        let masked = masked.collect();
+        Liveness { program, defined_at, last_read, is_recomputed, includes, parts, reads, products, masked }
     }
 
-    /// The position of the tensor's definition, if that is one of `run`.
+    pub fn defined_at(&self, tensor: TensorId) -> Option<usize> {
+        self.defined_at[tensor.0 as usize]
+    }
+
+    /// The position of the tensor's definition, if the kernel of `run` would compute it rather than read it.
     pub fn within(&self, run: &Range<usize>, tensor: TensorId) -> Option<usize> {
-        self.defined_at[tensor.0 as usize].filter(|position| run.contains(position))
+        self.defined_at(tensor).filter(|&position| run.contains(&position) || self.is_recomputed[position])
+    }
+
+    /// The positions of the definitions that the kernel of `run` computes, in order.
+    pub fn members(&self, run: &Range<usize>) -> Vec<usize> {
+        let own = run.clone().filter(|&position| !self.is_recomputed[position]);
+        let mut members = Vec::from_iter(own.flat_map(|at| self.includes[at].iter().copied().chain([at])));
+        members.sort_unstable();
+        members.dedup();
+        members
     }
 
     /// The position of the last definition that reads the tensor, unless it is an output.
@@ -85,10 +127,10 @@ impl<'a> Liveness<'a> {
 
     /// `None` if the run is too much for one kernel.
     pub fn fuse(&self, run: &Range<usize>) -> Option<Fused> {
-        let mut inliner = Inliner::new(self, run.clone());
+        let (mut inliner, is_lone) = (Inliner::new(self, run.clone()), self.members(run).len() == 1);
         let stores = self.stored(run).map(|position| inliner.store(position)).collect::<Option<Vec<_>>>()?;
         let Fused { mut fusion, tensors } = inliner.finish();
-        if run.len() > 1 && fusion.terms.is_bulky(&fusion.needed(&stores)) {
+        if !is_lone && fusion.terms.is_bulky(&fusion.needed(&stores)) {
             return None;
         }
         let mut pieces = partition(&fusion, stores);
@@ -100,7 +142,7 @@ impl<'a> Liveness<'a> {
             axes::regroup(&mut fusion, stores);
             let is_reduction = |&term: &_| matches!(fusion.terms[term], Term::Reduce(..));
             let reductions = fusion.needed(stores).into_iter().filter(is_reduction).count();
-            if run.len() > 1 && (reductions > MOST_REDUCTIONS || fusion.axes(stores).inner.len() > MOST_INNER_AXES) {
+            if !is_lone && (reductions > MOST_REDUCTIONS || fusion.axes(stores).inner.len() > MOST_INNER_AXES) {
                 return None;
             }
         }

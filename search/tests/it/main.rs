@@ -1,7 +1,9 @@
 mod bounded;
 mod instances;
 mod limits;
+mod order;
 mod proofs;
+mod recompute;
 mod regressions;
 mod structure;
 mod workspace;

@@ -1,7 +1,8 @@
 //! Each fusion stores exactly what the variant defines, and reads only what was stored before it.
 //!
-//! A store's value is compared with its tensor's definition, into which the cut's other definitions are inlined.
-//! The two must be the same term but for the names of binders. Indices that are written differently go to Z3.
+//! A store's value is compared with its tensor's definition, into which the cut's other definitions are inlined, the
+//! recomputed ones too. The two must be the same term but for the names of binders. Indices that are written
+//! differently go to Z3.
 
 use super::form::{check_form, check_index};
 use crate::deadline::Deadline;
@@ -52,6 +53,8 @@ pub(crate) fn check_cuts(recipe: &Recipe, deadline: Deadline) -> Result<Option<V
             let run = &cut.definitions;
             let is_next = done <= run.start && run.start < run.end && run.end <= program.definitions.len();
             ensure(is_next, || format!("the definitions {run:?} do not follow those of the cut before"))?;
+            let are_earlier = cut.computed().is_sorted_by(|a, b| a < b);
+            ensure(are_earlier, || "what it recomputes is out of order, or is not defined before it".into())?;
             let fusion = &recipe.instances.get(cut.instance).ok_or("it names no instance")?.fusion;
             if !std::mem::replace(&mut is_used[cut.instance], true) {
                 check_fusion(fusion)?;
@@ -105,11 +108,12 @@ impl Comparison<'_> {
         let (program, fusion) = (self.program, self.fusion);
         self.check_tensors(inputs)?;
         let import = |own: &Definition| Definition { body: self.terms.import(&program.terms, own.body), ..own.clone() };
-        let run: Vec<Definition> = program.definitions[self.cut.definitions.clone()].iter().map(import).collect();
+        let run: Vec<Definition> = self.cut.computed().map(|at| &program.definitions[at]).map(import).collect();
         let (mut written, mut obligations) = (FxHashSet::default(), Vec::new());
         for (piece, store) in fusion.pieces.iter().flat_map(|piece| piece.stores.iter().map(move |s| (piece, s))) {
             let tensor = self.cut.tensors.get(store.tensor.0 as usize).filter(|&&tensor| written.insert(tensor));
             let position = run.iter().position(|own| Some(&own.tensor) == tensor);
+            let position = position.filter(|&position| position >= self.cut.recomputed.len());
             let position = position.ok_or("it stores a tensor twice, or one that it does not define")?;
             let definition = &self.inlined(&run[position], &run[..position])?;
             let name = &program.tensor(definition.tensor).name;
