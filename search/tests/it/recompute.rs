@@ -1,12 +1,15 @@
 //! A value that costs more to store than to compute is computed by each kernel that reads it.
 
 use crate::bounded::{case, input, proved_outcome, settings};
+use fastrand::Rng;
+use rayon::prelude::*;
 use serde_json::json;
+use superopt_codegen::{emulator, generate::generate};
 use superopt_graph::recipe::Recipe;
 use superopt_graph::testing::Case;
 use superopt_graph::{lower, normalise};
-use superopt_search::{Settings, optimize};
-use superopt_verify::{Layer, Proof, Subject};
+use superopt_search::{Builtin, Method, Search, Settings, optimize};
+use superopt_verify::{Error, Layer, Proof, Subject};
 
 /// A product that is reduced along its rows, and then along its columns.
 fn rows_then_columns(size: u64) -> Case {
@@ -26,6 +29,12 @@ fn recomputed(recipe: &Recipe) -> Vec<&str> {
     positions.map(|&at| recipe.program.tensor(recipe.program.definitions[at].tensor).name.as_str()).collect()
 }
 
+fn prove(case: &Case, recipe: &Recipe) -> Result<Proof, Error> {
+    let Settings { numerics, rules, target, .. } = &settings();
+    let input = &normalise(&lower(&case.graph, *numerics));
+    Proof::of_recipe(Subject { input, numerics: *numerics, rules, recipe, target })
+}
+
 #[test]
 fn a_huge_value_is_not_stored() {
     let outcome = optimize(&rows_then_columns(8192).graph, &settings(), None).unwrap();
@@ -41,14 +50,10 @@ fn a_recomputed_value_is_right_and_its_proof_needs_it() {
     let (case, settings) = (rows_then_columns(700), Settings { max_workspace: Some(100_000), ..settings() });
     let recipe = proved_outcome(&case, &settings).recipe;
     assert_eq!(recomputed(&recipe), ["s", "s"]);
-    let (Settings { numerics, rules, target, .. }, input) =
-        (&settings, &normalise(&lower(&case.graph, settings.numerics)));
     for wrong in [vec![], vec![1], vec![0, 1], vec![0, 0], vec![0, 2], vec![usize::MAX]] {
         let mut recipe = recipe.clone();
         recipe.cuts.as_mut().unwrap()[1].recomputed = wrong;
-        let error =
-            Proof::of_recipe(Subject { input, numerics: *numerics, rules, recipe: &recipe, target }).unwrap_err();
-        assert_eq!(error.layer, Layer::Cuts);
+        assert_eq!(prove(&case, &recipe).unwrap_err().layer, Layer::Cuts);
     }
 }
 
@@ -63,4 +68,31 @@ fn a_cheap_value_is_not_stored() {
     let case = case(json!({"inputs": [input("x", &[1 << 23], "f32")], "nodes": nodes, "outputs": ["y"]}));
     let outcome = optimize(&case.graph, &settings(), None).unwrap();
     assert_eq!((recomputed(&outcome.recipe), &outcome.proof.not_proved), (vec!["e", "e"], &vec![]));
+}
+
+/// A random graph that computes its last node twice, so that two outputs need all that comes before.
+fn forked(seed: u64) -> Option<Case> {
+    let Case { mut graph, inputs, .. } = Case::random(seed);
+    let last = graph.nodes().last()?.clone();
+    let again = graph.add_node("again", last.op, &last.operands).unwrap();
+    graph.add_output(again).unwrap();
+    Some(Case::new(graph, inputs))
+}
+
+/// With no workspace, whatever can be recomputed is. Small graphs are fastest in one kernel, so other plans are drawn.
+#[test]
+fn random_graphs_are_right_with_no_workspace() {
+    let count = std::env::var("SUPEROPT_TEST_GRAPHS").map_or(8, |count| count.parse().unwrap());
+    let method = Method { disabled: vec![Builtin::FLOOR, Builtin::SLOW_PLANS], ..Method::default() }.into();
+    let settings = Settings { max_workspace: Some(0), method, ..settings() };
+    let checked = |seed: u64| {
+        let case = forked(seed)?;
+        let (search, mut rng) = (Search::new(&case.graph, &settings, false), Rng::with_seed(seed));
+        let recipe = (0..8).map(|_| search.sample(&mut rng)).find(|recipe| !recomputed(recipe).is_empty())?;
+        let plan = generate(&recipe, &settings.target).ok()?;
+        assert_eq!(prove(&case, &recipe).unwrap().with_data_flow(&plan).unwrap().not_proved, [""; 0], "seed {seed}");
+        case.check(&emulator::run(&plan, &case.inputs).unwrap()).unwrap();
+        Some(seed)
+    };
+    assert!((0..count).into_par_iter().filter_map(checked).count() as u64 > count / 3);
 }
