@@ -1,6 +1,6 @@
 """Runs PyTorch's own samples of its operators (`OpInfo`) through the `torch.compile` back end, with no fallback.
 
-    python3 bench/opinfo.py [OPERATOR]... [--device cuda] [--dtypes float32 int64] [--samples N] [--jobs N] [--json FILE]
+    python3 bench/opinfo.py [OPERATOR]... [--device cuda] [--dtypes TYPE...] [--samples N] [--jobs N] [--json FILE]
 
 right        The results, and the arguments afterwards, have eager PyTorch's types, shapes and values.
 unsupported  The back end would leave an operator to PyTorch.
@@ -12,6 +12,8 @@ The exit status is 1 if a sample is wrong or an error.
 """
 
 import argparse
+import ctypes.util
+import faulthandler
 import fnmatch
 import json
 import logging
@@ -35,7 +37,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 # Dynamo cannot trace its seeding of operators that may be random, such as attention. `observed` seeds instead.
 opinfo.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)  # type: ignore[attr-defined]
 
-OPERATORS = {op.full_name: op for op in opinfo.op_db}
+OPERATORS: dict[str, Any] = {op.full_name: op for op in opinfo.op_db}
 DTYPES = ["float32", "bfloat16", "float16", "int64", "int32", "int8", "uint8", "bool"]
 # The relative and absolute tolerances of `torch.testing.assert_close`.
 TOLERANCES = {torch.float32: (1.3e-6, 1e-5), torch.float16: (1e-3, 1e-5), torch.bfloat16: (1.6e-2, 1e-5)}
@@ -48,6 +50,8 @@ MOST_ELEMENTS = 1 << 14
 # An operator whose first samples are all unsupported is not tried further.
 MOST_REFUSALS = 2
 FAULTS = ("wrong", "error")
+# A fork saves importing PyTorch again, but the imports above start CUDA's driver, which does not survive one.
+FORKS = not (torch.cuda.is_available() or ctypes.util.find_library("cuda"))
 
 
 @dataclass(frozen=True)
@@ -183,6 +187,10 @@ def outcomes_of(task: Task, options: argparse.Namespace) -> Iterator[Outcome]:
 @torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 def serve(pipe: Connection, options: argparse.Namespace) -> None:
     """Answers each task with its outcomes, and then `None`."""
+    faulthandler.enable()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+    torch.set_num_threads(1)
     while task := pipe.recv():
         for outcome in outcomes_of(task, options):
             if torch.cuda.is_initialized():
@@ -193,11 +201,11 @@ def serve(pipe: Connection, options: argparse.Namespace) -> None:
 
 
 class Worker:
-    """A forked process, so that PyTorch is imported once, and a crash or a hang costs one sample."""
+    """A process of its own, so that a crash or a hang costs one sample."""
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.pipe, theirs = multiprocessing.Pipe()
-        self.process = multiprocessing.get_context("fork").Process(target=serve, args=(theirs, options))
+        self.process = multiprocessing.get_context(options.start).Process(target=serve, args=(theirs, options))
         self.process.start()
         theirs.close()
 
@@ -210,9 +218,12 @@ class Worker:
         self.task, self.heard = replace(self.task, first_sample=self.task.first_sample + 1), time.monotonic()
         return outcome
 
-    def stop(self) -> None:
+    def stop(self) -> int | None:
+        """Gives the exit status, which for a signal is negative."""
         self.process.kill()
         self.process.join()
+        status: int | None = self.process.exitcode
+        return status
 
 
 def run(tasks: deque[Task], options: argparse.Namespace) -> Iterator[Outcome]:
@@ -237,9 +248,12 @@ def run(tasks: deque[Task], options: argparse.Namespace) -> Iterator[Outcome]:
                         busy.remove(worker)
                         idle.append(worker)
                 except (EOFError, TimeoutError) as cause:
-                    worker.stop()
+                    status = worker.stop()
                     busy.remove(worker)
-                    task, how = worker.task, "hung" if isinstance(cause, TimeoutError) else "crashed"
+                    task, how = (
+                        worker.task,
+                        "hung" if isinstance(cause, TimeoutError) else f"ended with status {status}",
+                    )
                     yield Outcome(task.operator, task.dtype, task.first_sample, "error", f"the process {how}")
                     if task.first_sample + 1 < options.samples:
                         tasks.appendleft(replace(task, first_sample=task.first_sample + 1))
@@ -287,7 +301,8 @@ def parsed(words: Sequence[str]) -> argparse.Namespace:
     add("--gradients", action="store_true", help="check the backward pass too")
     add("--seed", type=int, default=0, help="chooses the samples and their order")
     add("--jobs", type=int, default=1)
-    add("--timeout", type=float, default=60, help="seconds for one sample (60)")
+    add("--start", choices=["fork", "spawn"], default="fork" if FORKS else "spawn", help="how a worker starts")
+    add("--timeout", type=float, default=90, help="seconds for one sample, and a worker's start (90)")
     add("--seconds", type=float, default=float("inf"), help="for the whole run")
     add("--json", type=Path, help="a file for every outcome")
     options = parser.parse_args(words)
@@ -298,9 +313,6 @@ def parsed(words: Sequence[str]) -> argparse.Namespace:
 
 def main() -> int:
     options = parsed(sys.argv[1:])
-    warnings.simplefilter("ignore")
-    logging.disable(logging.ERROR)
-    torch.set_num_threads(1)
     tasks, outcomes = tasks_of(options), []
     for outcome in run(tasks, options):
         outcomes.append(outcome)

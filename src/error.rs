@@ -49,10 +49,10 @@ impl Error {
         Error::new(ErrorKind::Io, format!("cannot {action} {}: {cause}", path.display()))
     }
 
-    pub(crate) fn from_graph(error: superopt_graph::Error) -> Self {
+    pub(crate) fn from_graph(error: superopt_ir::Error) -> Self {
         let kind = match error.kind {
-            superopt_graph::ErrorKind::Io => ErrorKind::Io,
-            superopt_graph::ErrorKind::Unsupported => ErrorKind::Unsupported,
+            superopt_ir::ErrorKind::Io => ErrorKind::Io,
+            superopt_ir::ErrorKind::Unsupported => ErrorKind::Unsupported,
             _ => ErrorKind::Invalid,
         };
         Error::new(kind, error)
@@ -64,6 +64,17 @@ impl Error {
             superopt_runtime::Error::OutOfMemory { .. } => ErrorKind::OutOfMemory,
             superopt_runtime::Error::Argument(_) => ErrorKind::Invalid,
             _ => ErrorKind::Failed,
+        };
+        Error::new(kind, error)
+    }
+
+    pub(crate) fn from_lab(error: superopt_lab::Error) -> Self {
+        let kind = match error {
+            superopt_lab::Error::Runtime(error) => return Error::from_runtime(error),
+            superopt_lab::Error::Invalid(_) => ErrorKind::Invalid,
+            superopt_lab::Error::Unsupported(_) => ErrorKind::Unsupported,
+            superopt_lab::Error::Write { .. } => ErrorKind::Io,
+            superopt_lab::Error::Interrupted => ErrorKind::Failed,
         };
         Error::new(kind, error)
     }

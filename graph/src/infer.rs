@@ -1,11 +1,11 @@
 //! The shape and type of each operator's result, by PyTorch's rules.
 
-use crate::dtype::{DType, Kind};
-use crate::error::{Result, fail};
 use crate::graph::{Graph, Operand};
 use crate::limits;
 use crate::op::{Binary, Equation, Op, Reduction, Unary, Window};
 use crate::promotion::{accumulated, common_type, floating, promote};
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::error::{Result, fail};
 
 type Inferred = Result<(Vec<u64>, DType)>;
 
@@ -97,6 +97,7 @@ pub(crate) fn infer(graph: &Graph, op: &Op, operands: &[Operand]) -> Inferred {
         Op::Reduce { reduction, axes, keepdims } => call.reduce(*reduction, axes, *keepdims),
         Op::Cumsum { axis } => call.line(*axis).map(|_| (shape, accumulated(call.dtypes[0]))),
         Op::Matmul => call.matmul(),
+        Op::WideMatmul => call.float(0).and_then(|_| Ok((call.matmul()?.0, DType::F32))),
         Op::Linear => call.linear(),
         Op::Einsum(equation) => call.einsum(equation),
         Op::Reshape(target) => {

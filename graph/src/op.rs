@@ -1,8 +1,8 @@
 //! The operators of a graph. Attributes are resolved: no negative axes, no defaults, no `-1` in a shape.
 
-use crate::array::Array;
-use crate::dtype::DType;
-use crate::scalar::Scalar;
+use superopt_ir::array::Array;
+use superopt_ir::dtype::DType;
+use superopt_ir::scalar::Scalar;
 
 /// Declares an enum together with each variant's name in a graph file.
 macro_rules! named {
@@ -83,6 +83,8 @@ pub enum Op {
         axis: usize,
     },
     Matmul,
+    /// A `Matmul` of floats whose sums stay in f32.
+    WideMatmul,
     Linear,
     Einsum(Equation),
     Reshape(Vec<u64>),
@@ -173,7 +175,7 @@ impl Op {
             Self::Where => "where",
             Self::Reduce { reduction, .. } => reduction.name(),
             Self::Cumsum { .. } => "cumsum",
-            Self::Matmul => "matmul",
+            Self::Matmul | Self::WideMatmul => "matmul",
             Self::Linear => "linear",
             Self::Einsum(_) => "einsum",
             Self::Reshape(_) => "reshape",

@@ -1,4 +1,4 @@
-//! Accounts for a search: how much reached each stage, what each pruner removed, and the trace of its decisions.
+//! Accounts for a search: how much reached each level, what each pruner removed, and the trace of its decisions.
 
 use crate::group::Group;
 use crate::outline::Outline;
@@ -10,7 +10,7 @@ use superopt_rewrite::Variant;
 
 impl Settings {
     /// Callers are outside parallel loops, so that the trace does not depend on the number of threads.
-    pub(crate) fn trace(&self, decision: impl FnOnce() -> Value) {
+    pub fn trace(&self, decision: impl FnOnce() -> Value) {
         if self.method.traces {
             (self.observer)(&Event::Decided(decision()));
         }

@@ -9,9 +9,9 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cmp::Reverse;
 use std::hash::Hash;
-use superopt_graph::fusion::Product;
-use superopt_graph::program::{Definition, Program};
-use superopt_graph::term::{TensorId, Term, TermId, Terms};
+use superopt_ir::fusion::Product;
+use superopt_ir::program::{Definition, Program};
+use superopt_ir::term::{TensorId, Term, TermId, Terms};
 
 /// The ratio of sizes at which it matters more that the larger tensor stays on chip.
 pub const MUCH_LARGER: u64 = 4;

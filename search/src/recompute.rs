@@ -4,7 +4,7 @@ use crate::fuse::Liveness;
 use crate::order::MUCH_LARGER;
 use crate::outline::Outline;
 use rustc_hash::FxHashSet;
-use superopt_graph::term::{TensorId, Term};
+use superopt_ir::term::{TensorId, Term};
 
 /// A stored value is written and then read, so computing it again may read up to this many times its size.
 const TRIPS: u64 = 2;

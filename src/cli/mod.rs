@@ -9,9 +9,10 @@ mod run;
 mod search;
 mod study;
 
-pub use superopt_runtime::bench::offer_command;
 pub use superopt_runtime::offer_nvrtc_folder;
+pub use superopt_runtime::rig::offer_command;
 
+use crate::tiles::Tiles;
 use crate::{Error, ErrorKind, Graph, Result, folder};
 use clap::error::ContextKind;
 use clap::{CommandFactory, Parser, Subcommand};
@@ -21,7 +22,7 @@ use std::ffi::OsString;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use superopt_codegen::cuda::symbol_prefix;
-use superopt_runtime::bench;
+use superopt_runtime::rig;
 
 /// The exit statuses.
 const DONE: u8 = 0;
@@ -42,10 +43,21 @@ struct Arguments {
     /// The folder to write [default: out/NAME]
     #[arg(short, long, value_name = "DIR")]
     output: Option<PathBuf>,
+    /// Prints a form of the winner on standard output
+    #[arg(long, value_name = "WHAT", conflicts_with = "json")]
+    print: Option<Form>,
     #[command(flatten)]
     dims: DimArguments,
     #[command(flatten)]
     search: SearchArguments,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Form {
+    /// What it computes, in index notation
+    Terms,
+    /// Each kernel's tile program
+    Tiles,
 }
 
 #[derive(Subcommand)]
@@ -69,8 +81,8 @@ enum Command {
 /// Runs the command, whose name is the first of `words`, and gives its exit status.
 pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
     let words: Vec<OsString> = words.into_iter().collect();
-    if words.get(1).is_some_and(|word| word == bench::WORKER_ARGUMENT) {
-        bench::serve();
+    if words.get(1).is_some_and(|word| word == rig::WORKER_ARGUMENT) {
+        rig::serve();
     }
     let arguments = match Arguments::try_parse_from(words) {
         Ok(arguments) => arguments,
@@ -94,7 +106,7 @@ pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
         Some(Command::Record(arguments)) => study::record_main(&arguments),
         Some(Command::Doctor) => doctor::main(),
         None => (arguments.dims.load(&arguments.graph.unwrap_or_default()))
-            .and_then(|graph| main_job(&graph, arguments.output, &arguments.search)),
+            .and_then(|graph| main_job(&graph, arguments.output, arguments.print, &arguments.search)),
     };
     status.unwrap_or_else(|error| {
         note(format_args!("error: {error}"));
@@ -106,7 +118,7 @@ pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
     })
 }
 
-fn main_job(graph: &Graph, output: Option<PathBuf>, search: &SearchArguments) -> Result<u8> {
+fn main_job(graph: &Graph, output: Option<PathBuf>, print: Option<Form>, search: &SearchArguments) -> Result<u8> {
     let output = output.unwrap_or_else(|| Path::new("out").join(symbol_prefix(graph.name())));
     folder::check(&output)?;
     let optimized = search.optimize(graph)?;
@@ -115,6 +127,13 @@ fn main_job(graph: &Graph, output: Option<PathBuf>, search: &SearchArguments) ->
     if search.json {
         note(summary);
         say(optimized.report_json().trim_end())?;
+    } else if let Some(form) = print {
+        note(summary);
+        let text = match form {
+            Form::Terms => optimized.found.parts().iter().map(|part| part.recipe.program.to_string()).collect(),
+            Form::Tiles => Tiles::new(&optimized.found).to_string(),
+        };
+        say(text.trim_end())?;
     } else {
         say(summary)?;
     }

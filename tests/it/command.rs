@@ -190,8 +190,7 @@ fn the_cache_drops_what_was_used_least_recently_and_only_its_own() {
     let [digest, older, newer] = ["a", "b", "c"].map(|digit| digit.repeat(64));
     let (large, theirs) = (vec![0; 100 * entry.len()], [&digest, "copy", ".tmpmine", "notes.json"]);
     let files = [&large, &entry, &large, &large].into_iter().zip(theirs).map(|(bytes, name)| (name, bytes, 9));
-    for (name, bytes, age) in files.chain([(&*older, &entry, 8), (".tmpKILLED", &entry, 7), (&newer, &entry, 1)])
-    {
+    for (name, bytes, age) in files.chain([(&*older, &entry, 8), (".tmpKILLED", &entry, 7), (&newer, &entry, 1)]) {
         fs::write(home.path("cache").join(name), bytes).unwrap();
         set_age(name, age);
     }
@@ -227,4 +226,14 @@ fn doctor_says_what_is_missing_and_how_to_get_it() {
     assert!(found.contains("libnvrtc.so") && found.contains("no usable GPU"), "{found}");
     let output = home.command("doctor").env("SUPEROPT_NVRTC", "/nowhere").output().unwrap();
     assert!(String::from_utf8_lossy(&output.stdout).contains("SUPEROPT_NVRTC names /nowhere"));
+}
+
+#[test]
+fn the_winner_can_be_printed_as_terms_and_as_tiles() {
+    let home = Home::new();
+    assert!(home.succeeds("g.json --print terms").contains(" = sum("));
+    let tiles = home.succeeds("g.json --print tiles");
+    assert!(tiles.starts_with("kernel 1: ") && tiles.contains("sum += ") && !tiles.contains("wrote"), "{tiles}");
+    assert!(fs::read_to_string(home.path("out/row_sums/report.html")).unwrap().contains("sum += "));
+    home.fails("g.json --print tiles --json", 2, "cannot be used with");
 }

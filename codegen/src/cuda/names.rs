@@ -1,7 +1,7 @@
 //! Turns any text into identifiers and comments that are safe in CUDA C++.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use superopt_graph::thread::{Kernel, VarId};
+use superopt_ir::thread::{Kernel, VarId};
 
 const LONGEST_IDENTIFIER: usize = 40;
 
@@ -84,6 +84,11 @@ impl Names {
                 return name;
             }
         }
+    }
+
+    /// A name that nothing else in the kernel gets from now on.
+    pub fn lasting(&mut self, hint: &str) -> String {
+        self.fresh(&identifier(hint))
     }
 
     pub fn declare(&mut self, var: VarId, hint: &str) -> String {

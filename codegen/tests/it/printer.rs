@@ -1,15 +1,14 @@
 //! What the printer writes compiles. These need the nvcc that `make setup` fetches.
 
-use crate::expressions;
 use crate::samples::build::*;
 use crate::samples::*;
 use std::path::Path;
 use std::process::Command;
 use superopt_codegen::cuda;
-use superopt_graph::dtype::DType;
-use superopt_graph::launch::Plan;
-use superopt_graph::target::Arch;
-use superopt_graph::thread::{Address, Space, Stmt, Ty};
+use superopt_ir::dtype::DType;
+use superopt_ir::launch::Plan;
+use superopt_ir::target::Arch;
+use superopt_ir::thread::{Address, Space, Stmt, Ty};
 
 /// Every width of load and store in every space, and every count of matrices.
 fn transfers(arch: Arch) -> Plan {
@@ -25,7 +24,7 @@ fn transfers(arch: Arch) -> Plan {
             b.push(Stmt::Load { into: at(array, 0), from: address, bytes });
         }
     }
-    let words = b.array("words", Ty::Word, 4, Some(superopt_graph::thread::Expr::Word(1)));
+    let words = b.array("words", Ty::Word, 4, Some(superopt_ir::thread::Expr::Word(1)));
     for (count, transposed) in [1, 2, 4].into_iter().flat_map(|count| [(count, false), (count, true)]) {
         b.push(Stmt::LoadMatrix { into: at(words, 0), row: expr(0), count, transposed });
         if arch == Arch::Sm90a {
@@ -39,7 +38,7 @@ fn transfers(arch: Arch) -> Plan {
 pub fn plans(arch: Arch) -> Vec<Plan> {
     let mut plans = vec![transfers(arch), reversal(2), mma_product(Product::RAGGED)];
     plans.push(mma_product(Product { dtype: DType::F16, right_transposed: true, ..Product::RAGGED }));
-    plans.extend(expressions::plans());
+    plans.extend(expressions::TYPES.map(|ty| expressions::table(ty).0));
     if arch == Arch::Sm90a {
         plans.push(cluster_sums(3, 300));
         for (left, right_transposed) in [(Left::Shared, false), (Left::Transposed, true), (Left::Registers, true)] {

@@ -4,15 +4,16 @@
 //! tensor at the low end of every axis, and anything at all in the rest. An operator that mixes elements along an
 //! axis therefore masks the rest first, and one that moves them computes where to. The true sizes are extra inputs.
 
-use super::{Bounds, Size, resized};
+use super::resized;
 use crate::build::{Build, highest, lowest};
-use crate::dtype::DType;
-use crate::error::Result;
 use crate::graph::{Graph, Node, Operand, Sample, Value, ValueId};
 use crate::op::{Op, Reduction, Unary};
-use crate::scalar::Scalar;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cell::RefCell;
+use superopt_ir::dtype::DType;
+use superopt_ir::error::Result;
+use superopt_ir::scalar::Scalar;
+use superopt_ir::size::{Bounds, Size};
 
 pub struct Padded {
     /// Its first inputs are the original's, with zeros in their padding.
@@ -184,9 +185,9 @@ impl Padder<'_> {
             Op::RmsNorm { eps } | Op::LayerNorm { eps } if varies(from_end(0, 1)) => {
                 return self.cast(self.norm(node, &shapes[0], *eps)?, dtype);
             }
-            Op::Matmul | Op::Linear => {
+            Op::Matmul | Op::WideMatmul | Op::Linear => {
                 operands[0] = self.masked(given[0], &[from_end(0, 1)], ZERO)?;
-                operands[1] = self.masked(given[1], &[from_end(1, if node.op == Op::Matmul { 2 } else { 1 })], ZERO)?;
+                operands[1] = self.masked(given[1], &[from_end(1, if node.op == Op::Linear { 1 } else { 2 })], ZERO)?;
             }
             Op::Einsum(equation) => {
                 for (position, letters) in equation.operands.iter().enumerate() {
@@ -280,18 +281,18 @@ impl Padder<'_> {
         if keys.range(self.bounds).0 > 0 { Ok(y) } else { self.select(self.less(0, self.value(keys)?)?, y, ZERO) }
     }
 
-    fn concat(&self, pieces: &[Operand], axis: usize, shape: &[u64], dtype: DType) -> Result<ValueId> {
+    fn concat(&self, segments: &[Operand], axis: usize, shape: &[u64], dtype: DType) -> Result<ValueId> {
         let (positions, length) = (self.iota(shape[axis])?, shape[axis] as i64);
         let (mut joined, mut start) = (self.filled(shape, dtype, ZERO)?, Size::default());
-        for &piece in pieces {
-            let x = self.cast(self.tensor(piece)?, dtype)?;
+        for &segment in segments {
+            let x = self.cast(self.tensor(segment)?, dtype)?;
             let placed = match start.as_constant() {
                 Some(start) => self.pad_axis(x, axis, [start, length - start - self.shape(x)[axis] as i64], ZERO)?,
                 None => self.gather(x, axis, self.sub(positions, self.value(&start)?)?)?,
             };
             let is_earlier = self.along(self.less(positions, self.value(&start)?)?, axis, shape.len())?;
             joined = self.select(is_earlier, joined, placed)?;
-            start = &start + &self.sizes(piece)[axis];
+            start = &start + &self.sizes(segment)[axis];
         }
         Ok(joined)
     }

@@ -6,12 +6,12 @@ mod product;
 mod reduce;
 mod tensor;
 
-use crate::array::Array;
-use crate::dtype::{DType, Kind};
-use crate::error::{Result, fail};
 use crate::graph::{Graph, Node, Operand, Value};
 use crate::op::Op;
-use crate::scalar::Scalar;
+use superopt_ir::array::Array;
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::error::{Result, fail};
+use superopt_ir::scalar::Scalar;
 use tensor::Tensor;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,7 +111,7 @@ impl Call<'_> {
             Op::Reduce { axes, .. } if axes.is_empty() => Ok(x().clone()),
             Op::Reduce { reduction, axes, .. } => self.reduce(*reduction, axes),
             Op::Cumsum { axis } => self.cumsum(*axis),
-            Op::Matmul => self.matmul(),
+            Op::Matmul | Op::WideMatmul => self.matmul(),
             Op::Linear => self.linear(),
             Op::Einsum(equation) => self.einsum(equation),
             Op::Reshape(shape) => Ok(x().reshaped(shape)),

@@ -17,14 +17,15 @@ mod rounding;
 
 pub(crate) use rounding::unrounded;
 
-use crate::dtype::{DType, Kind};
-use crate::graph::{Graph, Node, Numerics, Operand};
+use crate::graph::{Graph, Node, Operand};
 use crate::op::Op;
-use crate::program::{Program, Tensor};
-use crate::scalar::Monoid;
-use crate::term::{TensorId, Term};
 use builder::Builder;
 use rounding::Demand;
+use superopt_ir::Numerics;
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::program::{Program, Tensor};
+use superopt_ir::scalar::Monoid;
+use superopt_ir::term::{TensorId, Term};
 
 /// The graph as a program, not yet normalised. Inputs and outputs keep the graph's order.
 pub fn lower(graph: &Graph, numerics: Numerics) -> Program {
@@ -103,7 +104,7 @@ impl Builder {
                 let x = self.arithmetic(x);
                 self.cumsum(x, *axis)
             }
-            Op::Matmul => self.matmul(x, operands[1], shape),
+            Op::Matmul | Op::WideMatmul => self.matmul(x, operands[1], shape),
             Op::Linear => self.linear(operands, shape),
             Op::Einsum(equation) => self.einsum(equation, operands),
             Op::Reshape(_) => self.reshape(x, shape),
@@ -111,8 +112,8 @@ impl Builder {
             Op::Transpose(perm) => self.transpose(x, perm, shape),
             &Op::Slice { axis, start, step, .. } => self.slice(x, axis, start, step, shape),
             Op::Concat { axis } => {
-                let pieces = promoted(self, 0, dtype);
-                self.concat(&pieces, *axis, shape)
+                let segments = promoted(self, 0, dtype);
+                self.concat(&segments, *axis, shape)
             }
             Op::Pad { pads, value } => self.pad(x, pads, value.cast(dtype)),
             Op::Iota { .. } => self.iota(shape, dtype),

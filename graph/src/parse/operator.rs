@@ -2,12 +2,12 @@
 
 use super::equation;
 use super::fields::{Field, Object};
-use crate::array::Array;
-use crate::dtype::{DType, Kind};
-use crate::error::{ErrorKind, Result, fail, nearest, quoted};
 use crate::infer::check_arity;
 use crate::op::{Binary, Op, Reduction, Unary, Window};
-use crate::scalar::Scalar;
+use superopt_ir::array::Array;
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::error::{ErrorKind, Result, fail, nearest, quoted};
+use superopt_ir::scalar::Scalar;
 
 /// The operators that are not a [`Unary`], [`Binary`] or [`Reduction`], and the attributes of each.
 const ATTRIBUTES: &[(&str, &[&str])] = &[
@@ -15,7 +15,7 @@ const ATTRIBUTES: &[(&str, &[&str])] = &[
     ("cast", &["dtype"]),
     ("where", &[]),
     ("cumsum", &["axis"]),
-    ("matmul", &[]),
+    ("matmul", &["dtype"]),
     ("linear", &[]),
     ("einsum", &["equation"]),
     ("reshape", &["shape"]),
@@ -84,7 +84,10 @@ pub(super) fn read(name: &str, node: &Object, shapes: &[&[u64]]) -> Result<Op> {
         "cast" => Op::Cast(node.require("dtype")?.dtype()?),
         "where" => Op::Where,
         "cumsum" => Op::Cumsum { axis: axis_or(last)? },
-        "matmul" => Op::Matmul,
+        "matmul" => node.or("dtype", Op::Matmul, |field| match field.dtype()? {
+            DType::F32 => Ok(Op::WideMatmul),
+            _ => field.expected("\"f32\""),
+        })?,
         "linear" => Op::Linear,
         "einsum" => Op::Einsum(equation::read(node.require("equation")?.text()?, shapes)?),
         "reshape" => Op::Reshape(reshaped(node.require("shape")?, shape)?),

@@ -1,11 +1,11 @@
 //! Writes a graph as a file, with one line for each input and node.
 
-use crate::array::Array;
-use crate::dims::{Dim, Size};
 use crate::graph::{Graph, Input, Node, Operand, Sample, ValueId};
 use crate::op::{Op, Unary, Window};
-use crate::scalar::Scalar;
 use std::fmt::Debug;
+use superopt_ir::array::Array;
+use superopt_ir::scalar::Scalar;
+use superopt_ir::size::{Dim, Size};
 
 type Members = Vec<(&'static str, String)>;
 
@@ -55,6 +55,7 @@ fn attributes(op: &Op) -> Members {
     match op {
         Op::Unary(Unary::GeluTanh) => vec![("approximate", text("tanh"))],
         Op::Unary(_) | Op::Binary(_) | Op::Where | Op::Matmul | Op::Linear => vec![],
+        Op::WideMatmul => vec![("dtype", text("f32"))],
         Op::Cast(dtype) => vec![("dtype", text(dtype.name()))],
         Op::Reduce { reduction, axes, keepdims } => {
             let over = if reduction.is_arg() { ("axis", plain(axes[0])) } else { ("axes", plain(axes)) };

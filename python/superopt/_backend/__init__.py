@@ -15,6 +15,7 @@ from .compilation import Compilation, is_pure
 from .contest import Contest
 from .graph import Graph
 from .options import LOG, Options, parse
+from .padding import PADDINGS
 from .sizes import marked
 
 Function = Callable[..., Any]
@@ -59,6 +60,7 @@ def _ours(graph: fx.GraphModule, examples: Sequence[Any], compilation: Compilati
             fw_compiler=forward,
             bw_compiler=lambda module, _: Graph(module, "backward", compilation),
             partition_fn=partition,
+            decompositions=PADDINGS,
             keep_inference_input_mutations=True,
         )(graph, examples)
 

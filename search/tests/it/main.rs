@@ -5,5 +5,7 @@ mod order;
 mod proofs;
 mod recompute;
 mod regressions;
+mod snapshots;
 mod structure;
+mod tiles;
 mod workspace;

@@ -4,10 +4,11 @@ use crate::bounded::{case, input, proved_outcome, settings};
 use fastrand::Rng;
 use rayon::prelude::*;
 use serde_json::json;
-use superopt_codegen::{emulator, generate::generate};
-use superopt_graph::recipe::Recipe;
+use superopt_codegen::generate::generate;
+use superopt_graph::lower;
 use superopt_graph::testing::Case;
-use superopt_graph::{lower, normalise};
+use superopt_ir::normalise;
+use superopt_ir::recipe::Recipe;
 use superopt_search::{Builtin, Method, Search, Settings, optimize};
 use superopt_verify::{Error, Layer, Proof, Subject};
 
@@ -91,7 +92,7 @@ fn random_graphs_are_right_with_no_workspace() {
         let recipe = (0..8).map(|_| search.sample(&mut rng)).find(|recipe| !recomputed(recipe).is_empty())?;
         let plan = generate(&recipe, &settings.target).ok()?;
         assert_eq!(prove(&case, &recipe).unwrap().with_data_flow(&plan).unwrap().not_proved, [""; 0], "seed {seed}");
-        case.check(&emulator::run(&plan, &case.inputs).unwrap()).unwrap();
+        case.check(&superopt_emulator::run(&plan, &case.inputs).unwrap()).unwrap();
         Some(seed)
     };
     assert!((0..count).into_par_iter().filter_map(checked).count() as u64 > count / 3);

@@ -6,13 +6,13 @@
 use super::affine::{affine, axes};
 use super::footprint::Site;
 use super::verdict::{Checked, unknown};
-use super::walk::{Instance, copy_within};
+use super::walk::{Unrolling, copy_within};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
-use superopt_graph::index::{Axis, Index};
-use superopt_graph::scalar::Func;
-use superopt_graph::thread::{Element, Expr, Kernel, Note, Registers, Stmt, Ty, VarId, WgmmaLeft};
-use superopt_graph::thread_walk::{noted, statements};
+use superopt_ir::index::{Axis, Index};
+use superopt_ir::scalar::Func;
+use superopt_ir::thread::{Element, Expr, Kernel, Note, Registers, Stmt, Ty, VarId, WgmmaLeft};
+use superopt_ir::thread_walk::{noted, statements};
 
 const MOST_CELLS: usize = 1 << 20;
 
@@ -99,7 +99,7 @@ struct Unroller<'k> {
     bindings: Vec<Binding>,
     assigned: Vec<bool>,
     context: Rc<Context>,
-    copy: Instance,
+    copy: Unrolling,
     /// For each open loop, the cells declared just outside it that the iteration has overwritten, and their new selves.
     renewed: Vec<BTreeMap<Cell, Cell>>,
     /// Whether every iteration of the innermost loop gets here, and `order` follows that loop's iterations.
