@@ -150,6 +150,13 @@ impl<S: Clone + Mul<Output = S>> Tiling<S> {
     }
 }
 
+impl Tiling<u64> {
+    /// The steps in which each of `parts` blocks covers its share of `span`. An aligned axis starts early.
+    pub fn steps(&self, span: u64, parts: u64, is_aligned: bool) -> u64 {
+        (span + if is_aligned { self.vector - 1 } else { 0 }).div_ceil(self.tile() * parts)
+    }
+}
+
 impl<S: From<u64>> Digit<S> {
     pub fn new(stride: impl Into<S>, size: impl Into<S>) -> Self {
         Digit { stride: stride.into(), size: size.into() }

@@ -1,4 +1,5 @@
-//! The matrix instructions, as a table. Families, the cost model and emission take their shapes from here.
+//! The matrix instructions, as a table. Families and the cost model take their shapes from here.
+//! An engine has one row for each type.
 //!
 //! All of them lay a warp's fragments out alike: rows across groups of four lanes, and columns and the contracted axis
 //! in pairs within a group.
@@ -49,11 +50,14 @@ impl Engine {
         }
     }
 
-    /// Plain arithmetic, and then each engine that the architecture has an instruction for.
+    /// Plain arithmetic, and then each engine that the architecture has an instruction for, oldest first.
     pub fn of(arch: Arch) -> Vec<Engine> {
         let mut all = vec![Engine::Fma];
-        all.extend(MATRIX.iter().filter(|row| row.since <= arch).map(|row| row.engine));
-        all.dedup();
+        for row in MATRIX.iter().filter(|row| row.since <= arch) {
+            if !all.contains(&row.engine) {
+                all.push(row.engine);
+            }
+        }
         all
     }
 

@@ -164,6 +164,8 @@ impl Emitter<'_, '_> {
     /// Adds the products of pairs of operands to `total`, by `mma.sync`.
     fn add_products(&mut self, dot: &Dot, dtype: DType, total: &Array, pairs: &[(&Operand, &Operand)]) {
         let ([row, _], [column, place]) = (self.registers_of(dot.rows), self.registers_of(dot.columns));
+        let &Matrix { rows, columns, depth, .. } = self.instruction(dot);
+        assert_eq!([rows, columns, depth], [16, 8, 16], "these are the fragments of m16n8k16");
         let step = self.builder.axis("k16", pairs[0].0.word.extent / 2, Role::Register);
         let tile = self.builder.axis("m16", row.extent.div_ceil(2), Role::Register);
         // A tile of eight rows leaves the instruction's other eight at zero.

@@ -58,8 +58,7 @@ impl Layout {
     }
 
     pub fn steps(&self) -> u64 {
-        let slack = if self.shift.is_some() { self.tiling.vector - 1 } else { 0 };
-        (self.span + slack).div_ceil(self.tiling.tile() * self.parts())
+        self.tiling.steps(self.span, self.parts(), self.shift.is_some())
     }
 }
 

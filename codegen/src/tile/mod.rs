@@ -66,7 +66,7 @@ pub fn open<S: Clone>(fusion: &Fusion, piece: &Piece, schedule: &Schedule<S>, lo
     let sink = |store: &Store| sink_of(piece, schedule, store).filter(|_| !is_partial(store)).unwrap_or(Sink::Partials);
     phases.push(build(fusion, &main, stores, sink));
     if let Some(deferral) = deferral {
-        let epilogue = Setting { merged: &partial, ..minor(Role::Epilogue) };
+        let epilogue = Setting { looped, merged: &partial, ..minor(Role::Epilogue) };
         phases.push(build(fusion, &epilogue, deferral.waiting, |_| Sink::Global));
     }
     Program { grid: fusion.axes(&piece.stores).outer, schedule: schedule.clone(), phases }

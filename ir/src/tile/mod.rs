@@ -267,6 +267,19 @@ impl Phase {
         })
     }
 
+    /// Whether a loop lies inside another along the same axis.
+    pub fn nests_in_itself(&self) -> bool {
+        fn repeats(body: &[Statement], around: &[Axis]) -> bool {
+            body.iter().any(|statement| match statement {
+                Statement::Loop { axis, body, .. } => {
+                    around.contains(axis) || repeats(body, &[around, &[*axis]].concat())
+                }
+                _ => false,
+            })
+        }
+        repeats(&self.body, &[])
+    }
+
     /// Panics unless the total is a dot.
     pub fn dot(&self, pass: usize, total: usize) -> Dot {
         self.passes[pass].totals[total].dot.expect("only dots are packed and multiplied")

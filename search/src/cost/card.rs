@@ -4,7 +4,6 @@ use super::block::Demand;
 use super::rates::Rates;
 use crate::family::Needs;
 use superopt_ir::family::{Engine, Mapping, ON, Schedule};
-use superopt_ir::instruction::MATRIX;
 use superopt_ir::target::Target;
 
 /// A multiprocessor, as one kernel uses it.
@@ -55,7 +54,7 @@ impl<'a> Card<'a> {
         let wanted = totals + (all - totals) * (rates.register_appetite + hoisted);
         let missing = (wanted / needs.register_limit(mapping, values) as f64 - 1.0).max(0.0);
         let occupancy = needs.occupancy(values, mapping.resident, target) as f64;
-        let newest = MATRIX.iter().rfind(|row| row.since <= target.arch).map_or(Engine::Fma, |row| row.engine);
+        let newest = Engine::of(target.arch).pop().unwrap_or(Engine::Fma);
         Card { mapping, target, rates, occupancy, spilling: 1.0 + rates.spill * missing, newest }
     }
 

@@ -82,7 +82,8 @@ impl PieceModel {
 
     fn phases(&self, (fusion, piece): (&Fusion, &Piece), schedule: &Schedule<u64>, card: &Card) -> Phases {
         let Card { mapping, rates, .. } = *card;
-        let count = |axis: Axis| axis.extent.div_ceil(schedule.tiling(axis).tile() * schedule.parts(axis));
+        let is_aligned = |axis: Axis| schedule.align.is_some_and(|(own, _)| own == axis);
+        let count = |axis: Axis| schedule.tiling(axis).steps(axis.extent, schedule.parts(axis), is_aligned(axis));
         let steps = |axis: Axis| if self.outer.contains(&axis) { 1 } else { count(axis) };
         let axes = || schedule.tilings.iter().map(|tiling| tiling.axis);
         let looped = axes().filter(|&axis| steps(axis) > 1).collect();

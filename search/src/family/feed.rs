@@ -1,12 +1,12 @@
 //! Decides which reads come through rings in shared memory, and which stores leave through it.
 
 use super::sizes::{Sizes, product};
-use super::split::nests_in_itself;
 use std::collections::BTreeMap;
 use superopt_ir::family::{Ring, Schedule, Tiling, switch};
 use superopt_ir::formula::Formula;
 use superopt_ir::fusion::{Access, Fusion, Piece, Store};
 use superopt_ir::index::Axis;
+use superopt_ir::tile::RingSource;
 
 /// The symbol for the depth of the rings, and its values.
 pub const STAGES: &str = "stages";
@@ -43,9 +43,11 @@ pub fn rings(
     let mut groups: BTreeMap<(Vec<Axis>, bool), Vec<_>> = BTreeMap::new();
     for access in fusion.accesses(stores).iter().filter(|access| wanted(access)) {
         let is_global = piece.prologue.iter().all(|store| store.tensor != access.tensor);
-        let Some((read, tiled)) = access.read.zip(box_axes(fusion, schedule, access)).filter(|_| is_global) else {
-            continue;
-        };
+        let Some(read) = access.read.filter(|_| is_global) else { continue };
+        let tiled = RingSource::of(fusion, read).and_then(|source| match source {
+            RingSource::Rectangle { .. } => box_axes(fusion, schedule, access),
+        });
+        let Some(tiled) = tiled else { continue };
         let tensor = fusion.tensor(access.tensor);
         sizes.require_multiple("alignment", schedule.tiling(tiled[0]).tile() * tensor.dtype.bytes(), 16);
         if let Some(&rows) = tiled.get(1) {
@@ -55,7 +57,7 @@ pub fn rings(
         let along = access.axes.iter().copied().filter(|axis| inner.contains(axis)).collect();
         groups.entry((along, tensor.constant)).or_default().push(read);
     }
-    if groups.is_empty() || groups.len() > MOST_RINGS || nests_in_itself(fusion, stores) {
+    if groups.is_empty() || groups.len() > MOST_RINGS {
         return None;
     }
     let stages = sizes.symbol(STAGES, &DEPTHS);

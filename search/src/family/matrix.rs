@@ -30,7 +30,10 @@ pub fn sketch(
     let stores = main_stores(fusion, piece, split.as_ref());
     let axes = fusion.axes(&piece.stores);
     let splits_f32 = !structure.engine.is_asynchronous() && target.is_checked;
-    let runs = |dtype: DType| structure.engine.instruction(dtype).is_some() && (dtype != DType::F32 || splits_f32);
+    let runs = |dtype: DType| {
+        structure.engine.instruction(dtype).is_some_and(|row| row.since <= target.arch)
+            && (dtype != DType::F32 || splits_f32)
+    };
     let candidates = axes.outer.iter().map(|&rows| dots(fusion, &stores, rows, runs));
     let dots =
         candidates.filter(|dots| !dots.is_empty() && layouts_agree(fusion, &stores, dots)).nth(structure.lead)?;

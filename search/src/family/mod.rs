@@ -115,10 +115,11 @@ fn draft(fusion: &Fusion, prologue: Prologue, structure: Structure, floor: Floor
             Some(merge) => Some(split::split(fusion, piece, merge, sizes, target)?),
             None => None,
         };
-        match structure.engine {
+        let sketch = match structure.engine {
             Engine::Fma => scalar::sketch(fusion, piece, structure, split, sizes),
             _ => matrix::sketch(fusion, piece, structure, split, sizes, target),
-        }
+        };
+        sketch.filter(|own| !structure.rings || rings_can_serve(fusion, piece, &own.schedule))
     };
     let bytes = |piece: &Piece| fusion.accesses(&piece.stores).iter().map(|a| fusion.bytes(a)).max().unwrap_or(0);
     let is_matrix = structure.engine != Engine::Fma;
@@ -156,6 +157,12 @@ fn draft(fusion: &Fusion, prologue: Prologue, structure: Structure, floor: Floor
         schedules,
     };
     Some(Draft { label: structure.label(&first.lead, prologue), sizes, mapping })
+}
+
+/// One ring cannot serve both a loop and another inside it along the same axis, which takes a second axis between them.
+fn rings_can_serve(fusion: &Fusion, piece: &Piece, schedule: &Schedule<Formula>) -> bool {
+    let inner = fusion.axes(&piece.stores).inner;
+    inner.len() < 2 || !tile::open(fusion, piece, schedule, &inner).main().nests_in_itself()
 }
 
 impl Draft {

@@ -34,7 +34,12 @@ impl Folds<'_> {
 
     /// The axes whose loops data can cut short.
     pub fn limited_axes(&self) -> impl Iterator<Item = Axis> {
-        self.program.main().passes.iter().filter(|pass| !pass.limits.is_empty()).map(|pass| pass.axis)
+        self.program
+            .phases
+            .iter()
+            .flat_map(|phase| &phase.passes)
+            .filter(|pass| !pass.limits.is_empty())
+            .map(|pass| pass.axis)
     }
 
     /// A thread's elements. A right operand has one column where other values have two.
@@ -147,7 +152,8 @@ impl Folds<'_> {
             rounded_up(product(axes.into_iter().map(|axis| self.tile_of(axis))) * element_bytes, 1024)
         };
         sum(self.program.schedule.rings.iter().map(|ring| {
-            let sources = ring.reads.iter().filter_map(|&read| RingSource::of(self.fusion, read));
+            let sources =
+                ring.reads.iter().map(|&read| RingSource::of(self.fusion, read).expect("a ring holds only sources"));
             (sum(sources.map(source_bytes)) + BARRIER_BYTES) * ring.stages.clone()
         }))
     }

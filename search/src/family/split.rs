@@ -108,24 +108,3 @@ fn epilogue(fusion: &Fusion, piece: &Piece, merged: &[TermId]) -> Vec<TermId> {
     }
     found
 }
-
-/// Whether a loop may open inside another along the same axis, where one ring cannot serve both.
-pub fn nests_in_itself(fusion: &Fusion, stores: &[Store]) -> bool {
-    let terms = &fusion.terms;
-    let inner = fusion.axes(stores).inner;
-    let in_a_loop = |term| terms.free(term).iter().any(|axis| inner.contains(axis));
-    let binds = |term, axis: Axis| matches!(terms[term], Term::Reduce(_, binder, _) if binder == axis);
-    inner.iter().any(|&axis| {
-        let stored = stores.iter().filter(|store| store.offset.mentions(axis)).map(|store| store.value);
-        let bodies =
-            fusion.needed(stores).into_iter().filter(|&term| binds(term, axis)).flat_map(|t| terms[t].operands());
-        let within: Vec<_> = terms.reachable(bodies.chain(stored));
-        // A reduction is hoisted out of the loop unless it depends on an axis whose loop opened inside it.
-        let opened_inside = |free: &Axis| {
-            let encloses = |&outer: &_| binds(outer, *free) && terms.free(outer).contains(&axis);
-            within.iter().any(encloses) || stores.iter().any(|s| s.offset.mentions(*free) && s.offset.mentions(axis))
-        };
-        let nests = |term| terms.free(term).iter().filter(|free| inner.contains(free)).any(opened_inside);
-        within.iter().any(|&term| binds(term, axis) && in_a_loop(term) && nests(term))
-    })
-}
