@@ -268,8 +268,10 @@ impl<'a> Builder<'a> {
         let own = self.reductions.iter().find(|r| r.term == term).expect("all the phase's reductions are listed");
         let leader = |r: &Reduction| r.stream.map_or(r.term, |stream| stream.max);
         let made = &self.open[self.open.len() - 1].made;
+        // Where partial results are stored in a loop, a sum may need one that its max does not.
+        let is_open = |axis: &Axis| self.open.iter().any(|body| body.along == Some(*axis));
         let joins = |other: &&Reduction| {
-            leader(other) == leader(own)
+            (leader(other) == leader(own) && self.looped(terms.free(other.term)).iter().all(is_open))
                 || (view.is_none()
                     && self.unviewed.contains(&leader(other))
                     && !made.contains(&Tile { term: leader(other), view })

@@ -32,7 +32,9 @@ pub fn settings() -> Settings {
 }
 
 fn right_outcome(case: &Case, settings: &Settings) -> Outcome {
-    let outcome = optimize(&case.graph, settings, None).unwrap();
+    // Threads of its own, or a grace would pass in the queue behind other tests.
+    let pool = rayon::ThreadPoolBuilder::new().build().unwrap();
+    let outcome = pool.install(|| optimize(&case.graph, settings, None)).unwrap();
     assert_eq!(outcome.search.faults, [""; 0]);
     case.check(&superopt_emulator::run(&outcome.plan, &case.inputs).unwrap()).unwrap();
     outcome
