@@ -23,8 +23,8 @@ def lowered(monkeypatch):
         return forward(module, *args, **kwargs)
 
     monkeypatch.setattr(compile_fx, "compile_fx_forward", record)
-    monkeypatch.setattr(torch._functorch.config, "enable_autograd_cache", False)
-    return graphs
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield graphs
 
 
 @pytest.fixture
