@@ -194,7 +194,7 @@ def test_the_attention_operators_of_cuda_translate_to_their_own_shapes(kind):
 
     shapes = (2, 4, 5, 8), (2, 4, 7, 8), (2, 4, 7, 8), (2, 4, 5, 7)
     tensors = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
-    partition = Partition(make_fx(both_ways, tracing_mode="fake")(*tensors), Sizes([], {}), "meta")
+    partition = Partition(make_fx(both_ways, tracing_mode="fake")(*tensors), Sizes([], {}), "meta", {})
     assert not partition.left and len(partition.parts) == 1
     part = partition.parts[0]
     outputs = [part.members[node] for node in part.outputs if part.members[node]]

@@ -11,6 +11,7 @@ use crate::parse::fields::{Field, Object};
 use crate::parse::{from_json, json};
 use crate::sample::sample;
 use std::path::Path;
+use std::sync::OnceLock;
 use superopt_ir::array::Array;
 use superopt_ir::error::Result;
 
@@ -20,11 +21,21 @@ pub struct Case {
     pub inputs: Vec<Array>,
     /// Outputs, by name, that are held to given values instead of the interpreter's.
     expected: Vec<(String, Array, Errors)>,
+    /// The first answer, since many plans are held to one case.
+    interpreted: OnceLock<Interpreted>,
+}
+
+#[derive(Clone)]
+struct Interpreted {
+    /// The graph file and the inputs that it is the answer to.
+    question: (String, Vec<Array>),
+    exact: Vec<Array>,
+    op_by_op: Vec<Array>,
 }
 
 impl Case {
     pub fn new(graph: Graph, inputs: Vec<Array>) -> Case {
-        Case { graph, inputs, expected: Vec::new() }
+        Case { graph, inputs, expected: Vec::new(), interpreted: OnceLock::new() }
     }
 
     /// Every case of `tests/cases`, sorted by name.
@@ -55,7 +66,7 @@ impl Case {
             .collect();
         let expected = patterns(&file, "expect", outputs.iter())?;
         let expected = expected.into_iter().map(|(_, name, array)| (name, array, tolerance)).collect();
-        Ok(Case { graph, inputs, expected })
+        Ok(Case { expected, ..Case::new(graph, inputs) })
     }
 
     /// A graph with sampled inputs.
@@ -89,14 +100,24 @@ impl Case {
         Some((crate::parse(file.to_string().as_bytes(), "").ok()?, extent))
     }
 
+    fn interpret(&self) -> Result<Interpreted> {
+        let question = (self.graph.to_json(), self.inputs.clone());
+        if let Some(known) = self.interpreted.get().filter(|known| known.question == question) {
+            return Ok(known.clone());
+        }
+        let run = |precision| interpret(&self.graph, &self.inputs, precision);
+        let answer = Interpreted { question, exact: run(Precision::Exact)?, op_by_op: run(Precision::OpByOp)? };
+        self.interpreted.get_or_init(|| answer.clone());
+        Ok(answer)
+    }
+
     /// Says what is wrong with `outputs`, if anything.
     pub fn check(&self, outputs: &[Array]) -> std::result::Result<(), String> {
         let name = &self.graph.name;
         if outputs.len() != self.graph.outputs().len() {
             return Err(format!("{name}: {} outputs instead of {}", outputs.len(), self.graph.outputs().len()));
         }
-        let run = |precision| interpret(&self.graph, &self.inputs, precision).map_err(|e| format!("{name}: {e}"));
-        let (exact, op_by_op) = (run(Precision::Exact)?, run(Precision::OpByOp)?);
+        let Interpreted { exact, op_by_op, .. } = self.interpret().map_err(|error| format!("{name}: {error}"))?;
         for (position, (value, got)) in self.graph.output_values().zip(outputs).enumerate() {
             // Outputs of `Precision::Exact` are wider than declared.
             let wide = Value { dtype: Precision::Exact.output_type(value.dtype), ..value.clone() };
