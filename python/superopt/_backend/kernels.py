@@ -59,7 +59,7 @@ class Kernels:
         self.dims, self.text = list(dims), json.dumps(graph | {"dims": list(dims.values())})
         self._checked: set[tuple[int, ...]] = set()
         self.are_tensors = [result.form is not None for result in self._results]
-        strides = [repr(node.meta.get("val").stride()) for node in arguments[: self.first_size]]
+        strides = [repr(node.meta["val"].stride()) for node in arguments[: self.first_size]]
         form = self.text, self._inputs, strides, [result.form for result in self._results]
         self.digest = hashlib.sha256(repr(form).encode()).hexdigest()
 

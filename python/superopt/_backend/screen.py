@@ -38,7 +38,7 @@ def slow_operators(partition: Partition, settings: Settings) -> dict[fx.Node, st
     with ThreadPoolExecutor(_THREADS) as pool:
         predictions = list(pool.map(_predict, new))
     for (key, part), optimized in zip(new.items(), predictions, strict=True):
-        _SCREENED[key] = optimized and _verdict(part, optimized)
+        _SCREENED[key] = None if optimized is None else _verdict(part, optimized)
     return {node: reason for node, key in keys.items() if (reason := _SCREENED[key])}
 
 
