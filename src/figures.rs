@@ -118,6 +118,7 @@ impl Optimized {
             let (name, bytes) = (&plan.inputs[input].name, size(plan.inputs[input].bytes()));
             format!("the update of {name:?} in place copies the whole buffer ({bytes}), because {cause}")
         };
-        whole_copies(plan).map(warning).collect()
+        // A counter is rewritten whole however it is updated.
+        whole_copies(plan).filter(|&(input, _)| plan.inputs[input].elements() > 1).map(warning).collect()
     }
 }

@@ -120,6 +120,17 @@ fn each_kernel_has_its_figures() {
 }
 
 #[test]
+fn the_update_of_a_counter_is_not_warned_of() {
+    let warnings = |shape: &str| {
+        let text = r#"{"version": 1, "inputs": [{"name": "steps", "shape": SHAPE, "dtype": "f32"}],
+            "nodes": [{"name": "next", "op": "add", "inputs": ["steps", "steps"]}],
+            "outputs": ["next"], "in_place": {"next": "steps"}}"#;
+        optimized(&text.replace("SHAPE", shape), Options::new()).warnings().len()
+    };
+    assert_eq!((warnings("[1]"), warnings("[2]")), (0, 1));
+}
+
+#[test]
 fn an_update_that_copies_its_whole_buffer_is_warned_of() {
     let (text, _) = GRAPHS[2];
     let warnings = |text: &str| optimized(text, Options::new()).warnings().join("\n");
