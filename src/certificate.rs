@@ -10,13 +10,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use superopt_codegen::generate::generate;
 use superopt_codegen::wrap::Parts;
-use superopt_graph::{Graph, lower};
+use superopt_graph::{Graph, Lowering, lower_by};
 use superopt_ir::launch::Plan;
 use superopt_ir::recipe::Recipe;
 use superopt_ir::rule::parse_rules;
 use superopt_ir::target::Target;
 use superopt_ir::{Numerics, normalise};
-use superopt_verify::{Proof, Subject};
+use superopt_verify::{Layer, Proof, Subject};
 
 pub(crate) const FILE: &str = "certificate.json";
 const VERSION: u64 = 1;
@@ -141,9 +141,15 @@ impl Certificate {
                 return Err(broken(format!("graph: it needs {} recipe(s), and has {}", plain.len(), recipes.len())));
             }
             let part = |(graph, recipe): (&Graph, Recipe)| {
-                let (input, numerics) = (&normalise(&lower(graph, self.numerics)), self.numerics);
-                let subject = Subject { input, numerics, rules: &rules, recipe: &recipe, target: &target };
-                let proof = Proof::of_recipe(subject).map_err(broken)?;
+                let prove = |lowering| {
+                    let (input, numerics) = (&normalise(&lower_by(lowering, graph, self.numerics)), self.numerics);
+                    Proof::of_recipe(Subject { input, numerics, rules: &rules, recipe: &recipe, target: &target })
+                };
+                let proof = prove(Lowering::Current).or_else(|fault| match fault.layer {
+                    Layer::Derivation => prove(Lowering::Released).map_err(|_| fault),
+                    _ => Err(fault),
+                });
+                let proof = proof.map_err(broken)?;
                 let plan = generate(&recipe, &target).map_err(|cause| broken(format!("schedule: {cause}")))?;
                 Ok(Part { recipe, plan, proof })
             };

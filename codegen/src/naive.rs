@@ -15,6 +15,8 @@ use superopt_ir::target::{Arch, Target};
 use superopt_ir::term::{TensorId, Term, TermId, Terms};
 use superopt_ir::thread::{Address, Expr, Kernel, Parameter, Registers, Space, Stmt, Ty, Var, VarId};
 
+mod scan;
+
 use crate::assemble::{Step, assemble};
 
 const WARP: u64 = 32;
@@ -57,7 +59,11 @@ pub fn predicted_us(program: &Program, target: &Target) -> f64 {
         };
         let steps = Vec::from_iter(terms.reachable([definition.body]).into_iter().map(steps));
         let work = program.tensor(definition.tensor).elements() as f64 * steps.iter().sum::<f64>();
-        let longest = steps.into_iter().fold(0.0, f64::max) / WARP as f64;
+        let longest = steps.into_iter().fold(0.0, f64::max);
+        let (work, longest) = match terms.as_scan(definition.body) {
+            Some(scan) => (work / scan.binder.extent as f64, longest),
+            None => (work, longest / WARP as f64),
+        };
         (work / (TERMS_PER_CYCLE * target.multiprocessors as f64)).max(longest * STEP_CYCLES)
     };
     program.definitions.iter().map(|definition| target.launch_us + cycles(definition) / target.cycles_per_us).sum()
@@ -97,23 +103,32 @@ impl<'a> Builder<'a> {
 
     fn step(mut self, definition: &Definition) -> Step {
         let result = self.tensor(definition.tensor);
-        let by_warp = self.terms.reachable([definition.body]).into_iter().any(|term| self.suits_lanes(term));
+        let scan = self.terms.as_scan(definition.body);
+        let along = scan.and_then(|scan| scan.at.as_axis());
+        let items = result.elements() / along.map_or(1, |axis| axis.extent);
+        let suits_lanes = |term| scan.is_none() && self.suits_lanes(term);
+        let by_warp = self.terms.reachable([definition.body]).into_iter().any(suits_lanes);
         let lanes = if by_warp { WARP } else { 1 };
-        let blocks = result.elements().div_ceil(THREADS / lanes).min(MOST_BLOCKS);
+        let blocks = items.div_ceil(THREADS / lanes).min(MOST_BLOCKS);
         let wide = |value| Expr::Resize(Ty::I64, Box::new(value));
 
         let element = self.var("element", Ty::I64, None);
         let lane = by_warp.then(|| remainder(wide(Expr::Thread), WARP as i64));
         let mut scope = Scope { lane, ..Scope::default() };
-        let mut stride = result.elements();
-        for &axis in &definition.axes {
+        let mut stride = items;
+        for &axis in definition.axes.iter().filter(|&&axis| Some(axis) != along) {
             stride /= axis.extent;
             let digit = remainder(quotient(Expr::Var(element), stride as i64), axis.extent as i64);
             let digit = self.bind(&mut scope, "i", Ty::I64, digit);
             scope.axes.insert(axis, digit);
         }
-        let value = self.evaluate(&mut scope, definition.body);
-        let store = self.store(result.dtype, Expr::Var(element), value);
+        let store = match scan {
+            Some(scan) => self.scan_line(&scope, definition, scan),
+            None => {
+                let value = self.evaluate(&mut scope, definition.body);
+                self.store(result.dtype, Expr::Var(element), value)
+            }
+        };
         match scope.lane {
             Some(lane) => {
                 let condition = apply(Func::Eq, lane, Expr::I64(0));
@@ -123,7 +138,7 @@ impl<'a> Builder<'a> {
         }
 
         let thread = apply(Func::Add, scaled(wide(Expr::Block), THREADS as i64), wide(Expr::Thread));
-        let (from, to) = (quotient(thread, lanes as i64), Expr::I64(result.elements() as i64));
+        let (from, to) = (quotient(thread, lanes as i64), Expr::I64(items as i64));
         let parameter = |position| Parameter {
             name: if position == 0 { "result".into() } else { format!("operand{position}") },
             written: position == 0,
@@ -131,8 +146,9 @@ impl<'a> Builder<'a> {
         };
         let kernel = Kernel {
             description: format!(
-                "One operation as written, a {} for each element.",
-                if by_warp { "warp" } else { "thread" }
+                "One operation as written, a {} for each {}.",
+                if by_warp { "warp" } else { "thread" },
+                if scan.is_some() { "line" } else { "element" }
             ),
             buffers: (0..self.buffers.len()).map(parameter).collect(),
             maps: Vec::new(),
@@ -205,6 +221,7 @@ impl<'a> Builder<'a> {
                 Expr::Apply(func, args.iter().map(|arg| scope.values[arg].clone()).collect())
             }
             Term::Reduce(monoid, axis, body) => return self.reduce(scope, term, *monoid, *axis, *body),
+            Term::Scan(_) => unreachable!("a scan is a whole body"),
         };
         self.bind(scope, "v", register(terms.kind(term)), value)
     }

@@ -7,6 +7,7 @@ use superopt_ir::dtype::DType;
 use superopt_ir::index::{Atom, Axis, Index};
 use superopt_ir::program::{Definition, Program};
 use superopt_ir::scalar::{Func, Scalar};
+use superopt_ir::scan::Scan;
 use superopt_ir::term::{Term, TermId};
 
 /// The program's outputs. `OpByOp` rounds at each `Cast` and `Fit` and stores each tensor in its type.
@@ -68,15 +69,39 @@ impl Evaluator<'_> {
             };
         }
         self.scope = axes.iter().map(|&axis| (axis, 0)).collect();
-        let values = (0..declared.elements()).map(|mut offset| {
-            for (axis, value) in self.scope.iter_mut().rev() {
-                (*value, offset) = ((offset % axis.extent) as i64, offset / axis.extent);
-            }
-            let value = self.value(*body);
-            self.convert(value, declared.dtype)
-        });
-        self.tensors[tensor.0 as usize] = values.collect();
+        let values = match terms.as_scan(*body) {
+            Some(scan) => self.scan(scan, declared.elements()),
+            None => (0..declared.elements()).map(|offset| self.at(offset).value(*body)).collect(),
+        };
+        self.tensors[tensor.0 as usize] = values.into_iter().map(|own| self.convert(own, declared.dtype)).collect();
         users.keys().for_each(|part| self.memories[part.0 as usize] = Memory::Nothing);
+    }
+
+    /// Gives the definition's axes the values of the element at this offset.
+    fn at(&mut self, mut offset: u64) -> &mut Self {
+        for (axis, value) in self.scope.iter_mut().rev() {
+            (*value, offset) = ((offset % axis.extent) as i64, offset / axis.extent);
+        }
+        self
+    }
+
+    fn scan(&mut self, scan: &Scan, elements: u64) -> Vec<Scalar> {
+        let later = self.scope.iter().rev().take_while(|(axis, _)| Some(*axis) != scan.at.as_axis());
+        let (stride, extent) = (later.map(|(axis, _)| axis.extent).product::<u64>(), scan.binder.extent);
+        let mut values = vec![Scalar::Int(0); elements as usize];
+        for first in (0..elements / extent).map(|line| line / stride * stride * extent + line % stride) {
+            let mut state = scan.combine.identity(self.program.terms.kind(scan.elements[0]));
+            for position in (0..extent as i64).map(|step| scan.position(step).constant()) {
+                let offset = first + position as u64 * stride;
+                self.at(offset).scope.push((scan.binder, position));
+                let element: Vec<Scalar> = scan.elements.iter().map(|&own| self.value(own)).collect();
+                self.scope.pop();
+                let next = scan.combine.apply(&state, &element, Func::apply);
+                values[offset as usize] = if scan.exclusive { &state } else { &next }[next.len() - 1];
+                state = next;
+            }
+        }
+        values
     }
 
     fn convert(&self, value: Scalar, dtype: DType) -> Scalar {
@@ -154,6 +179,7 @@ impl Evaluator<'_> {
                     monoid.func().apply(&[total, value])
                 })
             }
+            Term::Scan(_) => unreachable!("a scan is a whole body"),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::graph::{Graph, Operand};
 use crate::limits;
-use crate::op::{Binary, Equation, Op, Reduction, Unary, Window};
+use crate::op::{Binary, Equation, Op, Reduction, Running, Unary, Window};
 use crate::promotion::{accumulated, common_type, floating, promote};
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::error::{Result, fail};
@@ -58,7 +58,7 @@ struct Call<'a> {
 pub(crate) fn check_arity(name: &str, given: usize) -> Result<()> {
     let (least, most) = match name {
         "iota" | "literal" => (0, 0),
-        "matmul" | "gather" | "take_along" => (2, 2),
+        "matmul" | "recurrence" | "gather" | "take_along" => (2, 2),
         "where" | "scatter" | "scatter_add" => (3, 3),
         "attention" => (3, 4),
         "linear" | "conv2d" => (2, 3),
@@ -95,7 +95,10 @@ pub(crate) fn infer(graph: &Graph, op: &Op, operands: &[Operand]) -> Inferred {
         }
         Op::Where => Ok((broadcast(&call.shapes)?, common_type(graph, &operands[1..])?)),
         Op::Reduce { reduction, axes, keepdims } => call.reduce(*reduction, axes, *keepdims),
-        Op::Cumsum { axis } => call.line(*axis).map(|_| (shape, accumulated(call.dtypes[0]))),
+        Op::Scan { running, axis, .. } => {
+            let (shape, dtype) = (broadcast(&call.shapes)?, common_type(graph, operands)?);
+            Call { shapes: vec![&shape], dtypes: vec![dtype], ..call }.scan(*running, *axis)
+        }
         Op::Matmul => call.matmul(),
         Op::WideMatmul => call.float(0).and_then(|_| Ok((call.matmul()?.0, DType::F32))),
         Op::Linear => call.linear(),
@@ -189,6 +192,16 @@ impl Call<'_> {
     /// As `extent`, but a tensor of rank 0 counts as a line of one element.
     fn line(&self, axis: usize) -> Result<u64> {
         if axis == 0 && self.shapes[0].is_empty() { Ok(1) } else { self.extent(axis) }
+    }
+
+    fn scan(&self, running: Running, axis: usize) -> Inferred {
+        self.line(axis)?;
+        let dtype = match running {
+            Running::Sum | Running::Prod => accumulated(self.dtypes[0]),
+            Running::Max | Running::Min => self.dtypes[0],
+            Running::LogSumExp | Running::Recurrence => self.float(0)?,
+        };
+        Ok((self.shapes[0].to_vec(), dtype))
     }
 
     fn unary(&self, unary: Unary) -> Result<DType> {

@@ -24,6 +24,6 @@ pub mod testing;
 pub use evaluate::evaluate;
 pub use graph::Graph;
 pub use interpret::{Precision, interpret};
-pub use lower::lower;
+pub use lower::{Lowering, lower, lower_by};
 pub use parse::{load, parse};
 pub use sample::sample;

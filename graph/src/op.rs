@@ -52,6 +52,14 @@ named! {
     }
 }
 
+named! {
+    /// A function of the elements along an axis up to each. `Recurrence` is h = a * h + b.
+    Running {
+        Sum = "cumsum", Prod = "cumprod", Max = "cummax", Min = "cummin", LogSumExp = "logcumsumexp",
+        Recurrence = "recurrence",
+    }
+}
+
 /// An einsum equation with one letter for each axis and an explicit result.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Equation {
@@ -79,8 +87,10 @@ pub enum Op {
         axes: Vec<usize>,
         keepdims: bool,
     },
-    Cumsum {
+    Scan {
+        running: Running,
         axis: usize,
+        reverse: bool,
     },
     Matmul,
     /// A `Matmul` of floats whose sums stay in f32.
@@ -174,7 +184,7 @@ impl Op {
             Self::Binary(binary) => binary.name(),
             Self::Where => "where",
             Self::Reduce { reduction, .. } => reduction.name(),
-            Self::Cumsum { .. } => "cumsum",
+            Self::Scan { running, .. } => running.name(),
             Self::Matmul | Self::WideMatmul => "matmul",
             Self::Linear => "linear",
             Self::Einsum(_) => "einsum",

@@ -172,6 +172,13 @@ impl Terms {
                 }
                 height += 1;
             }
+            if let Term::Scan(scan) = &mut copy {
+                let standard = Axis { name: u32::MAX - height, ..scan.binder };
+                if scan.elements.iter().all(|&element| !self.free(element).contains(&standard)) {
+                    **scan = scan.rebound(self, standard);
+                }
+                height += 1;
+            }
             done.insert(part, (self.add(copy), height));
         }
         done[&term].0

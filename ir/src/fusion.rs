@@ -54,7 +54,7 @@ pub struct Product {
 pub struct Axes {
     /// Stored and never reduced, so that blocks can share them out. The most contiguous comes last.
     pub outer: Vec<Axis>,
-    /// Reduced somewhere. One that is stored as well is a row held between passes.
+    /// Reduced or scanned somewhere. One that is stored as well is a row held between passes.
     pub inner: Vec<Axis>,
     /// The sets of axes that are free together in some term or store.
     together: Vec<Vec<Axis>>,
@@ -106,7 +106,7 @@ impl Fusion {
         let mut seen: Vec<&[Axis]> = Vec::new();
         for term in self.needed(stores) {
             let free = self.terms.free(term);
-            if let Term::Reduce(_, axis, _) = self.terms[term] {
+            if let Some(axis) = self.terms[term].binder() {
                 inner.push(axis);
                 together.push([free, &[axis]].concat());
             } else if !seen.contains(&free) {

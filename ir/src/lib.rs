@@ -21,6 +21,7 @@ pub mod program;
 pub mod recipe;
 pub mod rule;
 pub mod scalar;
+pub mod scan;
 pub mod size;
 pub mod target;
 pub mod term;

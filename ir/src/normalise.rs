@@ -116,7 +116,7 @@ impl Survey {
             depths.insert(part, 1 + terms[part].operands().iter().map(|operand| depths[operand]).max().unwrap_or(0));
             reads.extend(if let Term::Read(tensor, ..) = terms[part] { Some(tensor) } else { None });
         }
-        let is_pointwise = parts.iter().all(|&part| !matches!(terms[part], Term::Reduce(..)));
+        let is_pointwise = parts.iter().all(|&part| terms[part].binder().is_none());
         Survey { parts, size, depth: depths[&body], reads, is_pointwise }
     }
 }

@@ -109,6 +109,12 @@ impl Texts {
             Term::Reduce(monoid, axis, body) => {
                 (format!("{monoid}({axis} < {}: {})", axis.extent, self.operand(*body, 0)), ATOM)
             }
+            Term::Scan(scan) => {
+                let elements: Vec<String> = scan.elements.iter().map(|&own| self.operand(own, 0)).collect();
+                let reach = [["<=", "<"], [">=", ">"]][usize::from(scan.reversed)][usize::from(scan.exclusive)];
+                let (binder, at) = (scan.binder, self.index(&scan.at));
+                (format!("{}({binder} {reach} {at}: {})", scan.combine, elements.join(", ")), ATOM)
+            }
         }
     }
 }

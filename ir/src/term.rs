@@ -6,6 +6,7 @@
 use crate::dtype::Kind;
 use crate::index::{Atom, Axis, Index};
 use crate::scalar::{Func, Monoid, Scalar};
+use crate::scan::Scan;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use std::collections::BinaryHeap;
@@ -34,6 +35,7 @@ pub enum Term {
     Map(Func, Vec<TermId>),
     /// Binds the axis in the body.
     Reduce(Monoid, Axis, TermId),
+    Scan(Box<Scan>),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -55,8 +57,28 @@ impl Term {
         match self {
             Self::Index(index) | Self::Test(index) => std::slice::from_ref(index),
             Self::Read(_, indices, _) => indices,
+            Self::Scan(scan) => std::slice::from_ref(&scan.at),
             _ => &[],
         }
+    }
+
+    /// The axis that a reduction or a scan runs along.
+    pub fn binder(&self) -> Option<Axis> {
+        match self {
+            Self::Reduce(_, binder, _) => Some(*binder),
+            Self::Scan(scan) => Some(scan.binder),
+            _ => None,
+        }
+    }
+
+    /// Renames the binder alone, for a caller that has renamed it in the operands.
+    pub fn map_binder(mut self, rename: impl FnOnce(Axis) -> Axis) -> Term {
+        match &mut self {
+            Self::Reduce(_, binder, _) => *binder = rename(*binder),
+            Self::Scan(scan) => scan.binder = rename(scan.binder),
+            _ => {}
+        }
+        self
     }
 
     /// The terms directly below this one, those inside its indices included.
@@ -64,6 +86,7 @@ impl Term {
         let mut operands = match self {
             Self::Map(_, args) => args.clone(),
             Self::Reduce(_, _, body) => vec![*body],
+            Self::Scan(scan) => scan.elements.clone(),
             _ => Vec::new(),
         };
         for index in self.indices() {
@@ -89,6 +112,11 @@ impl Term {
             Self::Read(tensor, indices, kind) => Self::Read(*tensor, indices.iter().map(reindex).collect(), *kind),
             Self::Map(func, args) => Self::Map(*func, args.iter().map(|&arg| operand(arg)).collect()),
             Self::Reduce(monoid, binder, body) => Self::Reduce(*monoid, *binder, operand(*body)),
+            Self::Scan(scan) => {
+                let at = reindex(&scan.at);
+                let elements = scan.elements.iter().map(|&element| operand(element)).collect();
+                Self::Scan(Scan { elements, at, ..**scan }.into())
+            }
         }
     }
 }
@@ -145,6 +173,10 @@ impl Terms {
                 free.extend(self.free(*body).iter().filter(|axis| *axis != binder));
                 self.kind(*body)
             }
+            Term::Scan(scan) => {
+                free.extend(scan.elements.iter().flat_map(|&own| self.free(own)).filter(|axis| **axis != scan.binder));
+                self.kind(scan.elements[0])
+            }
         };
         free.sort_unstable();
         free.dedup();
@@ -163,6 +195,12 @@ impl Terms {
             Term::Map(func, args) if let Some(folded) = self.fold(*func, args) => folded,
             Term::Reduce(monoid, Axis { extent: 0, .. }, body) => self.constant(monoid.identity(self.kind(*body))),
             Term::Reduce(_, Axis { extent: 1, .. }, body) => *body,
+            Term::Scan(scan) if scan.binder.extent == 1 => {
+                let last = scan.elements.len() - 1;
+                let identity = scan.combine.identity(self.kind(scan.elements[0]))[last];
+                if scan.exclusive { self.constant(identity) } else { scan.elements[last] }
+            }
+            Term::Scan(scan) if let Some(mirrored) = scan.mirrored(self) => self.intern(Term::Scan(mirrored.into())),
             _ => self.intern(term),
         }
     }
@@ -249,21 +287,41 @@ impl Terms {
         }
         let value_of = |axis| values.iter().find(|(a, _)| *a == axis).map(|(_, value)| value.clone());
         let rebuilt = match self[term].clone() {
-            Term::Reduce(monoid, mut binder, body) => {
-                let mut inner: Vec<_> = self.free(term).iter().map(|&a| (a, value_of(a).unwrap_or(a.into()))).collect();
-                let taken = self.free_in(&inner.iter().map(|(_, value)| value.clone()).collect::<Vec<_>>());
-                if taken.contains(&binder) {
-                    let name = (0..).find(|&name| taken.iter().all(|a| a.name != name)).unwrap_or_default();
-                    inner.push((binder, Axis { name, ..binder }.into()));
-                    binder.name = name;
-                }
+            Term::Reduce(monoid, binder, body) => {
+                let (binder, inner) = self.below_binder(term, binder, value_of);
                 Term::Reduce(monoid, binder, self.substitute(body, &inner))
+            }
+            Term::Scan(scan) => {
+                let (binder, mut inner) = self.below_binder(term, scan.binder, value_of);
+                // The binder may be free in the position too, where it is another axis.
+                inner.retain(|(axis, _)| *axis != scan.binder);
+                inner.push((scan.binder, binder.into()));
+                let elements = scan.elements.iter().map(|&element| self.substitute(element, &inner)).collect();
+                let at = Term::Index(scan.at).rebuilt(|operand| self.substitute_in(operand, values, done), value_of);
+                Term::Scan(Scan { binder, elements, at: at.indices()[0].clone(), ..*scan }.into())
             }
             other => other.rebuilt(|operand| self.substitute_in(operand, values, done), value_of),
         };
         let result = self.add(rebuilt);
         done.insert(term, result);
         result
+    }
+
+    /// A binder for `term` that captures none of the values, and what the axes below it become.
+    fn below_binder(
+        &self,
+        term: TermId,
+        binder: Axis,
+        value_of: impl Fn(Axis) -> Option<Index>,
+    ) -> (Axis, Vec<(Axis, Index)>) {
+        let mut inner: Vec<_> = self.free(term).iter().map(|&a| (a, value_of(a).unwrap_or(a.into()))).collect();
+        let taken = self.free_in(&inner.iter().map(|(_, value)| value.clone()).collect::<Vec<_>>());
+        if !taken.contains(&binder) {
+            return (binder, inner);
+        }
+        let name = (0..).find(|&name| taken.iter().all(|a| a.name != name)).unwrap_or_default();
+        inner.push((binder, Axis { name, ..binder }.into()));
+        (Axis { name, ..binder }, inner)
     }
 
     /// An integer term as an index, if it is one and small enough that a sum or product of two cannot overflow.
@@ -331,7 +389,8 @@ impl TryFrom<Vec<Term>> for Terms {
         let mut terms = Terms::default();
         for (position, term) in list.into_iter().enumerate() {
             let well_formed = term.operands().iter().all(|operand| (operand.0 as usize) < position)
-                && !matches!(&term, Term::Map(func, args) if func.arity() != args.len());
+                && !matches!(&term, Term::Map(func, args) if func.arity() != args.len())
+                && !matches!(&term, Term::Scan(scan) if scan.combine.width() != scan.elements.len());
             if !well_formed || terms.intern(term).0 as usize != position {
                 return Err(format!("term {position} is malformed or repeats an earlier one"));
             }

@@ -3,12 +3,14 @@
 //! - a body has no free axis but its definition's, and has its tensor's kind;
 //! - a function's operands are of one kind, on which it is defined;
 //! - a read has its tensor's rank and kind, and is in range for all values of its axes;
+//! - a scan is a whole body, and is read along one of its definition's axes;
 //! - the outputs are distinct defined tensors.
 
 use crate::dtype::Kind;
 use crate::index::{Atom, Index};
 use crate::program::{Definition, Program};
 use crate::scalar::Func;
+use crate::scan::{Combine, Scan};
 use crate::term::{TensorId, Term, TermId};
 use rustc_hash::FxHashSet;
 
@@ -69,6 +71,8 @@ impl Program {
             return Err(format!("{axis} < {} is not bound", axis.extent));
         }
         self.terms.reachable([*body]).into_iter().try_for_each(|part| {
+            let is_placed = |scan: &Scan| part == *body && scan.along(&self.terms).is_some();
+            ensure(self.terms.as_scan(part).is_none_or(is_placed), || "a scan is not read along an axis".into())?;
             self.fault_in(part, ready).map_or(Ok(()), |fault| Err(format!("{} {fault}", self.show(part))))
         })
     }
@@ -84,6 +88,10 @@ impl Program {
                 (!fits).then_some("has operands of the wrong kinds")
             }
             Term::Reduce(_, _, body) => (kind(body) == Kind::Bool).then_some("reduces truth values"),
+            Term::Scan(scan) => {
+                let is_number = |own| own == Kind::Real || (own == Kind::Int && matches!(scan.combine, Combine::Monoid(_)));
+                (!scan.elements.iter().map(kind).all(is_number)).then_some("scans values of the wrong kind")
+            }
             other if other.operands().iter().any(|data| kind(data) != Kind::Int) => Some("indexes with no integer"),
             Term::Read(tensor, ..) if !ready.contains(tensor) => Some("reads a tensor that has no value yet"),
             Term::Read(tensor, indices, kind) => {

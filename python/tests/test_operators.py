@@ -57,6 +57,10 @@ def reductions(x, y, n, m):
     return *sums, *extremes, x.logsumexp(1), x.var(1), x.std(0, correction=0), *torch.var_mean(x), x.norm(dim=1)
 
 
+def scans(x, y, n, m):
+    return x.cumprod(0), n.cumprod(1), x.logcumsumexp(-1), *x.cummax(1), *n.cummin(0), x.flip(1).cumsum(1).flip(1)
+
+
 def norms(x, y, n, m):
     softmaxes = (
         x.softmax(0),

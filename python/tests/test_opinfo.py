@@ -25,6 +25,7 @@ OPERATORS = [
     "argmax",
     "all",
     "cumsum",
+    "cummax",
     "softmax",
     "addmm",
     "baddbmm",

@@ -101,7 +101,7 @@ impl Dag {
         for &Definition { tensor, body, .. } in &program.definitions {
             graph[node(tensor)].role = match program.terms[body] {
                 _ if Product::of(&program.terms, body).is_some() => Role::Product,
-                Term::Reduce(..) => Role::Reduction,
+                Term::Reduce(..) | Term::Scan(_) => Role::Reduction,
                 _ => Role::Pointwise,
             };
             let read = |part| if let Term::Read(own, ..) = program.terms[part] { Some(node(own)) } else { None };

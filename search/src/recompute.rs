@@ -4,7 +4,7 @@ use crate::fuse::Liveness;
 use crate::order::MUCH_LARGER;
 use crate::outline::Outline;
 use rustc_hash::FxHashSet;
-use superopt_ir::term::{TensorId, Term};
+use superopt_ir::term::TensorId;
 
 /// A stored value is written and then read, so computing it again may read up to this many times its size.
 const TRIPS: u64 = 2;
@@ -76,7 +76,7 @@ fn prices(liveness: &Liveness) -> Vec<Price> {
             read_bytes = read_bytes.saturating_add(bytes);
             sources.extend(source);
         }
-        let is_pointwise = !matches!(program.terms[definition.body], Term::Reduce(..));
+        let is_pointwise = program.terms[definition.body].binder().is_none();
         prices.push(Price {
             bytes: program.tensor(definition.tensor).bytes(),
             read_bytes,

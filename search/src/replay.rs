@@ -9,11 +9,12 @@ use crate::{Builtin, Settings, Timer, Trial};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, BTreeSet};
-use superopt_graph::Graph;
+use superopt_graph::{Graph, Lowering, lower_by};
 use superopt_ir::launch::Plan;
 use superopt_rewrite::{Variant, variants};
 
 pub struct Replay {
+    pub(crate) lowering: Lowering,
     by_key: FxHashMap<Key, usize>,
     /// The instances of each recorded kernel, but for those that are no longer generated.
     kernels: Vec<Vec<Option<Instance>>>,
@@ -65,10 +66,17 @@ impl Timer for NoTimer {
 
 impl Replay {
     pub fn new(graph: &Graph, section: &Section, settings: &Settings) -> Replay {
-        let input = superopt_ir::normalise(&superopt_graph::lower(graph, settings.numerics));
+        let current = Replay::of(Lowering::Current, graph, section, settings);
+        let released = (current.stale > 0).then(|| Replay::of(Lowering::Released, graph, section, settings));
+        released.filter(|released| released.stale < current.stale).unwrap_or(current)
+    }
+
+    fn of(lowering: Lowering, graph: &Graph, section: &Section, settings: &Settings) -> Replay {
+        let input = superopt_ir::normalise(&lower_by(lowering, graph, settings.numerics));
         let variants = variants(&input, &settings.rules, settings.numerics);
         let found: Vec<_> = section.kernels.par_iter().map(|kernel| find(kernel, &variants, settings)).collect();
         let mut replay = Replay {
+            lowering,
             by_key: FxHashMap::default(),
             kernels: Vec::new(),
             times: BTreeMap::new(),

@@ -18,7 +18,7 @@ use std::time::Instant;
 use superopt_codegen::emit::{Emitted, emit};
 use superopt_codegen::generate::link;
 use superopt_codegen::naive::naive;
-use superopt_graph::Graph;
+use superopt_graph::{Graph, Lowering, lower_by};
 use superopt_ir::Error;
 use superopt_ir::launch::Plan;
 use superopt_ir::program::Program;
@@ -63,7 +63,8 @@ impl<'a> Search<'a> {
     pub fn new(graph: &Graph, settings: &'a Settings, only_best: bool) -> Self {
         (settings.observer)(&Event::Activity("rewriting".to_owned()));
         let grace = settings.grace(Instant::now());
-        let input = superopt_ir::normalise(&superopt_graph::lower(graph, settings.numerics));
+        let lowering = settings.method.replay.as_ref().map_or(Lowering::Current, |replay| replay.lowering);
+        let input = superopt_ir::normalise(&lower_by(lowering, graph, settings.numerics));
         // A recording names its kernels by their places in the file's order.
         let in_order =
             |own: &Program| if settings.method.replay.is_some() { own.clone() } else { ordered(own, &settings.waits) };

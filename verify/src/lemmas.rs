@@ -12,10 +12,11 @@ pub enum Lemma {
     Streaming,
     Alignment,
     Ring,
+    Scan,
 }
 
 impl Lemma {
-    pub const ALL: [Lemma; 6] = [Self::Cover, Self::Order, Self::Merge, Self::Streaming, Self::Alignment, Self::Ring];
+    pub const ALL: [Lemma; 7] = [Self::Cover, Self::Order, Self::Merge, Self::Streaming, Self::Alignment, Self::Ring, Self::Scan];
 
     pub fn name(self) -> String {
         format!("{self:?}").to_lowercase()
@@ -34,6 +35,7 @@ impl Lemma {
             Self::Streaming => include_str!("../lemmas/streaming.smt2"),
             Self::Alignment => include_str!("../lemmas/alignment.smt2"),
             Self::Ring => include_str!("../lemmas/ring.smt2"),
+            Self::Scan => include_str!("../lemmas/scan.smt2"),
         }
     }
 

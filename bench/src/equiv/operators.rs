@@ -105,6 +105,8 @@ pub const OPERATORS: &[Operator] = &[
     defined(1, "RR", "sum-of-none", "(full (sum:axes=-1:keepdims=true (slice:axis=-1:stop=0 $0)))"),
     plain(2, "RR", "softmax").with(SATURATES),
     plain(1, "RR", "cumsum"),
+    plain(1, "RR", "cummax"),
+    plain(1, "RRR", "recurrence"),
     plain(1, "RR", "transpose"),
     defined(1, "RR", "roll", "(concat:axis=-1 (slice:axis=-1:start=1 $0) (slice:axis=-1:stop=1 $0))"),
     defined(1, "RR", "first", "(full (slice:axis=-1:stop=1 $0))"),

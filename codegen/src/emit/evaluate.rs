@@ -79,7 +79,7 @@ impl Emitter<'_, '_> {
                     _ => self.apply(*func, values),
                 }
             }
-            Term::Read(..) | Term::Reduce(..) => unreachable!("loads and passes give these"),
+            Term::Read(..) | Term::Reduce(..) | Term::Scan(_) => unreachable!("other statements give these"),
         }
     }
 
@@ -103,6 +103,7 @@ impl Emitter<'_, '_> {
             Term::Map(Func::Fit(_), args) => self.hint(args[0]),
             Term::Map(func, _) => format!("t_{func}"),
             Term::Reduce(monoid, ..) => format!("row_{monoid}"),
+            Term::Scan(scan) => scan.combine.to_string(),
             _ => "t".to_owned(),
         }
     }

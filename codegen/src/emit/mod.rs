@@ -19,6 +19,7 @@ mod piece;
 mod producer;
 mod reduce;
 mod ring;
+mod scan;
 mod scope;
 mod spread;
 mod statement;

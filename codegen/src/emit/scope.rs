@@ -8,6 +8,7 @@ use super::overlap::Delayed;
 use super::phase::{Block, LaidOut, Layout, Partial};
 use super::reduce::Active;
 use super::ring::{Feed, RingState};
+use super::scan::Tuple;
 use super::value::Value;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
@@ -55,6 +56,8 @@ pub struct Scope {
     pub known: FxHashMap<Tile, Value>,
     /// The limbs of each operand, by its pass.
     pub packed: FxHashMap<(usize, Side, TermId, DType), Vec<Operand>>,
+    /// The state of each scan that has started.
+    pub carries: FxHashMap<TermId, Tuple>,
     /// Indices that are at least 0 in every thread.
     pub assumed: Vec<Index>,
     /// What the producers must do to match the body.
@@ -213,7 +216,11 @@ impl<'f> Emitter<'_, 'f> {
     fn progress(&self, axis: Axis) -> Index {
         let layout = self.layout(axis);
         let step = self.context.scopes.iter().rev().filter_map(|scope| scope.along).find(|(along, _)| *along == axis);
-        let step = step.map_or(0.into(), |(_, step)| Index::from(step));
+        let step = match step {
+            Some((_, step)) if self.context.phase.backwards == Some(axis) => Index::from(step.extent as i64 - 1) - step,
+            Some((_, step)) => step.into(),
+            None => 0.into(),
+        };
         (step * layout.parts() as i64 + layout.part.map_or(0.into(), Index::from)) * layout.tiling.tile() as i64
     }
 

@@ -21,7 +21,7 @@ pub fn spread(
     on_grid: bool,
 ) -> Vec<Tiling<u64>> {
     let threads = 1 << threads.ilog2();
-    let axes = fusion.axes(stores);
+    let (axes, course) = (fusion.axes(stores), fusion.course(stores));
     let mut accesses = fusion.accesses(stores);
     let volume = |axes: &[Axis]| axes.iter().fold(1u64, |volume, &axis| volume.saturating_mul(span(axis)));
     accesses.sort_by_key(|access| std::cmp::Reverse(volume(&access.axes)));
@@ -56,9 +56,14 @@ pub fn spread(
             all if is_inner => all.min((threads / outputs.min(threads).next_power_of_two()).max(32)),
             all => all,
         };
-        let lanes = wanted.min((threads / stride).max(1));
+        let is_scanned = course.as_ref().is_some_and(|course| course.axis == axis);
+        let lanes = wanted.min((if is_scanned { 32 } else { threads } / stride).max(1));
         let needed = span(axis).div_ceil(vector * lanes);
-        let repeats = if on_grid && !is_inner { 1 } else { needed.div_ceil(needed.div_ceil((budget / vector).max(1))) };
+        let repeats = match &course {
+            _ if on_grid && !is_inner => 1,
+            Some(course) if course.held.contains(&axis) => needed,
+            _ => needed.div_ceil(needed.div_ceil((budget / vector).max(1))),
+        };
         let lanes = if lanes > 1 { Digit { stride, size: lanes } } else { Digit::none() };
         tilings.push(Tiling { axis, vector, lanes, repeats, warps: Digit::none() });
     }

@@ -38,6 +38,8 @@ impl Emitter<'_, '_> {
             Statement::Pack { pass, total, side } => self.pack(pass, &phase.dot(pass, total), side),
             Statement::Multiply { pass, ref totals } => self.multiply(pass, totals),
             Statement::Finish { pass } => self.finish(pass),
+            Statement::StartScan { term } => self.start_scan(term),
+            Statement::Scan { tile } => self.scan(tile.term),
             Statement::Barrier => self.emit([vec![self.barrier()], self.shared.late_views.clone()].concat()),
             Statement::Release => self.release_stages(),
             Statement::Store { store, to: Sink::Staged } => self.store_staged(&phase.stores[store]),

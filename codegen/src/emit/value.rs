@@ -12,6 +12,7 @@ pub enum Value {
     Index(Index),
     /// Whether all of these are at least 0.
     Test(Vec<Index>),
+    Scalar(VarId),
     Array(Array),
     /// Element `slot` of an array of words that each hold `per_word` elements, as `ty`.
     Packed {
@@ -91,7 +92,7 @@ impl Value {
 
     pub fn indices(&self) -> Vec<&Index> {
         match self {
-            Self::Const(_) => Vec::new(),
+            Self::Const(_) | Self::Scalar(_) => Vec::new(),
             Self::Index(index) => vec![index],
             Self::Test(indices) => indices.iter().collect(),
             Self::Array(array) | Self::Packed { array, .. } => vec![&array.slot],
@@ -104,7 +105,7 @@ impl Value {
     pub fn with(&self, axis: Axis, index: &Index) -> Value {
         let array = |array: &Array| Array { var: array.var, slot: array.slot.with(axis, index) };
         match self {
-            Self::Const(_) => self.clone(),
+            Self::Const(_) | Self::Scalar(_) => self.clone(),
             Self::Index(own) => Self::Index(own.with(axis, index)),
             Self::Test(indices) => Self::Test(indices.iter().map(|own| own.with(axis, index)).collect()),
             Self::Array(own) => Self::Array(array(own)),
@@ -123,6 +124,7 @@ impl Value {
             Self::Const(real) => Expr::float(real.to_f64() as f32),
             Self::Index(index) => builder.typed(index, Ty::I64),
             Self::Test(conditions) => builder.all_hold(conditions),
+            Self::Scalar(var) => Expr::Var(*var),
             Self::Array(array) => Expr::Element(array.var, builder.narrow(&array.slot).into()),
             Self::Packed { array, dtype, per_word, ty } => Expr::Unpack {
                 dtype: *dtype,

@@ -142,7 +142,8 @@ impl<'a> Builder<'a> {
 
     fn finish(mut self, stores: Vec<Store>) -> Phase {
         let (body, looped) = (self.open.remove(0).statements, self.setting.looped.to_vec());
-        let phase = Phase { role: self.setting.role, looped, stores, passes: self.passes, body };
+        let backwards = self.fusion.course(&stores).filter(|course| course.reversed).map(|course| course.axis);
+        let phase = Phase { role: self.setting.role, looped, backwards, stores, passes: self.passes, body };
         debug_assert_eq!(phase.validate(self.fusion), Ok(()));
         phase
     }
@@ -205,6 +206,7 @@ impl<'a> Builder<'a> {
                     other.operands().into_iter().for_each(|operand| this.evaluate(operand, tile.view));
                     match other {
                         Term::Read(tensor, ..) => Statement::Load { tile, from: this.source(term, *tensor) },
+                        Term::Scan(scan) => this.start_scan(tile, scan.binder),
                         _ => Statement::Compute { tile, is_kept },
                     }
                 }
@@ -212,6 +214,13 @@ impl<'a> Builder<'a> {
             this.extend([statement]);
             this.body().made.insert(tile);
         });
+    }
+
+    /// Starts a scan before the loop along its axis, if there is one, and gives its step.
+    fn start_scan(&mut self, tile: Tile, axis: Axis) -> Statement {
+        let outside = self.open.len() - 1 - usize::from(self.setting.looped.contains(&axis));
+        self.open[outside].statements.push(Statement::StartScan { term: tile.term });
+        Statement::Scan { tile }
     }
 
     fn source(&self, read: TermId, tensor: TensorId) -> Source {
@@ -227,7 +236,9 @@ impl<'a> Builder<'a> {
         let (terms, members) = (&self.fusion.terms, self.companions(term, view));
         let (axis, pass) = (members[0].axis, self.passes.len());
         let is_loop = self.setting.looped.contains(&axis);
-        let narrows = is_loop && view.is_none();
+        let is_scan = |part: TermId| terms.as_scan(part).is_some_and(|scan| scan.binder == axis);
+        let has_scan = || terms.reachable(members.iter().map(|member| member.body)).into_iter().any(is_scan);
+        let narrows = is_loop && view.is_none() && !has_scan();
         let dot_of = |own: &Reduction| self.setting.dots.iter().find(|dot| dot.term == own.term).copied();
         let own = Pass {
             axis,

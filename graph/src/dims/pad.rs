@@ -7,7 +7,7 @@
 use super::resized;
 use crate::build::{Build, highest, lowest};
 use crate::graph::{Graph, Node, Operand, Sample, Value, ValueId};
-use crate::op::{Op, Reduction, Unary};
+use crate::op::{Op, Reduction, Running, Unary};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cell::RefCell;
 use superopt_ir::dtype::DType;
@@ -180,6 +180,21 @@ impl Padder<'_> {
                     Reduction::LogSumExp => hidden,
                 };
                 operands[0] = self.masked(given[0], axes, fill)?;
+            }
+            &Op::Scan { running, axis, reverse: true } if result.get(axis).is_some_and(Size::varies) => {
+                let fill = match running {
+                    Running::Sum | Running::Recurrence => ZERO,
+                    Running::Prod => ONE,
+                    Running::Max | Running::LogSumExp => lowest(dtype),
+                    Running::Min => highest(dtype),
+                };
+                for (position, &operand) in given.iter().enumerate() {
+                    let x = self.apply(Op::Broadcast(self.capacities(&result)), &[self.tensor(operand)?])?;
+                    // The last true factor of a recurrence is not used either.
+                    let mut sizes = result.clone();
+                    sizes[axis] = &sizes[axis] - &Size::from((given.len() - 1 - position) as u64);
+                    operands[position] = self.mask(x, &sizes, &[axis], fill)?.into();
+                }
             }
             Op::Softmax { axis } | Op::LogSoftmax { axis } => operands[0] = self.masked(given[0], &[*axis], hidden)?,
             Op::RmsNorm { eps } | Op::LayerNorm { eps } if varies(from_end(0, 1)) => {

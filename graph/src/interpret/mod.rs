@@ -4,6 +4,7 @@ mod layout;
 mod pointwise;
 mod product;
 mod reduce;
+mod scan;
 mod tensor;
 
 use crate::graph::{Graph, Node, Operand, Value};
@@ -110,7 +111,7 @@ impl Call<'_> {
             Op::Where => self.each(|at| self.operands[if x().at(at).to_i64() != 0 { 1 } else { 2 }].at(at)),
             Op::Reduce { axes, .. } if axes.is_empty() => Ok(x().clone()),
             Op::Reduce { reduction, axes, .. } => self.reduce(*reduction, axes),
-            Op::Cumsum { axis } => self.cumsum(*axis),
+            &Op::Scan { running, axis, reverse } => self.scan(running, axis, reverse),
             Op::Matmul | Op::WideMatmul => self.matmul(),
             Op::Linear => self.linear(),
             Op::Einsum(equation) => self.einsum(equation),

@@ -97,13 +97,6 @@ impl Call<'_> {
         })
     }
 
-    pub fn cumsum(&self, axis: usize) -> Result<Tensor> {
-        self.along(axis, |mut line| {
-            (1..line.len()).for_each(|at| line[at] = Func::Add.apply(&line[at - 1..=at]));
-            line
-        })
-    }
-
     pub fn norm(&self, eps: f64, centred: bool) -> Result<Tensor> {
         self.along_reals(self.result.shape.len() - 1, |line| {
             let count = line.len() as f64;

@@ -1,7 +1,7 @@
 //! From a graph to index algebra.
 //!
 //! Each operator becomes a few definitions. Planning relies on their form:
-//! - A body is pointwise, or one `Reduce` over a pointwise term. A definition's axes are named by
+//! - A body is pointwise, or one `Reduce` or `Scan` over pointwise terms. A definition's axes are named by
 //!   their positions, and its binder by its rank.
 //! - Composite operators are written with the same steps as the primitives, so they leave no trace.
 //! - A float product is `Sum(Fit(a) * Fit(b))`.
@@ -13,7 +13,9 @@ mod layout;
 mod pointwise;
 mod product;
 mod reduce;
+mod released;
 mod rounding;
+mod scan;
 
 pub(crate) use rounding::unrounded;
 
@@ -25,10 +27,21 @@ use superopt_ir::Numerics;
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::program::{Program, Tensor};
 use superopt_ir::scalar::Monoid;
-use superopt_ir::term::{TensorId, Term};
+use superopt_ir::term::{TensorId, TermId};
 
 /// The graph as a program, not yet normalised. Inputs and outputs keep the graph's order.
 pub fn lower(graph: &Graph, numerics: Numerics) -> Program {
+    lower_by(Lowering::Current, graph, numerics)
+}
+
+/// Both give the graph's values, by other terms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lowering {
+    Current,
+    Released,
+}
+
+pub fn lower_by(lowering: Lowering, graph: &Graph, numerics: Numerics) -> Program {
     let demands = rounding::demands(graph, numerics);
     let mut builder = Builder::default();
     let mut tensors = vec![TensorId(0); graph.values().len()];
@@ -50,6 +63,7 @@ pub fn lower(graph: &Graph, numerics: Numerics) -> Program {
             Op::Cast(_) if demand == Demand::Factor && builder.is_real(operands[0]) && rounding::is_real(value) => {
                 operands[0]
             }
+            _ if lowering == Lowering::Released && let Some(result) = builder.as_released(&node.op, &operands) => result,
             _ => builder.node(graph, node, &operands),
         };
         tensors[node.value.0 as usize] = builder.finish(result, value.dtype, rounding::needs_cast(graph, node, demand));
@@ -100,10 +114,7 @@ impl Builder {
             }
             Op::Reduce { axes, .. } if axes.is_empty() => x,
             Op::Reduce { reduction, axes, keepdims } => self.reduction(*reduction, x, axes, *keepdims),
-            Op::Cumsum { axis } => {
-                let x = self.arithmetic(x);
-                self.cumsum(x, *axis)
-            }
+            &Op::Scan { running, axis, reverse } => self.running(running, operands, (shape, axis), reverse),
             Op::Matmul | Op::WideMatmul => self.matmul(x, operands[1], shape),
             Op::Linear => self.linear(operands, shape),
             Op::Einsum(equation) => self.einsum(equation, operands),
@@ -138,7 +149,7 @@ impl Builder {
 
     /// Makes `result` the node's own tensor, with its name and type.
     fn finish(&mut self, mut result: TensorId, dtype: DType, cast: bool) -> TensorId {
-        let is_pointwise = |body| !matches!(self.program.terms[body], Term::Reduce(..));
+        let is_pointwise = |body: TermId| self.program.terms[body].binder().is_none();
         if !self.just_defined(result).is_some_and(|body| !cast || is_pointwise(body)) {
             let shape = self.shape(result);
             result = self.view(result, &shape, <[_]>::to_vec);

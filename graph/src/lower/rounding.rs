@@ -1,7 +1,7 @@
 //! Decides which results are rounded to their declared types.
 
 use crate::graph::{Graph, Node, Value, ValueId};
-use crate::op::{Binary, Op, Reduction, Unary};
+use crate::op::{Binary, Op, Reduction, Running, Unary};
 use superopt_ir::Numerics;
 use superopt_ir::dtype::{DType, Kind};
 
@@ -61,6 +61,7 @@ fn keeps_values(op: &Op) -> bool {
     match op {
         Op::Unary(unary) => matches!(unary, Unary::Relu | Unary::Floor | Unary::Round),
         Op::Reduce { reduction, axes, .. } => matches!(reduction, Reduction::Max | Reduction::Min) || axes.is_empty(),
+        Op::Scan { running, .. } => matches!(running, Running::Max | Running::Min),
         Op::Gather { .. } | Op::TakeAlong { .. } | Op::Scatter { .. } | Op::MaxPool2d { .. } => true,
         Op::Cast(_) | Op::Iota { .. } | Op::Literal(_) => true,
         _ => is_layout(op),
@@ -71,7 +72,7 @@ fn keeps_values(op: &Op) -> bool {
 pub(super) fn needs_cast(graph: &Graph, node: &Node, demand: Demand) -> bool {
     use Binary::*;
     match (graph.value(node.value).dtype, &node.op) {
-        (DType::Bool, op) => matches!(op, Op::Reduce { .. } | Op::ScatterAdd { .. }),
+        (DType::Bool, op) => matches!(op, Op::Reduce { .. } | Op::Scan { .. } | Op::ScatterAdd { .. }),
         (DType::I64, _) => false,
         (_, op) if keeps_values(op) => false,
         (dtype, _) if dtype.kind() == Kind::Real => demand == Demand::Rounded,

@@ -3,18 +3,17 @@
 use super::equation;
 use super::fields::{Field, Object};
 use crate::infer::check_arity;
-use crate::op::{Binary, Op, Reduction, Unary, Window};
+use crate::op::{Binary, Op, Reduction, Running, Unary, Window};
 use superopt_ir::array::Array;
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::error::{ErrorKind, Result, fail, nearest, quoted};
 use superopt_ir::scalar::Scalar;
 
-/// The operators that are not a [`Unary`], [`Binary`] or [`Reduction`], and the attributes of each.
+/// The operators that are not a [`Unary`], [`Binary`], [`Reduction`] or [`Running`], and the attributes of each.
 const ATTRIBUTES: &[(&str, &[&str])] = &[
     ("gelu", &["approximate"]),
     ("cast", &["dtype"]),
     ("where", &[]),
-    ("cumsum", &["axis"]),
     ("matmul", &["dtype"]),
     ("linear", &[]),
     ("einsum", &["equation"]),
@@ -45,7 +44,8 @@ fn operators() -> impl Iterator<Item = (&'static str, &'static [&'static str])> 
     let reductions = Reduction::ALL.iter().map(|reduction| {
         (reduction.name(), if reduction.is_arg() { &["axis", "keepdims"][..] } else { &["axes", "keepdims"] })
     });
-    ATTRIBUTES.iter().copied().chain(plain.map(|name| (name, &[][..]))).chain(reductions)
+    let scans = Running::ALL.iter().map(|running| (running.name(), &["axis", "reverse"][..]));
+    ATTRIBUTES.iter().copied().chain(plain.map(|name| (name, &[][..]))).chain(reductions).chain(scans)
 }
 
 /// The node's operator, once its keys are known to suit it.
@@ -83,7 +83,11 @@ pub(super) fn read(name: &str, node: &Object, shapes: &[&[u64]]) -> Result<Op> {
         }
         "cast" => Op::Cast(node.require("dtype")?.dtype()?),
         "where" => Op::Where,
-        "cumsum" => Op::Cumsum { axis: axis_or(last)? },
+        _ if let Some(running) = Running::from_name(name) => {
+            let shape = crate::infer::broadcast(shapes)?;
+            let axis = node.or("axis", shape.len().saturating_sub(1), |field| axis(field, &shape))?;
+            Op::Scan { running, axis, reverse: node.or("reverse", false, Field::flag)? }
+        }
         "matmul" => node.or("dtype", Op::Matmul, |field| match field.dtype()? {
             DType::F32 => Ok(Op::WideMatmul),
             _ => field.expected("\"f32\""),

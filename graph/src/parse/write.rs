@@ -61,8 +61,10 @@ fn attributes(op: &Op) -> Members {
             let over = if reduction.is_arg() { ("axis", plain(axes[0])) } else { ("axes", plain(axes)) };
             [over].into_iter().chain(keepdims.then(|| ("keepdims", plain(true)))).collect()
         }
-        Op::Cumsum { axis }
-        | Op::Concat { axis }
+        Op::Scan { axis, reverse, .. } => {
+            [("axis", plain(axis))].into_iter().chain(reverse.then(|| ("reverse", plain(true)))).collect()
+        }
+        Op::Concat { axis }
         | Op::Gather { axis }
         | Op::TakeAlong { axis }
         | Op::Scatter { axis }

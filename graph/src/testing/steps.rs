@@ -7,7 +7,7 @@ use super::generator::Generator as G;
 use crate::graph::ValueId;
 use crate::infer::with_extent;
 use crate::op::Binary::*;
-use crate::op::{Equation, Op, Reduction, Unary, Window};
+use crate::op::{Equation, Op, Reduction, Running, Unary, Window};
 use superopt_ir::array::Array;
 use superopt_ir::dtype::DType;
 use superopt_ir::error::Result;
@@ -194,7 +194,7 @@ fn reduce(g: &mut G, mut x: ValueId) -> Result<ValueId> {
     use Reduction::*;
     let (source, axis, reduction) = (x, g.axis(x).0, g.pick(&[Sum, Sum, Mean, Max, Min, Prod, LogSumExp]));
     if g.rng.u8(..7) == 0 {
-        return g.node(Op::Cumsum { axis }, &[x]);
+        return scan(g, x, axis);
     }
     if reduction == Prod {
         x = g.binary(Mul, x, 0.125)?;
@@ -204,6 +204,18 @@ fn reduce(g: &mut G, mut x: ValueId) -> Result<ValueId> {
     let keepdims = g.rng.u8(..3) > 0;
     let result = g.node(Op::Reduce { reduction, axes, keepdims }, &[x])?;
     if keepdims && g.rng.bool() { g.binary(Sub, source, result) } else { Ok(result) }
+}
+
+fn scan(g: &mut G, x: ValueId, axis: usize) -> Result<ValueId> {
+    let (running, reverse) = (g.pick(Running::ALL), g.rng.u8(..3) == 0);
+    let operands = match running {
+        Running::Prod | Running::Recurrence => {
+            let factor = g.node(Op::Unary(Unary::Cos), &[x])?;
+            [factor, x][..if running == Running::Prod { 1 } else { 2 }].to_vec()
+        }
+        _ => vec![x],
+    };
+    g.node(Op::Scan { running, axis, reverse }, &operands)
 }
 
 fn rearrange(g: &mut G, x: ValueId) -> Result<ValueId> {

@@ -4,6 +4,7 @@ use crate::dtype::{DType, Kind};
 use crate::normalise::inline;
 use crate::program::{Definition, Program};
 use crate::scalar::{Func, Monoid};
+use crate::scan::Combine;
 use crate::term::{TensorId, Term, TermId, Terms};
 use rustc_hash::FxHashMap;
 
@@ -122,6 +123,10 @@ impl Analysis {
         let mut facts = match &terms[term] {
             Term::Const(value) => Facts::of_constant(value.to_f64()),
             Term::Index(_) => Facts::default(),
+            Term::Scan(scan) => {
+                let from_peak = matches!(scan.combine, Combine::Monoid(Monoid::Max | Monoid::Min));
+                Facts { from_peak, ..Facts::default() }
+            }
             Term::Test(_) => Facts::of_type(DType::Bool),
             Term::Read(tensor, ..) => self.tensors[tensor.0 as usize],
             Term::Map(func, args) => {

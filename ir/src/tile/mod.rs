@@ -43,6 +43,8 @@ pub struct Phase {
     pub role: Role,
     /// The axes that take more than one step.
     pub looped: Vec<Axis>,
+    /// The axis whose steps go from its end to its start.
+    pub backwards: Option<Axis>,
     pub stores: Vec<Store>,
     pub passes: Vec<Pass>,
     pub body: Vec<Statement>,
@@ -130,6 +132,14 @@ pub enum Statement {
     /// Merges the totals of the threads that share the axis, as far as no later phase does.
     Finish {
         pass: usize,
+    },
+    /// Sets a scan's state to its identity.
+    StartScan {
+        term: TermId,
+    },
+    /// Gives this step's tile of a scan, and moves its state past it.
+    Scan {
+        tile: Tile,
     },
     /// Waits for the block's other threads.
     Barrier,
@@ -289,7 +299,7 @@ impl Phase {
     pub fn tiles(&self) -> impl Iterator<Item = (Tile, &Statement)> {
         let mut seen = FxHashSet::default();
         self.statements().filter_map(move |statement| match statement {
-            Statement::Load { tile, .. } | Statement::Compute { tile, .. } if seen.insert(tile.term) => {
+            Statement::Load { tile, .. } | Statement::Compute { tile, .. } | Statement::Scan { tile } if seen.insert(tile.term) => {
                 Some((*tile, statement))
             }
             _ => None,

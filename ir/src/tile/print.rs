@@ -36,6 +36,7 @@ impl Captions {
                 Term::Read(tensor, ..) => name(&fusion.tensor(*tensor).name),
                 _ if phase.passes.iter().flat_map(Pass::dots).any(|dot| dot.term == term) => "dot".to_owned(),
                 Term::Reduce(monoid, ..) => monoid.to_string(),
+                Term::Scan(scan) => scan.combine.to_string(),
                 Term::Map(..) if kept.contains(&term) || text.len() > LONGEST => "t".to_owned(),
                 _ => continue,
             };
@@ -71,7 +72,8 @@ impl Captions {
             Statement::Take { tile, ring } => {
                 format!("{} = take ring {ring} {}", self.text(tile.term), self.meanings.get(&tile.term)?)
             }
-            Statement::Compute { tile, .. } => format!("{} = {}", self.text(tile.term), self.meanings.get(&tile.term)?),
+            Statement::Compute { tile, .. } | Statement::Scan { tile } => format!("{} = {}", self.text(tile.term), self.meanings.get(&tile.term)?),
+            Statement::StartScan { term } => format!("start {}", self.text(term)),
             Statement::Start { pass } => {
                 listed(phase.passes[pass].totals.iter().map(|Total { reduction: own, .. }| {
                     let identity = own.monoid.identity(terms.kind(own.term));
@@ -86,7 +88,8 @@ impl Captions {
                     format!("{} {sign} {}", self.texts.index(&limit.index), self.text(limit.data))
                 });
                 let conditions: String = masks.chain(limits).map(|index| format!(", where {index} >= 0")).collect();
-                format!("for {axis} < {}{conditions}", axis.extent)
+                let direction = if phase.backwards == Some(axis) { ", backwards" } else { "" };
+                format!("for {axis} < {}{direction}{conditions}", axis.extent)
             }
             Statement::Fold { pass, total } => {
                 let own = &phase.passes[pass].totals[total];

@@ -4,6 +4,7 @@
 //! - A statement lies inside a loop along each of its axes that is looped.
 //! - A pass is started, has every total added to in each step, and is finished in the body that started it.
 //! - A dot's operands are packed or taken before it is multiplied.
+//! - A scan is started just outside the loop along its axis, which goes in its direction and skips no step.
 //! - Each store happens once.
 
 use super::{Phase, Side, Source, Statement, Tile, View};
@@ -19,6 +20,9 @@ enum Fact {
     Ready(Tile),
     Started(usize),
     Added(usize, usize),
+    Scanning(TermId),
+    /// The loop may leave steps out.
+    Narrowed,
 }
 
 struct Validator<'a> {
@@ -75,6 +79,22 @@ impl Validator<'_> {
         (0..self.phase.passes[pass].totals.len()).try_for_each(|total| self.need(Fact::Added(pass, total)))
     }
 
+    fn scan(&mut self, tile: Tile) -> Checked {
+        let scan = self.fusion.terms.as_scan(tile.term).ok_or("it is no scan")?;
+        self.need_loops(self.fusion.terms.free(tile.term))?;
+        scan.elements.iter().try_for_each(|&element| self.need_made(element, None))?;
+        let mut bodies = self.bodies.iter().rev();
+        if self.phase.looped.contains(&scan.binder) {
+            let is_whole = |(along, facts): &(_, FxHashSet<_>)| *along == Some(scan.binder) && !facts.contains(&Fact::Narrowed);
+            let is_ordered = scan.reversed == (self.phase.backwards == Some(scan.binder));
+            require(bodies.next().is_some_and(is_whole) && is_ordered, || "its loop does not visit each step in turn".into())?;
+        }
+        let is_started = bodies.next().is_some_and(|(_, facts)| facts.contains(&Fact::Scanning(tile.term)));
+        require(is_started, || "it did not start just before its loop".into())?;
+        self.learn(Fact::Made(tile));
+        Ok(())
+    }
+
     fn statement(&mut self, statement: &Statement) -> Checked {
         let (terms, phase) = (&self.fusion.terms, self.phase);
         match *statement {
@@ -92,7 +112,8 @@ impl Validator<'_> {
             }
             Statement::Start { pass } => self.learn(Fact::Started(pass)),
             Statement::Loop { axis, pass, ref body } => {
-                self.bodies.push((Some(axis), FxHashSet::default()));
+                let narrows = |&at: &usize| !phase.passes[at].masks.is_empty() || !phase.passes[at].limits.is_empty();
+                self.bodies.push((Some(axis), pass.filter(narrows).map(|_| Fact::Narrowed).into_iter().collect()));
                 self.body(body)?;
                 pass.map_or(Ok(()), |pass| self.need_added(pass)).map_err(|cause| format!("a step ends: {cause}"))?;
                 self.bodies.pop();
@@ -133,6 +154,8 @@ impl Validator<'_> {
                     self.learn(Fact::Made(Tile::new(terms, total.reduction.term, phase.passes[pass].view)));
                 }
             }
+            Statement::StartScan { term } => self.learn(Fact::Scanning(term)),
+            Statement::Scan { tile } => self.scan(tile)?,
             Statement::Barrier | Statement::Release => {}
             Statement::Store { store, .. } => {
                 self.need_loops(&terms.free_in(std::slice::from_ref(&phase.stores[store].offset)))?;

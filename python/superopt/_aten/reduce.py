@@ -56,12 +56,6 @@ for _op, _quantifier in (("max", "any"), ("min", "all")):
     rule(f"{_op}.dim")(partial(_extreme, _op))
 
 
-@rule("cumsum")
-def _cumsum(out: Spec, x: Node, dim: int, dtype: object = None) -> Node:
-    sums = Node("cumsum", cast(x, out.dtype), axis=dim)
-    return sums if out.dtype.is_floating_point else cast(sums, out.dtype)
-
-
 @rule("var_mean.correction")
 def _var_mean(
     out: list[Spec], x: Node, dim: Axes = None, correction: Number | None = 1, keepdim: bool = False

@@ -9,6 +9,7 @@ use superopt_ir::fusion::{Access, Fusion};
 use superopt_ir::index::{Atom, Axis, Index};
 use superopt_ir::instruction::Matrix;
 use superopt_ir::scalar::{Func, Monoid};
+use superopt_ir::scan::Combine;
 use superopt_ir::term::{Term, TermId};
 use superopt_ir::tile::{Phase, Program, Role, Sink, Source, Statement, Tile, View};
 
@@ -119,6 +120,8 @@ impl Effort {
             Term::Map(Func::Tanh, _) if approximate => Effort::Series(0.5),
             Term::Map(Func::Tanh | Func::Erf | Func::Log | Func::Log1p, _) => Effort::Series(1.0),
             Term::Map(Func::Sin | Func::Cos | Func::Pow | Func::FloorDiv | Func::Mod, _) => Effort::Series(2.0),
+            Term::Scan(scan) if scan.combine == Combine::LogSumExp => Effort::Series(2.0),
+            Term::Scan(scan) => Effort::Plain(2.0 * wide * scan.combine.width() as f64),
             _ => Effort::Plain(wide),
         }
     }
@@ -258,7 +261,14 @@ impl Listing<'_> {
                     self.movement(&access, if to == Sink::Staged { Place::StagedOutput } else { Place::Output });
                 self.push(nest, &access.axes, None, action);
             }
-            Statement::Start { .. } | Statement::Rescale { .. } | Statement::Barrier | Statement::Release => {}
+            Statement::Scan { tile } => {
+                let (axes, axis) = (terms.free(tile.term), terms[tile.term].binder());
+                self.push(nest, axes, None, Action::Arithmetic(Effort::of(fusion, tile.term, approximate)));
+                // Once for each vector: its total joins the state, and those of the other lanes.
+                self.push(nest, axes, axis, plain(2.0));
+                axis.into_iter().for_each(|own| self.push(nest, axes, axis, Action::Merge(self.position(own))));
+            }
+            Statement::StartScan { .. } | Statement::Start { .. } | Statement::Rescale { .. } | Statement::Barrier | Statement::Release => {}
         }
     }
 

@@ -117,6 +117,7 @@ fn draft(fusion: &Fusion, prologue: Prologue, structure: Structure, floor: Floor
         };
         let sketch = match structure.engine {
             Engine::Fma => scalar::sketch(fusion, piece, structure, split, sizes),
+            _ if fusion.course(&piece.stores).is_some() => None,
             _ => matrix::sketch(fusion, piece, structure, split, sizes, target),
         };
         sketch.filter(|own| !structure.rings || rings_can_serve(fusion, piece, &own.schedule))

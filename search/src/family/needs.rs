@@ -90,7 +90,7 @@ impl Folds<'_> {
         let is_kept = |(tile, statement): &(Tile, &Statement)| {
             matches!(
                 (statement, &self.fusion.terms[tile.term]),
-                (Statement::Compute { is_kept: true, .. }, Term::Map(..))
+                (Statement::Compute { is_kept: true, .. }, Term::Map(..)) | (Statement::Scan { .. }, _)
             )
         };
         let kept = self.program.main().tiles().filter(is_kept).map(|(tile, _)| tile);

@@ -37,6 +37,7 @@ impl Prologue {
             return Some(original.clone());
         }
         self.choose(original, &original.pieces[0]).first()?;
+        original.pieces.iter().all(|piece| original.course(&piece.stores).is_none()).then_some(())?;
         let mut fusion = Fusion::clone(original);
         for (position, piece) in original.pieces.iter().enumerate() {
             let axes = original.axes(&piece.stores);

@@ -7,6 +7,7 @@ use superopt_ir::family::{Digit, Schedule, Split, Tiling};
 use superopt_ir::formula::Formula;
 use superopt_ir::fusion::{Access, Axes, Fusion, Piece};
 use superopt_ir::index::Axis;
+use superopt_ir::scan::Course;
 use superopt_ir::term::{Term, TermId};
 
 const LANES: [u64; 11] = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024];
@@ -21,6 +22,9 @@ pub fn sketch(
     split: Option<Split<Formula>>,
     sizes: &mut Sizes,
 ) -> Option<Sketch> {
+    if (structure.rings || split.is_some()) && fusion.course(&piece.stores).is_some() {
+        return None;
+    }
     let stores = main_stores(fusion, piece, split.as_ref());
     let axes = fusion.axes(&piece.stores);
     let mut accesses = fusion.accesses(&stores);
@@ -67,6 +71,9 @@ pub fn sketch(
         tiling.lanes = lanes.clone();
     }
     let align = alignment(fusion, piece, &accesses[0]).filter(|(axis, _)| *axis == first && !structure.rings);
+    if let Some(course) = fusion.course(&piece.stores) {
+        fit_scans(&course, &tilings, sizes);
+    }
     let mut schedule = Schedule { split, align, ..Schedule::scalar(tilings) };
     fit_parts(piece, &mut schedule, sizes);
     if structure.rings {
@@ -78,6 +85,17 @@ pub fn sketch(
         None => format!("threads over {first}"),
     };
     Some(Sketch { schedule, threads, lead })
+}
+
+/// A line is scanned within one warp, and the states are all in registers at once.
+fn fit_scans(course: &Course, tilings: &[Tiling<Formula>], sizes: &mut Sizes) {
+    for tiling in tilings {
+        if tiling.axis == course.axis {
+            sizes.require("a scan's lanes", tiling.lanes.size.clone(), Formula::from(32).ceil_div(tiling.lanes.stride.clone()));
+        } else if course.held.contains(&tiling.axis) {
+            sizes.require("a scan's states", tiling.axis.extent, tiling.tile());
+        }
+    }
 }
 
 /// The axes of the largest access from the most contiguous on, then those of the next, and so on.
@@ -118,8 +136,12 @@ fn alignment(fusion: &Fusion, piece: &Piece, access: &Access) -> Option<(Axis, T
     let rows: Vec<Axis> = access.axes.iter().copied().filter(|&other| other != axis).collect();
     let keeps_rows = |free: &[Axis]| rows.iter().all(|row| free.contains(row));
     let reductions_agree = fusion.needed(&piece.stores).into_iter().all(|term| {
-        let (Term::Reduce(_, binder, _), free) = (&fusion.terms[term], fusion.terms.free(term)) else { return true };
-        (*binder != axis || keeps_rows(free)) && !free.contains(&axis)
+        let free = fusion.terms.free(term);
+        match fusion.terms[term] {
+            Term::Reduce(_, binder, _) => (binder != axis || keeps_rows(free)) && !free.contains(&axis),
+            Term::Scan(_) => keeps_rows(free),
+            _ => true,
+        }
     });
     let stores = fusion.accesses(&piece.stores).into_iter().filter(|a| a.read.is_none() && a.axes.contains(&axis));
     let applies = axes.inner.contains(&axis)

@@ -3,6 +3,7 @@
 use rustc_hash::FxHashMap;
 use superopt_ir::fusion::{Fusion, Store};
 use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::scan::Course;
 use superopt_ir::term::Term;
 
 /// Names of the axes made here start above those of stored axes and binders.
@@ -14,11 +15,9 @@ fn reindexed(fusion: &mut Fusion, stores: &[Store], values: &[(Axis, Index)]) ->
     let value_of = |axis: Axis| values.iter().find(|(own, _)| *own == axis).map(|(_, value)| value.clone());
     let mut moved = FxHashMap::default();
     for term in fusion.needed(stores) {
-        let mut rebuilt = fusion.terms[term].rebuilt(|operand| moved[&operand], value_of);
-        if let Term::Reduce(_, binder, _) = &mut rebuilt {
-            *binder = value_of(*binder).and_then(|value| value.as_axis()).unwrap_or(*binder);
-        }
-        moved.insert(term, fusion.terms.add(rebuilt));
+        let rebuilt = fusion.terms[term].rebuilt(|operand| moved[&operand], value_of);
+        let renamed = rebuilt.map_binder(|binder| value_of(binder).and_then(|value| value.as_axis()).unwrap_or(binder));
+        moved.insert(term, fusion.terms.add(renamed));
     }
     let store = |store: &Store| Store {
         tensor: store.tensor,
@@ -28,9 +27,40 @@ fn reindexed(fusion: &mut Fusion, stores: &[Store], values: &[(Axis, Index)]) ->
     stores.iter().map(store).collect()
 }
 
+/// Chooses the axes of one piece. Says whether a kernel can run it.
+pub fn choose(fusion: &mut Fusion, stores: &mut Vec<Store>) -> bool {
+    if fusion.needed(stores).into_iter().all(|term| fusion.terms.as_scan(term).is_none()) {
+        identify(fusion, stores);
+        regroup(fusion, stores);
+        return true;
+    }
+    // A scan within chunks is read along an axis only once that is split.
+    regroup(fusion, stores);
+    align_scans(fusion, stores);
+    Course::of(fusion, stores).is_ok() && {
+        identify(fusion, stores);
+        Course::of(fusion, stores).is_ok()
+    }
+}
+
+/// Has each scan run along the axis that it is read along, the outer ones first.
+fn align_scans(fusion: &mut Fusion, stores: &mut [Store]) {
+    let unaligned = |fusion: &Fusion, stores: &[Store]| {
+        fusion.needed(stores).into_iter().rev().find_map(|term| {
+            let scan = fusion.terms.as_scan(term)?;
+            Some((term, scan.clone(), scan.along(&fusion.terms).filter(|&axis| axis != scan.binder)?))
+        })
+    };
+    while let Some((term, scan, axis)) = unaligned(fusion, stores) {
+        let aligned = scan.rebound(&mut fusion.terms, axis);
+        let replacements = FxHashMap::from_iter([(term, fusion.terms.scan(aligned))]);
+        stores.iter_mut().for_each(|store| store.value = fusion.terms.replace(store.value, &replacements));
+    }
+}
+
 /// Makes one axis of two that walk the same tensor in the same way and never meet. Reductions then share their
 /// terms and passes, and a row that is reduced and then stored stays on chip.
-pub fn identify(fusion: &mut Fusion, stores: &mut Vec<Store>) {
+fn identify(fusion: &mut Fusion, stores: &mut Vec<Store>) {
     while let Some(identified) = identify_one(fusion, stores) {
         *stores = identified;
     }
@@ -66,7 +96,7 @@ fn identify_one(fusion: &mut Fusion, stores: &[Store]) -> Option<Vec<Store>> {
 }
 
 /// Splits outer axes where they are divided, and merges those that are adjacent wherever they occur.
-pub fn regroup(fusion: &mut Fusion, stores: &mut Vec<Store>) {
+fn regroup(fusion: &mut Fusion, stores: &mut Vec<Store>) {
     let mut names = FIRST_NAME..;
     let mut fresh = |extent: u64| Axis { name: names.next().unwrap_or_default(), extent };
     while let Some((axis, by)) = divided(fusion, stores) {

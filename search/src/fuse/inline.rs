@@ -83,8 +83,7 @@ impl<'a> Inliner<'a> {
                         self.fused.fusion.terms.add(read)
                     }
                 },
-                Term::Reduce(monoid, axis, body) => self.fused.fusion.terms.reduce(monoid, binder(axis), body),
-                other => self.fused.fusion.terms.add(other),
+                other => self.fused.fusion.terms.add(other.map_binder(binder)),
             };
             copies.insert(part, copy);
         }

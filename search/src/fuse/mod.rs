@@ -138,9 +138,10 @@ impl<'a> Liveness<'a> {
             return None;
         }
         for stores in &mut pieces {
-            axes::identify(&mut fusion, stores);
-            axes::regroup(&mut fusion, stores);
-            let is_reduction = |&term: &_| matches!(fusion.terms[term], Term::Reduce(..));
+            if !axes::choose(&mut fusion, stores) {
+                return None;
+            }
+            let is_reduction = |&term: &TermId| fusion.terms[term].binder().is_some();
             let reductions = fusion.needed(stores).into_iter().filter(is_reduction).count();
             if !is_lone && (reductions > MOST_REDUCTIONS || fusion.axes(stores).inner.len() > MOST_INNER_AXES) {
                 return None;
@@ -171,7 +172,7 @@ fn partition(fusion: &Fusion, mut stores: Vec<Store>) -> Vec<Vec<Store>> {
         let totals = fusion
             .needed(std::slice::from_ref(&store))
             .into_iter()
-            .filter(|&term| matches!(fusion.terms[term], Term::Reduce(..)) && fusion.terms.free(term) == own);
+            .filter(|&term| fusion.terms[term].binder().is_some() && fusion.terms.free(term) == own);
         let totals: Vec<_> = totals.collect();
         let shares_total = |other: &Store| totals.iter().any(|&total| fusion.terms.contains(other.value, total));
         let fits = |piece: &&mut Vec<Store>| {

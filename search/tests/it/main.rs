@@ -5,6 +5,7 @@ mod order;
 mod proofs;
 mod recompute;
 mod regressions;
+mod scans;
 mod snapshots;
 mod structure;
 mod tiles;

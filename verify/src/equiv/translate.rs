@@ -15,7 +15,12 @@ impl Forms {
     /// The outputs at these positions, over axes that are named by their dimension.
     pub fn outputs(&mut self, program: &Program, positions: &[usize]) -> Vec<Form> {
         let outputs = positions.iter().map(|&position| program.outputs[position]).collect();
-        let program = Program { outputs, ..program.clone() }.without_unused();
+        let mut program = Program { outputs, ..program.clone() }.without_unused();
+        for definition in &mut program.definitions {
+            if let Some(scan) = program.terms.as_scan(definition.body).cloned() {
+                definition.body = scan.as_reductions(&mut program.terms);
+            }
+        }
         let mut defined: FxHashMap<TensorId, Form> = FxHashMap::default();
         let mut forms: FxHashMap<TermId, Form> = FxHashMap::default();
         for definition in &program.definitions {
@@ -65,6 +70,7 @@ impl Forms {
                 self.apply(*func, kind, &args.iter().map(|arg| forms[arg]).collect::<Vec<_>>())
             }
             Term::Reduce(monoid, axis, body) => self.reduce(*monoid, program.terms.kind(term), &[*axis], forms[body]),
+            Term::Scan(_) => unreachable!("scans were spelled out"),
         }
     }
 }

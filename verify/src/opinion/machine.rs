@@ -12,6 +12,7 @@ use superopt_ir::passes::Reduction;
 use superopt_ir::program::{Program, Tensor};
 use superopt_ir::recipe::Recipe;
 use superopt_ir::scalar::{Func, Monoid, Scalar};
+use superopt_ir::scan::Scan;
 use superopt_ir::term::{TensorId, Term, TermId, Terms};
 
 /// Terms under evaluation within each other, which the deep stack has room for.
@@ -186,6 +187,7 @@ impl<'a> Machine<'a> {
                 values.iter_mut().zip(args).for_each(|(value, &arg)| *value = self.value(unit, arg, scope));
                 if self.steps_left == 0 { values[0] } else { Value::apply(*func, &values[..args.len()]) }
             }
+            Term::Scan(scan) => self.scan(unit, scan, scope),
             &Term::Reduce(monoid, axis, body) => {
                 match unit.passes.iter().find(|(pass, _)| pass.iter().any(|r| r.term == term)) {
                     Some((pass, masks)) => self.tiled(unit, term, (pass, masks), scope),
@@ -204,6 +206,21 @@ impl<'a> Machine<'a> {
         };
         self.known.insert(key, value);
         value
+    }
+
+    /// Only the first steps of a scan are kept.
+    fn scan(&mut self, unit: &Unit, scan: &Scan, scope: &mut Scope) -> Value {
+        let steps = self.index(unit, &scan.position(scan.at.clone()), scope) + i64::from(!scan.exclusive);
+        let mut state = Vec::from_iter(scan.combine.identity(unit.terms.kind(scan.elements[0])).into_iter().map(Value::of));
+        for step in 0..steps.min(self.extent as i64) {
+            scope.axes.push((scan.binder, scan.position(step).constant()));
+            let element = Vec::from_iter(scan.elements.iter().map(|&own| self.value(unit, own, scope)));
+            scope.axes.pop();
+            if self.steps_left > 0 {
+                state = scan.combine.apply(&state, &element, Value::apply);
+            }
+        }
+        state[state.len() - 1]
     }
 
     fn fold(

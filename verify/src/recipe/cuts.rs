@@ -222,6 +222,9 @@ impl Comparison<'_> {
                 (Term::Read(x, ..), Term::Read(y, ..)) => x == y,
                 (Term::Map(f, _), Term::Map(g, _)) => f == g,
                 (Term::Reduce(f, i, _), Term::Reduce(g, j, _)) => (f, i) == (g, j),
+                (Term::Scan(x), Term::Scan(y)) => {
+                    (x.combine, x.reversed, x.exclusive, x.binder) == (y.combine, y.reversed, y.exclusive, y.binder)
+                }
                 _ => false,
             };
             let operands = [a.operands(), b.operands()];

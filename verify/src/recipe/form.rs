@@ -37,8 +37,7 @@ pub(crate) fn check_form(terms: &Terms, tensors: &[Tensor]) -> Result<(), String
             .map_err(|fault| format!("in term {}, {fault}", term.0))?;
         let is_proper = match &terms[term] {
             Term::Read(tensor, _, kind) => tensors.get(tensor.0 as usize).is_some_and(|own| own.dtype.kind() == *kind),
-            Term::Reduce(_, axis, _) => axis.extent <= limits::STEPS,
-            _ => true,
+            other => other.binder().is_none_or(|axis| axis.extent <= limits::STEPS),
         };
         ensure(is_proper, || format!("term {} reads no tensor of its kind, or has too long an axis", term.0))?;
     }

@@ -6,6 +6,7 @@ use superopt_ir::family::{Digit, Dot, Engine, Mapping, Merge, Schedule, Split, T
 use superopt_ir::fusion::{Fusion, Piece, Product};
 use superopt_ir::passes::{deferrable, reductions};
 use superopt_ir::recipe::Instance;
+use superopt_ir::scan::Course;
 use superopt_ir::target::{Arch, Target};
 use superopt_ir::term::{Term, TermId};
 
@@ -33,9 +34,14 @@ pub(crate) fn check_schedule(
     for (piece, schedule) in fusion.pieces.iter().zip(schedules) {
         let is_streamed = reductions(fusion, &piece.stores, |_, _| true).iter().any(|sum| sum.stream.is_some());
         lemmas.extend(is_streamed.then_some(Lemma::Streaming));
+        let course = Course::of(fusion, &piece.stores)?;
+        let has_scan = course.is_some() || Course::of(fusion, &piece.prologue) != Ok(None);
+        ensure(!has_scan || piece.prologue.is_empty(), || "a piece has a scan and a prologue".into())?;
+        lemmas.extend(has_scan.then_some(Lemma::Scan));
         let Some(schedule) = schedule else { continue };
         let check = Check { fusion, piece, schedule, needed: fusion.needed(&piece.stores) };
         check.tilings(*threads)?;
+        course.iter().try_for_each(|course| check.scans(course))?;
         schedule.dots.iter().try_for_each(|dot| check.dot(dot))?;
         schedule.split.iter().try_for_each(|split| check.split(split, target))?;
         check.feeds(target.arch)?;
@@ -90,6 +96,16 @@ impl Check<'_> {
             })?;
         }
         Ok(())
+    }
+
+    fn scans(&self, Course { axis, held, .. }: &Course) -> Result<(), String> {
+        let Schedule { dots, split, rings, .. } = self.schedule;
+        let Tiling { lanes, warps, .. } = self.schedule.tiling(*axis);
+        let in_warp = warps.size == 1 && (lanes.size == 1 || WARP.is_multiple_of(lanes.stride * lanes.size));
+        let is_held = |&axis: &_| self.schedule.tiling(axis).tile() >= axis.extent && self.schedule.align.is_none_or(|(own, _)| own != axis);
+        ensure(in_warp && held.iter().all(is_held) && dots.is_empty() && split.is_none() && rings.is_empty(), || {
+            format!("the scans along {axis} are not walked by one warp, with all their states in registers")
+        })
     }
 
     fn dot(&self, dot: &Dot) -> Result<(), String> {

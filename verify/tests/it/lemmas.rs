@@ -29,6 +29,8 @@ fn wrong_designs_are_refuted() {
         (Lemma::Ring, "(- 1 (mod issued 2))", "(mod issued 2)"),
         (Lemma::Ring, "(passes full (mod released 2))", "(passes full 0)"),
         (Lemma::Ring, "(= (+ slot 1) stages)", "(= slot stages)"),
+        (Lemma::Scan, "(+ (* b c) d)", "(+ (* d a) b)"),
+        (Lemma::Scan, "(/ y x)", "(/ x y)"),
     ];
     for (lemma, right, wrong) in faults {
         let broken =

@@ -7,7 +7,7 @@ use crate::graph::ValueId;
 use crate::infer::reduced;
 use crate::onnx::call::{axes, axis};
 use crate::op::Reduction::{self, *};
-use crate::op::{Op, Unary};
+use crate::op::{Running, Op, Unary};
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::error::{Result, fail};
 use superopt_ir::scalar::Scalar;
@@ -27,7 +27,8 @@ pub(super) const OPERATORS: &[Entry] = &[
     ("GlobalMaxPool", |c| global(c, Max)),
     ("ArgMax", |c| position(c, ArgMax)),
     ("ArgMin", |c| position(c, ArgMin)),
-    ("CumSum", cumsum),
+    ("CumSum", |c| cumulative(c, Running::Sum, Scalar::Int(0))),
+    ("CumProd", |c| cumulative(c, Running::Prod, Scalar::Int(1))),
     ("Softmax", |c| softmax(c, |axis| Op::Softmax { axis })),
     ("LogSoftmax", |c| softmax(c, |axis| Op::LogSoftmax { axis })),
     ("RMSNormalization", rms_norm),
@@ -90,13 +91,12 @@ fn position(c: &Call, reduction: Reduction) -> Result<ValueId> {
     c.sub(shape[axis] as i64 - 1, c.reduce(reduction, reversed(c, x, axis)?, &[axis], keepdims)?)
 }
 
-fn cumsum(c: &Call) -> Result<ValueId> {
+fn cumulative(c: &Call, running: Running, first: Scalar) -> Result<ValueId> {
     let (x, shape) = c.ranked(0, 1)?;
-    let (axis, backwards) = (axis(c.number(1)?.to_i64(), shape.len())?, c.flag("reverse", false)?);
-    let turned = |x| if backwards { reversed(c, x, axis) } else { Ok(x) };
+    let (axis, reverse) = (axis(c.number(1)?.to_i64(), shape.len())?, c.flag("reverse", false)?);
     let shift = i64::from(c.flag("exclusive", false)? && shape[axis] > 0);
-    let terms = c.pad_axis(turned(x)?, axis, [shift, -shift], Scalar::Int(0))?;
-    c.cast(turned(c.apply(Op::Cumsum { axis }, &[terms])?)?, c.dtype(x))
+    let terms = c.pad_axis(x, axis, if reverse { [-shift, shift] } else { [shift, -shift] }, first)?;
+    c.cast(c.apply(Op::Scan { running, axis, reverse }, &[terms])?, c.dtype(x))
 }
 
 /// `x` with the axes from `axis` on as one.
