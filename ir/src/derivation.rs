@@ -4,6 +4,7 @@
 //! the result, so no chain, wherever it came from, can lead to an unequal term.
 
 use crate::index::{Axis, Index};
+use crate::law::Law;
 use crate::program::{Definition, Program};
 use crate::rule::{Analysis, Rule, Tier};
 use crate::term::{TensorId, Term, TermId, Terms};
@@ -43,6 +44,7 @@ pub enum Reason {
     Unfold,
     /// What an earlier step of the chain unfolded becomes the read again.
     Fold,
+    Law(Law),
 }
 
 /// A program's definitions and facts, with an arena that extends its own.
@@ -53,7 +55,17 @@ pub struct Context<'a> {
     definitions: FxHashMap<TensorId, &'a Definition>,
 }
 
+impl Step {
+    pub fn is_law(&self) -> bool {
+        matches!(self.by, Reason::Law(_))
+    }
+}
+
 impl Derivation {
+    pub fn uses_laws(&self) -> bool {
+        self.chains.iter().flat_map(|chain| &chain.steps).any(Step::is_law)
+    }
+
     /// Those of `rules` that a step names.
     pub fn uses<'a>(&self, rules: &'a [Rule]) -> impl Iterator<Item = &'a Rule> {
         let steps = || self.chains.iter().flat_map(|chain| &chain.steps);
@@ -94,38 +106,53 @@ impl<'a> Context<'a> {
     pub fn follow(&mut self, body: TermId, steps: &[Step], rules: &[Rule]) -> Result<Vec<TermId>, (usize, String)> {
         let (mut chain, mut unfolded) = (vec![body], FxHashMap::default());
         for (position, step) in steps.iter().enumerate() {
-            let (mut term, mut above) = (chain[position], Vec::new());
-            for &operand in &step.path {
-                above.push((term, operand));
-                term = match &self.terms[term] {
-                    Term::Map(_, args) if operand < args.len() => args[operand],
-                    Term::Reduce(_, _, body) if operand == 0 => *body,
-                    _ => return Err((position, "its path leaves the term".into())),
-                };
-            }
-            let result = match &step.by {
-                Reason::Rule(name) => self.apply(name, false, term, rules),
-                Reason::Reversed(name) => self.apply(name, true, term, rules),
-                Reason::Unfold => self.unfold(term).ok_or("there is no read of a defined tensor at"),
-                Reason::Fold => unfolded.get(&term).copied().ok_or("no earlier step unfolded"),
-            };
-            let mut result = result
-                .map_err(|fault| (position, format!("{fault} {}", self.terms.show(term, &self.program.tensors))))?;
-            if step.by == Reason::Unfold {
-                unfolded.insert(result, term);
-            }
-            for (parent, operand) in above.into_iter().rev() {
-                let mut parent = self.terms[parent].clone();
-                match &mut parent {
-                    Term::Map(_, args) => args[operand] = result,
-                    Term::Reduce(_, _, body) => *body = result,
-                    _ => unreachable!("the path went through it"),
-                }
-                result = self.terms.intern(parent);
-            }
-            chain.push(result);
+            let result = self.step(chain[position], step, rules, &mut unfolded);
+            let explain = |(fault, at)| (position, format!("{fault} {}", self.terms.show(at, &self.program.tensors)));
+            chain.push(result.map_err(explain)?);
         }
         Ok(chain)
+    }
+
+    /// The term after one step, if that is right.
+    pub fn try_step(&mut self, body: TermId, step: &Step, rules: &[Rule]) -> Option<TermId> {
+        self.step(body, step, rules, &mut FxHashMap::default()).ok()
+    }
+
+    /// The term after one step, or what is wrong and with which part of the term.
+    fn step(
+        &mut self,
+        mut term: TermId,
+        step: &Step,
+        rules: &[Rule],
+        unfolded: &mut FxHashMap<TermId, TermId>,
+    ) -> Result<TermId, (&'static str, TermId)> {
+        let mut above = Vec::new();
+        for &operand in &step.path {
+            above.push((term, operand));
+            term = *self.terms[term].arguments().get(operand).ok_or(("its path leaves the term", term))?;
+        }
+        let result = match &step.by {
+            Reason::Rule(name) => self.apply(name, false, term, rules),
+            Reason::Reversed(name) => self.apply(name, true, term, rules),
+            Reason::Unfold => self.unfold(term).ok_or("there is no read of a defined tensor at"),
+            Reason::Fold => unfolded.get(&term).copied().ok_or("no earlier step unfolded"),
+            Reason::Law(law) => law.apply(self, term),
+        };
+        let mut result = result.map_err(|fault| (fault, term))?;
+        if step.by == Reason::Unfold {
+            unfolded.insert(result, term);
+        }
+        for (parent, operand) in above.into_iter().rev() {
+            let mut parent = self.terms[parent].clone();
+            match &mut parent {
+                Term::Map(_, args) => args[operand] = result,
+                Term::Reduce(_, _, body) => *body = result,
+                Term::Scan(scan) => scan.elements[operand] = result,
+                _ => unreachable!("the path went through it"),
+            }
+            result = self.terms.intern(parent);
+        }
+        Ok(result)
     }
 
     fn apply(&mut self, name: &str, reversed: bool, term: TermId, rules: &[Rule]) -> Result<TermId, &'static str> {
@@ -192,6 +219,7 @@ impl fmt::Display for Reason {
             Self::Reversed(name) => write!(f, "{}, reversed", name.escape_debug()),
             Self::Unfold => f.write_str("unfold"),
             Self::Fold => f.write_str("fold"),
+            Self::Law(law) => law.fmt(f),
         }
     }
 }

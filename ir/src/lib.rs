@@ -11,6 +11,7 @@ pub mod fusion;
 pub mod index;
 pub mod instruction;
 pub mod launch;
+pub mod law;
 pub mod masks;
 pub mod memory;
 pub mod normalise;

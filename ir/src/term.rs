@@ -81,14 +81,19 @@ impl Term {
         self
     }
 
+    /// The terms directly below this one, without those inside its indices.
+    pub fn arguments(&self) -> &[TermId] {
+        match self {
+            Self::Map(_, args) => args,
+            Self::Reduce(_, _, body) => std::slice::from_ref(body),
+            Self::Scan(scan) => &scan.elements,
+            _ => &[],
+        }
+    }
+
     /// The terms directly below this one, those inside its indices included.
     pub fn operands(&self) -> Vec<TermId> {
-        let mut operands = match self {
-            Self::Map(_, args) => args.clone(),
-            Self::Reduce(_, _, body) => vec![*body],
-            Self::Scan(scan) => scan.elements.clone(),
-            _ => Vec::new(),
-        };
+        let mut operands = self.arguments().to_vec();
         for index in self.indices() {
             index.walk(&mut |atom| operands.extend(if let Atom::Data(term, _) = atom { Some(*term) } else { None }));
         }

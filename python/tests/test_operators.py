@@ -126,7 +126,7 @@ def indexing(x, y, n, m):
 
 @pytest.mark.parametrize(
     "group",
-    [unary, activations, binary, selections, reductions, norms, products, windows, layouts, constants, indexing],
+    [unary, activations, binary, selections, reductions, scans, norms, products, windows, layouts, constants, indexing],
 )
 def test_operators(compiled, group):
     nonzero = torch.randint(1, 6, (4, 6)) * (torch.randint(0, 2, (4, 6)) * 2 - 1)

@@ -1,23 +1,29 @@
 //! Internal to superopt: saturation and extraction.
 //!
-//! Each definition is rewritten in an e-graph of its own, which holds a bounded neighbourhood of it. The e-graph yields
-//! only a chain of steps; the variant is then built by following the chain.
+//! Each definition is rewritten in an e-graph of its own, which holds a bounded neighbourhood of it. The laws of index
+//! algebra are searched apart. Both yield only a chain of steps; the variant is then built by following the chain.
 
 mod build;
 mod cost;
+mod digits;
 mod neighbourhood;
+mod restructure;
 mod saturate;
+mod work;
 
 pub use build::{apply, cut};
+pub use work::Work;
 
 use cost::Goal;
 use neighbourhood::{Neighbourhood, Shape};
+use restructure::{Restructured, restructure};
 use rustc_hash::FxHashMap;
 use superopt_ir::Numerics;
 use superopt_ir::derivation::{Chain, Context, Derivation, Step};
 use superopt_ir::program::{Definition, Program};
 use superopt_ir::rule::{Rule, parse_rules};
 use superopt_ir::term::{TensorId, Term, TermId, Terms};
+use work::Price;
 
 /// A program equal to the one that it was derived from, with the same inputs and outputs.
 ///
@@ -37,11 +43,14 @@ const VARIANTS: [(&str, &[Goal]); 3] = [
     ("reordered and delayed", &[Goal::Reorder, Goal::Delay]),
 ];
 
+/// A restructured variant must cost at most this share of the cheapest other.
+const RESTRUCTURED_SHARE: f64 = 0.9;
+
 pub fn builtin_rules() -> Vec<Rule> {
     parse_rules(include_str!("../rules.txt"), &[]).expect("the built-in rules parse")
 }
 
-/// The normalised program as written, then up to three distinct rewritings of it.
+/// The normalised program as written, then up to four distinct rewritings of it.
 pub fn variants(program: &Program, rules: &[Rule], numerics: Numerics) -> Vec<Variant> {
     variants_until(program, rules, numerics, &|| false)
 }
@@ -59,11 +68,18 @@ pub fn variants_until(
         Variant { label: "as written".into(), program: program.clone(), derivation: Derivation::default() };
     let mut variants = vec![as_written];
     for (label, goals) in VARIANTS {
-        let Some(derivation) = rewriter.derive(goals, must_stop) else { break };
+        let Some(derivation) = rewriter.derive(goals, &Restructured::default(), must_stop) else { break };
         if variants.iter().all(|variant| variant.derivation != derivation) {
             let program = build::build(&mut rewriter.context, &derivation, &rules).expect("each chain was followed");
             variants.push(Variant { label: label.into(), program, derivation });
         }
+    }
+    if numerics == Numerics::Stable
+        && let Some(variant) = rewriter.restructured(must_stop)
+        && let price = Price::of_program(&variant.program)
+        && variants.iter().all(|other| price <= RESTRUCTURED_SHARE * Price::of_program(&other.program))
+    {
+        variants.push(variant);
     }
     variants
 }
@@ -84,8 +100,16 @@ impl<'a> Rewriter<'a> {
         Rewriter { context: Context::new(program), rules, readers, solved: FxHashMap::default() }
     }
 
+    /// Definitions that no law improves are reordered or delayed.
+    fn restructured(&mut self, must_stop: &dyn Fn() -> bool) -> Option<Variant> {
+        let found = restructure(&mut self.context, self.rules, &self.readers, must_stop).filter(|all| !all.is_empty())?;
+        let derivation = self.derive(&[Goal::Reorder, Goal::Delay], &found, must_stop)?;
+        let program = build::build(&mut self.context, &derivation, self.rules).ok()?;
+        Some(Variant { label: "restructured".into(), program, derivation })
+    }
+
     /// Goes from last to first, so that a definition which a rewriting has absorbed is skipped.
-    fn derive(&mut self, goals: &[Goal], must_stop: &dyn Fn() -> bool) -> Option<Derivation> {
+    fn derive(&mut self, goals: &[Goal], found: &Restructured, must_stop: &dyn Fn() -> bool) -> Option<Derivation> {
         let program = self.context.program;
         let (mut live, mut chains) = (vec![false; program.tensors.len()], Vec::new());
         program.outputs.iter().for_each(|output| live[output.0 as usize] = true);
@@ -97,7 +121,8 @@ impl<'a> Rewriter<'a> {
                 continue;
             }
             let mut body = definition.body;
-            if let Some((steps, result)) = goals.iter().find_map(|&goal| self.improve(definition, goal)) {
+            let improved = || goals.iter().find_map(|&goal| self.improve(definition, goal));
+            if let Some((steps, result)) = found.get(&definition.tensor).cloned().or_else(improved) {
                 chains.push(Chain { tensor: definition.tensor, steps });
                 body = result;
             }
@@ -113,7 +138,7 @@ impl<'a> Rewriter<'a> {
         let key = (goal, around.shape(context));
         let steps = solved.entry(key).or_insert_with(|| saturate::improve(context, &around, goal, rules)).clone()?;
         let result = context.follow(definition.body, &steps, rules).ok()?.pop()?;
-        build::can_cut(context, definition, result, around.largest(context)).then_some((steps, result))
+        build::can_cut(context, definition, (&steps, result), around.largest(context)).then_some((steps, result))
     }
 }
 

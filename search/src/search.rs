@@ -71,6 +71,7 @@ impl<'a> Search<'a> {
         let start = in_order(&input);
         let mut variants =
             variants_until(&start, &settings.rules, settings.numerics, &|| settings.must_stop().is_some());
+        variants.retain(|variant| lowering == Lowering::Current || !variant.derivation.uses_laws());
         variants.iter_mut().skip(1).for_each(|variant| variant.program = in_order(&variant.program));
         let mut statistics =
             Statistics { variants: variants.len(), stop_reason: StopReason::Untimed, ..Default::default() };
@@ -205,7 +206,7 @@ impl<'a> Search<'a> {
         });
         let mut search = Statistics { instance_us, ..self.statistics.clone() };
         search.account(&self.groups, &self.outlines, self.settings);
-        let algebra = algebra(&self.input, &recipe.derivation, &self.settings.rules);
+        let algebra = algebra(&self.input, &recipe, &self.settings.rules);
         Outcome {
             plan,
             recipe,

@@ -1,4 +1,4 @@
-//! What families rely on, for all values of their symbols.
+//! What laws and families rely on, for all values of their symbols.
 //!
 //! Each file of `verify/lemmas` has shared definitions, and then claims that start with `; lemma: NAME`.
 
@@ -13,10 +13,11 @@ pub enum Lemma {
     Alignment,
     Ring,
     Scan,
+    Algebra,
 }
 
 impl Lemma {
-    pub const ALL: [Lemma; 7] = [Self::Cover, Self::Order, Self::Merge, Self::Streaming, Self::Alignment, Self::Ring, Self::Scan];
+    pub const ALL: [Lemma; 8] = [Self::Cover, Self::Order, Self::Merge, Self::Streaming, Self::Alignment, Self::Ring, Self::Scan, Self::Algebra];
 
     pub fn name(self) -> String {
         format!("{self:?}").to_lowercase()
@@ -36,6 +37,7 @@ impl Lemma {
             Self::Alignment => include_str!("../lemmas/alignment.smt2"),
             Self::Ring => include_str!("../lemmas/ring.smt2"),
             Self::Scan => include_str!("../lemmas/scan.smt2"),
+            Self::Algebra => include_str!("../lemmas/algebra.smt2"),
         }
     }
 

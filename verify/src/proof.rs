@@ -133,7 +133,14 @@ impl Proof {
             self.rules.push(rule.text.clone());
             self.obligations.extend(rule_obligations(rule));
         }
-        let names: Vec<&str> = used.iter().map(|rule| rule.name.as_str()).collect();
+        let mut names: Vec<&str> = used.iter().map(|rule| rule.name.as_str()).collect();
+        if subject.recipe.derivation.uses_laws() {
+            if subject.numerics == Numerics::Strict {
+                return Err(Layer::Rules.error("the laws of index algebra move roundings, which these numerics forbid"));
+            }
+            self.discharge(Layer::Rules, Lemma::Algebra.obligations(), true, Deadline::NEVER)?;
+            names.push("the laws of index algebra");
+        }
         self.record(Layer::Rules, if names.is_empty() { "none is used".into() } else { names.join(", ") });
         Ok(used)
     }

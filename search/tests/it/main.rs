@@ -1,3 +1,4 @@
+mod algebra;
 mod bounded;
 mod instances;
 mod limits;

@@ -38,7 +38,12 @@ pub(crate) fn second_opinion_before(
 ) -> Result<String, String> {
     on_deep_stack(|| match compare(input, recipe, "the graph", deadline) {
         // A true rule about roots, or a constant that was folded with a rounding, need not hold in the fields.
-        Err(_) if !rules.iter().all(is_algebraic) || !constants(&recipe.program).is_subset(&constants(input)) => {
+        // A law that moves a sum's axis does not hold for the sum's first few summands.
+        Err(_)
+            if !rules.iter().all(is_algebraic)
+                || recipe.derivation.uses_laws()
+                || !constants(&recipe.program).is_subset(&constants(input)) =>
+        {
             compare(&recipe.program, recipe, "the variant", deadline)
         }
         other => other,

@@ -30,6 +30,9 @@ fn wrong_designs_are_refuted() {
         (Lemma::Ring, "(passes full (mod released 2))", "(passes full 0)"),
         (Lemma::Ring, "(= (+ slot 1) stages)", "(= slot stages)"),
         (Lemma::Scan, "(+ (* b c) d)", "(+ (* d a) b)"),
+        (Lemma::Algebra, "(< f k)", "(<= f k)"),
+        (Lemma::Algebra, "(power (- (u to) (u from)))", "(power (+ (u to) (u from)))"),
+        (Lemma::Algebra, "(< j size)", "(<= j size)"),
         (Lemma::Scan, "(/ y x)", "(/ x y)"),
     ];
     for (lemma, right, wrong) in faults {

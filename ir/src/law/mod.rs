@@ -1,0 +1,89 @@
+//! The laws of index algebra: equations between sums of products that a rule cannot state, because they change indices
+//! or take any number of factors. Each checks its own premises, and `verify/lemmas/algebra.smt2` proves its equation.
+
+mod chunk;
+mod contraction;
+mod pick;
+
+pub use contraction::{Contraction, Join, Mask, is_link};
+
+use crate::derivation::Context;
+use crate::index::{Axis, Index};
+use crate::normalise::inline;
+use crate::term::{TensorId, Term, TermId, Terms};
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Law {
+    /// Every read of a tensor becomes its definition, at the indices of the read.
+    Inline(TensorId),
+    /// A reduction becomes two, over the quotient and the remainder of its axis by this number.
+    Split(u64),
+    /// A sum that a mask holds to one value of its axis is its body at that value.
+    Pick,
+    /// A sum of products is multiplied out in this order, each axis being summed as soon as it can be.
+    Order(Vec<Join>),
+    /// A sum over `j <= i` becomes one within the chunk of this length that holds `i`, and a state that a scan carries
+    /// over the chunks before it.
+    Chunk(u64),
+}
+
+impl Law {
+    /// The equal term, or the premise that fails.
+    pub fn apply(&self, context: &mut Context, term: TermId) -> Result<TermId, &'static str> {
+        match self {
+            Self::Inline(tensor) => {
+                let definition = context.definition(*tensor).ok_or("there is no such definition to put into")?;
+                Ok(inline(&mut context.terms, term, definition))
+            }
+            Self::Split(by) => split(&mut context.terms, term, *by).ok_or("the number does not divide an axis of"),
+            Self::Pick => pick::pick(context, term).ok_or("no mask picks one summand of"),
+            Self::Order(joins) => {
+                Contraction::of(context, term).ordered(context, joins).ok_or("that is no order of the factors of")
+            }
+            Self::Chunk(length) => chunk::chunk(context, term, *length).ok_or("no state can carry the chunks of"),
+        }
+    }
+}
+
+fn split(terms: &mut Terms, term: TermId, by: u64) -> Option<TermId> {
+    let Term::Reduce(monoid, axis, body) = terms[term] else { return None };
+    (axis.extent > 0 && axis.extent.is_multiple_of(by)).then(|| {
+        let mut names = Names::above(terms, term);
+        let (high, low) = (names.axis(axis.extent / by), names.axis(by));
+        let body = terms.substitute(body, &[(axis, Index::from(high) * by as i64 + low)]);
+        let inner = terms.reduce(monoid, low, body);
+        terms.reduce(monoid, high, inner)
+    })
+}
+
+/// A supply of axes that a term neither binds nor depends on.
+#[derive(Clone, Copy)]
+struct Names(u32);
+
+impl Names {
+    fn above(terms: &Terms, term: TermId) -> Names {
+        let binders = terms.reachable([term]).into_iter().filter_map(|part| terms[part].binder());
+        Names(binders.chain(terms.free(term).iter().copied()).map(|axis| axis.name + 1).max().unwrap_or(0))
+    }
+
+    fn axis(&mut self, extent: u64) -> Axis {
+        self.0 += 1;
+        Axis { name: self.0 - 1, extent }
+    }
+}
+
+impl fmt::Display for Law {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Inline(_) => f.write_str("put in a definition"),
+            Self::Split(by) => write!(f, "split the axis by {by}"),
+            Self::Pick => f.write_str("read the one summand that the mask leaves"),
+            Self::Order(_) => f.write_str("order the products"),
+            Self::Chunk(1) => f.write_str("carry the sum as a scan"),
+            Self::Chunk(length) => write!(f, "carry a state over chunks of {length}"),
+        }
+    }
+}
