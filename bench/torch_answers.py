@@ -26,8 +26,10 @@ NAMES = {dtype: name for name, dtype in graph_torch.DTYPES.items()}
 OPERATORS = [*graph_torch.OPS, "cast", "iota", "literal"]
 BINARY = "add sub mul div pow floor_div mod maximum minimum eq ne lt le gt ge and or shl shr".split()
 INDEXED = ["gather", "take_along", "scatter", "scatter_add"]
-PRODUCTS = ["matmul", "linear", "einsum", "attention", "conv2d"]
-FLOAT_ONLY = ["softmax", "log_softmax", "attention", "avg_pool2d", "einsum"]
+PRODUCTS = ["matmul", "linear", "einsum", "attention"]
+WINDOWS = [op for op in OPERATORS if op.endswith(("1d", "2d", "3d"))]
+CHANNEL_NORMS = ["group_norm", "instance_norm", "batch_norm"]
+FLOAT_ONLY = ["softmax", "log_softmax", "attention", "einsum", "resize", *WINDOWS, *CHANNEL_NORMS]
 EQUATIONS = ["ij,jk->ik", "ii->i", "ii", "ij->", "ij->ji", "bij,bkj->bik", "i,j", "ij,j,jk->ki", "...j,j", "ij,k->i"]
 TOLERANCE = {"f32": 1e-5, "f16": 2e-3, "bf16": 1.6e-2}
 rng = random.Random(0)
@@ -64,13 +66,34 @@ def product(op: str) -> tuple[list[Shape], Json]:
         equation, sizes = rng.choice(EQUATIONS), {"i": m, "j": k, "k": n, "b": 2, ".": 2}
         terms = equation.split("->")[0].replace("...", ".").split(",")
         return [[sizes[letter] for letter in term] for term in terms], {"equation": equation}
-    if op == "attention":
-        heads, keys, depth = rng.randint(1, 2), m + rng.randint(1, 2), max(k, 1)
-        shapes = [[*batch, heads * rng.randint(1, 2), m, depth], [*batch, heads, keys, depth], [*batch, heads, keys, n]]
-        return shapes, some(causal=True, scale=0.3)
-    groups = rng.randint(1, 2)
-    shapes = [[*batch, groups, 4, 3], [2, 1, 2, rng.randint(1, 2)], [2]][: rng.randint(2, 3)]
-    return shapes, {"groups": groups, **some(stride=[2, 1], padding=1, dilation=[1, 2])}
+    heads, keys, depth = rng.randint(1, 2), m + rng.randint(1, 2), max(k, 1)
+    shapes = [[*batch, heads * rng.randint(1, 2), m, depth], [*batch, heads, keys, depth], [*batch, heads, keys, n]]
+    return shapes, some(causal=True, scale=0.3)
+
+
+def window(op: str) -> tuple[list[Shape], Json]:
+    rank = int(op[-2]) if op in WINDOWS else rng.randint(1, 3)
+
+    def sizes(least: int, most: int) -> Shape:
+        return [rng.randint(least, most) for _ in range(rank)]
+
+    groups, extents, kernel = rng.randint(1, 2), sizes(2, 6 - rank), sizes(1, 3)
+    moves = some(stride=sizes(1, 3), padding=sizes(0, 1), dilation=sizes(1, 2))
+    if op.startswith("conv"):
+        weights = [2, 2 // groups, *kernel]
+        moves |= some(output_padding=sizes(0, 1)) if "transpose" in op else {}
+        return [[*shape(0, 1), 2, *extents], weights, [2]][: rng.randint(2, 3)], {"groups": groups, **moves}
+    if op == "resize":
+        return [[1, 1, *extents]], {"size": sizes(1, 7 - rank), **some(mode="linear", align_corners=True)}
+    if op.startswith("adaptive"):
+        return [[1, *extents]], {"size": sizes(1, 4)}
+    counts = some(count_include_pad=False) if op.startswith("avg") else {}
+    return [[1, *extents]], {"kernel": kernel, **moves, **some(ceil_mode=True), **counts}
+
+
+def channel_norm(op: str) -> tuple[list[Shape], Json]:
+    shapes = [[2, 4, *shape(0, 2)], [4], [4], [4], [4]][: rng.choice([1, 2, 3, 5])]
+    return shapes, {"eps": 4.0, **({"groups": 2} if op == "group_norm" else {})}
 
 
 def signature(op: str) -> tuple[list[Shape], Json]:
@@ -81,12 +104,15 @@ def signature(op: str) -> tuple[list[Shape], Json]:
     axes = [a - rng.choice([0, len(x)]) for a in rng.sample(range(len(x)), rng.randint(0, len(x)))]
     bounds = some(start=rng.randint(-4, 2), stop=rng.randint(-2, 5), step=rng.randint(1, 3))
     pads = [[rng.randint(-1, 2), rng.randint(0, 1)] for _ in line]
+    border = rng.choice(["reflect", "replicate", "circular"])
     kinds: list[tuple[list[str], list[Shape], Json]] = [
         (BINARY, [narrowed(x), narrowed(x)], {}),
         (["where"], [narrowed(x), narrowed(x), narrowed(x)], {}),
         ("sum mean max min prod logsumexp".split(), [x], some(axes=axes, keepdims=True)),
         (["argmax", "argmin"], [x], some(axis=axis, keepdims=True)),
-        (["cumsum", "softmax", "log_softmax"], [x], some(axis=axis)),
+        (["softmax", "log_softmax"], [x], some(axis=axis)),
+        ("cumsum cumprod cummax cummin logcumsumexp".split(), [x], some(axis=axis, reverse=True)),
+        (["recurrence"], [line, line], some(axis=along, reverse=True)),
         (["gelu"], [x], some(approximate="tanh")),
         (["cast"], [x], {"dtype": dtype}),
         (["iota"], [], {"size": line[0], **some(dtype=dtype)}),
@@ -96,11 +122,12 @@ def signature(op: str) -> tuple[list[Shape], Json]:
         (["transpose"], [x], {"perm": rng.sample(range(len(x)), len(x))} if len(x) < 3 else {}),
         (["slice"], [line], {"axis": along, **bounds}),
         (["concat"], [line, [*line[:along], rng.randint(0, 2), *line[along + 1 :]], line], {"axis": along}),
-        (["pad"], [line], {"pads": pads, **some(value=rng.choice([1, 2.5, "-inf"]))}),
+        (["pad"], [line], {"pads": pads, **rng.choice([some(value=rng.choice([1, 2.5, "-inf"])), {"mode": border}])}),
         (["rms_norm"], [line, line[-1:]][: rng.randint(1, 2)], some(eps=0.5)),
         (["layer_norm"], [line, line[-1:], line[-1:]][: rng.randint(1, 3)], {"eps": 0.5}),
-        (["max_pool2d", "avg_pool2d"], [[1, 4, 3]], {"kernel": [3, 2], **some(stride=1, padding=1)}),
     ]
+    if op in [*WINDOWS, "resize", *CHANNEL_NORMS]:
+        return channel_norm(op) if op in CHANNEL_NORMS else window(op)
     if op in INDEXED + PRODUCTS:
         return indexed(op) if op in INDEXED else product(op)
     return next(((shapes, attributes) for ops, shapes, attributes in kinds if op in ops), ([x], {}))
@@ -129,9 +156,9 @@ def answer(op: str) -> Json:
     usual = rng.choice(FLOATS) if op in FLOAT_ONLY else usual
     mixed = op in [*BINARY, "where", "concat"] and rng.random() < 0.5
     # PyTorch leaves open what a cast makes of NaN, and which terms a fused kernel skips.
-    wild = rng.random() < 0.3 and op not in ["cast", "attention", "conv2d", "einsum"]
+    wild = rng.random() < 0.3 and op not in ["cast", "attention", "einsum", "resize"] and not op.startswith("conv")
     tensors: dict[str, torch.Tensor] = {}
-    for position, (name, extents) in enumerate(zip("abc", shapes)):
+    for position, (name, extents) in enumerate(zip("abcde", shapes)):
         dtype = rng.choice(list(graph_torch.DTYPES)) if mixed else usual
         dtype = "bool" if (op, position) == ("where", 0) else dtype
         values = [element(op, dtype, wild) for _ in range(math.prod(extents))]
@@ -147,7 +174,7 @@ def answer(op: str) -> Json:
     (y,) = graph_torch.function(graph)(*tensors.values())
     if {"i8", "u8"} <= {spec["dtype"] for spec in inputs}:
         raise TypeError("these promote to i16, which the format lacks")
-    if op in ["gelu", "layer_norm"]:  # near 0, PyTorch's own f32 results are mostly rounding error
+    if op in ["gelu", "layer_norm", *CHANNEL_NORMS]:  # near 0, PyTorch's own f32 results are mostly rounding error
         y = graph_torch.function(graph, exact=True)(*tensors.values())[0].round(decimals=12).to(y.dtype)
     values_by_name = {name: listed(tensor) for name, tensor in tensors.items()}
     tolerance = TOLERANCE.get(NAMES[y.dtype], 0)

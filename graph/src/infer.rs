@@ -2,8 +2,9 @@
 
 use crate::graph::{Graph, Operand};
 use crate::limits;
-use crate::op::{Binary, Equation, Op, Reduction, Running, Unary, Window};
+use crate::op::{Binary, Equation, Op, Reduction, Running, Unary};
 use crate::promotion::{accumulated, common_type, floating, promote};
+use crate::window::Windowed;
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::error::{Result, fail};
 
@@ -25,7 +26,7 @@ pub(crate) fn check_shape(shape: &[u64]) -> Result<()> {
 }
 
 /// Checks the size of a reduction over `terms` for each element of `shape`.
-fn check_steps(shape: &[u64], terms: &[u64]) -> Result<()> {
+pub(crate) fn check_steps(shape: &[u64], terms: &[u64]) -> Result<()> {
     if volume(terms) > limits::ELEMENTS || volume(shape.iter().chain(terms)) > limits::STEPS {
         let (each, all) = (limits::ELEMENTS.ilog2(), limits::STEPS.ilog2());
         fail!(Limit, "{terms:?} terms for each of {shape:?} elements: the limits are 2^{each} each and 2^{all} in all");
@@ -61,9 +62,11 @@ pub(crate) fn check_arity(name: &str, given: usize) -> Result<()> {
         "matmul" | "recurrence" | "gather" | "take_along" => (2, 2),
         "where" | "scatter" | "scatter_add" => (3, 3),
         "attention" => (3, 4),
-        "linear" | "conv2d" => (2, 3),
+        "linear" => (2, 3),
+        _ if name.starts_with("conv") => (2, 3),
         "rms_norm" => (1, 2),
-        "layer_norm" => (1, 3),
+        "layer_norm" | "group_norm" | "instance_norm" => (1, 3),
+        "batch_norm" => (1, 5),
         "einsum" => (1, limits::EINSUM_OPERANDS),
         "concat" => (1, limits::TENSORS),
         _ if Binary::from_name(name).is_some() => (2, 2),
@@ -127,6 +130,7 @@ pub(crate) fn infer(graph: &Graph, op: &Op, operands: &[Operand]) -> Inferred {
         }
         Op::Concat { axis } => call.concat(*axis),
         Op::Pad { pads, .. } => call.pad(pads),
+        Op::Extend { pads, border } => border.check(&shape, pads).and_then(|()| call.pad(pads)),
         Op::Iota { size, dtype } => Ok((vec![*size], *dtype)),
         Op::Literal(array) if volume(&array.shape) > limits::LITERAL_ELEMENTS => {
             fail!(Limit, "a literal may have at most {} elements; make this one an input", limits::LITERAL_ELEMENTS)
@@ -144,9 +148,10 @@ pub(crate) fn infer(graph: &Graph, op: &Op, operands: &[Operand]) -> Inferred {
         Op::Softmax { axis } | Op::LogSoftmax { axis } => call.line(*axis).and_then(|_| Ok((shape, call.float(0)?))),
         Op::RmsNorm { .. } | Op::LayerNorm { .. } => call.norm(),
         Op::Attention { .. } => call.attention(),
-        Op::Conv2d { window, dilation, groups } => call.conv(window, *dilation, *groups),
-        Op::MaxPool2d { kernel, window } => Ok((call.pool(*kernel, window)?, call.not_bool(call.dtypes[0])?)),
-        Op::AvgPool2d { kernel, window } => Ok((call.pool(*kernel, window)?, call.float(0)?)),
+        Op::Windowed(op) => call.windowed(op),
+        Op::GroupNorm { groups, .. } => call.channel_norm(*groups),
+        Op::BatchNorm { .. } if operands.len() == 4 => fail!(Syntax, "batch_norm needs a variance with its mean"),
+        Op::BatchNorm { .. } => call.channel_norm(1),
     }
 }
 
@@ -408,58 +413,28 @@ impl Call<'_> {
         Ok(([&front[..], &[*width]].concat(), factors.product_type(3)?))
     }
 
-    /// The input's shape with the last two axes counting a window's positions.
-    fn slide(&self, kernel: [u64; 2], window: &Window, dilation: [u64; 2]) -> Result<Vec<u64>> {
-        let mut shape = self.shapes[0].to_vec();
-        if !(3..=4).contains(&shape.len()) {
-            fail!(Shape, "{} needs an input of [N, C, H, W] or [C, H, W], and has {shape:?}", self.name);
-        }
-        let sizes = [kernel, window.stride, dilation].concat();
-        if sizes.contains(&0) || sizes.iter().chain(&window.padding).any(|&size| size > limits::WINDOW) {
-            fail!(Shape, "kernel, stride and dilation must be 1 to {0}, and padding 0 to {0}", limits::WINDOW);
-        }
-        let first = shape.len() - 2;
-        for (side, extent) in shape[first..].iter_mut().enumerate() {
-            *extent += 2 * window.padding[side];
-        }
-        check_shape(&shape)?;
-        for (side, extent) in shape[first..].iter_mut().enumerate() {
-            let (padded, span) = (*extent, (kernel[side] - 1) * dilation[side] + 1);
-            if padded < span {
-                fail!(Shape, "a window that spans {span} does not fit an extent of {padded}, padding included");
-            }
-            *extent = (padded - span) / window.stride[side] + 1;
-        }
-        Ok(shape)
-    }
-
-    fn conv(&self, window: &Window, dilation: [u64; 2], groups: u64) -> Inferred {
-        let w = self.shapes[1];
-        let &[filters, depth, height, width] = w else {
-            fail!(Shape, "conv2d needs weights of [out, in / groups, height, width], and has {w:?}");
+    fn windowed(&self, op: &Windowed) -> Inferred {
+        let shape = op.shape(&self.shapes)?;
+        let dtype = match op {
+            _ if op.is_product() => self.product_type(2)?,
+            _ if op.selects() => self.not_bool(self.dtypes[0])?,
+            _ => self.float(0)?,
         };
-        let mut shape = self.slide([height, width], window, dilation)?;
-        let axis = shape.len() - 3;
-        let channels = std::mem::replace(&mut shape[axis], filters);
-        if groups == 0 || !filters.is_multiple_of(groups) || Some(channels) != depth.checked_mul(groups) {
-            fail!(Shape, "weights of {w:?} in {groups} group(s) do not fit an input of {channels} channels");
-        }
-        if let Some(bias) = self.shapes.get(2).filter(|bias| **bias != [filters]) {
-            fail!(Shape, "the bias must have shape [{filters}], and has {bias:?}");
-        }
-        check_steps(&shape, &w[1..])?;
-        Ok((shape, self.product_type(2)?))
+        Ok((shape, dtype))
     }
 
-    fn pool(&self, kernel: [u64; 2], window: &Window) -> Result<Vec<u64>> {
-        let shape = self.slide(kernel, window, [1, 1])?;
-        if (0..2).any(|side| window.padding[side] > kernel[side] / 2) {
-            fail!(Shape, "the padding {:?} must be at most half of the kernel {kernel:?}", window.padding);
+    fn channel_norm(&self, groups: u64) -> Inferred {
+        let x = self.shapes[0];
+        let Some(&channels) = x.get(1) else { fail!(Shape, "{} needs an input of [N, C, ..], and has {x:?}", self.name) };
+        if groups == 0 || !channels.is_multiple_of(groups) {
+            fail!(Shape, "{groups} group(s) do not divide {channels} channels");
         }
-        if self.shapes[0][shape.len() - 2..].contains(&0) {
-            fail!(Shape, "cannot pool {:?}, whose height or width is 0", self.shapes[0]);
+        for (operand, shape) in self.shapes.iter().enumerate().skip(1) {
+            self.float(operand)?;
+            if **shape != [channels] && !shape.is_empty() {
+                fail!(Shape, "for {x:?} the other inputs of {} must have shape [{channels}], not {shape:?}", self.name);
+            }
         }
-        check_steps(&shape, &kernel)?;
-        Ok(shape)
+        Ok((x.to_vec(), self.float(0)?))
     }
 }

@@ -20,6 +20,7 @@ pub mod roundings;
 pub mod sample;
 pub mod tensor_file;
 pub mod testing;
+pub mod window;
 
 pub use evaluate::evaluate;
 pub use graph::Graph;

@@ -1,5 +1,6 @@
 //! The operators of a graph. Attributes are resolved: no negative axes, no defaults, no `-1` in a shape.
 
+use crate::window::{Border, Windowed};
 use superopt_ir::array::Array;
 use superopt_ir::dtype::DType;
 use superopt_ir::scalar::Scalar;
@@ -24,6 +25,7 @@ macro_rules! named {
         }
     };
 }
+pub(crate) use named;
 
 named! {
     /// A function of one element. `GeluTanh` is `gelu` with `"approximate": "tanh"`.
@@ -67,13 +69,6 @@ pub struct Equation {
     pub result: Vec<char>,
 }
 
-/// How a window moves over the last two axes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Window {
-    pub stride: [u64; 2],
-    pub padding: [u64; 2],
-}
-
 /// What a node computes; `docs/graph-format.md` defines each. As in PyTorch, a tensor of rank 0 may be
 /// reduced, scanned or normalised along axis 0.
 #[derive(Clone, Debug, PartialEq)]
@@ -114,6 +109,11 @@ pub enum Op {
         pads: Vec<[i64; 2]>,
         value: Scalar,
     },
+    /// A `pad` whose border is made of the tensor's own elements.
+    Extend {
+        pads: Vec<[i64; 2]>,
+        border: Border,
+    },
     Iota {
         size: u64,
         dtype: DType,
@@ -147,18 +147,15 @@ pub enum Op {
         scale: f64,
         causal: bool,
     },
-    Conv2d {
-        window: Window,
-        dilation: [u64; 2],
+    Windowed(Windowed),
+    /// Normalises each of so many groups of channels in each image.
+    GroupNorm {
         groups: u64,
+        eps: f64,
     },
-    MaxPool2d {
-        kernel: [u64; 2],
-        window: Window,
-    },
-    AvgPool2d {
-        kernel: [u64; 2],
-        window: Window,
+    /// Normalises each channel, by the mean and variance that are given or else by the batch's.
+    BatchNorm {
+        eps: f64,
     },
 }
 
@@ -193,7 +190,7 @@ impl Op {
             Self::Transpose(_) => "transpose",
             Self::Slice { .. } => "slice",
             Self::Concat { .. } => "concat",
-            Self::Pad { .. } => "pad",
+            Self::Pad { .. } | Self::Extend { .. } => "pad",
             Self::Iota { .. } => "iota",
             Self::Literal(_) => "literal",
             Self::Gather { .. } => "gather",
@@ -205,9 +202,9 @@ impl Op {
             Self::RmsNorm { .. } => "rms_norm",
             Self::LayerNorm { .. } => "layer_norm",
             Self::Attention { .. } => "attention",
-            Self::Conv2d { .. } => "conv2d",
-            Self::MaxPool2d { .. } => "max_pool2d",
-            Self::AvgPool2d { .. } => "avg_pool2d",
+            Self::Windowed(op) => op.name(),
+            Self::GroupNorm { .. } => "group_norm",
+            Self::BatchNorm { .. } => "batch_norm",
         }
     }
 }

@@ -330,7 +330,7 @@ impl Terms {
     }
 
     /// An integer term as an index, if it is one and small enough that a sum or product of two cannot overflow.
-    fn as_index(&self, term: TermId) -> Option<Index> {
+    pub fn as_index(&self, term: TermId) -> Option<Index> {
         let index = match &self[term] {
             Term::Const(Scalar::Int(value)) => Index::from(*value),
             Term::Index(index) if index.atoms() <= LARGEST_FOLDED => index.clone(),

@@ -80,9 +80,26 @@ def products(x, y, n, m):
 
 
 def windows(x, y, n, m):
-    image, filters = x.view(1, 2, 3, 4), x[:, :4].reshape(2, 2, 2, 2)
+    image, filters, block = x.view(1, 2, 3, 4), x[:, :4].reshape(2, 2, 2, 2), x.view(1, 1, 2, 3, 4)
     convolutions = (F.conv2d(image, filters, y[:2], 2, 1), F.conv1d(x[None], x.view(4, 2, 3), padding=2, groups=2))
-    return *convolutions, F.max_pool2d(image, 2), F.avg_pool2d(image, 2, 1, 1), F.adaptive_avg_pool2d(image, 1)
+    transposed = F.conv_transpose2d(image, filters, y[:2], (2, 3), 1, (1, 0), dilation=(2, 1))
+    pools = (F.max_pool2d(image, 2), F.avg_pool2d(image, 2, 1, 1), F.avg_pool3d(block, 2, 2, 1, True, False))
+    adaptive = (F.adaptive_avg_pool2d(image, 1), *F.adaptive_max_pool2d(image, (2, 3), return_indices=True))
+    positions = F.max_pool2d(image.round(), 2, 1, 1, (1, 2), True, return_indices=True)
+    views = (x.unfold(1, 3, 2), x.diagonal(1), block.diagonal(-1, 3, 4))
+    return *convolutions, transposed, F.conv3d(block, filters[:, None]), *pools, *adaptive, *positions, *views
+
+
+def test_gradients_of_windows(compiled):
+    def fn(image, filters, back):
+        y = F.conv2d(image, filters, filters[:, 0, 0, 0], (2, 1), 1, (1, 2), groups=2)
+        z = F.conv_transpose2d(y, back, None, 2, 1, (1, 0))
+        pools = (F.max_pool2d(z, 3, 2, 1), F.avg_pool2d(z, 3, 2, 1, True, False))
+        return sum(own.square().sum() for own in (*pools, F.adaptive_avg_pool2d(z, 4), F.adaptive_max_pool2d(z, 4)))
+
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((2, 4, 6, 7), (2, 2, 3, 2), (2, 1, 3, 3))]
+    got, wanted = (torch.autograd.grad(own(*inputs), inputs) for own in (compiled(fn), fn))
+    assert_close(got, wanted, rtol=1e-4, atol=1e-3)
 
 
 def layouts(x, y, n, m):

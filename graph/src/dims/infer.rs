@@ -62,8 +62,20 @@ pub(crate) fn result(graph: &Graph, node: &Node) -> Result<Vec<Size>> {
                 *size = extent + &(before + after).into();
             }
         }
-        Op::Conv2d { .. } | Op::MaxPool2d { .. } | Op::AvgPool2d { .. } => {
-            if x[x.len() - 3..].iter().chain(shapes[1..].iter().flatten()).any(Size::varies) {
+        Op::Extend { pads, .. } => {
+            for ((size, extent), pad) in result.iter_mut().zip(x).zip(pads).filter(|((_, extent), _)| extent.varies()) {
+                if *pad != [0, 0] {
+                    fail!(Unsupported, "a run-time size can only be padded with a constant");
+                }
+                size.clone_from(extent);
+            }
+        }
+        Op::BatchNorm { .. } if shapes.len() < 5 => {
+            fail!(Unsupported, "batch_norm needs a given mean and variance if it has run-time sizes")
+        }
+        op @ (Op::Windowed(_) | Op::GroupNorm { .. } | Op::BatchNorm { .. }) => {
+            let channels = if let Op::Windowed(op) = op { x.len() - op.rank() - 1 } else { 1 };
+            if x[channels..].iter().chain(shapes[1..].iter().flatten()).any(Size::varies) {
                 fail!(Unsupported, "in {}, only the batch may have a run-time size", node.op.name());
             }
             result[0] = x[0].clone();

@@ -6,6 +6,7 @@ mod product;
 mod reduce;
 mod scan;
 mod tensor;
+mod window;
 
 use crate::graph::{Graph, Node, Operand, Value};
 use crate::op::Op;
@@ -131,9 +132,10 @@ impl Call<'_> {
             Op::RmsNorm { eps } => self.norm(*eps, false),
             Op::LayerNorm { eps } => self.norm(*eps, true),
             Op::Attention { scale, causal } => self.attention(*scale, *causal),
-            Op::Conv2d { window, dilation, groups } => self.conv(window, *dilation, *groups),
-            Op::MaxPool2d { kernel, window } => self.pool(*kernel, window, false),
-            Op::AvgPool2d { kernel, window } => self.pool(*kernel, window, true),
+            Op::Extend { pads, border } => self.extend(pads, *border),
+            Op::Windowed(op) => self.windowed(op),
+            Op::GroupNorm { groups, eps } => self.channel_norm(Some(*groups), *eps),
+            Op::BatchNorm { eps } => self.channel_norm(None, *eps),
         }
     }
 }

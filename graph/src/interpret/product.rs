@@ -1,9 +1,9 @@
-//! Contractions and windows.
+//! Contractions.
 
 use super::Call;
 use super::reduce::softmax;
 use super::tensor::{Tensor, copied};
-use crate::op::{Equation, Window};
+use crate::op::Equation;
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::error::Result;
 use superopt_ir::scalar::{Func, Monoid, Scalar};
@@ -123,51 +123,6 @@ impl Call<'_> {
                 self.store(dot(Kind::Real, &weights, values.row(&source)))
             });
             row.collect()
-        })
-    }
-
-    /// The elements of one channel under the window of the result's element `at`, row by row. Padding is `None`.
-    fn window(
-        &self,
-        (at, channel): (&[u64], u64),
-        kernel: [u64; 2],
-        window: &Window,
-        dilation: [u64; 2],
-    ) -> impl Iterator<Item = Option<Scalar>> {
-        let (x, first) = (&self.operands[0], at.len() - 2);
-        (0..kernel[0] * kernel[1]).map(move |cell| {
-            let source = &mut copied(at)[..at.len()];
-            source[first - 1] = channel;
-            for (side, within) in [cell / kernel[1], cell % kernel[1]].into_iter().enumerate() {
-                let padded = at[first + side] * window.stride[side] + within * dilation[side];
-                source[first + side] =
-                    padded.checked_sub(window.padding[side]).filter(|&i| i < x.shape[first + side])?;
-            }
-            Some(x.at(source))
-        })
-    }
-
-    pub fn conv(&self, window: &Window, dilation: [u64; 2], groups: u64) -> Result<Tensor> {
-        let weights = &self.operands[1];
-        let &[filters, depth, height, width] = &weights.shape[..] else { unreachable!("a graph's shapes are checked") };
-        let (rows, zero) = (weights.reshaped(&[filters, depth * height * width]), Monoid::Sum.identity(weights.kind));
-        self.each(|at| {
-            let filter = at[at.len() - 3];
-            let channels = (0..depth).map(|channel| filter / (filters / groups) * depth + channel);
-            let cells = channels.flat_map(|channel| self.window((at, channel), [height, width], window, dilation));
-            let bias = self.operands.get(2).map_or(zero, |bias| bias.get(filter));
-            cells.zip(rows.row(&[filter])).fold(bias, |sum, (cell, &weight)| {
-                Func::Add.apply(&[sum, Func::Mul.apply(&[cell.unwrap_or(zero), rows.decode(weight)])])
-            })
-        })
-    }
-
-    pub fn pool(&self, kernel: [u64; 2], window: &Window, averages: bool) -> Result<Tensor> {
-        let monoid = if averages { Monoid::Sum } else { Monoid::Max };
-        self.each(|at| {
-            let cells = self.window((at, at[at.len() - 3]), kernel, window, [1, 1]).flatten();
-            let total = cells.fold(monoid.identity(self.operands[0].kind), |a, b| monoid.func().apply(&[a, b]));
-            if averages { Scalar::real(total.to_f64() / (kernel[0] * kernel[1]) as f64) } else { total }
         })
     }
 }

@@ -5,12 +5,17 @@ use crate::op::Binary;
 use rustc_hash::FxHashSet;
 use superopt_ir::array::Array;
 use superopt_ir::dtype::{DType, Kind};
-use superopt_ir::index::{Atom, Index};
+use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::normalise::inline_all;
+use superopt_ir::program::Program;
 use superopt_ir::scalar::{Func, Monoid, Scalar};
 use superopt_ir::term::{TensorId, TermId};
 
 /// The most tensors that one definition joins. A kernel's arguments have room for 4,088.
 const MOST_JOINED: usize = 4080;
+/// In definitions and in terms, of a formula for positions.
+const DEEPEST_FORMULA: usize = 24;
+const LARGEST_FORMULA: usize = 64;
 
 impl Builder {
     pub fn reshape(&mut self, x: TensorId, shape: &[u64]) -> TensorId {
@@ -141,6 +146,25 @@ impl Builder {
             let position = b.read(index, &at[axis..after]);
             b.look_up(x, axis, position, |row| [&at[..axis], &[row], &at[after..]].concat())
         })
+    }
+
+    /// A gather is only a view if its positions are index arithmetic, and certain to be in range.
+    pub fn gather_by_formula(&mut self, x: TensorId, index: TensorId, axis: usize, shape: &[u64]) -> Option<TensorId> {
+        let after = axis + self.shape(index).len();
+        let at = Vec::from_iter((0..).zip(shape).map(|(name, &extent)| Index::from(Axis { name, extent })));
+        let mut position = self.read(index, &at[axis..after]);
+        let Program { terms, definitions, inputs, .. } = &mut self.program;
+        for _ in 0..DEEPEST_FORMULA {
+            let parts = terms.reachable([position]);
+            let is_plain = |&part: &TermId| terms.kind(part) == Kind::Int && terms[part].binder().is_none();
+            if parts.len() > LARGEST_FORMULA || !parts.iter().all(is_plain) || terms.is_bulky(&parts) {
+                return None;
+            }
+            position = inline_all(terms, position, |tensor| definitions.get((tensor.0 as usize).checked_sub(inputs.len())?));
+        }
+        let row = terms.as_index(position).filter(|_| terms[position].operands().is_empty())?;
+        (row.range().0 >= 0 && row.range().1 < self.shape(x)[axis] as i64)
+            .then(|| self.view(x, shape, |at| [&at[..axis], &[row], &at[after..]].concat()))
     }
 
     pub fn take_along(&mut self, x: TensorId, index: TensorId, axis: usize) -> TensorId {

@@ -16,6 +16,7 @@ mod reduce;
 mod released;
 mod rounding;
 mod scan;
+mod window;
 
 pub(crate) use rounding::unrounded;
 
@@ -26,7 +27,6 @@ use rounding::Demand;
 use superopt_ir::Numerics;
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::program::{Program, Tensor};
-use superopt_ir::scalar::Monoid;
 use superopt_ir::term::{TensorId, TermId};
 
 /// The graph as a program, not yet normalised. Inputs and outputs keep the graph's order.
@@ -63,7 +63,7 @@ pub fn lower_by(lowering: Lowering, graph: &Graph, numerics: Numerics) -> Progra
             Op::Cast(_) if demand == Demand::Factor && builder.is_real(operands[0]) && rounding::is_real(value) => {
                 operands[0]
             }
-            _ if lowering == Lowering::Released && let Some(result) = builder.as_released(&node.op, &operands) => result,
+            _ if lowering == Lowering::Released && let Some(result) = builder.as_released(&node.op, &operands, &value.shape) => result,
             _ => builder.node(graph, node, &operands),
         };
         tensors[node.value.0 as usize] = builder.finish(result, value.dtype, rounding::needs_cast(graph, node, demand));
@@ -129,6 +129,7 @@ impl Builder {
             Op::Pad { pads, value } => self.pad(x, pads, value.cast(dtype)),
             Op::Iota { .. } => self.iota(shape, dtype),
             Op::Literal(array) => self.literal(array),
+            Op::Gather { axis } if let Some(view) = self.gather_by_formula(x, operands[1], *axis, shape) => view,
             Op::Gather { axis } => self.gather(x, operands[1], *axis, shape),
             Op::TakeAlong { axis } => self.take_along(x, operands[1], *axis),
             Op::Scatter { axis } => self.scatter(x, operands[1], operands[2], *axis),
@@ -138,12 +139,10 @@ impl Builder {
             Op::RmsNorm { eps } => self.rms_norm(x, &operands[1..], *eps),
             Op::LayerNorm { eps } => self.layer_norm(x, &operands[1..], *eps),
             Op::Attention { scale, causal } => self.attention(operands, *scale, *causal, shape),
-            Op::Conv2d { window, dilation, groups } => self.conv(operands, window, *dilation, *groups, shape),
-            Op::MaxPool2d { kernel, window } => self.pool(Monoid::Max, x, *kernel, window, shape),
-            Op::AvgPool2d { kernel, window } => {
-                let sum = self.pool(Monoid::Sum, x, *kernel, window, shape);
-                self.share(sum, kernel[0] * kernel[1])
-            }
+            Op::Extend { pads, border } => self.extend(x, pads, *border, shape),
+            Op::Windowed(op) => self.windowed(op, operands, shape),
+            Op::GroupNorm { groups, eps } => self.group_norm(x, &operands[1..], *groups, *eps),
+            Op::BatchNorm { eps } => self.batch_norm(x, &operands[1..], *eps),
         }
     }
 

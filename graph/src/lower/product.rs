@@ -1,23 +1,15 @@
-//! Contractions and windows.
+//! Contractions.
 
 use super::builder::Builder;
-use crate::op::{Binary, Equation, Window};
+use crate::op::{Binary, Equation};
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::index::Index;
 use superopt_ir::scalar::{Func, Monoid, Scalar};
 use superopt_ir::term::TensorId;
 
-/// The indices into the input of a window's cell.
-fn cell(front: &[Index], at: &[Index], within: &[Index], window: &Window, dilation: [u64; 2]) -> Vec<Index> {
-    let side = |side: usize| {
-        at[at.len() - 2 + side].clone() * window.stride[side] as i64 + within[side].clone() * dilation[side] as i64
-    };
-    [front, &[side(0), side(1)]].concat()
-}
-
 impl Builder {
     /// A sum over `over` of products of operands of type `dtype`, whose indices `place` gives.
-    fn contract(
+    pub fn contract(
         &mut self,
         (step, shape): (&str, &[u64]),
         (factors, dtype): ([TensorId; 2], DType),
@@ -109,41 +101,6 @@ impl Builder {
         let weights = self.softmax(scores, row_axis + 1);
         self.contract(("product", shape), ([weights, v], dtype), &[keys], |at, key| {
             [[&at[..=row_axis], key].concat(), [&key_head(at), key, &at[row_axis + 1..]].concat()]
-        })
-    }
-
-    fn bordered(&mut self, x: TensorId, window: &Window, value: Scalar) -> TensorId {
-        let mut pads = vec![[0, 0]; self.shape(x).len() - 2];
-        pads.extend(window.padding.map(|amount| [amount as i64; 2]));
-        self.pad(x, &pads, value)
-    }
-
-    pub fn conv(
-        &mut self,
-        operands: &[TensorId],
-        window: &Window,
-        dilation: [u64; 2],
-        groups: u64,
-        shape: &[u64],
-    ) -> TensorId {
-        let (dtype, weights, channel_axis) = (self.dtype(operands[0]), self.shape(operands[1]), shape.len() - 3);
-        let x = self.bordered(operands[0], window, Scalar::Int(0).cast(dtype));
-        let product = self.contract(("product", shape), ([x, operands[1]], dtype), &weights[1..], |at, k| {
-            let filter = &at[channel_axis];
-            let channel = filter.floor_div((weights[0] / groups) as i64) * weights[1] as i64 + k[0].clone();
-            let front = [&at[..channel_axis], &[channel]].concat();
-            [cell(&front, at, &k[1..], window, dilation), [std::slice::from_ref(filter), k].concat()]
-        });
-        let Some(&bias) = operands.get(2) else { return product };
-        let bias = self.reshape(bias, &[weights[0], 1, 1]);
-        self.binary(Binary::Add, product, bias)
-    }
-
-    pub fn pool(&mut self, monoid: Monoid, x: TensorId, kernel: [u64; 2], window: &Window, shape: &[u64]) -> TensorId {
-        let kind = self.kind(x);
-        let x = self.bordered(x, window, monoid.identity(kind));
-        self.fold(&monoid.to_string(), shape, (monoid, kind), &kernel, |b, at, within| {
-            b.read(x, &cell(&at[..at.len() - 2], at, within, window, [1, 1]))
         })
     }
 }

@@ -122,4 +122,42 @@ impl Builder {
         let centred = self.binary(Binary::Sub, x, mean);
         self.rms_norm(centred, affine, eps)
     }
+
+    pub fn group_norm(&mut self, x: TensorId, affine: &[TensorId], groups: u64, eps: f64) -> TensorId {
+        let shape = self.shape(x);
+        let grouped = self.reshape(x, &[shape[0], groups, shape[1..].iter().product::<u64>() / groups]);
+        let normal = self.layer_norm(grouped, &[], eps);
+        let normal = self.reshape(normal, &shape);
+        self.with_channel_affine(normal, affine)
+    }
+
+    /// `given` holds the gain, the bias, the mean and the variance, as far as they are given.
+    pub fn batch_norm(&mut self, x: TensorId, given: &[TensorId], eps: f64) -> TensorId {
+        let rank = self.shape(x).len();
+        let others = Vec::from_iter((0..rank).filter(|&axis| axis != 1));
+        let moment = |b: &mut Builder, position: usize, of: TensorId| match given.get(position) {
+            Some(&own) => b.along_channels(own, rank),
+            None => b.mean(of, &others, true),
+        };
+        let mean = moment(self, 2, x);
+        let centred = self.binary(Binary::Sub, x, mean);
+        let square = self.binary(Binary::Mul, centred, centred);
+        let variance = moment(self, 3, square);
+        let padded = self.with_number(Binary::Add, variance, eps);
+        let scale = self.unary(Unary::Rsqrt, padded);
+        let normal = self.binary(Binary::Mul, centred, scale);
+        self.with_channel_affine(normal, given)
+    }
+
+    fn along_channels(&mut self, vector: TensorId, rank: usize) -> TensorId {
+        self.reshape(vector, &[vec![self.shape(vector).iter().product()], vec![1; rank - 2]].concat())
+    }
+
+    fn with_channel_affine(&mut self, x: TensorId, affine: &[TensorId]) -> TensorId {
+        let rank = self.shape(x).len();
+        [Binary::Mul, Binary::Add].into_iter().zip(affine).fold(x, |x, (binary, &operand)| {
+            let operand = self.along_channels(operand, rank);
+            self.binary(binary, x, operand)
+        })
+    }
 }

@@ -11,10 +11,15 @@ const SCAN_BLOCK: u64 = 64;
 
 impl Builder {
     /// Nothing for an operator that is lowered as it was.
-    pub fn as_released(&mut self, op: &Op, operands: &[TensorId]) -> Option<TensorId> {
-        let &Op::Scan { running: Running::Sum, axis, reverse: false } = op else { return None };
-        let x = self.arithmetic(operands[0]);
-        Some(self.cumsum(x, axis))
+    pub fn as_released(&mut self, op: &Op, operands: &[TensorId], shape: &[u64]) -> Option<TensorId> {
+        match *op {
+            Op::Scan { running: Running::Sum, axis, reverse: false } => {
+                let x = self.arithmetic(operands[0]);
+                Some(self.cumsum(x, axis))
+            }
+            Op::Gather { axis } => Some(self.gather(operands[0], operands[1], axis, shape)),
+            _ => None,
+        }
     }
 
     /// Sums within blocks, plus the cumulative sum of the blocks before.

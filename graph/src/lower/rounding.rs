@@ -33,7 +33,8 @@ pub(super) fn demands(graph: &Graph, numerics: Numerics) -> Vec<Demand> {
             let Some(operand) = operand.value() else { continue };
             let demand = match &node.op {
                 _ if !is_real(result) || is_stepwise(&node.op) => Demand::Rounded,
-                Op::Matmul | Op::WideMatmul | Op::Linear | Op::Conv2d { .. } if position < 2 => Demand::Factor,
+                Op::Matmul | Op::WideMatmul | Op::Linear if position < 2 => Demand::Factor,
+                Op::Windowed(op) if op.is_product() && position < 2 => Demand::Factor,
                 Op::Attention { .. } if position < 3 => Demand::Factor,
                 Op::Einsum(_) if node.operands.len() > 1 => Demand::Factor,
                 op if is_layout(op) && graph.value(operand).dtype == result.dtype => own,
@@ -53,7 +54,7 @@ pub(super) fn is_stepwise(op: &Op) -> bool {
 
 fn is_layout(op: &Op) -> bool {
     use Op::*;
-    matches!(op, Reshape(_) | Broadcast(_) | Transpose(_) | Slice { .. } | Concat { .. } | Pad { .. })
+    matches!(op, Reshape(_) | Broadcast(_) | Transpose(_) | Slice { .. } | Concat { .. } | Pad { .. } | Extend { .. })
 }
 
 /// Whether the result is of the node's type if the operands are of theirs.
@@ -62,7 +63,8 @@ fn keeps_values(op: &Op) -> bool {
         Op::Unary(unary) => matches!(unary, Unary::Relu | Unary::Floor | Unary::Round),
         Op::Reduce { reduction, axes, .. } => matches!(reduction, Reduction::Max | Reduction::Min) || axes.is_empty(),
         Op::Scan { running, .. } => matches!(running, Running::Max | Running::Min),
-        Op::Gather { .. } | Op::TakeAlong { .. } | Op::Scatter { .. } | Op::MaxPool2d { .. } => true,
+        Op::Gather { .. } | Op::TakeAlong { .. } | Op::Scatter { .. } => true,
+        Op::Windowed(op) => op.selects(),
         Op::Cast(_) | Op::Iota { .. } | Op::Literal(_) => true,
         _ => is_layout(op),
     }

@@ -5,6 +5,7 @@ pub(crate) mod equation;
 pub(crate) mod fields;
 pub(crate) mod json;
 mod operator;
+mod window;
 mod write;
 
 use crate::dims::infer;

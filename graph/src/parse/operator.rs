@@ -1,15 +1,16 @@
 //! Reads a node's attributes, resolving defaults and negative positions against its operands' shapes.
 
-use super::equation;
 use super::fields::{Field, Object};
+use super::{equation, window};
 use crate::infer::check_arity;
-use crate::op::{Binary, Op, Reduction, Running, Unary, Window};
+use crate::op::{Binary, Op, Reduction, Running, Unary};
+use crate::window::Border;
 use superopt_ir::array::Array;
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::error::{ErrorKind, Result, fail, nearest, quoted};
 use superopt_ir::scalar::Scalar;
 
-/// The operators that are not a [`Unary`], [`Binary`], [`Reduction`] or [`Running`], and the attributes of each.
+/// The operators that are not a [`Unary`], [`Binary`], [`Reduction`] or [`Running`] and have no window, and the attributes of each.
 const ATTRIBUTES: &[(&str, &[&str])] = &[
     ("gelu", &["approximate"]),
     ("cast", &["dtype"]),
@@ -22,7 +23,7 @@ const ATTRIBUTES: &[(&str, &[&str])] = &[
     ("transpose", &["perm"]),
     ("slice", &["axis", "start", "stop", "step"]),
     ("concat", &["axis"]),
-    ("pad", &["pads", "value"]),
+    ("pad", &["pads", "value", "mode"]),
     ("iota", &["size", "dtype"]),
     ("literal", &["value", "dtype"]),
     ("gather", &["axis"]),
@@ -34,9 +35,9 @@ const ATTRIBUTES: &[(&str, &[&str])] = &[
     ("rms_norm", &["eps"]),
     ("layer_norm", &["eps"]),
     ("attention", &["scale", "causal"]),
-    ("conv2d", &["stride", "padding", "dilation", "groups"]),
-    ("max_pool2d", &["kernel", "stride", "padding"]),
-    ("avg_pool2d", &["kernel", "stride", "padding"]),
+    ("group_norm", &["groups", "eps"]),
+    ("instance_norm", &["eps"]),
+    ("batch_norm", &["eps"]),
 ];
 
 fn operators() -> impl Iterator<Item = (&'static str, &'static [&'static str])> {
@@ -45,7 +46,7 @@ fn operators() -> impl Iterator<Item = (&'static str, &'static [&'static str])> 
         (reduction.name(), if reduction.is_arg() { &["axis", "keepdims"][..] } else { &["axes", "keepdims"] })
     });
     let scans = Running::ALL.iter().map(|running| (running.name(), &["axis", "reverse"][..]));
-    ATTRIBUTES.iter().copied().chain(plain.map(|name| (name, &[][..]))).chain(reductions).chain(scans)
+    ATTRIBUTES.iter().copied().chain(plain.map(|name| (name, &[][..]))).chain(reductions).chain(scans).chain(window::operators())
 }
 
 /// The node's operator, once its keys are known to suit it.
@@ -109,7 +110,12 @@ pub(super) fn read(name: &str, node: &Object, shapes: &[&[u64]]) -> Result<Op> {
                 _ => field.expected("a [before, after] for each axis"),
             };
             let value = node.or("value", Scalar::Int(0), Field::scalar)?;
-            Op::Pad { pads: node.require("pads")?.each(amounts)?, value }
+            let pads = node.require("pads")?.each(amounts)?;
+            match node.or("mode", None, border)? {
+                None => Op::Pad { pads, value },
+                Some(_) if node.get("value").is_some() => fail!(Syntax, "\"value\" needs the mode \"constant\""),
+                Some(border) => Op::Extend { pads, border },
+            }
         }
         "iota" => Op::Iota { size: node.require("size")?.size()?, dtype: node.or("dtype", DType::I32, Field::dtype)? },
         "literal" => Op::Literal(literal(node.require("value")?, node.require("dtype")?.dtype()?)?),
@@ -125,13 +131,14 @@ pub(super) fn read(name: &str, node: &Object, shapes: &[&[u64]]) -> Result<Op> {
             let scale = node.or("scale", (shape.last().copied().unwrap_or(1) as f64).powf(-0.5), Field::real)?;
             Op::Attention { scale, causal: node.or("causal", false, Field::flag)? }
         }
-        "conv2d" => conv(node, shapes[1])?,
-        _ => {
-            let kernel = pair(node.require("kernel")?)?;
-            let window =
-                Window { stride: node.or("stride", kernel, pair)?, padding: node.or("padding", [0, 0], pair)? };
-            if name == "max_pool2d" { Op::MaxPool2d { kernel, window } } else { Op::AvgPool2d { kernel, window } }
+        "group_norm" => {
+            Op::GroupNorm { groups: node.require("groups")?.size()?, eps: node.or("eps", 1e-5, Field::real)? }
         }
+        "instance_norm" => {
+            Op::GroupNorm { groups: shape.get(1).map_or(1, |&own| own.max(1)), eps: node.or("eps", 1e-5, Field::real)? }
+        }
+        "batch_norm" => Op::BatchNorm { eps: node.or("eps", 1e-5, Field::real)? },
+        _ => Op::Windowed(window::read(name, node, shapes)?),
     })
 }
 
@@ -185,29 +192,12 @@ fn slice(node: &Object, shape: &[u64]) -> Result<Op> {
     Ok(Op::Slice { axis, start, stop: node.or("stop", extent, bound)?.max(start), step })
 }
 
-fn pair(field: Field) -> Result<[u64; 2]> {
-    match field.each(Field::size)?[..] {
-        [both] => Ok([both, both]),
-        [height, width] => Ok([height, width]),
-        _ => field.expected("one size or [height, width]"),
+fn border(field: Field) -> Result<Option<Border>> {
+    match field.keyword()?.as_str() {
+        "constant" => Ok(None),
+        word if let Some(border) = Border::from_name(word) => Ok(Some(border)),
+        _ => field.expected("\"constant\", \"reflect\", \"replicate\" or \"circular\""),
     }
-}
-
-fn conv(node: &Object, weights: &[u64]) -> Result<Op> {
-    let (stride, dilation) = (node.or("stride", [1, 1], pair)?, node.or("dilation", [1, 1], pair)?);
-    let padding = node.or("padding", [0, 0], |field| match field.keyword().as_deref() {
-        Ok("valid") => Ok([0, 0]),
-        Ok("same") => {
-            let reach = [0, 1]
-                .map(|side| weights.get(2 + side).map_or(0, |k| k.saturating_sub(1).saturating_mul(dilation[side])));
-            if stride != [1, 1] || reach.iter().any(|reach| reach % 2 == 1) {
-                fail!(Unsupported, "\"same\" needs stride 1 and equal padding on both sides; use a pad node");
-            }
-            Ok(reach.map(|reach| reach / 2))
-        }
-        _ => pair(field),
-    })?;
-    Ok(Op::Conv2d { window: Window { stride, padding }, dilation, groups: node.or("groups", 1, Field::size)? })
 }
 
 fn literal(field: Field, dtype: DType) -> Result<Array> {

@@ -1,7 +1,8 @@
 //! Writes a graph as a file, with one line for each input and node.
 
 use crate::graph::{Graph, Input, Node, Operand, Sample, ValueId};
-use crate::op::{Op, Unary, Window};
+use crate::op::{Op, Unary};
+use crate::window::{Side, Windowed};
 use std::fmt::Debug;
 use superopt_ir::array::Array;
 use superopt_ir::scalar::Scalar;
@@ -50,8 +51,33 @@ fn nested(array: &Array, shape: &[u64], row: u64) -> String {
     }
 }
 
+/// What the first release did not have is left out where it is the default.
+fn window_attributes(op: &Windowed) -> Members {
+    let moves = |sides: &[Side]| {
+        let each = |part: fn(&Side) -> u64| plain(Vec::from_iter(sides.iter().map(part)));
+        let dilation = (op.is_product() || sides.iter().any(|side| side.dilation != 1)).then(|| each(|side| side.dilation));
+        let always = [("stride", each(|side| side.stride)), ("padding", each(|side| side.padding))];
+        Members::from_iter(always.into_iter().chain(dilation.map(|own| ("dilation", own))))
+    };
+    let flag = |key, value: bool, default: bool| Members::from_iter((value != default).then(|| (key, plain(value))));
+    match op {
+        Windowed::Conv { sides, groups } => [moves(sides), vec![("groups", plain(groups))]].concat(),
+        Windowed::ConvTranspose { sides, groups, output_padding } => {
+            [moves(sides), vec![("groups", plain(groups)), ("output_padding", plain(output_padding))]].concat()
+        }
+        Windowed::Pool { kernel, sides, ceil_mode, count_include_pad, .. } => {
+            let flags = [flag("ceil_mode", *ceil_mode, false), flag("count_include_pad", *count_include_pad, true)];
+            [vec![("kernel", plain(kernel))], moves(sides), flags.concat()].concat()
+        }
+        Windowed::AdaptivePool { size, .. } => vec![("size", plain(size))],
+        Windowed::Resize { interpolation, size, align_corners } => {
+            let always = vec![("size", plain(size)), ("mode", text(interpolation.name()))];
+            [always, flag("align_corners", *align_corners, false)].concat()
+        }
+    }
+}
+
 fn attributes(op: &Op) -> Members {
-    let moves = |window: &Window| vec![("stride", plain(window.stride)), ("padding", plain(window.padding))];
     match op {
         Op::Unary(Unary::GeluTanh) => vec![("approximate", text("tanh"))],
         Op::Unary(_) | Op::Binary(_) | Op::Where | Op::Matmul | Op::Linear => vec![],
@@ -83,14 +109,11 @@ fn attributes(op: &Op) -> Members {
         Op::Pad { pads, value } => vec![("pads", plain(pads)), ("value", number(*value))],
         Op::Iota { size, dtype } => vec![("size", plain(size)), ("dtype", text(dtype.name()))],
         Op::Literal(array) => vec![("dtype", text(array.dtype.name())), ("value", nested(array, &array.shape, 0))],
-        Op::RmsNorm { eps } | Op::LayerNorm { eps } => vec![("eps", real(*eps))],
+        Op::RmsNorm { eps } | Op::LayerNorm { eps } | Op::BatchNorm { eps } => vec![("eps", real(*eps))],
         Op::Attention { scale, causal } => vec![("scale", real(*scale)), ("causal", plain(causal))],
-        Op::Conv2d { window, dilation, groups } => {
-            [moves(window), vec![("dilation", plain(dilation)), ("groups", plain(groups))]].concat()
-        }
-        Op::MaxPool2d { kernel, window } | Op::AvgPool2d { kernel, window } => {
-            [vec![("kernel", plain(kernel))], moves(window)].concat()
-        }
+        Op::Extend { pads, border } => vec![("pads", plain(pads)), ("mode", text(border.name()))],
+        Op::Windowed(op) => window_attributes(op),
+        Op::GroupNorm { groups, eps } => vec![("groups", plain(groups)), ("eps", real(*eps))],
     }
 }
 
@@ -165,7 +188,7 @@ impl Graph {
         let ends = self.symbolic.slices.get(&node.value);
         members.extend(attributes(&node.op).into_iter().map(|(key, fixed)| match (key, ends) {
             ("shape", _) => (key, self.shape_json(node.value)),
-            ("size", _) => (key, self.size_json(&self.sizes(node.value)[0])),
+            ("size", _) if matches!(node.op, Op::Iota { .. }) => (key, self.size_json(&self.sizes(node.value)[0])),
             ("start", Some([end, _])) | ("stop", Some([_, end])) => (key, self.size_json(end)),
             _ => (key, fixed),
         }));

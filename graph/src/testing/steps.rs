@@ -7,7 +7,8 @@ use super::generator::Generator as G;
 use crate::graph::ValueId;
 use crate::infer::with_extent;
 use crate::op::Binary::*;
-use crate::op::{Equation, Op, Reduction, Running, Unary, Window};
+use crate::op::{Equation, Op, Reduction, Running, Unary};
+use crate::window::{Border, Interpolation, Pooling, Side, Windowed};
 use superopt_ir::array::Array;
 use superopt_ir::dtype::DType;
 use superopt_ir::error::Result;
@@ -34,7 +35,7 @@ pub(super) const STEPS: &[(usize, Step)] = &[
     (3, index),
     (2, jump),
     (2, integer_arithmetic),
-    (2, window),
+    (4, window),
 ];
 
 fn product(g: &mut G, x: ValueId) -> Result<ValueId> {
@@ -315,20 +316,47 @@ fn integer_arithmetic(g: &mut G, x: ValueId) -> Result<ValueId> {
 }
 
 fn window(g: &mut G, x: ValueId) -> Result<ValueId> {
-    let (shape, last) = (g.shape(x), g.last(x).0);
-    let channels = shape[..last - 1].iter().product();
-    let image = g.node(Op::Reshape(vec![1, channels, shape[last - 1], shape[last]]), &[x])?;
-    let mut pair = |low, high| [g.rng.u64(low..=high), g.rng.u64(low..=high)];
-    let (kernel, dilation, window) = (pair(2, 3), pair(1, 2), Window { stride: pair(1, 2), padding: pair(0, 1) });
-    match g.rng.u8(..4) {
-        0 => g.node(Op::MaxPool2d { kernel, window }, &[image]),
-        1 => g.node(Op::AvgPool2d { kernel, window }, &[image]),
-        _ => {
-            let groups = g.pick(&[1, channels]);
-            let (filters, depth) = (groups * g.rng.u64(1..4), channels / groups);
-            let w = g.weights(&[filters, depth, kernel[0], kernel[1]], depth * kernel[0] * kernel[1])?;
-            let bias = g.normal(&[filters], 0.0, 0.5)?;
-            g.node(Op::Conv2d { window, dilation, groups }, &[image, w, bias])
+    let (shape, rank) = (g.shape(x), g.pick(&[1, 2, 2, 3]));
+    let (front, extents) = shape.split_at(shape.len().saturating_sub(rank));
+    let (channels, rank) = (front.iter().product(), extents.len());
+    let image = g.node(Op::Reshape([&[1, channels], extents].concat()), &[x])?;
+    let kernel = Vec::from_iter((0..rank).map(|_| g.rng.u64(2..=3)));
+    let side = |_| Side { stride: g.rng.u64(1..=2), padding: g.rng.u64(0..=1), dilation: g.rng.u64(1..=2) };
+    let sides = Vec::from_iter((0..rank).map(side));
+    let (pooling, flag) = (g.pick(Pooling::ALL), g.rng.bool());
+    let size = Vec::from_iter(extents.iter().map(|&extent| g.rng.u64(1..=extent + extent / 2)));
+    let groups = g.pick(&[1, channels]);
+    let (filters, depth) = (groups * g.rng.u64(1..4), channels / groups);
+    let op = match g.rng.u8(..11) {
+        0 | 1 => {
+            let count_include_pad = pooling == Pooling::Max || g.rng.bool();
+            Windowed::Pool { pooling, kernel, sides, ceil_mode: flag, count_include_pad }
         }
-    }
+        2 => Windowed::AdaptivePool { pooling, size },
+        3 => {
+            let interpolation = g.pick(Interpolation::ALL);
+            Windowed::Resize { interpolation, size, align_corners: flag && interpolation == Interpolation::Linear }
+        }
+        4 => {
+            let pads = [[0, 0]; 2].into_iter().chain(kernel.iter().map(|&own| [own as i64 - 1, 1])).collect();
+            let border = g.pick(Border::ALL);
+            return g.node(Op::Extend { pads, border }, &[image]);
+        }
+        5 => {
+            let (gain, bias) = (g.normal(&[channels], 1.0, 0.1)?, g.normal(&[channels], 0.0, 0.5)?);
+            let op = if flag { Op::GroupNorm { groups, eps: 0.1 } } else { Op::BatchNorm { eps: 0.1 } };
+            return g.node(op, &[image, gain, bias]);
+        }
+        kind => {
+            let output_padding = sides.iter().map(|side| g.rng.u64(..side.stride)).collect();
+            let (op, front) = match kind {
+                6 | 7 => (Windowed::ConvTranspose { sides, groups, output_padding }, [channels, filters / groups]),
+                _ => (Windowed::Conv { sides, groups }, [filters, depth]),
+            };
+            let w = g.weights(&[&front[..], &kernel].concat(), depth * kernel.iter().product::<u64>())?;
+            let bias = g.normal(&[filters], 0.0, 0.5)?;
+            return g.node(Op::Windowed(op), &[image, w, bias]);
+        }
+    };
+    g.node(Op::Windowed(op), &[image])
 }

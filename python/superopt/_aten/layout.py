@@ -128,6 +128,25 @@ def _flip(out: Spec, x: Node, dims: Sequence[int]) -> Node:
     return x
 
 
+@rule("unfold")
+def _unfold(out: Spec, x: Node, dim: int, size: int, step: int) -> Node:
+    x = x if x.shape else reshape(x, [1])
+    dim %= len(x.shape)
+    windows = [(x.shape[dim] - size) // step + 1, size]
+    taken = Node("gather", x, positions(windows, 0) * step + positions(windows, 1), axis=dim)
+    taken.having([*x.shape[:dim], *windows, *x.shape[dim + 1 :]], x.dtype)
+    return reshape(permute(taken, [*range(dim + 1), *range(dim + 2, len(x.shape) + 1), dim + 1]), out.shape)
+
+
+@rule("diagonal")
+def _diagonal(out: Spec, x: Node, offset: int = 0, first: int = 0, second: int = 1) -> Node:
+    pair = [first % len(x.shape), second % len(x.shape)]
+    rows, columns = (x.shape[axis] for axis in pair)
+    arranged = permute(x, [*(axis for axis in range(len(x.shape)) if axis not in pair), *pair])
+    index = positions(out.shape, -1) * (columns + 1) + (offset if offset > 0 else -offset * columns)
+    return Node("gather", reshape(arranged, [*out.shape[:-1], rows * columns]), index, axis=-1)
+
+
 @rule("roll")
 def _roll(out: Spec, x: Node, shifts: Sequence[int], dims: Sequence[int] = ()) -> Node:
     x = x if dims else reshape(x, [math.prod(x.shape)])
