@@ -425,7 +425,9 @@ impl Call<'_> {
 
     fn channel_norm(&self, groups: u64) -> Inferred {
         let x = self.shapes[0];
-        let Some(&channels) = x.get(1) else { fail!(Shape, "{} needs an input of [N, C, ..], and has {x:?}", self.name) };
+        let Some(&channels) = x.get(1) else {
+            fail!(Shape, "{} needs an input of [N, C, ..], and has {x:?}", self.name)
+        };
         if groups == 0 || !channels.is_multiple_of(groups) {
             fail!(Shape, "{groups} group(s) do not divide {channels} channels");
         }

@@ -29,13 +29,33 @@ pub struct Side {
 /// Each list has one entry for each spatial axis.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Windowed {
-    Conv { sides: Vec<Side>, groups: u64 },
+    Conv {
+        sides: Vec<Side>,
+        groups: u64,
+    },
     /// The gradient of a `Conv` in its input, with `output_padding` more positions at the end.
-    ConvTranspose { sides: Vec<Side>, groups: u64, output_padding: Vec<u64> },
+    ConvTranspose {
+        sides: Vec<Side>,
+        groups: u64,
+        output_padding: Vec<u64>,
+    },
     /// With `ceil_mode`, a last window may hang over the padding.
-    Pool { pooling: Pooling, kernel: Vec<u64>, sides: Vec<Side>, ceil_mode: bool, count_include_pad: bool },
-    AdaptivePool { pooling: Pooling, size: Vec<u64> },
-    Resize { interpolation: Interpolation, size: Vec<u64>, align_corners: bool },
+    Pool {
+        pooling: Pooling,
+        kernel: Vec<u64>,
+        sides: Vec<Side>,
+        ceil_mode: bool,
+        count_include_pad: bool,
+    },
+    AdaptivePool {
+        pooling: Pooling,
+        size: Vec<u64>,
+    },
+    Resize {
+        interpolation: Interpolation,
+        size: Vec<u64>,
+        align_corners: bool,
+    },
 }
 
 pub(crate) const CONV: [&str; 3] = ["conv1d", "conv2d", "conv3d"];

@@ -116,10 +116,11 @@ impl Scan {
         let masked = |terms: &mut Terms, monoid: Monoid, axis: Axis, body: TermId, from: Index| {
             let until = self.position(self.at.clone()) - i64::from(self.exclusive);
             let identity = terms.constant(monoid.identity(terms.kind(body)));
-            let body = [until - self.position(axis), self.position(axis) - from].into_iter().fold(body, |body, margin| {
-                let test = terms.add(Term::Test(margin));
-                terms.map(Func::Select, &[test, body, identity])
-            });
+            let body =
+                [until - self.position(axis), self.position(axis) - from].into_iter().fold(body, |body, margin| {
+                    let test = terms.add(Term::Test(margin));
+                    terms.map(Func::Select, &[test, body, identity])
+                });
             terms.reduce(monoid, axis, body)
         };
         let last = self.rebound(terms, source).elements[self.combine.width() - 1];

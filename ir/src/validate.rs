@@ -89,7 +89,8 @@ impl Program {
             }
             Term::Reduce(_, _, body) => (kind(body) == Kind::Bool).then_some("reduces truth values"),
             Term::Scan(scan) => {
-                let is_number = |own| own == Kind::Real || (own == Kind::Int && matches!(scan.combine, Combine::Monoid(_)));
+                let is_number =
+                    |own| own == Kind::Real || (own == Kind::Int && matches!(scan.combine, Combine::Monoid(_)));
                 (!scan.elements.iter().map(kind).all(is_number)).then_some("scans values of the wrong kind")
             }
             other if other.operands().iter().any(|data| kind(data) != Kind::Int) => Some("indexes with no integer"),

@@ -115,7 +115,7 @@ def _spread(
 
 
 def _needs_gpu(words: Sequence[str]) -> bool:
-    return not any(word.split("=")[0] in ("--no-tune", "--replay") for word in words)
+    return not any(word.split("=")[0] in ("--no-tune", "--replay", "--best-from") for word in words)
 
 
 def _study(options: argparse.Namespace, words: list[str]) -> int:

@@ -48,7 +48,12 @@ pub(crate) fn build(context: &mut Context, derivation: &Derivation, rules: &[Rul
 
 /// Whether `term` cuts into well-formed definitions that unfold to it again, and none of them is larger than
 /// the definition's own tensor or than `largest`.
-pub(crate) fn can_cut(context: &mut Context, definition: &Definition, (steps, term): (&[Step], TermId), largest: u64) -> bool {
+pub(crate) fn can_cut(
+    context: &mut Context,
+    definition: &Definition,
+    (steps, term): (&[Step], TermId),
+    largest: u64,
+) -> bool {
     let (program, terms) = (context.program, &mut context.terms);
     let mut cutter = Cutter::new(program);
     cutter.define(terms, definition, (steps, term));
@@ -87,7 +92,13 @@ struct Cutter<'a> {
 
 impl<'a> Cutter<'a> {
     fn new(program: &'a Program) -> Self {
-        Cutter { program, tensors: Vec::new(), definitions: Vec::new(), known: FxHashMap::default(), is_restructured: false }
+        Cutter {
+            program,
+            tensors: Vec::new(),
+            definitions: Vec::new(),
+            known: FxHashMap::default(),
+            is_restructured: false,
+        }
     }
 
     fn define(&mut self, terms: &mut Terms, owner: &Definition, (steps, term): (&[Step], TermId)) {
@@ -174,7 +185,9 @@ impl<'a> Cutter<'a> {
         let stride = |digit: &Digit| {
             let scanned = terms.as_scan(term).filter(|scan| scan.at.mentions(digit.axis));
             let (axis, unit) = scanned.map_or((digit.axis, digit.unit as i64), |scan| (scan.binder, 1));
-            let at = |offset: &Index, value: i64| offset.evaluate(&mut |atom| if *atom == Atom::Axis(axis) { value } else { 0 });
+            let at = |offset: &Index, value: i64| {
+                offset.evaluate(&mut |atom| if *atom == Atom::Axis(axis) { value } else { 0 })
+            };
             let strides = reads.iter().map(|(size, offset)| (*size, (at(offset, unit) - at(offset, 0)).abs()));
             strides.filter(|&(_, stride)| stride > 0).max().map(|(_, stride)| stride)
         };

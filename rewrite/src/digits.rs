@@ -85,7 +85,8 @@ impl Dependence {
         if let Some(known) = self.0.get(&term) {
             return known.clone();
         }
-        let mut digits = Vec::from_iter(terms[term].operands().into_iter().flat_map(|operand| self.of(terms, operand).0));
+        let mut digits =
+            Vec::from_iter(terms[term].operands().into_iter().flat_map(|operand| self.of(terms, operand).0));
         digits.retain(|digit| Some(digit.axis) != terms[term].binder());
         terms[term].indices().iter().for_each(|index| collect(index, &mut digits));
         self.0.entry(term).or_insert(Digits::new(digits)).clone()

@@ -102,7 +102,8 @@ impl<'a> Rewriter<'a> {
 
     /// Definitions that no law improves are reordered or delayed.
     fn restructured(&mut self, must_stop: &dyn Fn() -> bool) -> Option<Variant> {
-        let found = restructure(&mut self.context, self.rules, &self.readers, must_stop).filter(|all| !all.is_empty())?;
+        let found =
+            restructure(&mut self.context, self.rules, &self.readers, must_stop).filter(|all| !all.is_empty())?;
         let derivation = self.derive(&[Goal::Reorder, Goal::Delay], &found, must_stop)?;
         let program = build::build(&mut self.context, &derivation, self.rules).ok()?;
         Some(Variant { label: "restructured".into(), program, derivation })

@@ -28,7 +28,9 @@ pub fn algebra(input: &Program, recipe: &Recipe, rules: &[Rule]) -> Vec<Vec<[Str
 
 fn savings(input: &Program, variant: &Program) -> Vec<[String; 2]> {
     let [before, after] = [input, variant].map(Work::of);
-    let line = |(what, before, after): (&str, f64, f64)| [what.to_owned(), format!("{before:.2e} as written, {after:.2e} now")];
+    let line = |(what, before, after): (&str, f64, f64)| {
+        [what.to_owned(), format!("{before:.2e} as written, {after:.2e} now")]
+    };
     let counts = [
         ("multiply-adds of products", before.products, after.products),
         ("other operations", before.pointwise, after.pointwise),

@@ -16,13 +16,24 @@ pub const LIMB_PRODUCTS: f64 = 6.0;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Floor {
     pub bytes: f64,
+    /// Those of them that are of `constant` tensors.
+    pub constant_bytes: f64,
     /// Of products of 16-bit floats, and of f32.
     pub matrix_flops: f64,
     pub scalar_flops: f64,
+    /// Of a fusion, the least share of a loop's steps that its masks leave.
+    pub unmasked: f64,
+    /// Whether data may cut its work short, or make it read the same elements again.
+    pub is_up_to_data: bool,
 }
 
 fn volume(terms: &Terms, term: TermId) -> f64 {
     terms.free(term).iter().map(|axis| axis.extent as f64).product()
+}
+
+fn is_up_to_data(terms: &Terms, parts: &[TermId]) -> bool {
+    let is_gather = |part: TermId| matches!(terms[part], Term::Read(..)) && !terms[part].operands().is_empty();
+    parts.iter().any(|&part| is_gather(part) || masks::Limit::of(terms, part).is_some())
 }
 
 /// The share of all points at which every mask holds, from a fixed sample.
@@ -55,9 +66,14 @@ impl Floor {
         }
         let stored =
             liveness.stored(run).map(|position| program.tensor(program.definitions[position].tensor).bytes() as f64);
-        let read = touched.iter().map(|(&tensor, elements)| elements * program.tensor(tensor).dtype.bytes() as f64);
-        let mut floor = Floor { bytes: read.chain(stored).sum(), ..Floor::default() };
+        let bytes = |(&tensor, elements): (&TensorId, &f64)| elements * program.tensor(tensor).dtype.bytes() as f64;
         let members = liveness.members(run);
+        let mut floor = Floor {
+            bytes: touched.iter().map(bytes).chain(stored).sum(),
+            constant_bytes: touched.iter().filter(|(tensor, _)| program.tensor(**tensor).constant).map(bytes).sum(),
+            is_up_to_data: members.iter().any(|&position| is_up_to_data(&program.terms, &liveness.parts[position])),
+            ..Floor::default()
+        };
         if !members.iter().any(|&position| liveness.masked[position]) {
             for product in members.iter().map(|&position| &liveness.products[position]) {
                 floor.matrix_flops += product.matrix_flops;
@@ -80,7 +96,7 @@ impl Floor {
     }
 
     pub fn of_fusion(fusion: &Fusion) -> Floor {
-        let mut floor = Floor::default();
+        let mut floor = Floor { unmasked: 1.0, ..Floor::default() };
         let mut touched: BTreeMap<TensorId, u64> = BTreeMap::new();
         for piece in &fusion.pieces {
             let stores: Vec<Store> = [&piece.prologue[..], &piece.stores].concat();
@@ -99,8 +115,12 @@ impl Floor {
             let products = Floor::of_products(&fusion.terms, stores.iter().map(|store| store.value));
             floor.matrix_flops += products.matrix_flops * share;
             floor.scalar_flops += products.scalar_flops * share;
+            floor.unmasked = floor.unmasked.min(share);
+            floor.is_up_to_data |= is_up_to_data(&fusion.terms, &fusion.needed(&stores));
         }
-        Floor { bytes: touched.values().map(|&bytes| bytes as f64).sum(), ..floor }
+        let constant = touched.iter().filter(|(tensor, _)| fusion.tensor(**tensor).constant);
+        let constant_bytes = constant.map(|(_, &bytes)| bytes as f64).sum();
+        Floor { bytes: touched.values().map(|&bytes| bytes as f64).sum(), constant_bytes, ..floor }
     }
 
     pub fn us(&self, target: &Target) -> f64 {

@@ -2,7 +2,8 @@
 
 use crate::concrete::Excerpt;
 use crate::family::{expand, partial_bytes};
-use crate::space::{Empty, Space, Visited};
+use crate::refute::{Cores, Ground};
+use crate::space::{Empty, Space, TIME, Visited};
 use crate::{Builtin, Method, Settings};
 use fastrand::Rng;
 use rayon::prelude::*;
@@ -10,6 +11,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use superopt_codegen::emit::emit;
 use superopt_ir::dtype::DType;
+use superopt_ir::family::Engine;
 use superopt_ir::formula::Constraint;
 use superopt_ir::fusion::{Fusion, Piece};
 use superopt_ir::recipe::Instance;
@@ -35,6 +37,15 @@ struct Effort {
     within: f64,
 }
 
+/// What the rest of a plan leaves to one kernel.
+#[derive(Clone, Copy)]
+pub struct Allowance {
+    /// The workspace for partial results, if there is a limit.
+    pub room: Option<u64>,
+    /// With more, the plan is slower than the best time that is known.
+    pub us: f64,
+}
+
 /// A fusion without its names.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Key(Vec<Term>, Vec<Piece>, Vec<(u64, DType, bool)>);
@@ -50,6 +61,8 @@ pub struct Group {
     pub recorded: Option<usize>,
     /// The families that are not in `spaces`.
     pub discarded: Vec<Discarded>,
+    /// The engines that got no families, since none could be fast enough.
+    pub too_slow: Vec<Engine>,
     /// Positions in `spaces`: of the families that cannot win, and of those that got no descent.
     pub dominated: BTreeSet<usize>,
     pub passed_over: BTreeSet<usize>,
@@ -65,7 +78,8 @@ pub struct Discarded {
     pub number: usize,
     pub label: String,
     pub reason: String,
-    pub is_infeasible: bool,
+    /// The sound pruner that removed it, if one did.
+    pub refuted: Option<(Builtin, Ground)>,
     pub visited: Visited,
 }
 
@@ -103,23 +117,31 @@ fn own_rng(seed: u64, space: &Space) -> Rng {
 impl Group {
     /// All of a fusion's families, with no point visited.
     pub fn unsolved(fusion: Fusion, settings: &Settings) -> Group {
-        let families = expand(&Arc::new(fusion), &settings.target).into_iter().enumerate();
-        let spaces: Vec<_> = families.map(|(number, own)| Space::new(own, number, settings.method.clone())).collect();
-        let visited = vec![Visited::default(); spaces.len()];
-        Group { spaces, visited, method: settings.method.clone(), ..Group::default() }
+        Group::within(f64::INFINITY, fusion, settings)
     }
 
-    /// With an excerpt, by the concrete strategy. `room` is the workspace that is left for partial results.
+    fn within(limit_us: f64, fusion: Fusion, settings: &Settings) -> Group {
+        let (families, too_slow) = expand(&Arc::new(fusion), limit_us, &settings.target);
+        let families = families.into_iter().enumerate();
+        let spaces: Vec<_> = families.map(|(number, own)| Space::new(own, number, settings.method.clone())).collect();
+        let visited = vec![Visited::default(); spaces.len()];
+        Group { spaces, visited, too_slow, method: settings.method.clone(), ..Group::default() }
+    }
+
+    /// With an excerpt, by the concrete strategy.
     pub fn solve(
         fusion: Fusion,
-        room: Option<u64>,
+        Allowance { room, us: limit_us }: Allowance,
         recorded: Option<usize>,
         excerpt: Option<Excerpt>,
         is_of_few: bool,
         settings: &Settings,
     ) -> Group {
-        let mut group = Group { recorded, ..Group::unsolved(fusion, settings) };
+        let mut group = Group { recorded, ..Group::within(limit_us, fusion, settings) };
         for space in &mut group.spaces {
+            if limit_us.is_finite() {
+                space.limit_time(limit_us);
+            }
             space.listed = settings.method.replay.as_ref().zip(recorded).map(|(own, at)| own.listed(at, space.number));
             let family = &mut space.expanded.family;
             let limit =
@@ -133,7 +155,11 @@ impl Group {
             group.keep(|_, visited| if visited.count() == 0 { Err(Empty::NoneFound) } else { Ok(()) });
         } else {
             let seed = rng.u64(..);
-            group.keep(|space, visited| space.start(QUICK.samples, &mut own_rng(seed, space), visited, settings));
+            let unlisted = group.spaces.par_iter().zip(&mut group.visited).filter(|(space, _)| space.listed.is_none());
+            unlisted
+                .for_each(|(space, own)| space.sample(QUICK.samples, &mut own_rng(seed, space), own, &settings.target));
+            let mut cores = Cores::default();
+            group.keep(|space, visited| space.start(&mut cores, visited, settings));
             group.descend(QUICK, &mut rng, &settings.target);
             // A kernel that is mostly launch has little to gain, unless the graph has little else.
             let is_long = |space: &Space| space.expanded.floor.us(&settings.target) > 4.0 * settings.target.launch_us;
@@ -148,23 +174,28 @@ impl Group {
     }
 
     /// Discards the families that `examine` finds empty.
-    fn keep(&mut self, examine: impl Fn(&Space, &mut Visited) -> Result<(), Empty> + Sync) {
-        let (spaces, mut visited) = (std::mem::take(&mut self.spaces), std::mem::take(&mut self.visited));
-        let verdicts: Vec<_> = spaces.par_iter().zip(&mut visited).map(|(space, own)| examine(space, own)).collect();
-        for ((space, visited), verdict) in spaces.into_iter().zip(visited).zip(verdicts) {
-            let Err(why) = verdict else {
+    fn keep(&mut self, mut examine: impl FnMut(&mut Space, &mut Visited) -> Result<(), Empty>) {
+        for (mut space, mut visited) in
+            std::mem::take(&mut self.spaces).into_iter().zip(std::mem::take(&mut self.visited))
+        {
+            let Err(why) = examine(&mut space, &mut visited) else {
                 self.spaces.push(space);
                 self.visited.push(visited);
                 continue;
             };
+            let refuted = match &why {
+                Empty::Infeasible(reason, ground) if reason.starts_with(TIME) => Some((Builtin::DOMINATED, *ground)),
+                Empty::Infeasible(_, ground) => Some((Builtin::INFEASIBLE, *ground)),
+                Empty::NoneFound => None,
+            };
             let reason = match (&why, visited.refused.values().min()) {
-                (Empty::Infeasible(reason), _) => format!("infeasible: {reason}"),
+                (Empty::Infeasible(reason, _), _) => format!("infeasible: {reason}"),
                 (_, Some(&pruner)) => format!("heuristic: {}", self.method.pruners[pruner].name),
                 _ if self.recorded.is_some() => "not recorded".to_owned(),
                 _ => "heuristic: no feasible sizes found".to_owned(),
             };
-            let (label, is_infeasible) = (space.family().label.clone(), matches!(why, Empty::Infeasible(_)));
-            self.discarded.push(Discarded { number: space.number, label, reason, is_infeasible, visited });
+            let label = space.family().label.clone();
+            self.discarded.push(Discarded { number: space.number, label, reason, refuted, visited });
         }
     }
 
@@ -213,7 +244,7 @@ impl Group {
     pub fn remover(&self, number: usize, values: &[u64]) -> Option<&str> {
         let refuser = |visited: &Visited| Some(self.method.pruners[*visited.refused.get(values)?].name.as_str());
         if let Some(family) = self.discarded.iter().find(|family| family.number == number) {
-            return if family.is_infeasible { Some(Builtin::INFEASIBLE.name) } else { refuser(&family.visited) };
+            return family.refuted.map(|(pruner, _)| pruner.name).or_else(|| refuser(&family.visited));
         }
         let family = self.spaces.iter().position(|space| space.number == number)?;
         let is_slow = self.visited[family].us(values).zip(self.too_slow_us).is_some_and(|(us, limit)| us >= limit);

@@ -2,7 +2,7 @@
 
 use crate::concrete::Excerpt;
 use crate::fuse::{Fused, Liveness};
-use crate::group::{Group, Key};
+use crate::group::{Allowance, Group, Key};
 use crate::{Settings, Strategy};
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -15,21 +15,24 @@ const SHORT_PROGRAM: usize = 16;
 #[derive(Default)]
 pub struct Groups {
     pub all: Vec<Group>,
-    by_key: FxHashMap<(Key, Option<u64>), usize>,
+    /// With the time that the group was allowed.
+    by_key: FxHashMap<(Key, Option<u64>), (usize, f64)>,
     /// How many runs were never fused, because of their floor.
     pub unsolved: usize,
+    /// And how many, because no plan with them can be as fast as the best time known.
+    pub hopeless: usize,
 }
 
 pub struct Run {
     pub definitions: Range<usize>,
-    /// The workspace that is left for partial results, if there is a limit.
-    pub room: Option<u64>,
+    pub allowance: Allowance,
 }
 
 /// What is known of a run.
 pub enum State {
     Open,
     Impossible,
+    Hopeless,
     /// It stores nothing.
     Empty,
     /// Its group, and the program's tensors behind the fusion's.
@@ -53,30 +56,41 @@ impl Groups {
             let fused = liveness.fuse(&run.definitions).ok_or(State::Impossible)?;
             let key = Key::of(&fused.fusion);
             let recorded = replay.map(|replay| replay.kernel(&key).ok_or(State::Impossible)).transpose()?;
-            let room = run.room.filter(|_| key.has_reductions());
+            let room = run.allowance.room.filter(|_| key.has_reductions());
             Ok(((key, room), fused, recorded))
         };
         let fused: Vec<_> = runs.par_iter().map(fuse).collect();
 
         let mut seen = FxHashSet::default();
         let all = runs.iter().zip(&fused).filter_map(|(run, fused)| Some((run, fused.as_ref().ok()?)));
-        let new = Vec::from_iter(all.filter(|(_, (key, ..))| !self.by_key.contains_key(key) && seen.insert(key)));
+        let mut new = Vec::from_iter(all.filter(|(run, (key, ..))| self.serving(key, run).is_none()));
+        new.sort_by(|a, b| b.0.allowance.us.total_cmp(&a.0.allowance.us));
+        new.retain(|(_, (key, ..))| seen.insert(key));
         let is_short = liveness.program.definitions.len() <= SHORT_PROGRAM;
         let solved = new.into_par_iter().filter(|_| !must_stop()).map(|(run, (key, fused, recorded))| {
             let is_concrete = settings.method.strategy == Strategy::Concrete;
             let excerpt = is_concrete.then(|| Excerpt::new(liveness, &run.definitions, &fused.tensors));
-            (key.clone(), Group::solve(fused.fusion.clone(), key.1, *recorded, excerpt, is_short, settings))
+            let allowance = Allowance { room: key.1, ..run.allowance };
+            (
+                key.clone(),
+                allowance.us,
+                Group::solve(fused.fusion.clone(), allowance, *recorded, excerpt, is_short, settings),
+            )
         });
-        for (key, group) in solved.collect::<Vec<_>>() {
-            self.by_key.insert(key, self.all.len());
+        for (key, us, group) in solved.collect::<Vec<_>>() {
+            self.by_key.insert(key, (self.all.len(), us));
             self.all.push(group);
         }
-        let state = |fused| match fused {
+        let state = |(run, fused)| match fused {
             Ok((key, Fused { tensors, .. }, _)) => {
-                self.by_key.get(&key).map_or(State::Open, |&group| State::Solved(group, tensors))
+                self.serving(&key, run).map_or(State::Open, |group| State::Solved(group, tensors))
             }
             Err(state) => state,
         };
-        fused.into_iter().map(state).collect()
+        runs.iter().zip(fused).map(state).collect()
+    }
+
+    fn serving(&self, key: &(Key, Option<u64>), run: &Run) -> Option<usize> {
+        self.by_key.get(key).filter(|(_, us)| *us >= run.allowance.us).map(|(group, _)| *group)
     }
 }

@@ -3,7 +3,7 @@
 use crate::group::Group;
 use crate::outline::Outline;
 use crate::planner::Groups;
-use crate::{Builtin, Event, Settings, Statistics};
+use crate::{Builtin, Event, Ground, Settings, Statistics};
 use serde_json::{Value, json};
 use std::ops::Range;
 use superopt_rewrite::Variant;
@@ -24,12 +24,19 @@ impl Statistics {
         }
     }
 
+    fn count_refuted(&mut self, ground: Ground, count: usize) {
+        if count > 0 {
+            *self.refuted.entry(ground.name().to_owned()).or_default() += count;
+        }
+    }
+
     /// Counts what became of the groups, once the search is over.
     pub(crate) fn account(&mut self, groups: &Groups, outlines: &[Outline], settings: &Settings) {
         let mut is_used = vec![false; groups.all.len()];
         outlines.iter().flat_map(|outline| &outline.slots).for_each(|slot| is_used[slot.group] = true);
         (self.fusions, self.plans) = (groups.all.len(), outlines.len());
         self.count_removed(Builtin::FLOOR.name, groups.unsolved);
+        self.count_refuted(Ground::Plan, groups.hopeless);
         for (at, (group, is_used)) in groups.all.iter().zip(is_used).enumerate() {
             self.families += group.spaces.len() + group.discarded.len();
             let mut pruned = |reason: &str, count: usize| {
@@ -42,8 +49,11 @@ impl Statistics {
             pruned("heuristic: in no plan that is predicted to be fast", outranked);
             pruned(Builtin::DOMINATED.name, group.dominated.len());
 
-            let infeasible = group.discarded.iter().filter(|family| family.is_infeasible).count();
-            self.count_removed(Builtin::INFEASIBLE.name, infeasible);
+            self.count_refuted(Ground::Engine, group.too_slow.len());
+            for (pruner, ground) in group.discarded.iter().filter_map(|family| family.refuted) {
+                self.count_removed(pruner.name, 1);
+                self.count_refuted(ground, 1);
+            }
             self.count_removed(
                 Builtin::SLOW_PLANS.name,
                 outranked * usize::from(group.method.uses(Builtin::SLOW_PLANS)),

@@ -51,6 +51,8 @@ pub struct Method {
     pub cost_model: Option<Custom<f64>>,
     /// Holds the search to recorded candidates, and gives their times.
     pub replay: Option<Arc<Replay>>,
+    /// A time that some plan of the graph is known to reach.
+    pub best_known_us: Option<f64>,
     /// Whether the observer is told of every decision.
     pub traces: bool,
 }
@@ -75,7 +77,7 @@ impl Builtin {
     pub const INFEASIBLE: Builtin =
         Builtin::sound("infeasible", "families", "whose constraints the solver proves that no sizes meet");
     pub const DOMINATED: Builtin =
-        Builtin::sound("dominated", "families", "whose lower bound on time is above the best measured time");
+        Builtin::sound("dominated", "families", "whose lower bound on time is above the best time known");
     pub const FLOOR: Builtin =
         Builtin::heuristic("floor", "fusions", "whose floor puts them in no plan that is predicted to be fast");
     pub const SLOW_PLANS: Builtin =
@@ -142,7 +144,10 @@ impl Method {
     }
 
     pub fn is_default(&self) -> bool {
-        let is_swapped = !self.pruners.is_empty() || self.cost_model.is_some() || self.replay.is_some();
+        let is_swapped = !self.pruners.is_empty()
+            || self.cost_model.is_some()
+            || self.replay.is_some()
+            || self.best_known_us.is_some();
         self.strategy == Strategy::Symbolic && self.disabled.is_empty() && !is_swapped
     }
 

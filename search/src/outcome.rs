@@ -102,6 +102,9 @@ pub struct Statistics {
     pub removed: BTreeMap<String, usize>,
     /// Discarded families, by reason.
     pub pruned: BTreeMap<String, usize>,
+    /// What the sound pruners removed before any timing, by the name of its `Ground`.
+    #[serde(default)]
+    pub refuted: BTreeMap<String, usize>,
     pub timed: usize,
     /// Candidates that gave wrong results or failed, which are bugs of the generator.
     pub faults: Vec<String>,

@@ -5,6 +5,7 @@
 
 use crate::floor::Floor;
 use crate::fuse::Liveness;
+use crate::group::Allowance;
 pub use crate::groups::Groups;
 use crate::groups::{Run, State};
 use crate::outline::{Outline, Slot};
@@ -15,6 +16,7 @@ use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 use superopt_ir::recipe::Cut;
+use superopt_ir::target::Target;
 use superopt_rewrite::Variant;
 use superopt_verify::Deadline;
 
@@ -41,7 +43,10 @@ pub struct Limits {
 
 struct Edge {
     run: Range<usize>,
+    floor: Floor,
     floor_us: f64,
+    /// With more, no plan that has it beats the best time known.
+    allowed_us: f64,
     workspace: u64,
     state: State,
 }
@@ -149,12 +154,14 @@ impl<'a> Planner<'a> {
         let runs = runs.filter(|run| run.len() == 1 || (is_trimmed(run) && liveness.members(run).len() <= LONGEST_RUN));
         let demand = Demand::new(&liveness);
         let edge = |run: Range<usize>| {
-            let floor_us = target.launch_us * LEAST_LAUNCH + Floor::of_run(&liveness, &run).us(target);
+            let floor = Floor::of_run(&liveness, &run);
             Edge {
                 state: if liveness.stored(&run).next().is_some() { State::Open } else { State::Empty },
                 workspace: demand.of_run(&liveness, &run),
                 run,
-                floor_us,
+                floor,
+                floor_us: target.launch_us * LEAST_LAUNCH + floor.us(target),
+                allowed_us: f64::INFINITY,
             }
         };
         let is_wanted = |run: &Range<usize>| {
@@ -165,10 +172,29 @@ impl<'a> Planner<'a> {
         let edges = runs.collect::<Vec<_>>().into_par_iter().filter(is_wanted).map(edge).collect();
         let repeats = Repeats::new(&liveness);
         let mut planner = Planner { variant, repeats, liveness, edges, limits, ceiling: u64::MAX };
+        if let Some(best_us) = settings.method.best_known_us.filter(|_| settings.method.uses(Builtin::DOMINATED)) {
+            planner.share_out(best_us, target);
+        }
         if !settings.method.uses(Builtin::FLOOR) {
             planner.solve_all(groups, settings);
         }
         planner
+    }
+
+    /// Allows each edge what the other kernels of any plan must leave it, and gives up on those that need more.
+    fn share_out(&mut self, best_us: f64, target: &Target) {
+        let serial = |edge: usize| match &self.edges[edge] {
+            Edge { state: State::Empty, .. } => 0.0,
+            Edge { floor, .. } if floor.is_up_to_data => 0.0,
+            Edge { floor, .. } => floor.serial_us(target),
+        };
+        let (before, after) = (self.distances(false, serial), self.distances(true, serial));
+        for edge in self.edges.iter_mut().filter(|edge| matches!(edge.state, State::Open)) {
+            edge.allowed_us = best_us - before[edge.run.start].0 - after[edge.run.end].0;
+            if edge.allowed_us < if edge.floor.is_up_to_data { 0.0 } else { edge.floor.least_us(None, target) } {
+                edge.state = State::Hopeless;
+            }
+        }
     }
 
     fn us(&self, edge: usize, groups: &Groups) -> f64 {
@@ -178,7 +204,7 @@ impl<'a> Planner<'a> {
     fn unlimited_us(&self, edge: usize, groups: &Groups) -> f64 {
         match self.edges[edge].state {
             State::Open => self.edges[edge].floor_us,
-            State::Impossible => f64::INFINITY,
+            State::Impossible | State::Hopeless => f64::INFINITY,
             State::Empty => 0.0,
             State::Solved(group, _) => groups.all[group].best.as_ref().map_or(f64::INFINITY, |best| best.predicted_us),
         }
@@ -303,10 +329,12 @@ impl<'a> Planner<'a> {
 
     fn account(&self, groups: &mut Groups, settings: &Settings) {
         groups.unsolved += (0..self.edges.len()).filter(|&edge| self.is_open(edge)).count();
+        groups.hopeless += self.edges.iter().filter(|edge| matches!(edge.state, State::Hopeless)).count();
         for Edge { run, state, .. } in &self.edges {
             let group = match *state {
                 State::Solved(group, _) => Ok((group, &groups.all[group])),
                 State::Open => Err(Builtin::FLOOR.name),
+                State::Hopeless => Err(Builtin::DOMINATED.name),
                 State::Impossible if settings.method.replay.is_some() => Err("not recorded"),
                 State::Impossible => Err("too much for one kernel"),
                 State::Empty => continue,
@@ -332,8 +360,9 @@ impl<'a> Planner<'a> {
     ) {
         let open: Vec<usize> = edges.iter().copied().filter(|&edge| self.is_open(edge)).collect();
         let runs = Vec::from_iter(open.iter().map(|&edge| {
-            let Edge { run, workspace, .. } = &self.edges[edge];
-            Run { definitions: run.clone(), room: self.limits.workspace.map(|bytes| bytes.saturating_sub(*workspace)) }
+            let Edge { run, workspace, allowed_us, .. } = &self.edges[edge];
+            let room = self.limits.workspace.map(|bytes| bytes.saturating_sub(*workspace));
+            Run { definitions: run.clone(), allowance: Allowance { room, us: *allowed_us } }
         }));
         let states =
             self.repeats.solve(&self.liveness, runs, |new| groups.solve(&self.liveness, new, settings, must_stop));

@@ -86,6 +86,10 @@ impl Card {
 }
 
 impl Section {
+    pub fn best_us(&self) -> Option<f64> {
+        self.plans.iter().flat_map(|plan| &plan.times).filter_map(|(_, us)| *us).filter(|us| *us > 0.0).reduce(f64::min)
+    }
+
     pub fn candidates(&self) -> usize {
         self.plans.iter().map(|plan| plan.times.len()).sum()
     }

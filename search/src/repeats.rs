@@ -22,6 +22,8 @@ struct Pattern {
     /// For each: its form, whether it is stored, and the numbers of its tensors, which count from the run's first.
     definitions: Vec<usize>,
     room: Option<u64>,
+    /// The bits of the time that it is allowed.
+    time: u64,
 }
 
 impl Repeats {
@@ -61,7 +63,7 @@ impl Repeats {
             let solution = match state {
                 State::Solved(group, tensors) => Some((group, tensors.iter().map(|own| numbers[own]).collect())),
                 State::Impossible => None,
-                State::Open | State::Empty => continue,
+                State::Open | State::Hopeless | State::Empty => continue,
             };
             self.solved.insert(pattern.clone(), solution);
         }
@@ -86,6 +88,6 @@ impl Repeats {
                 })
             }));
         }
-        (Pattern { definitions, room: run.room }, numbered)
+        (Pattern { definitions, room: run.allowance.room, time: run.allowance.us.to_bits() }, numbered)
     }
 }

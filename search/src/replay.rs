@@ -31,6 +31,7 @@ pub(crate) struct Instance {
     pub values: Vec<u64>,
     predicted_us: f64,
     bound_us: f64,
+    serial_us: f64,
 }
 
 /// A recorded kernel, as this build generates it.
@@ -150,7 +151,8 @@ impl Replay {
                 all.push(Measured {
                     us,
                     predicted_us: instances.iter().map(|own| own.predicted_us).sum(),
-                    bound_us: instances.iter().map(|own| own.bound_us).fold(0.0, f64::max),
+                    bound_us: instances.iter().map(|own| own.serial_us).sum::<f64>()
+                        + instances.iter().map(|own| own.bound_us - own.serial_us).fold(0.0, f64::max),
                     removed_by: fates.chain(of_plan).map(str::to_owned).collect(),
                 });
             }
@@ -182,7 +184,9 @@ pub(crate) fn find(kernel: &Kernel, variants: &[Variant], settings: &Settings) -
             let values = values.collect::<Option<Vec<u64>>>().filter(|own| has_all && space.family().admits(own))?;
             let view = space.view(&values, &settings.target);
             let (predicted_us, bound_us) = (settings.method.predict(view), view.bound_us());
-            Some(Instance { number: space.number, values, predicted_us, bound_us })
+            let floor = space.expanded.floor;
+            let serial_us = if floor.is_up_to_data { 0.0 } else { floor.serial_us(&settings.target) };
+            Some(Instance { number: space.number, values, predicted_us, bound_us, serial_us })
         })
     };
     let instances = kernel.instances.iter().map(instance).collect();

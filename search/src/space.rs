@@ -2,6 +2,7 @@
 
 use crate::cost::{Model, Rates};
 use crate::family::{Expanded, SHARED_MEMORY, STAGES};
+use crate::refute::{Answer, Cores, Ground};
 use crate::{Builtin, Method, Settings, View};
 use fastrand::Rng;
 use rustc_hash::FxHashMap;
@@ -10,15 +11,16 @@ use std::sync::Arc;
 use superopt_ir::family::{Engine, Family};
 use superopt_ir::formula::{Constraint, Formula};
 use superopt_ir::target::Target;
-use superopt_verify::{Feasibility, feasible, feasible_within};
+use superopt_verify::{Feasibility, feasible};
 
 /// Random draws for each feasible point that is wanted.
 const DRAWS: usize = 8;
 const HELD_DRAWS: usize = 40;
-/// A family in which no random point fits is seldom worth a long search, and a large graph has thousands.
-const MOST_BOXES: usize = 1_500;
 /// Without the solver, this many combinations of a family are tried in turn before it is given up.
 const MOST_TRIES: usize = 1 << 20;
+
+/// The reason of the constraints that hold a family's bound to a limit.
+pub const TIME: &str = "time";
 
 pub struct Space {
     pub expanded: Expanded,
@@ -33,7 +35,7 @@ pub struct Space {
 /// Why a family has no instance to offer.
 pub enum Empty {
     /// With the constraints that cannot hold together.
-    Infeasible(String),
+    Infeasible(String, Ground),
     NoneFound,
 }
 
@@ -151,18 +153,27 @@ impl Space {
         })
     }
 
-    /// Visits some points. If chance finds none, the solver finds one or says why there is none.
-    pub fn start(&self, count: usize, rng: &mut Rng, visited: &mut Visited, settings: &Settings) -> Result<(), Empty> {
+    /// Keeps only the instances whose bound is within the limit.
+    pub fn limit_time(&mut self, us: f64) {
+        let Expanded { family, bounds_ns, .. } = &mut self.expanded;
+        let limit = Formula::from((us * 1000.0).ceil() as u64);
+        let within = |need: &Formula| Constraint { reason: TIME.to_owned(), need: need.clone(), limit: limit.clone() };
+        family.constraints.splice(0..0, bounds_ns.iter().map(within));
+    }
+
+    /// Where chance has found no point, the solver finds one or says why there is none.
+    pub fn start(&mut self, cores: &mut Cores, visited: &mut Visited, settings: &Settings) -> Result<(), Empty> {
         let target = &settings.target;
-        if self.listed.is_none() {
-            self.sample(count, rng, visited, target);
-        }
-        let Family { symbols, constraints, .. } = self.family();
         if visited.count() == 0 && self.method.uses(Builtin::INFEASIBLE) {
-            match feasible_within(symbols, constraints, MOST_BOXES) {
-                Feasibility::Feasible(values) => drop(self.visit(&values, visited, target)),
-                Feasibility::Infeasible { reason } => return Err(Empty::Infeasible(reason)),
-                Feasibility::Unknown => {}
+            match cores.decide(self.family()) {
+                Answer::Fits(values) => drop(self.visit(&values, visited, target)),
+                Answer::Refuted(reason, ground) => return Err(Empty::Infeasible(reason, ground)),
+                // What is not proved too slow stays.
+                Answer::Unknown if self.family().constraints.iter().any(|own| own.reason == TIME) => {
+                    self.expanded.family.constraints.retain(|own| own.reason != TIME);
+                    return self.start(cores, visited, settings);
+                }
+                Answer::Unknown => {}
             }
         } else if visited.count() == 0 {
             let mut in_turn =
@@ -204,7 +215,7 @@ impl Space {
     pub fn is_dominated(&self, us: f64) -> bool {
         let family = self.family();
         let need = family.bound_ns.clone();
-        let faster = Constraint { reason: "time".to_owned(), need, limit: ((us * 1000.0).ceil() as u64).into() };
+        let faster = Constraint { reason: TIME.to_owned(), need, limit: ((us * 1000.0).ceil() as u64).into() };
         let constraints = [&[faster][..], &family.constraints].concat();
         matches!(feasible(&family.symbols, &constraints), Feasibility::Infeasible { .. })
     }

@@ -30,6 +30,9 @@ pub(super) struct Arguments {
     /// Searches only the candidates of this recording, and takes their times from it
     #[arg(long, value_name = "FILE")]
     replay: Option<PathBuf>,
+    /// Times nothing, but tells the pruners each graph's best time in this recording
+    #[arg(long, value_name = "FILE", conflicts_with = "replay")]
+    best_from: Option<PathBuf>,
     /// Lets the cost model choose, and times nothing
     #[arg(long, conflicts_with = "replay")]
     no_tune: bool,
@@ -97,6 +100,7 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
     let (graphs, options) = load(&arguments.graphs, &arguments.dims, &arguments.common)?;
     let study = Study::new(&graphs, &options.tune(!arguments.no_tune)).strategies(strategies)?.pruners(pruners)?;
     let study = arguments.replay.iter().try_fold(study.seeds(seeds), Study::replay)?;
+    let study = arguments.best_from.iter().try_fold(study, Study::best_from)?;
     match &arguments.only {
         None if arguments.pending => study.pending(output)?.iter().try_for_each(say)?,
         None => say(format_args!("{}\nwrote {}", study.run(output)?, output.display()))?,

@@ -38,6 +38,7 @@ pub struct Study {
     seeds: Vec<u64>,
     /// With the digest of its file.
     recording: Option<(Arc<Recording>, String)>,
+    takes_only_best: bool,
 }
 
 impl Study {
@@ -50,6 +51,7 @@ impl Study {
             selections: vec![Selection::all()],
             seeds: vec![options.seed],
             recording: None,
+            takes_only_best: false,
         }
     }
 
@@ -79,7 +81,12 @@ impl Study {
         let path = recording.as_ref();
         let bytes = fs::read(path).map_err(|cause| Error::io("read", path, cause))?;
         let recording = recording::parse(&bytes).map_err(|error| Error::from_lab(error).in_file(path))?;
-        Ok(Study { recording: Some((Arc::new(recording), digest(&bytes))), ..self })
+        Ok(Study { recording: Some((Arc::new(recording), digest(&bytes))), takes_only_best: false, ..self })
+    }
+
+    /// Searches the whole space and times nothing, but tells the pruners each graph's best time in a recording.
+    pub fn best_from(self, recording: impl AsRef<Path>) -> Result<Study> {
+        Ok(Study { takes_only_best: true, ..self.replay(recording)? })
     }
 
     /// Does the searches that the folder does not have yet, writes its results, and gives a table of them.
@@ -121,7 +128,10 @@ impl Study {
         let mut runs: Vec<(Run, Options)> = Vec::new();
         for graph in &self.graphs {
             require_plain(graph)?;
-            let recorded = self.recording.as_ref().map(|(recording, _)| Recorded::new(recording, &graph.inner));
+            let recorded = self
+                .recording
+                .as_ref()
+                .map(|(recording, _)| Recorded::new(recording, &graph.inner, self.takes_only_best));
             let (recorded, text) = (recorded.transpose().map_err(Error::from_lab)?, graph.to_json());
             for &strategy in &self.strategies {
                 for (selection, &seed) in
@@ -151,7 +161,11 @@ impl Study {
             std::env::current_exe().and_then(|path| path.metadata()?.modified()).ok().filter(|_| !custom.is_empty());
         let disabled = Vec::from_iter(method.disabled.iter().map(|pruner| pruner.name));
         let rules = Vec::from_iter(rules.iter().map(|rule| &rule.text));
-        let timing = (target.map(|target| target.arch()), tune, self.recording.as_ref().map(|(_, digest)| digest));
+        let timing = (
+            target.map(|target| target.arch()),
+            tune,
+            self.recording.as_ref().map(|(_, digest)| (digest, self.takes_only_best)),
+        );
         let key = (
             graph,
             method.strategy.name(),

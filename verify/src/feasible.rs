@@ -18,7 +18,8 @@ pub enum Feasibility {
     /// A value for each symbol.
     Feasible(Vec<u64>),
     /// The reasons of constraints that cannot hold together, in their given order, joined by " and ".
-    Infeasible { reason: String },
+    /// If it took Z3, `core` has their positions.
+    Infeasible { reason: String, core: Vec<usize> },
     /// A limit on work was reached. The limits do not depend on time or on the thread.
     Unknown,
 }
@@ -41,7 +42,7 @@ pub fn feasible(symbols: &[Symbol], constraints: &[Constraint]) -> Feasibility {
 /// As [`feasible`], giving up after this many boxes.
 pub fn feasible_within(symbols: &[Symbol], constraints: &[Constraint], most_boxes: usize) -> Feasibility {
     if let Some(symbol) = symbols.iter().find(|symbol| symbol.values.is_empty()) {
-        return Feasibility::Infeasible { reason: format!("no value for {}", symbol.name) };
+        return Feasibility::Infeasible { reason: format!("no value for {}", symbol.name), core: Vec::new() };
     }
     let problem = Problem::new(symbols, constraints);
     let mut refuted = BTreeSet::new();
@@ -51,7 +52,7 @@ pub fn feasible_within(symbols: &[Symbol], constraints: &[Constraint], most_boxe
         let bounds = problem.bounds(&region);
         if let Some(&broken) = undecided.iter().find(|&&at| fails_throughout(&constraints[at], &bounds)) {
             if open.is_empty() && refuted.is_empty() {
-                return Feasibility::Infeasible { reason: constraints[broken].reason.clone() };
+                return Feasibility::Infeasible { reason: constraints[broken].reason.clone(), core: Vec::new() };
             }
             refuted.insert((broken, problem.widen(broken, region)));
             continue;
@@ -153,14 +154,13 @@ impl<'a> Problem<'a> {
             if solver.check_assumptions(&required) != SatResult::Unsat {
                 return Feasibility::Unknown;
             }
-            let core = solver.get_unsat_core();
+            let flagged = solver.get_unsat_core();
+            let core = Vec::from_iter((0..required.len()).filter(|&at| flagged.contains(&required[at])));
             let mut reasons: Vec<&str> = Vec::new();
-            for (constraint, flag) in self.constraints.iter().zip(&required) {
-                if core.contains(flag) && !reasons.contains(&constraint.reason.as_str()) {
-                    reasons.push(&constraint.reason);
-                }
+            for Constraint { reason, .. } in core.iter().map(|&at| &self.constraints[at]) {
+                reasons.extend((!reasons.contains(&reason.as_str())).then_some(reason.as_str()));
             }
-            Feasibility::Infeasible { reason: reasons.join(" and ") }
+            Feasibility::Infeasible { reason: reasons.join(" and "), core }
         })
     }
 }

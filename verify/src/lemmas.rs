@@ -17,7 +17,16 @@ pub enum Lemma {
 }
 
 impl Lemma {
-    pub const ALL: [Lemma; 8] = [Self::Cover, Self::Order, Self::Merge, Self::Streaming, Self::Alignment, Self::Ring, Self::Scan, Self::Algebra];
+    pub const ALL: [Lemma; 8] = [
+        Self::Cover,
+        Self::Order,
+        Self::Merge,
+        Self::Streaming,
+        Self::Alignment,
+        Self::Ring,
+        Self::Scan,
+        Self::Algebra,
+    ];
 
     pub fn name(self) -> String {
         format!("{self:?}").to_lowercase()

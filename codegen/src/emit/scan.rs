@@ -49,7 +49,10 @@ impl<'f> Emitter<'_, 'f> {
         let (scan, kind) = self.scan_of(term);
         let declare = |value: &Value| {
             let var = self.builder.var(name, register_type(kind), Some(volume(axes)));
-            body.extend([Stmt::Declare(var, Some(value.expr(self.builder))), Stmt::Note(Note::Total(var, scan.binder))]);
+            body.extend([
+                Stmt::Declare(var, Some(value.expr(self.builder))),
+                Stmt::Note(Note::Total(var, scan.binder)),
+            ]);
             Array { var, slot: position(axes) }
         };
         initial.iter().map(declare).collect()
@@ -72,12 +75,15 @@ impl<'f> Emitter<'_, 'f> {
         let carry = self.context.scopes.iter().rev().find_map(|scope| scope.carries.get(&term));
         let carry = carry.expect("a valid tile program starts each scan first").clone();
         let inside = self.inside(&[scan.binder], None);
-        let keep = |(&element, identity)| self.keep("element", kind, &self.value(element, None).masked(&inside, identity));
+        let keep =
+            |(&element, identity)| self.keep("element", kind, &self.value(element, None).masked(&inside, identity));
         let elements: Tuple = scan.elements.iter().zip(scan.combine.identity(kind)).map(keep).collect();
-        let result = self.declare(&self.hint(term), register_type(kind), &self.register_axes(self.free(term), None), None);
+        let result =
+            self.declare(&self.hint(term), register_type(kind), &self.register_axes(self.free(term), None), None);
 
         let [repeat, place] = self.registers_of(scan.binder);
-        let turned = |axis: Axis, step: Index| if scan.reversed { Index::from(axis.extent as i64 - 1) - step } else { step };
+        let turned =
+            |axis: Axis, step: Index| if scan.reversed { Index::from(axis.extent as i64 - 1) - step } else { step };
         let in_turn = |array: &Array, step: Index| {
             let slot = array.slot.with(repeat, &turned(repeat, repeat.into())).with(place, &turned(place, step));
             Array { slot, ..*array }
@@ -98,7 +104,8 @@ impl<'f> Emitter<'_, 'f> {
         let running = self.tuple(("running", term), &[], &start, &mut body);
         let (own, last) = ([in_turn(&result, place.into())], running.len() - 1);
         let mut next = combined(scan, &values(&running), &element(place.into()));
-        let given = if scan.exclusive { (&running[last]).into() } else { std::mem::replace(&mut next[last], (&own[0]).into()) };
+        let given =
+            if scan.exclusive { (&running[last]).into() } else { std::mem::replace(&mut next[last], (&own[0]).into()) };
         let steps = [assign(self.builder, &own, &[given]), assign(self.builder, &running, &next)].concat();
         body.extend(self.builder.unrolled(&[place], steps));
         body.extend(assign(self.builder, &carry, &combined(scan, &values(&carry), &values(&total))));
@@ -114,7 +121,8 @@ impl<'f> Emitter<'_, 'f> {
         let prefix = self.tuple(("prefix", term), &[], &self.identity(term), body);
         for bit in 0..lanes.size.ilog2() {
             let shuffle = |own: &Array| {
-                let (into, value) = (self.builder.var("other", register_type(kind), None), Value::from(own).expr(self.builder));
+                let (into, value) =
+                    (self.builder.var("other", register_type(kind), None), Value::from(own).expr(self.builder));
                 body.push(Stmt::ShuffleXor { into, value, mask: (lanes.stride << bit) as u32 });
                 Value::Scalar(into)
             };

@@ -14,13 +14,16 @@ fn values(state: &[VarId]) -> Vec<Expr> {
 impl Builder<'_> {
     /// A line of n values is taken in runs of about √n, as a reduction is. With `widen` the runs have another length.
     pub(super) fn scan_line(&mut self, scope: &Scope, definition: &Definition, scan: &Scan) -> Vec<Stmt> {
-        let (result, kind, extent) = (self.tensor(definition.tensor), self.terms.kind(definition.body), scan.binder.extent);
+        let (result, kind, extent) =
+            (self.tensor(definition.tensor), self.terms.kind(definition.body), scan.binder.extent);
         let run = extent.isqrt().clamp(4, 1 << 20) + u64::from(self.widen);
         let identity = scan.combine.identity(kind);
         let [start, step] = ["start", "step"].map(|name| self.var(name, Ty::I64, None));
-        let [total, partial] =
-            ["total", "partial"].map(|name| Vec::from_iter(identity.iter().map(|_| self.var(name, register(kind), None))));
-        let empty = |state: &[VarId]| Vec::from_iter(state.iter().zip(&identity).map(|(&var, &own)| Stmt::Let(var, constant(own))));
+        let [total, partial] = ["total", "partial"]
+            .map(|name| Vec::from_iter(identity.iter().map(|_| self.var(name, register(kind), None))));
+        let empty = |state: &[VarId]| {
+            Vec::from_iter(state.iter().zip(&identity).map(|(&var, &own)| Stmt::Let(var, constant(own))))
+        };
         let combined = |state: &[VarId], later: &[Expr]| {
             scan.combine.apply(&values(state), later, |func, args| Expr::Apply(func, args.to_vec()))
         };
@@ -31,7 +34,9 @@ impl Builder<'_> {
         let mut inner = Scope { axes: scope.axes.clone(), ..Scope::default() };
         inner.axes.insert(scan.binder, Expr::Var(step));
         let position = inner.index(&scan.position(scan.binder));
-        inner.axes.extend([Some(scan.binder), scan.at.as_axis()].into_iter().flatten().map(|axis| (axis, position.clone())));
+        inner
+            .axes
+            .extend([Some(scan.binder), scan.at.as_axis()].into_iter().flatten().map(|axis| (axis, position.clone())));
         let elements = Vec::from_iter(scan.elements.iter().map(|&element| self.evaluate(&mut inner, element)));
         let offset = Index::flatten(&Vec::from_iter(definition.axes.iter().map(|&axis| axis.into())), &result.shape);
         let value = combined(&total, &values(&partial)).swap_remove(identity.len() - 1);
@@ -40,8 +45,11 @@ impl Builder<'_> {
         inner.body.extend(steps.concat());
 
         let to = apply(Func::Min, apply(Func::Add, Expr::Var(start), Expr::I64(run as i64)), Expr::I64(extent as i64));
-        let one_run =
-            [empty(&partial), vec![repeat(step, Expr::Var(start), to, 1, inner.body)], merge(&total, &values(&partial))];
+        let one_run = [
+            empty(&partial),
+            vec![repeat(step, Expr::Var(start), to, 1, inner.body)],
+            merge(&total, &values(&partial)),
+        ];
         [empty(&total), vec![repeat(start, Expr::I64(0), Expr::I64(extent as i64), run, one_run.concat())]].concat()
     }
 }

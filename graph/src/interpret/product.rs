@@ -6,7 +6,7 @@ use super::tensor::{Tensor, copied};
 use crate::op::Equation;
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::error::Result;
-use superopt_ir::scalar::{Func, Monoid, Scalar};
+use superopt_ir::scalar::{Func, Scalar};
 
 /// Independent partial sums, which let the processor overlap additions.
 const LANES: usize = 4;

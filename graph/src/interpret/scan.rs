@@ -15,7 +15,8 @@ fn log_add_exp(a: f64, b: f64) -> f64 {
 impl Call<'_> {
     pub fn scan(&self, running: Running, axis: usize, reverse: bool) -> Result<Tensor> {
         let (shape, kind) = (&self.result.shape, self.result.dtype.kind());
-        let number = |own: Scalar| if kind == Kind::Real { Scalar::real(own.to_f64()) } else { Scalar::Int(own.to_i64()) };
+        let number =
+            |own: Scalar| if kind == Kind::Real { Scalar::real(own.to_f64()) } else { Scalar::Int(own.to_i64()) };
         let spread = |operand: &Tensor| Tensor::generate(shape, kind.max(Kind::Int), |at| number(operand.at(at)));
         let mut operands = Vec::new();
         for operand in &self.operands {

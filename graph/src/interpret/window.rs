@@ -66,7 +66,10 @@ impl Call<'_> {
                             true => own * (from - 1.0) / (to - 1.0).max(1.0),
                             false => ((own + 0.5) * from / to - 0.5).max(0.0),
                         };
-                        vec![(exact as u64, 1.0 - exact.fract()), ((exact as u64 + 1).min(extents[axis] - 1), exact.fract())]
+                        vec![
+                            (exact as u64, 1.0 - exact.fract()),
+                            ((exact as u64 + 1).min(extents[axis] - 1), exact.fract()),
+                        ]
                     };
                     let mut sum = 0.0;
                     combinations(&Vec::from_iter(axes.map(neighbours)), &mut Vec::new(), &mut |corner| {
@@ -107,13 +110,15 @@ impl Call<'_> {
         let channel_axis = at.len() + 1 - w.shape.len();
         let (filter, zero) = (at[channel_axis], Monoid::Sum.identity(w.kind));
         let (depth, width) = (x.shape[channel_axis] / groups, self.result.shape[channel_axis] / groups);
-        let taps = |(axis, &kernel): (usize, &u64)| (0..kernel).filter_map(|tap| Some((tap, meets(axis, tap)?))).collect();
+        let taps =
+            |(axis, &kernel): (usize, &u64)| (0..kernel).filter_map(|tap| Some((tap, meets(axis, tap)?))).collect();
         let taps: Vec<Vec<_>> = w.shape[2..].iter().enumerate().map(taps).collect();
         let (mut sum, mut taken) = (self.operands.get(2).map_or(zero, |bias| bias.get(filter)), Vec::new());
         for own in 0..depth {
             let mut source = copied(at);
             source[channel_axis] = filter / width * depth + own;
-            let mut weight = copied(&if is_transposed { [source[channel_axis], filter % width] } else { [filter, own] });
+            let mut weight =
+                copied(&if is_transposed { [source[channel_axis], filter % width] } else { [filter, own] });
             combinations(&taps, &mut taken, &mut |cell| {
                 weight[2..].iter_mut().zip(cell).for_each(|(slot, (tap, _))| *slot = *tap);
                 let value = match cell.iter().all(|(_, position)| position.is_some()) {
@@ -146,7 +151,8 @@ impl Call<'_> {
     pub fn channel_norm(&self, groups: Option<u64>, eps: f64) -> Result<Tensor> {
         let x = &self.operands[0];
         let (channels, area) = (x.shape[1], x.shape[2..].iter().product::<u64>());
-        let set = |image: u64, channel: u64| groups.map_or(channel, |all| image * all + channel / (channels / all)) as usize;
+        let set =
+            |image: u64, channel: u64| groups.map_or(channel, |all| image * all + channel / (channels / all)) as usize;
         let mut members = vec![Vec::new(); set(x.shape[0] - 1, channels - 1) + 1];
         for (offset, value) in (0..).zip(x.values()) {
             members[set(offset / area / channels, offset / area % channels)].push(value.to_f64());
@@ -157,7 +163,8 @@ impl Call<'_> {
         };
         let moments = Vec::from_iter(members.iter().map(moments));
         self.each(|at| {
-            let given = |operand: usize, default| self.operands.get(operand).map_or(default, |own| own.at(&at[1..2]).to_f64());
+            let given =
+                |operand: usize, default| self.operands.get(operand).map_or(default, |own| own.at(&at[1..2]).to_f64());
             let [mean, variance] = moments[set(at[0], at[1])];
             let normal = (x.at(at).to_f64() - given(3, mean)) / (given(4, variance) + eps).sqrt();
             Scalar::real(normal * given(1, 1.0) + given(2, 0.0))

@@ -160,7 +160,8 @@ impl Builder {
             if parts.len() > LARGEST_FORMULA || !parts.iter().all(is_plain) || terms.is_bulky(&parts) {
                 return None;
             }
-            position = inline_all(terms, position, |tensor| definitions.get((tensor.0 as usize).checked_sub(inputs.len())?));
+            position =
+                inline_all(terms, position, |tensor| definitions.get((tensor.0 as usize).checked_sub(inputs.len())?));
         }
         let row = terms.as_index(position).filter(|_| terms[position].operands().is_empty())?;
         (row.range().0 >= 0 && row.range().1 < self.shape(x)[axis] as i64)

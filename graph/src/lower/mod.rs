@@ -63,7 +63,11 @@ pub fn lower_by(lowering: Lowering, graph: &Graph, numerics: Numerics) -> Progra
             Op::Cast(_) if demand == Demand::Factor && builder.is_real(operands[0]) && rounding::is_real(value) => {
                 operands[0]
             }
-            _ if lowering == Lowering::Released && let Some(result) = builder.as_released(&node.op, &operands, &value.shape) => result,
+            _ if lowering == Lowering::Released
+                && let Some(result) = builder.as_released(&node.op, &operands, &value.shape) =>
+            {
+                result
+            }
             _ => builder.node(graph, node, &operands),
         };
         tensors[node.value.0 as usize] = builder.finish(result, value.dtype, rounding::needs_cast(graph, node, demand));

@@ -38,7 +38,13 @@ fn chunk_length(shape: &[u64], axis: usize) -> Option<u64> {
 }
 
 impl Builder {
-    pub fn running(&mut self, running: Running, operands: &[TensorId], line: (&[u64], usize), reversed: bool) -> TensorId {
+    pub fn running(
+        &mut self,
+        running: Running,
+        operands: &[TensorId],
+        line: (&[u64], usize),
+        reversed: bool,
+    ) -> TensorId {
         let (shape, axis) = line;
         let number = |&x: &TensorId| match running {
             Running::Recurrence if !self.is_real(x) => self.cast(x, DType::F32),
@@ -60,7 +66,8 @@ impl Builder {
         if combine == Combine::Linear {
             // The first factor has nothing to multiply, and may be anything.
             elements[0] = self.define("factor", shape, kind, |b, at| {
-                let steps = if reversed { Index::from(shape[axis] as i64 - 1) - at[axis].clone() } else { at[axis].clone() };
+                let steps =
+                    if reversed { Index::from(shape[axis] as i64 - 1) - at[axis].clone() } else { at[axis].clone() };
                 let (is_later, factor, zero) = (b.test(steps - 1), b.read(elements[0], at), b.zero(kind));
                 b.choose(is_later, factor, zero)
             });

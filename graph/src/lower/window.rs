@@ -40,7 +40,8 @@ struct Phases {
 
 impl Phases {
     fn new(side: Side, kernel: u64, extent: u64) -> Phases {
-        let (taps, step) = if side.stride == 1 { (kernel, side.dilation) } else { (side.span(kernel).div_ceil(side.stride), 1) };
+        let (taps, step) =
+            if side.stride == 1 { (kernel, side.dilation) } else { (side.span(kernel).div_ceil(side.stride), 1) };
         let first = side.padding / side.stride;
         Phases { side, kernel, taps, step, first, count: (side.padding + extent).div_ceil(side.stride) - first }
     }
@@ -51,14 +52,17 @@ impl Builder {
         let (x, first) = (operands[0], shape.len() - op.rank());
         let product = match op {
             Windowed::Conv { sides, groups } => self.conv([x, operands[1]], sides, *groups, shape),
-            Windowed::ConvTranspose { sides, groups, .. } => self.conv_transpose([x, operands[1]], sides, *groups, shape),
+            Windowed::ConvTranspose { sides, groups, .. } => {
+                self.conv_transpose([x, operands[1]], sides, *groups, shape)
+            }
             Windowed::Pool { pooling, kernel, sides, count_include_pad, .. } => {
                 return self.pool(*pooling, x, (kernel, sides), *count_include_pad, shape);
             }
             Windowed::AdaptivePool { pooling, .. } => return self.adaptive_pool(*pooling, x, first, shape),
             Windowed::Resize { interpolation: Interpolation::Nearest, .. } => {
                 let source = self.shape(x);
-                let scaled = |(axis, at): (usize, &Index)| (at.clone() * source[axis] as i64).floor_div(shape[axis] as i64);
+                let scaled =
+                    |(axis, at): (usize, &Index)| (at.clone() * source[axis] as i64).floor_div(shape[axis] as i64);
                 return self.view(x, shape, |at| at.iter().enumerate().map(scaled).collect());
             }
             Windowed::Resize { align_corners, .. } => {
@@ -75,7 +79,8 @@ impl Builder {
         let (source, first) = (self.shape(x), shape.len() - sides.len());
         let pads = sides.iter().enumerate().map(|(at, side)| {
             let reach = shape[first + at].saturating_sub(1) * side.stride + side.span(kernel[at]);
-            [side.padding, side.padding.max(reach.saturating_sub(side.padding + source[first + at]))].map(|own| own as i64)
+            [side.padding, side.padding.max(reach.saturating_sub(side.padding + source[first + at]))]
+                .map(|own| own as i64)
         });
         self.pad(x, &spatial(shape.len(), pads), value)
     }
@@ -100,7 +105,8 @@ impl Builder {
             [((own.taps - 1) * own.step) as i64 - own.first as i64, (own.first + own.count) as i64 - extent as i64]
         });
         let x = self.pad(x, &spatial(shape.len(), pads), zero);
-        let spread = Vec::from_iter(weights[..2].iter().copied().chain(all.iter().map(|own| own.taps * own.side.stride)));
+        let spread =
+            Vec::from_iter(weights[..2].iter().copied().chain(all.iter().map(|own| own.taps * own.side.stride)));
         let w = self.define("taps", &spread, self.kind(w), |b, at| {
             let (mut exists, mut place) = (b.constant(Scalar::Bool(true)), at[..2].to_vec());
             for (index, own) in at[2..].iter().zip(&all) {
@@ -114,12 +120,14 @@ impl Builder {
             let (weight, zero) = (b.read(w, &place), b.constant(zero));
             b.choose(exists, weight, zero)
         });
-        let whole = Vec::from_iter(shape[..first].iter().copied().chain(all.iter().map(|own| own.count * own.side.stride)));
+        let whole =
+            Vec::from_iter(shape[..first].iter().copied().chain(all.iter().map(|own| own.count * own.side.stride)));
         let (depth, width) = (weights[0] / groups, weights[1] as i64);
         let over = Vec::from_iter([depth].into_iter().chain(all.iter().map(|own| own.taps)));
         let product = self.contract(("product", &whole), ([x, w], dtype), &over, |at, k| {
             let channel = at[first - 1].floor_div(width) * depth as i64 + k[0].clone();
-            let mut places = [with_index(&at[..first], first - 1, channel.clone()), vec![channel, at[first - 1].modulo(width)]];
+            let mut places =
+                [with_index(&at[..first], first - 1, channel.clone()), vec![channel, at[first - 1].modulo(width)]];
             for ((at, tap), own) in at[first..].iter().zip(&k[1..]).zip(&all) {
                 let stride = own.side.stride as i64;
                 places[0].push(at.floor_div(stride) + tap.clone() * own.step as i64);
@@ -141,7 +149,8 @@ impl Builder {
         count_include_pad: bool,
         shape: &[u64],
     ) -> TensorId {
-        let (monoid, kind, source, first) = (monoid_of(pooling), self.kind(x), self.shape(x), shape.len() - sides.len());
+        let (monoid, kind, source, first) =
+            (monoid_of(pooling), self.kind(x), self.shape(x), shape.len() - sides.len());
         let x = self.bordered(x, (kernel, sides), shape, monoid.identity(kind));
         let total = self.fold(&monoid.to_string(), shape, (monoid, kind), kernel, |b, at, within| {
             b.read(x, &cell(&at[..first], at, within, sides))
@@ -168,7 +177,8 @@ impl Builder {
             let (from, to) = (source[first + axis] as i64, shape[first + axis] as i64);
             [(at.clone() * from).floor_div(to), (at.clone() * from + (from + to - 1)).floor_div(to)]
         };
-        let longest = |(&from, &to): (&u64, &u64)| (0..to).map(|at| ((at + 1) * from).div_ceil(to) - at * from / to).max();
+        let longest =
+            |(&from, &to): (&u64, &u64)| (0..to).map(|at| ((at + 1) * from).div_ceil(to) - at * from / to).max();
         let over = Vec::from_iter(source.iter().zip(shape).skip(first).filter_map(longest));
         let total = self.fold(&monoid.to_string(), shape, (monoid, kind), &over, |b, at, within| {
             let (mut inside, mut place) = (b.constant(Scalar::Bool(true)), at[..first].to_vec());
@@ -191,7 +201,12 @@ impl Builder {
     }
 
     /// Sums over the product of what `counted` gives for their position along each spatial axis.
-    fn averaged(&mut self, sums: TensorId, first: usize, counted: impl Fn(&mut Self, usize, &Index) -> TermId) -> TensorId {
+    fn averaged(
+        &mut self,
+        sums: TensorId,
+        first: usize,
+        counted: impl Fn(&mut Self, usize, &Index) -> TermId,
+    ) -> TensorId {
         let shape = self.shape(sums);
         let count = |b: &mut Builder, at: &[Index]| {
             at.iter().enumerate().fold(b.constant(Scalar::Int(1)), |done, (axis, at)| {

@@ -43,8 +43,7 @@ impl Draft {
         self.names.push(name);
         let tensors = || operands.iter().filter_map(|operand| operand.value());
         let elements = tensors().chain([value]).map(|tensor| self.graph.value(tensor).elements()).sum::<u64>();
-        let may_be_slow =
-            matches!(op, Op::Attention { .. } | Op::Windowed(_));
+        let may_be_slow = matches!(op, Op::Attention { .. } | Op::Windowed(_));
         if !may_be_slow
             && tensors().all(|tensor| self.known.contains_key(&tensor))
             && elements <= limits::FOLDED_ELEMENTS.min(limits::FOLDED_IN_ALL - self.folded_elements)

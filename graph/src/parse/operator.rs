@@ -46,7 +46,13 @@ fn operators() -> impl Iterator<Item = (&'static str, &'static [&'static str])> 
         (reduction.name(), if reduction.is_arg() { &["axis", "keepdims"][..] } else { &["axes", "keepdims"] })
     });
     let scans = Running::ALL.iter().map(|running| (running.name(), &["axis", "reverse"][..]));
-    ATTRIBUTES.iter().copied().chain(plain.map(|name| (name, &[][..]))).chain(reductions).chain(scans).chain(window::operators())
+    ATTRIBUTES
+        .iter()
+        .copied()
+        .chain(plain.map(|name| (name, &[][..])))
+        .chain(reductions)
+        .chain(scans)
+        .chain(window::operators())
 }
 
 /// The node's operator, once its keys are known to suit it.

@@ -46,7 +46,8 @@ pub(super) fn read(name: &str, node: &Object, shapes: &[&[u64]]) -> Result<Windo
     let padding = node.or("padding", vec![0; rank], |field| match field.keyword().as_deref() {
         Ok("valid") => Ok(vec![0; rank]),
         Ok("same") => {
-            let reach = |at: usize| shapes[1].get(2 + at).map_or(0, |k| k.saturating_sub(1).saturating_mul(dilation[at]));
+            let reach =
+                |at: usize| shapes[1].get(2 + at).map_or(0, |k| k.saturating_sub(1).saturating_mul(dilation[at]));
             if (0..rank).any(|at| stride[at] != 1 || reach(at) % 2 == 1) {
                 fail!(Unsupported, "\"same\" needs stride 1 and equal padding on both sides; use a pad node");
             }
@@ -61,7 +62,9 @@ fn sizes(field: Field, rank: usize) -> Result<Vec<u64>> {
     match field.each(Field::size)? {
         one if one.len() == 1 => Ok(one.repeat(rank)),
         each if each.len() == rank => Ok(each),
-        _ => field.expected(["one size", "one size or [height, width]", "one size or [depth, height, width]"][rank - 1]),
+        _ => {
+            field.expected(["one size", "one size or [height, width]", "one size or [depth, height, width]"][rank - 1])
+        }
     }
 }
 

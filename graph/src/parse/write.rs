@@ -55,7 +55,8 @@ fn nested(array: &Array, shape: &[u64], row: u64) -> String {
 fn window_attributes(op: &Windowed) -> Members {
     let moves = |sides: &[Side]| {
         let each = |part: fn(&Side) -> u64| plain(Vec::from_iter(sides.iter().map(part)));
-        let dilation = (op.is_product() || sides.iter().any(|side| side.dilation != 1)).then(|| each(|side| side.dilation));
+        let dilation =
+            (op.is_product() || sides.iter().any(|side| side.dilation != 1)).then(|| each(|side| side.dilation));
         let always = [("stride", each(|side| side.stride)), ("padding", each(|side| side.padding))];
         Members::from_iter(always.into_iter().chain(dilation.map(|own| ("dilation", own))))
     };

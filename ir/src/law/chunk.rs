@@ -40,7 +40,8 @@ pub fn chunk(context: &mut Context, term: TermId, length: u64) -> Option<TermId>
     }
     let mut flat = Contraction::named(context, body, Names::above(&context.terms, term));
     let terms = &mut context.terms;
-    let parts = |mask: &Mask| Vec::from_iter(conjuncts(terms, mask.test).into_iter().map(|test| Mask { test, ..mask.clone() }));
+    let parts =
+        |mask: &Mask| Vec::from_iter(conjuncts(terms, mask.test).into_iter().map(|test| Mask { test, ..mask.clone() }));
     let mut masks = Vec::from_iter(flat.masks.iter().flat_map(parts));
     let causal = masks.iter().find_map(|mask| Causal::of(terms, mask.test, source, terms.free(term)))?;
     let Causal { target, reversed, .. } = causal;
@@ -77,7 +78,8 @@ pub fn chunk(context: &mut Context, term: TermId, length: u64) -> Option<TermId>
     let combine = if decays.is_empty() { Combine::Monoid(Monoid::Sum) } else { Combine::Linear };
     let state = terms.scan(Scan { combine, reversed, exclusive: true, binder: chunk, elements, at: own_chunk.clone() });
 
-    let factors = [outside, decays_at(terms, &[(source, entry(own_chunk.clone()))]), vec![(usize::MAX, state)]].concat();
+    let factors =
+        [outside, decays_at(terms, &[(source, entry(own_chunk.clone()))]), vec![(usize::MAX, state)]].concat();
     let far = product(terms, factors, &outer_masks);
     let far = sum(terms, &shared, far, flat.dtype);
     let local = terms.substitute(body, &[(source, own_chunk * step + near)]);

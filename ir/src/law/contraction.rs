@@ -69,7 +69,9 @@ impl Link {
             Term::Reduce(Monoid::Sum, axis, body) => Some(Link::Sum(*axis, *body)),
             Term::Map(Func::Mul, args) => Some(Link::Product([args[0], args[1]])),
             Term::Map(Func::Fit(dtype), args) => Some(Link::Operand(*dtype, args[0])),
-            Term::Map(Func::Cast(DType::F32), args) if terms.kind(args[0]) == Kind::Real => Some(Link::Widened(args[0])),
+            Term::Map(Func::Cast(DType::F32), args) if terms.kind(args[0]) == Kind::Real => {
+                Some(Link::Widened(args[0]))
+            }
             Term::Map(Func::Cast(_), args) => truth(terms, args[0]).map(Link::Indicator),
             Term::Map(Func::Exp, args) => {
                 masked(args[0], f64::NEG_INFINITY).map(|(test, holds, value)| Link::MaskedPower(test, holds, value))
@@ -171,7 +173,8 @@ impl Contraction {
     /// Nothing unless the joins use everything once, and put each mask around all that it guards.
     pub(super) fn ordered(mut self, context: &mut Context, joins: &[Join]) -> Option<TermId> {
         let leaves = self.leaves();
-        let users = |axis: &Axis| Vec::from_iter((0..leaves.len()).filter(|&at| context.terms.free(leaves[at]).contains(axis)));
+        let users =
+            |axis: &Axis| Vec::from_iter((0..leaves.len()).filter(|&at| context.terms.free(leaves[at]).contains(axis)));
         let mut open = Vec::from_iter(self.binders.iter().map(|axis| (*axis, users(axis))));
         let mut complete = |within: &[usize]| -> Vec<Axis> {
             let is_complete = |users: &[usize]| users.iter().all(|user| within.contains(user));
@@ -210,7 +213,8 @@ impl Contraction {
             _ => DType::F32,
         });
         let dtype = self.dtype.unwrap_or(if stored[0] == stored[1] { stored[0] } else { DType::F32 });
-        let fits = dtype != DType::F16 || operands.iter().all(|&own| context.analysis.facts(&context.terms, own).fits_f16);
+        let fits =
+            dtype != DType::F16 || operands.iter().all(|&own| context.analysis.facts(&context.terms, own).fits_f16);
         let marked = operands.map(|own| context.terms.map(Func::Fit(if fits { dtype } else { DType::F32 }), &[own]));
         context.terms.map(Func::Mul, &marked)
     }

@@ -36,7 +36,8 @@ fn solve(terms: &mut Terms, test: TermId, axis: Axis) -> Option<(TermId, Index)>
         let gap = left - right;
         let sign = gap.stride(axis).filter(|stride| stride.abs() == 1)?;
         let position = Index::from(axis) - gap * sign;
-        let within = [position.clone(), Index::from(last) - position.clone()].map(|margin| terms.add(Term::Test(margin)));
+        let within =
+            [position.clone(), Index::from(last) - position.clone()].map(|margin| terms.add(Term::Test(margin)));
         return Some((terms.map(Func::And, &within), position.modulo(last + 1)));
     }
     let own = sides.iter().position(|&side| index(side).and_then(|index| index.as_axis()) == Some(axis))?;

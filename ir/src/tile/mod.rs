@@ -299,7 +299,9 @@ impl Phase {
     pub fn tiles(&self) -> impl Iterator<Item = (Tile, &Statement)> {
         let mut seen = FxHashSet::default();
         self.statements().filter_map(move |statement| match statement {
-            Statement::Load { tile, .. } | Statement::Compute { tile, .. } | Statement::Scan { tile } if seen.insert(tile.term) => {
+            Statement::Load { tile, .. } | Statement::Compute { tile, .. } | Statement::Scan { tile }
+                if seen.insert(tile.term) =>
+            {
                 Some((*tile, statement))
             }
             _ => None,

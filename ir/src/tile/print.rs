@@ -72,7 +72,9 @@ impl Captions {
             Statement::Take { tile, ring } => {
                 format!("{} = take ring {ring} {}", self.text(tile.term), self.meanings.get(&tile.term)?)
             }
-            Statement::Compute { tile, .. } | Statement::Scan { tile } => format!("{} = {}", self.text(tile.term), self.meanings.get(&tile.term)?),
+            Statement::Compute { tile, .. } | Statement::Scan { tile } => {
+                format!("{} = {}", self.text(tile.term), self.meanings.get(&tile.term)?)
+            }
             Statement::StartScan { term } => format!("start {}", self.text(term)),
             Statement::Start { pass } => {
                 listed(phase.passes[pass].totals.iter().map(|Total { reduction: own, .. }| {

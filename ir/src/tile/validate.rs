@@ -85,9 +85,12 @@ impl Validator<'_> {
         scan.elements.iter().try_for_each(|&element| self.need_made(element, None))?;
         let mut bodies = self.bodies.iter().rev();
         if self.phase.looped.contains(&scan.binder) {
-            let is_whole = |(along, facts): &(_, FxHashSet<_>)| *along == Some(scan.binder) && !facts.contains(&Fact::Narrowed);
+            let is_whole =
+                |(along, facts): &(_, FxHashSet<_>)| *along == Some(scan.binder) && !facts.contains(&Fact::Narrowed);
             let is_ordered = scan.reversed == (self.phase.backwards == Some(scan.binder));
-            require(bodies.next().is_some_and(is_whole) && is_ordered, || "its loop does not visit each step in turn".into())?;
+            require(bodies.next().is_some_and(is_whole) && is_ordered, || {
+                "its loop does not visit each step in turn".into()
+            })?;
         }
         let is_started = bodies.next().is_some_and(|(_, facts)| facts.contains(&Fact::Scanning(tile.term)));
         require(is_started, || "it did not start just before its loop".into())?;

@@ -2,7 +2,7 @@
 
 use super::{Record, TOPS, VERSION};
 use serde_json::{Value, json};
-use superopt_search::Builtin;
+use superopt_search::{Builtin, Ground};
 
 fn columns(record: &Record, pruners: &[&str]) -> Vec<(String, Value)> {
     let Record { search, audit, .. } = record;
@@ -54,6 +54,9 @@ fn columns(record: &Record, pruners: &[&str]) -> Vec<(String, Value)> {
         columns.push((format!("recorded_removed:{pruner}"), json!(count)));
         columns.push((format!("regret:{pruner}"), json!(regret)));
     }
+    let refuted =
+        |ground: Ground| (format!("refuted:{}", ground.name()), json!(search.refuted.get(ground.name()).unwrap_or(&0)));
+    columns.extend(Ground::ALL.map(refuted));
     columns
 }
 

@@ -16,6 +16,8 @@ use superopt_search::{Event, NoTimer, Replay, Search, Settings, StopReason, Time
 pub struct Recorded<'a> {
     pub recording: &'a Recording,
     section: &'a Section,
+    /// The search is not held to its candidates, and only knows their best time.
+    gives_only_best: bool,
     replay: Arc<OnceLock<Arc<Replay>>>,
 }
 
@@ -35,7 +37,7 @@ struct Log {
 }
 
 impl<'a> Recorded<'a> {
-    pub fn new(recording: &'a Recording, graph: &Graph) -> Result<Self> {
+    pub fn new(recording: &'a Recording, graph: &Graph, gives_only_best: bool) -> Result<Self> {
         let text = graph.to_json();
         let is_it = |section: &&Section| {
             superopt_graph::parse(section.graph.to_string().as_bytes(), "graph").is_ok_and(|own| own.to_json() == text)
@@ -45,7 +47,7 @@ impl<'a> Recorded<'a> {
                 Vec::from_iter(recording.sections.iter().map(|section| section.graph["name"].to_string())).join(", ");
             Error::Invalid(format!("the recording has no graph that equals {:?}; it has {names}", graph.name))
         })?;
-        Ok(Recorded { recording, section, replay: Arc::default() })
+        Ok(Recorded { recording, section, gives_only_best, replay: Arc::default() })
     }
 }
 
@@ -54,10 +56,12 @@ impl Run<'_> {
     pub fn execute(&self, device: Option<Device>, settings_at: impl Fn(Instant) -> Settings) -> Result<Record> {
         let graph = self.graph;
         let timer = match &self.recorded {
+            Some(recorded) if recorded.gives_only_best => format!("best time on {}", recorded.recording.gpu),
             Some(recorded) => format!("replay of {}", recorded.recording.gpu),
             None => device.as_ref().map_or("none".into(), |device| device.name.clone()),
         };
-        let replay = self.recorded.as_ref().map(|Recorded { section, replay, .. }| {
+        let replayed = self.recorded.as_ref().filter(|recorded| !recorded.gives_only_best);
+        let replay = replayed.map(|Recorded { section, replay, .. }| {
             replay.get_or_init(|| Arc::new(Replay::new(graph, section, &settings_at(Instant::now())))).clone()
         });
 
@@ -68,6 +72,8 @@ impl Run<'_> {
         let mut settings = Settings { observer: Arc::new(observer), ..settings_at(start) };
         let method = Arc::make_mut(&mut settings.method);
         (method.replay, method.traces) = (replay.clone(), true);
+        method.best_known_us =
+            self.recorded.as_ref().filter(|own| own.gives_only_best).and_then(|own| own.section.best_us());
         let mut rig = device.map(|device| start_rig(&device, graph, &settings)).transpose()?;
         let mut no_timer = replay.is_some().then_some(NoTimer);
         let timer_in_use = rig.as_mut().map(|own| own as &mut dyn Timer).or(no_timer.as_mut().map(|own| own as _));

@@ -42,7 +42,8 @@ pub fn restructure(
 ) -> Option<Restructured> {
     let program = context.program;
     let mover = Mover { context, rules, dependence: Dependence::default() };
-    let (mut restructurer, mut all) = (Restructurer { mover, readers, prices: FxHashMap::default() }, Restructured::default());
+    let (mut restructurer, mut all) =
+        (Restructurer { mover, readers, prices: FxHashMap::default() }, Restructured::default());
     for definition in &program.definitions {
         if must_stop() {
             return None;
@@ -128,7 +129,8 @@ impl Restructurer<'_, '_> {
             }
             let Term::Read(tensor, ..) = terms[part] else { continue };
             let Some(Definition { body, .. }) = context.definition(tensor) else { continue };
-            let is_partial = dependence.of(terms, part).volume() * WORTHWHILE <= program.tensor(tensor).elements() as f64;
+            let is_partial =
+                dependence.of(terms, part).volume() * WORTHWHILE <= program.tensor(tensor).elements() as f64;
             if (is_partial || (exposed.contains(&part) && is_open(terms, *body)))
                 && terms.as_scan(*body).is_none()
                 && !program.outputs.contains(&tensor)

@@ -41,7 +41,8 @@ struct Place {
 
 /// Every place comes after those below it, so that a step there leaves the later paths valid.
 fn places(terms: &Terms, root: TermId) -> Vec<Place> {
-    let (mut places, mut open) = (Vec::new(), vec![Place { path: Vec::new(), term: root, is_root: is_link(terms, root) }]);
+    let (mut places, mut open) =
+        (Vec::new(), vec![Place { path: Vec::new(), term: root, is_root: is_link(terms, root) }]);
     while let Some(place) = open.pop() {
         if places.len() == LARGEST {
             return Vec::new();
@@ -57,7 +58,8 @@ fn places(terms: &Terms, root: TermId) -> Vec<Place> {
 }
 
 fn sums(terms: &Terms, root: TermId) -> Vec<Place> {
-    let is_sum = |place: &Place| matches!(terms[place.term], Term::Reduce(Monoid::Sum, ..)) && is_link(terms, place.term);
+    let is_sum =
+        |place: &Place| matches!(terms[place.term], Term::Reduce(Monoid::Sum, ..)) && is_link(terms, place.term);
     places(terms, root).into_iter().filter(is_sum).collect()
 }
 
@@ -157,7 +159,8 @@ impl Mover<'_, '_> {
 
     fn ordered_at(&mut self, form: &Form, path: &[usize]) -> Option<Form> {
         let split = self.everywhere(form.clone(), path, |terms, sum| divisor(terms, sum).map(Law::Split));
-        let term = path.iter().try_fold(split.term, |term, &at| self.context.terms[term].arguments().get(at).copied())?;
+        let term =
+            path.iter().try_fold(split.term, |term, &at| self.context.terms[term].arguments().get(at).copied())?;
         let contraction = Contraction::of(self.context, term);
         let joins = cheapest(&self.context.terms, &mut self.dependence, &contraction)?;
         self.step(&split, path, Reason::Law(Law::Order(joins)))

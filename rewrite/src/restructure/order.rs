@@ -28,7 +28,9 @@ pub fn cheapest(terms: &Terms, dependence: &mut Dependence, contraction: &Contra
     let set_of = |members: &mut dyn Iterator<Item = usize>| members.map(|at| 1 << at).sum::<usize>();
     let users = |axis| set_of(&mut (0..leaves.len()).filter(|&at| terms.free(leaves[at]).contains(axis)));
     let users = Vec::from_iter(contraction.binders.iter().map(|axis| (*axis, users(axis))));
-    let left_of = |digits: Digits, set: usize| digits.without(|axis| users.iter().any(|&(own, by)| own == axis && by & !set == 0));
+    let left_of = |digits: Digits, set: usize| {
+        digits.without(|axis| users.iter().any(|&(own, by)| own == axis && by & !set == 0))
+    };
     let guards = |set: usize| {
         let mask = set.is_power_of_two().then(|| contraction.masks.get((set.ilog2() as usize).checked_sub(factors)?));
         mask.flatten().map(|mask| set_of(&mut mask.guards.clone()))
@@ -44,8 +46,10 @@ pub fn cheapest(terms: &Terms, dependence: &mut Dependence, contraction: &Contra
         let subsets = std::iter::successors(Some(set), |&own| Some((own - 1) & set).filter(|&next| next > 0));
         let joined = |first: usize| {
             let (second, is_masking) = (set - first, guards(set - first).is_some());
-            let is_allowed = guards(second).map_or(first.trailing_zeros() < second.trailing_zeros(), |own| own & !first == 0);
-            let sides = [best[first].as_ref()?, best[second].as_ref().filter(|_| is_allowed && guards(first).is_none())?];
+            let is_allowed =
+                guards(second).map_or(first.trailing_zeros() < second.trailing_zeros(), |own| own & !first == 0);
+            let sides =
+                [best[first].as_ref()?, best[second].as_ref().filter(|_| is_allowed && guards(first).is_none())?];
             let visited = sides[0].digits.with(&sides[1].digits);
             let digits = left_of(visited.clone(), set);
             let (steps, values) = (visited.volume(), digits.volume());

@@ -268,7 +268,11 @@ impl Listing<'_> {
                 self.push(nest, axes, axis, plain(2.0));
                 axis.into_iter().for_each(|own| self.push(nest, axes, axis, Action::Merge(self.position(own))));
             }
-            Statement::StartScan { .. } | Statement::Start { .. } | Statement::Rescale { .. } | Statement::Barrier | Statement::Release => {}
+            Statement::StartScan { .. }
+            | Statement::Start { .. }
+            | Statement::Rescale { .. }
+            | Statement::Barrier
+            | Statement::Release => {}
         }
     }
 

@@ -1,9 +1,8 @@
-//! Holds a family against the hardware's limits, and bounds how fast it could possibly be.
+//! Holds a family against the hardware's limits.
 
 use super::needs::Folds;
 use super::sizes::{Sizes, greatest, rounded_up};
-use crate::floor::Floor;
-use superopt_ir::family::{Engine, Mapping};
+use superopt_ir::family::Mapping;
 use superopt_ir::formula::Formula;
 use superopt_ir::target::Target;
 
@@ -18,8 +17,6 @@ const RESERVED_SHARED_BYTES: u64 = 1024;
 const MOST_OPERATIONS: u64 = 6000;
 /// An axis this long keeps a loop if data can cut it short.
 const WORTH_NARROWING: u64 = 1024;
-/// How far a card may exceed its usual rates when it is cool.
-const BOOST: f64 = 1.3;
 
 /// Estimates for one block, which the compiler has the last word on.
 #[derive(Clone, Debug)]
@@ -105,21 +102,4 @@ fn fit_piece(piece: &Folds, needs: &Needs, mapping: &Mapping<Formula>, sizes: &m
         let instruction = rounded_up(schedule.tiling(dot.columns).registers() * 2 + SPARE_REGISTERS + 6, 8);
         sizes.require("registers", instruction * needs.threads.clone() * mapping.resident.clone(), REGISTER_FILE);
     }
-}
-
-/// The floor of the first piece, on the share of the card that its blocks can occupy. Data may leave nothing to do.
-pub fn bound_ns(pieces: &[Folds], mapping: &Mapping<Formula>, floor: Floor, target: &Target) -> Formula {
-    if pieces.iter().any(|piece| piece.limited_axes().next().is_some()) {
-        return 0.into();
-    }
-    let ns = |us: f64| Formula::from((us * 1000.0 / BOOST) as u64);
-    let whole_card = ns(floor.memory_us(target));
-    let [Some(schedule)] = &mapping.schedules[..] else { return whole_card };
-    let busy = pieces[0].blocks().min(target.multiprocessors);
-    let products_us = match schedule.engine {
-        Engine::Fma => (floor.matrix_flops + floor.scalar_flops) / 256.0 / target.cycles_per_us,
-        _ => floor.matrix_flops * target.multiprocessors as f64 / target.matrix_flops_per_us,
-    };
-    // A multiprocessor takes in at most 64 bytes a cycle.
-    whole_card.max(ns(products_us.max(floor.bytes / 64.0 / target.cycles_per_us)).ceil_div(busy))
 }

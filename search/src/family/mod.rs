@@ -1,5 +1,6 @@
 //! Expands a fusion into families: each choice of structure gives one, with its sizes left as symbols.
 
+mod bound;
 mod feed;
 mod limits;
 mod matrix;
@@ -17,7 +18,7 @@ use crate::floor::Floor;
 use needs::Folds;
 use prologue::Prologue;
 use rayon::prelude::*;
-use sizes::Sizes;
+use sizes::{Sizes, greatest};
 use std::sync::Arc;
 use superopt_codegen::tile;
 use superopt_ir::family::{Engine, Family, Mapping, Merge, OFF, Schedule, switch};
@@ -60,21 +61,26 @@ pub struct Expanded {
     pub family: Family,
     pub needs: Needs,
     pub floor: Floor,
+    /// The family's bound is the greatest of these.
+    pub bounds_ns: Vec<Formula>,
 }
 
-/// The first family spreads every piece by the fixed rule, which suits any fusion.
-pub fn expand(fusion: &Arc<Fusion>, target: &Target) -> Vec<Expanded> {
+/// The first family spreads every piece by the fixed rule, which suits any fusion. An engine that cannot finish within
+/// `limit_us` gets no others, and is listed apart.
+pub fn expand(fusion: &Arc<Fusion>, limit_us: f64, target: &Target) -> (Vec<Expanded>, Vec<Engine>) {
     let floor = Floor::of_fusion(fusion);
+    let mut too_slow = Engine::of(target.arch);
+    too_slow.retain(|&engine| !floor.is_up_to_data && floor.least_us(Some(engine), target) > limit_us);
     let mut families = vec![plain(fusion).finish(fusion, floor, target)];
     for prologue in Prologue::ALL.into_iter().filter(|_| fusion.terms.len() <= MOST_TERMS) {
         let Some(fusion) = prologue.apply(fusion) else { continue };
         let structures = structures(target.arch).filter(|s| prologue == Prologue::None || s.engine != Engine::Fma);
-        let drafts = Vec::from_iter(structures)
+        let drafts = Vec::from_iter(structures.filter(|s| !too_slow.contains(&s.engine)))
             .into_par_iter()
             .filter_map(|structure| draft(&fusion, prologue, structure, floor, target));
         families.par_extend(drafts.map(|draft| draft.finish(&fusion, floor, target)));
     }
-    families
+    (families, too_slow)
 }
 
 fn structures(arch: Arch) -> impl Iterator<Item = Structure> {
@@ -176,10 +182,11 @@ impl Draft {
         let programs: Vec<_> = fusion.pieces.iter().zip(&mapping.schedules).map(program).collect();
         let pieces: Vec<Folds> = programs.iter().map(|program| Folds { fusion, program }).collect();
         let needs = limits::constrain(&pieces, &mapping, &mut sizes, target);
-        let bound_ns = limits::bound_ns(&pieces, &mapping, floor, target);
+        let bounds_ns = bound::bounds_ns(&pieces, &mapping, floor, target);
+        let bound_ns = greatest(bounds_ns.iter().cloned());
         let Sizes { symbols, constraints } = sizes;
         let family = Family { label, fusion: fusion.clone(), symbols, constraints, bound_ns, mapping };
-        Expanded { family, needs, floor }
+        Expanded { family, needs, floor, bounds_ns }
     }
 }
 

@@ -23,7 +23,7 @@ pub struct Folds<'a> {
 }
 
 impl Folds<'_> {
-    fn tile_of(&self, axis: Axis) -> Formula {
+    pub fn tile_of(&self, axis: Axis) -> Formula {
         self.program.schedule.tiling(axis).tile()
     }
 

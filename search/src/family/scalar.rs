@@ -91,7 +91,11 @@ pub fn sketch(
 fn fit_scans(course: &Course, tilings: &[Tiling<Formula>], sizes: &mut Sizes) {
     for tiling in tilings {
         if tiling.axis == course.axis {
-            sizes.require("a scan's lanes", tiling.lanes.size.clone(), Formula::from(32).ceil_div(tiling.lanes.stride.clone()));
+            sizes.require(
+                "a scan's lanes",
+                tiling.lanes.size.clone(),
+                Formula::from(32).ceil_div(tiling.lanes.stride.clone()),
+            );
         } else if course.held.contains(&tiling.axis) {
             sizes.require("a scan's states", tiling.axis.extent, tiling.tile());
         }

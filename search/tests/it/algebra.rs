@@ -18,7 +18,8 @@ fn graph(inputs: &[(&str, &[u64], &str)], lines: &str) -> Value {
             node = serde_json::from_str(&attributes.replace('\'', "\"")).unwrap();
         }
         let operand = |word: &&str| serde_json::from_str(word).unwrap_or_else(|_| json!(word));
-        (node["name"], node["op"], node["inputs"]) = (json!(words[0]), json!(words[1]), words[2..].iter().map(operand).collect());
+        (node["name"], node["op"], node["inputs"]) =
+            (json!(words[0]), json!(words[1]), words[2..].iter().map(operand).collect());
         node
     };
     let nodes = Vec::from_iter(lines.lines().map(str::trim).filter(|line| !line.is_empty()).map(node));
@@ -107,7 +108,10 @@ fn a_product_with_a_triangle_of_ones_is_a_scan() {
 #[test]
 fn kronecker_factors_are_applied_one_by_one() {
     let file = |n: u64| {
-        let lines = format!("w4 einsum a b {{'equation': 'ij,kl->ikjl'}}\n w reshape w4 {{'shape': [{}, -1]}}\n y linear x w", n * n);
+        let lines = format!(
+            "w4 einsum a b {{'equation': 'ij,kl->ikjl'}}\n w reshape w4 {{'shape': [{}, -1]}}\n y linear x w",
+            n * n
+        );
         graph(&[("x", &[32, n * n], "bf16"), ("a", &[n, n], "bf16"), ("b", &[n, n], "bf16")], &lines)
     };
     check(file, [16, 64], 20.0);
@@ -138,7 +142,11 @@ fn a_diagonal_and_a_low_rank_matrix_are_never_formed() {
 #[test]
 fn only_the_needed_part_of_a_chain_is_computed() {
     let lines = "h matmul x a\n r relu h\n z matmul r b\n y slice z {'axis': 1, 'start': -1}";
-    check(|n| graph(&[("x", &[8, n, 32], "bf16"), ("a", &[32, 64], "bf16"), ("b", &[64, 32], "bf16")], lines), [64, 1024], 500.0);
+    check(
+        |n| graph(&[("x", &[8, n, 32], "bf16"), ("a", &[32, 64], "bf16"), ("b", &[64, 32], "bf16")], lines),
+        [64, 1024],
+        500.0,
+    );
 }
 
 #[test]
@@ -190,9 +198,12 @@ fn a_law_refuses_what_its_premises_do_not_cover() {
     }
 
     // The factors are q, k and v, and the mask guards the first two.
-    let order = |joins: &[[usize; 2]]| Law::Order(joins.iter().map(|&operands| Join { operands, is_product: false }).collect());
+    let order =
+        |joins: &[[usize; 2]]| Law::Order(joins.iter().map(|&operands| Join { operands, is_product: false }).collect());
     assert!(applies(&causal, order(&[[0, 1], [4, 3], [5, 2]])));
-    for joins in [&[[0, 1], [4, 2]][..], &[[0, 3], [4, 1], [5, 2]], &[[0, 1], [4, 3], [5, 2], [6, 2]], &[[0, 1], [3, 4], [5, 2]]] {
+    for joins in
+        [&[[0, 1], [4, 2]][..], &[[0, 3], [4, 1], [5, 2]], &[[0, 1], [4, 3], [5, 2], [6, 2]], &[[0, 1], [3, 4], [5, 2]]]
+    {
         assert!(!applies(&causal, order(joins)), "{joins:?}");
     }
 }

@@ -27,12 +27,14 @@ fn scan(op: &str, shape: &[u64], axis: usize, reverse: bool) -> Case {
 fn every_kind_is_right_along_any_axis_in_both_directions() {
     let lines: [(&[u64], usize); 4] = [(&[5, 333], 1), (&[3, 70, 12], 1), (&[9001], 0), (&[2, 3], 0)];
     let ops = ["cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "recurrence"];
-    let all = Vec::from_iter(ops.iter().enumerate().flat_map(|op| lines.iter().enumerate().map(move |line| (op, line))));
+    let all =
+        Vec::from_iter(ops.iter().enumerate().flat_map(|op| lines.iter().enumerate().map(move |line| (op, line))));
     all.into_par_iter().for_each(|((kind, op), (line, &(shape, axis)))| {
         let (case, settings) = (scan(op, shape, axis, (kind + line) % 2 == 1), settings());
         let search = Search::new(&case.graph, &settings, false);
         let sampled = |seed| generate(&search.sample(&mut Rng::with_seed(seed)), &settings.target).unwrap();
-        let plain = naive(&normalise(&superopt_graph::lower(&case.graph, Numerics::Stable)), settings.target.arch, false);
+        let plain =
+            naive(&normalise(&superopt_graph::lower(&case.graph, Numerics::Stable)), settings.target.arch, false);
         for plan in [proved_outcome(&case, &settings).plan, sampled(0), sampled(1), plain] {
             let outputs = superopt_emulator::run(&plan, &case.inputs).unwrap();
             case.check(&outputs).unwrap_or_else(|fault| panic!("{shape:?}: {fault}"));

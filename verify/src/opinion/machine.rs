@@ -211,7 +211,8 @@ impl<'a> Machine<'a> {
     /// Only the first steps of a scan are kept.
     fn scan(&mut self, unit: &Unit, scan: &Scan, scope: &mut Scope) -> Value {
         let steps = self.index(unit, &scan.position(scan.at.clone()), scope) + i64::from(!scan.exclusive);
-        let mut state = Vec::from_iter(scan.combine.identity(unit.terms.kind(scan.elements[0])).into_iter().map(Value::of));
+        let mut state =
+            Vec::from_iter(scan.combine.identity(unit.terms.kind(scan.elements[0])).into_iter().map(Value::of));
         for step in 0..steps.min(self.extent as i64) {
             scope.axes.push((scan.binder, scan.position(step).constant()));
             let element = Vec::from_iter(scan.elements.iter().map(|&own| self.value(unit, own, scope)));

@@ -102,7 +102,9 @@ impl Check<'_> {
         let Schedule { dots, split, rings, .. } = self.schedule;
         let Tiling { lanes, warps, .. } = self.schedule.tiling(*axis);
         let in_warp = warps.size == 1 && (lanes.size == 1 || WARP.is_multiple_of(lanes.stride * lanes.size));
-        let is_held = |&axis: &_| self.schedule.tiling(axis).tile() >= axis.extent && self.schedule.align.is_none_or(|(own, _)| own != axis);
+        let is_held = |&axis: &_| {
+            self.schedule.tiling(axis).tile() >= axis.extent && self.schedule.align.is_none_or(|(own, _)| own != axis)
+        };
         ensure(in_warp && held.iter().all(is_held) && dots.is_empty() && split.is_none() && rings.is_empty(), || {
             format!("the scans along {axis} are not walked by one warp, with all their states in registers")
         })

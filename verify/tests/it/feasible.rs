@@ -43,7 +43,7 @@ fn answers_agree_with_enumeration() {
                 assert!(points(&symbols).any(|point| point == values));
                 assert!(constraints.iter().all(|constraint| constraint.holds(&values)));
             }
-            Feasibility::Infeasible { reason } => {
+            Feasibility::Infeasible { reason, .. } => {
                 let core: Vec<_> =
                     constraints.iter().filter(|c| reason.split(" and ").any(|r| r == c.reason)).collect();
                 assert!(points(&symbols).all(|point| core.iter().any(|constraint| !constraint.holds(&point))));
@@ -59,9 +59,13 @@ fn answers_agree_with_enumeration() {
 fn the_reason_names_only_the_constraints_in_conflict() {
     let (a, b) = (Formula::Symbol(0), Formula::Symbol(1));
     let constraints = [at_most("memory", a.clone() * 4, 16), at_most("other", b, 1), at_most("rows", 8, a)];
-    let reason = "memory and rows".into();
-    assert_eq!(feasible(&symbols(&[&[2, 4, 8], &[1, 2]]), &constraints), Feasibility::Infeasible { reason });
-    assert_eq!(feasible(&symbols(&[&[]]), &[]), Feasibility::Infeasible { reason: "no value for s0".into() });
+    let reason = "memory and rows";
+    let answer = feasible(&symbols(&[&[2, 4, 8], &[1, 2]]), &constraints);
+    assert!(matches!(answer, Feasibility::Infeasible { reason: given, core } if given == reason && core.len() == 2));
+    assert_eq!(
+        feasible(&symbols(&[&[]]), &[]),
+        Feasibility::Infeasible { reason: "no value for s0".into(), core: Vec::new() }
+    );
 }
 
 #[test]
@@ -93,7 +97,7 @@ fn a_tiled_product_is_decided_on_both_sides_of_its_best_time() {
     let reason = loop {
         match within(best) {
             Feasibility::Feasible(values) => best = time.evaluate(&values) * 9 / 10,
-            Feasibility::Infeasible { reason } => break reason,
+            Feasibility::Infeasible { reason, .. } => break reason,
             Feasibility::Unknown => panic!("undecided at {best}"),
         }
     };

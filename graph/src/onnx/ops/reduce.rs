@@ -7,7 +7,7 @@ use crate::graph::ValueId;
 use crate::infer::reduced;
 use crate::onnx::call::{axes, axis};
 use crate::op::Reduction::{self, *};
-use crate::op::{Running, Op, Unary};
+use crate::op::{Op, Running, Unary};
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::error::{Result, fail};
 use superopt_ir::scalar::Scalar;

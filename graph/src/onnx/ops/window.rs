@@ -144,7 +144,10 @@ fn average_pool(c: &Call) -> Result<ValueId> {
     let mut all = sliding(c, &counted, None)?;
     let average = pooled(c, Pooling::Average, x, &all)?;
     if c.flag("count_include_pad", false)? {
-        counted.iter_mut().zip(&mut all).for_each(|(extent, own)| *extent += std::mem::take(&mut own.pads).iter().sum::<u64>());
+        counted
+            .iter_mut()
+            .zip(&mut all)
+            .for_each(|(extent, own)| *extent += std::mem::take(&mut own.pads).iter().sum::<u64>());
     }
     if all.iter().all(|own| (own.pads, own.overhang) == ([0, 0], 0)) {
         return Ok(average);
@@ -166,7 +169,8 @@ fn resize(c: &Call) -> Result<ValueId> {
     let rounding = c.choice("nearest_mode", &["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])?;
     let placings = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"];
     let placing = c.choice("coordinate_transformation_mode", &placings)?;
-    let axes = c.ints("axes")?.map_or(Ok((0..shape.len()).collect()), |list| super::super::call::axes(list, shape.len()))?;
+    let axes =
+        c.ints("axes")?.map_or(Ok((0..shape.len()).collect()), |list| super::super::call::axes(list, shape.len()))?;
     let listed = |position| c.optional(position).map_or(Ok(Vec::new()), |_| c.known(position));
     let (scales, sizes) = (listed(2)?, listed(3)?);
     if scales.len() + sizes.len() != axes.len() || scales.is_empty() == sizes.is_empty() {
@@ -181,7 +185,11 @@ fn resize(c: &Call) -> Result<ValueId> {
             continue;
         }
         if from == 0.0 || !(1.0..=limits::LITERAL_ELEMENTS as f64).contains(&to) {
-            fail!(Limit, "it cannot resize {from} to {to}: the result needs 1 to {} positions", limits::LITERAL_ELEMENTS);
+            fail!(
+                Limit,
+                "it cannot resize {from} to {to}: the result needs 1 to {} positions",
+                limits::LITERAL_ELEMENTS
+            );
         }
         let source = |own: f64| match placing {
             "asymmetric" => own / scale,
