@@ -29,7 +29,7 @@ INDEXED = ["gather", "take_along", "scatter", "scatter_add"]
 PRODUCTS = ["matmul", "linear", "einsum", "attention"]
 WINDOWS = [op for op in OPERATORS if op.endswith(("1d", "2d", "3d"))]
 CHANNEL_NORMS = ["group_norm", "instance_norm", "batch_norm"]
-FLOAT_ONLY = ["softmax", "log_softmax", "attention", "einsum", "resize", *WINDOWS, *CHANNEL_NORMS]
+FLOAT_ONLY = ["softmax", "log_softmax", "attention", "einsum", "resize", "recurrence", *WINDOWS, *CHANNEL_NORMS]
 EQUATIONS = ["ij,jk->ik", "ii->i", "ii", "ij->", "ij->ji", "bij,bkj->bik", "i,j", "ij,j,jk->ki", "...j,j", "ij,k->i"]
 TOLERANCE = {"f32": 1e-5, "f16": 2e-3, "bf16": 1.6e-2}
 rng = random.Random(0)
@@ -84,7 +84,7 @@ def window(op: str) -> tuple[list[Shape], Json]:
         moves |= some(output_padding=sizes(0, 1)) if "transpose" in op else {}
         return [[*shape(0, 1), 2, *extents], weights, [2]][: rng.randint(2, 3)], {"groups": groups, **moves}
     if op == "resize":
-        return [[1, 1, *extents]], {"size": sizes(1, 7 - rank), **some(mode="linear", align_corners=True)}
+        return [[1, 1, *extents]], {"size": sizes(1, 7 - rank), **rng.choice([{}, {"mode": "linear", **some(align_corners=True)}])}
     if op.startswith("adaptive"):
         return [[1, *extents]], {"size": sizes(1, 4)}
     counts = some(count_include_pad=False) if op.startswith("avg") else {}
@@ -156,7 +156,7 @@ def answer(op: str) -> Json:
     usual = rng.choice(FLOATS) if op in FLOAT_ONLY else usual
     mixed = op in [*BINARY, "where", "concat"] and rng.random() < 0.5
     # PyTorch leaves open what a cast makes of NaN, and which terms a fused kernel skips.
-    wild = rng.random() < 0.3 and op not in ["cast", "attention", "einsum", "resize"] and not op.startswith("conv")
+    wild = rng.random() < 0.3 and op not in ["cast", "attention", "einsum", "resize", *CHANNEL_NORMS] and "conv" not in op
     tensors: dict[str, torch.Tensor] = {}
     for position, (name, extents) in enumerate(zip("abcde", shapes)):
         dtype = rng.choice(list(graph_torch.DTYPES)) if mixed else usual

@@ -51,7 +51,8 @@ pub fn moved(graph: &Graph, numerics: Numerics, recipe: &Recipe) -> Vec<Rounding
         dtype: value.dtype,
         change: if operand_names.contains(&*value.name) { Change::OnlyAsOperand } else { Change::Removed },
     });
-    let new = program.definitions.iter().map(|definition| &definition.tensor).filter(|t| graph.find(name(t)).is_none());
+    let computed = program.definitions.iter().filter(|own| !matches!(program.terms[own.body], Term::Read(..)));
+    let new = computed.map(|definition| &definition.tensor).filter(|t| graph.find(name(t)).is_none());
     let added =
         new.filter_map(|t| Some(Rounding { tensor: name(t).into(), dtype: *operands.get(t)?, change: Change::Added }));
     of_nodes.chain(added).collect()

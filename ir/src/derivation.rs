@@ -5,6 +5,7 @@
 
 use crate::index::{Axis, Index};
 use crate::law::Law;
+use crate::layout::Layout;
 use crate::program::{Definition, Program};
 use crate::rule::{Analysis, Rule, Tier};
 use crate::term::{TensorId, Term, TermId, Terms};
@@ -15,8 +16,10 @@ use std::fmt;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Derivation {
-    /// In the order of the definitions.
     pub chains: Vec<Chain>,
+    /// What the variant does last, after the chains have given its definitions.
+    #[serde(default)]
+    pub layouts: Vec<Layout>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,8 +65,13 @@ impl Step {
 }
 
 impl Derivation {
+    pub fn laws(&self) -> impl Iterator<Item = &Law> {
+        let steps = self.chains.iter().flat_map(|chain| &chain.steps);
+        steps.filter_map(|step| if let Reason::Law(law) = &step.by { Some(law) } else { None })
+    }
+
     pub fn uses_laws(&self) -> bool {
-        self.chains.iter().flat_map(|chain| &chain.steps).any(Step::is_law)
+        self.laws().next().is_some()
     }
 
     /// Those of `rules` that a step names.

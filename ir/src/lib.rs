@@ -12,6 +12,7 @@ pub mod index;
 pub mod instruction;
 pub mod launch;
 pub mod law;
+pub mod layout;
 pub mod masks;
 pub mod memory;
 pub mod normalise;

@@ -128,8 +128,10 @@ pub enum WgmmaLeft {
 pub struct Element {
     /// The element's offset in its tensor is `offset` at the coordinates `at`, plus `rest`.
     pub offset: Index,
-    /// For TMA, in the order of the tensor map's axes.
+    /// For TMA, the tiled ones come first, in the order of the tensor map's axes.
     pub at: Vec<(Axis, Expr)>,
+    /// For TMA, the coordinate along each of the map's axes.
+    pub view: Vec<Index>,
     /// What depends on data, or on axes along which the thread uses this one element many times.
     pub rest: Expr,
     /// The axis along which the access's further elements lie.

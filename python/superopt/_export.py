@@ -50,7 +50,7 @@ def graph_of(module: torch.nn.Module, examples: Sequence[Any] | Mapping[str, Any
 
     problems: dict[str, None] = {}
     for node in exported.graph.nodes:
-        if node.op in ("placeholder", "output") or is_bookkeeping(node):
+        if node.op in ("placeholder", "get_attr", "output") or is_bookkeeping(node):
             continue
         try:
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda operand: values.get(operand, operand))

@@ -1,5 +1,6 @@
 """Each translated operator against PyTorch, several to a graph."""
 
+import itertools
 import math
 
 import pytest
@@ -88,6 +89,19 @@ def windows(x, y, n, m):
     positions = F.max_pool2d(image.round(), 2, 1, 1, (1, 2), True, return_indices=True)
     views = (x.unfold(1, 3, 2), x.diagonal(1), block.diagonal(-1, 3, 4))
     return *convolutions, transposed, F.conv3d(block, filters[:, None]), *pools, *adaptive, *positions, *views
+
+
+def test_associative_scans(compiled):
+    def fn(a, b):
+        def combine(a, b, c, next_a, next_b, next_c):
+            return [next_a * a, next_b + b * next_a, torch.maximum(c, next_c)]
+
+        # The public function insists on a GPU.
+        return torch.ops.higher_order.associative_scan(combine, [a, b, b + 1], ())
+
+    a, b = torch.rand(9, 4), torch.randn(9, 4)
+    states = list(itertools.accumulate(range(1, 9), lambda state, at: a[at] * state + b[at], initial=b[0]))
+    assert_close(list(compiled(fn)(a, b)), [a.cumprod(0), torch.stack(states), b.cummax(0).values + 1])
 
 
 def test_gradients_of_windows(compiled):

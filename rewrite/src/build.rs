@@ -165,7 +165,12 @@ impl<'a> Cutter<'a> {
         let next = TensorId((self.program.tensors.len() + self.tensors.len()) as u32);
         let tensor = *self.known.entry((axes.clone(), body, dtype)).or_insert(next);
         if tensor == next {
-            let name = format!("{}.{}", self.program.tensor(owner.tensor).name, role.0);
+            let mut name = format!("{}.{}", self.program.tensor(owner.tensor).name, role.0);
+            if let earlier @ 1.. =
+                self.tensors.iter().filter(|own| self.is_restructured && own.name.starts_with(&name)).count()
+            {
+                name = format!("{name}{}", earlier + 1);
+            }
             self.tensors.push(Tensor { name, shape: axes.iter().map(|a| a.extent).collect(), dtype, constant: false });
             self.definitions.push(Definition { tensor, axes, body });
         }

@@ -6,6 +6,7 @@
 mod build;
 mod cost;
 mod digits;
+mod layouts;
 mod neighbourhood;
 mod restructure;
 mod saturate;
@@ -50,7 +51,7 @@ pub fn builtin_rules() -> Vec<Rule> {
     parse_rules(include_str!("../rules.txt"), &[]).expect("the built-in rules parse")
 }
 
-/// The normalised program as written, then up to four distinct rewritings of it.
+/// The normalised program as written, then up to six distinct rewritings of it.
 pub fn variants(program: &Program, rules: &[Rule], numerics: Numerics) -> Vec<Variant> {
     variants_until(program, rules, numerics, &|| false)
 }
@@ -81,7 +82,10 @@ pub fn variants_until(
     {
         variants.push(variant);
     }
-    variants
+    // The last has most rewritten. It may have taken apart what the first can lay out.
+    let bases = variants.first().into_iter().chain(variants[1..].last()).filter(|_| !must_stop());
+    let laid_out = Vec::from_iter(bases.filter_map(|base| layouts::laid_out(&mut rewriter.context, base)));
+    [variants, laid_out].concat()
 }
 
 struct Rewriter<'a> {
@@ -130,7 +134,7 @@ impl<'a> Rewriter<'a> {
             tensors_read(&self.context.terms, body).into_iter().for_each(|tensor| live[tensor.0 as usize] = true);
         }
         chains.reverse();
-        Some(Derivation { chains })
+        Some(Derivation { chains, layouts: Vec::new() })
     }
 
     fn improve(&mut self, definition: &Definition, goal: Goal) -> Option<(Vec<Step>, TermId)> {

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use superopt_ir::Numerics;
 use superopt_ir::launch::Plan;
+use superopt_ir::law::Law;
 use superopt_ir::program::Program;
 use superopt_ir::recipe::Recipe;
 use superopt_ir::rule::Rule;
@@ -135,7 +136,7 @@ impl Proof {
         }
         let mut names: Vec<&str> = used.iter().map(|rule| rule.name.as_str()).collect();
         if subject.recipe.derivation.uses_laws() {
-            if subject.numerics == Numerics::Strict {
+            if subject.numerics == Numerics::Strict && subject.recipe.derivation.laws().any(Law::moves_roundings) {
                 return Err(Layer::Rules.error("the laws of index algebra move roundings, which these numerics forbid"));
             }
             self.discharge(Layer::Rules, Lemma::Algebra.obligations(), true, Deadline::NEVER)?;

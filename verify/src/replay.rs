@@ -8,6 +8,7 @@ use crate::error::{Error, Layer};
 use rustc_hash::FxHashMap;
 use superopt_ir::derivation::{Context, Derivation};
 use superopt_ir::dtype::DType;
+use superopt_ir::layout::Layout;
 use superopt_ir::normalise::inline_all;
 use superopt_ir::program::{Definition, Program};
 use superopt_ir::rule::Rule;
@@ -19,6 +20,10 @@ pub fn replay(input: &Program, variant: &Program, derivation: &Derivation, rules
 
 fn check(input: &Program, variant: &Program, derivation: &Derivation, rules: &[Rule]) -> Result<(), String> {
     variant.validate().map_err(|fault| format!("the variant is malformed: {fault}"))?;
+    let undone = Vec::from_iter(derivation.layouts.iter().map(Layout::inverse));
+    let is_order = |layout: &Layout| layout.inverse().inverse() == *layout;
+    let variant = variant.with_layouts(&undone).filter(|_| derivation.layouts.iter().all(is_order));
+    let variant = &variant.ok_or("a layout is no order of the axes of a tensor that only the variant sees")?;
     if (&variant.inputs, &variant.outputs) != (&input.inputs, &input.outputs)
         || !variant.tensors.starts_with(&input.tensors)
     {

@@ -49,8 +49,9 @@ impl Emitter<'_, '_> {
 
     /// The read that an operand is, if it is nothing more.
     fn plain(&self, dot: &Dot, operand: TermId) -> Option<TermId> {
-        let Term::Read(tensor, ..) = self.term(operand) else { return None };
-        (self.fusion().tensor(*tensor).dtype == dot.dtype).then_some(operand)
+        let is_loaded = matches!(self.term(operand), Term::Read(..)) || self.ring_of(operand).is_some();
+        let tensor = self.fusion().loaded(operand).filter(|_| is_loaded)?.tensor;
+        (self.fusion().tensor(tensor).dtype == dot.dtype).then_some(operand)
     }
 
     /// Whether `wgmma` takes both operands from shared memory.
@@ -197,7 +198,7 @@ impl Emitter<'_, '_> {
             (Index::from(step) * self.instruction(dot).depth as i64, window.axes[0] != dot.contracted);
         let (row, column) = if transposed { (along, start) } else { (start, along) };
         let address =
-            self.builder.narrow(&(base + window.panels.linear(&row, &(column * window.element_bytes as i64))));
+            self.builder.narrow(&(base + window.panels.linear(&row, &(column * window.source.element_bytes as i64))));
         let leading = if transposed { window.panels.panel_bytes() as u32 } else { 16 };
         SharedMatrix { address, leading, stride: 1024, transposed }
     }

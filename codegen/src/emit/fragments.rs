@@ -8,9 +8,9 @@ use super::value::{Array, Value};
 use superopt_ir::family::Digit;
 use superopt_ir::fusion::Store;
 use superopt_ir::index::{Axis, Index};
-use superopt_ir::term::{Term, TermId};
+use superopt_ir::term::TermId;
 use superopt_ir::thread::{Stmt, Ty};
-use superopt_ir::tile::{Sink, Statement, View};
+use superopt_ir::tile::{RingSource, Sink, Statement, View};
 
 /// A staged store leaves in boxes of 16 rows of this many columns, which is one swizzled row of 16-bit elements.
 const BOX_COLUMNS: u64 = 64;
@@ -25,9 +25,8 @@ impl Emitter<'_, '_> {
     /// Loads a staged 16-bit read by `ldmatrix`, if one of its axes lies across groups of lanes and the other in pairs.
     pub fn load_fragments(&mut self, read: TermId, view: View) -> Option<Value> {
         let (window, base) = self.in_ring(read, false)?;
-        let Term::Read(tensor, ..) = self.term(read) else { return None };
-        let dtype = self.fusion().tensor(*tensor).dtype;
-        let axes = [window.axes[0], window.rows()?];
+        let dtype = self.fusion().tensor(window.source.tensor).dtype;
+        let axes = [window.axes[0], window.rows().next()?.0];
         let across = axes.into_iter().find(|&axis| self.lanes(axis, view) == Digit { stride: 4, size: 8 })?;
         let paired = axes.into_iter().find(|&axis| axis != across && self.layout(axis).tiling.vector == 2)?;
         let is_single = view == Some(across) || self.layout(across).tiling.vector == 1;
@@ -48,6 +47,8 @@ impl Emitter<'_, '_> {
         let transposed = window.axes[0] == across;
         let (row, column) =
             if transposed { (paired_start + row, across_start) } else { (across_start + row, paired_start) };
+        // Any further axis of the rows is spread over warps alone.
+        let row = window.rows().skip(1).fold(row, |row, (axis, rows)| row + self.warp_start(axis) * rows);
 
         let var = self.builder.var(&self.hint(read), Ty::Word, Some(matrices));
         let into = self.builder.registers(var, &(Index::from(turn) * count as i64));
@@ -70,7 +71,8 @@ impl Emitter<'_, '_> {
             _ if axis == rows => 16,
             _ => 1,
         };
-        let window = Window::new(self.fusion(), store.tensor, &store.offset, tile);
+        let window =
+            Window::new(self.fusion(), RingSource::at(self.fusion(), store.tensor, &store.offset), tile, |_| true);
         let columns = window.axes[0];
         let ([row_group, _], [column_group, place]) = (self.registers_of(rows), self.registers_of(columns));
         let map = window.map(self.builder, true);
@@ -81,9 +83,9 @@ impl Emitter<'_, '_> {
         let across = self.builder.axis("across", column_group.extent * 8 / BOX_COLUMNS, Role::Register);
         let turn = self.builder.axis("turn", BOX_COLUMNS / 16, Role::Register);
         let out = self.builder.var(&format!("{}_out", self.fusion().tensor(store.tensor).name), Ty::Word, Some(4));
-        let mut corner: Vec<Index> = window.axes.iter().map(|&axis| self.tile_start(axis)).collect();
-        corner[0] = corner[0].clone() + self.warp_start(columns) + Index::from(across) * BOX_COLUMNS as i64;
-        corner[1] = corner[1].clone() + self.warp_start(rows) + Index::from(down) * 16;
+        let start = Vec::from_iter(window.axes.iter().map(|&axis| self.tile_start(axis) + self.warp_start(axis)));
+        let mut corner = window.position(&start, &0.into(), Index::from(across) * BOX_COLUMNS as i64);
+        corner[1] = corner[1].clone() + Index::from(down) * 16;
         let repeated = self.shared.coordinates.iter().filter(|&&axis| corner.iter().all(|at| !at.mentions(axis)));
         let owner: Vec<Index> = repeated.map(|&axis| -Index::from(axis)).collect();
 

@@ -13,6 +13,7 @@ use superopt_ir::tile::View;
 pub struct Meaning {
     offset: Index,
     at: Vec<(Axis, Index)>,
+    view: Vec<Index>,
     rest: Index,
     along: Option<Axis>,
 }
@@ -20,18 +21,20 @@ pub struct Meaning {
 impl Meaning {
     pub fn in_window<'a>(window: &Window, position: impl IntoIterator<Item = &'a Index>) -> Meaning {
         let at = window.axes.iter().copied().zip(position.into_iter().cloned()).collect();
-        Meaning { offset: window.offset.clone(), at, rest: 0.into(), along: Some(window.axes[0]) }
+        let view = window.view.dimensions.iter().map(|dimension| dimension.coordinate.clone()).collect();
+        Meaning { offset: window.source.offset.clone(), at, view, rest: 0.into(), along: Some(window.axes[0]) }
     }
 
     pub fn with(&self, register: Axis, value: &Index) -> Meaning {
         let at = self.at.iter().map(|(axis, at)| (*axis, at.with(register, value))).collect();
-        Meaning { offset: self.offset.clone(), at, rest: self.rest.with(register, value), along: self.along }
+        Meaning { at, rest: self.rest.with(register, value), ..self.clone() }
     }
 
     pub fn note(&self, builder: &Builder, element_bytes: u64) -> Stmt {
         Stmt::Note(Note::Element(Box::new(Element {
             offset: self.offset.clone(),
             at: self.at.iter().map(|(axis, at)| (*axis, builder.offset(at))).collect(),
+            view: self.view.clone(),
             rest: builder.offset(&self.rest),
             along: self.along,
             bytes: element_bytes as u32,
@@ -66,6 +69,6 @@ impl Emitter<'_, '_> {
             Place::Global { offset: placed, .. } if named != *offset => placed.clone() - self.place(&named, view),
             _ => 0.into(),
         };
-        Meaning { offset: named, at, rest, along }
+        Meaning { offset: named, at, view: Vec::new(), rest, along }
     }
 }

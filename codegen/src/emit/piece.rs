@@ -53,7 +53,7 @@ pub fn emit_piece(
     let staging = (!schedule.staged_stores.is_empty())
         .then(|| builder.allocate_shared("store_buffers", staging_bytes(threads), 1024));
     for ring in &mut rings {
-        let name = &fusion.tensor(ring.tiles[0].1.tensor).name;
+        let name = &fusion.tensor(ring.tiles[0].1.source.tensor).name;
         ring.barriers = builder.allocate_shared(&format!("{name}_full"), 8 * ring.stages, 8);
         builder.allocate_shared(&format!("{name}_empty"), 8 * ring.stages, 8);
     }

@@ -8,7 +8,7 @@ use superopt_ir::family::Digit;
 use superopt_ir::index::{Axis, Index};
 use superopt_ir::scalar::Func;
 use superopt_ir::target::Arch;
-use superopt_ir::thread::{Address, Expr, Space, Stmt};
+use superopt_ir::thread::{Address, Space, Stmt};
 
 pub struct Producer<'a> {
     pub builder: &'a mut Builder,
@@ -109,20 +109,19 @@ impl Producer<'_> {
     fn copy_boxes(&mut self, window: &Window, corner: &[Index], base: Index, prefetch: bool) -> Vec<Stmt> {
         let panel = self.builder.axis("panel", window.panels.count, Role::Register);
         let map = window.map(self.builder, false);
-        let first = corner[0].clone() + Index::from(panel) * window.panel_columns() as i64;
-        let coordinates: Vec<Expr> =
-            [&first].into_iter().chain(&corner[1..]).map(|at| self.builder.narrow(at)).collect();
+        let position = window.position(corner, &0.into(), Index::from(panel) * window.panel_columns() as i64);
+        let coordinates = Vec::from_iter(window.coordinates(&position).iter().map(|at| self.builder.narrow(at)));
         // What no other block reads need not stay in L2.
-        let evict_first =
-            self.coordinates.iter().all(|&axis| axis.extent == 1 || corner.iter().any(|at| at.mentions(axis)));
+        let evict_first = window.source.offset.is_affine()
+            && self.coordinates.iter().all(|&axis| axis.extent == 1 || corner.iter().any(|at| at.mentions(axis)));
         let copy = if prefetch {
             Stmt::TmaPrefetch { map, coordinates }
         } else {
             let to = self.builder.narrow(&(base + Index::from(panel) * window.panels.panel_bytes() as i64));
             Stmt::TmaLoad { map, coordinates, to, barrier: self.ring.full(self.builder), evict_first }
         };
-        let note = Meaning::in_window(window, [&first].into_iter().chain(&corner[1..]));
-        let note = (!prefetch).then(|| note.note(self.builder, window.element_bytes));
+        let note =
+            (!prefetch).then(|| Meaning::in_window(window, &position).note(self.builder, window.source.element_bytes));
         self.builder.unrolled(&[panel], note.into_iter().chain([copy]).collect())
     }
 
@@ -132,23 +131,23 @@ impl Producer<'_> {
         let turn = self.builder.axis("turn", chunks.div_ceil(32), Role::Register);
         let chunk = Index::from(turn) * 32 + self.builder.digit(Digit { stride: 1, size: 32 });
         let (row, column) = (chunk.floor_div(per_row as i64), chunk.modulo(per_row as i64));
-        let mut position = corner.to_vec();
-        position[0] = position[0].clone() + column.clone() * (16 / window.element_bytes) as i64;
-        if window.rows().is_some() {
-            position[1] = position[1].clone() + row.clone();
-        }
-        let along = || window.axes.iter().zip(&position);
-        let inside: Vec<Index> = along().map(|(axis, at)| Index::from(axis.extent as i64 - 1) - at.clone()).collect();
-        let start = Index::from(window.offset.constant());
-        let offset = along().fold(start, |sum, (&axis, at)| sum + at.clone() * window.stride(axis) as i64);
-        let space = Space::Global(self.builder.buffer(window.tensor, false));
+        let element_bytes = window.source.element_bytes;
+        let position = window.position(corner, &row, column.clone() * (16 / element_bytes) as i64);
+        let coordinates = window.coordinates(&position);
+        let along = || window.view.dimensions.iter().zip(&coordinates);
+        let lower = along().filter(|(own, _)| own.coordinate.range().0 < 0).map(|(_, at)| at.clone());
+        let inside =
+            Vec::from_iter(along().map(|(own, at)| Index::from(own.extent as i64 - 1) - at.clone()).chain(lower));
+        let offset =
+            along().fold(Index::from(window.view.start as i64), |sum, (own, at)| sum + at.clone() * own.stride as i64);
+        let space = Space::Global(self.builder.buffer(window.source.tensor, false));
         let copy = Stmt::CopyAsync {
             to: window.panels.address(self.builder, &base, &row, &(column * 16)),
-            from: Address { space, offset: self.builder.offset(&(offset * window.element_bytes as i64)) },
+            from: Address { space, offset: self.builder.offset(&(offset * element_bytes as i64)) },
             valid: self.builder.all_hold(&inside),
         };
         let in_tile = self.builder.all_hold(&[Index::from(chunks as i64 - 1) - chunk]);
-        let note = Meaning::in_window(window, &position).note(self.builder, window.element_bytes);
+        let note = Meaning::in_window(window, &position).note(self.builder, element_bytes);
         self.builder.unrolled(&[turn], only_if(in_tile, vec![note, copy]))
     }
 }

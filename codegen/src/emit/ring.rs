@@ -8,21 +8,22 @@ use super::scope::Emitter;
 use super::steps::Range;
 use superopt_ir::family::{Digit, Ring, Schedule};
 use superopt_ir::fusion::Fusion;
-use superopt_ir::index::{Axis, Index};
+use superopt_ir::index::{Atom, Axis, Index};
 use superopt_ir::scalar::Func;
 use superopt_ir::target::Arch;
-use superopt_ir::term::{TensorId, TermId};
+use superopt_ir::term::TermId;
 use superopt_ir::thread::{Expr, Stmt, TensorMap, Ty, VarId};
-use superopt_ir::tile::{self, RingSource, View};
+use superopt_ir::tile::{self, RingSource, StridedView, View};
 
-/// A rectangle of a tensor whose offset is affine, as it lies in shared memory.
+/// A box of a view of a tensor, as it lies in shared memory.
 #[derive(Clone, Debug)]
 pub struct Window {
-    pub tensor: TensorId,
-    pub offset: Index,
-    /// The contiguous axis, then the rows' axis if there is one, then those of which the tile has one element.
+    pub source: RingSource,
+    pub view: StridedView,
+    /// The contiguous axis, then those of the rows from the fastest, then those of which the tile has one element.
     pub axes: Vec<Axis>,
-    pub element_bytes: u64,
+    /// The tile along each axis of the rows.
+    row_tiles: Vec<u64>,
     pub panels: Panels,
 }
 
@@ -49,39 +50,60 @@ pub enum Feed {
 }
 
 impl Window {
-    pub fn new(fusion: &Fusion, tensor: TensorId, offset: &Index, tile: impl Fn(Axis) -> u64) -> Window {
-        let mut axes = fusion.terms.free_in(std::slice::from_ref(offset));
-        axes.sort_by_key(|&axis| (offset.stride(axis) != Some(1), tile(axis) == 1, offset.stride(axis)));
-        let element_bytes = fusion.tensor(tensor).dtype.bytes();
-        let panels =
-            Panels::new(axes.get(1).map_or(1, |&axis| tile(axis)), tile(axes[0]) * element_bytes, element_bytes);
-        Window { tensor, offset: offset.clone(), axes, element_bytes, panels }
+    /// Rows run along the axes of `lanes` first.
+    pub fn new(
+        fusion: &Fusion,
+        source: RingSource,
+        tile: impl Fn(Axis) -> u64,
+        lanes: impl Fn(Axis) -> bool,
+    ) -> Window {
+        let (run, _) = source.run().expect("a window has a contiguous axis");
+        let mut axes = fusion.terms.free_in(std::slice::from_ref(&source.offset));
+        axes.sort_by_key(|&axis| {
+            (axis != run, tile(axis) == 1, tile(axis) > 1 && !lanes(axis), source.offset.stride(axis))
+        });
+        let row_tiles = Vec::from_iter(axes[1..].iter().map(|&axis| tile(axis)).take_while(|&tile| tile > 1));
+        let view = source.view(&axes[1..=row_tiles.len()]).expect("a window's tiles are boxes");
+        let panels = Panels::new(row_tiles.iter().product(), tile(run) * source.element_bytes, source.element_bytes);
+        Window { source, view, axes, row_tiles, panels }
     }
 
-    pub fn rows(&self) -> Option<Axis> {
-        self.axes.get(1).copied().filter(|_| self.panels.rows > 1)
+    /// Each axis of the rows, and how many rows lie between its elements.
+    pub fn rows(&self) -> impl Iterator<Item = (Axis, i64)> {
+        (0..self.row_tiles.len()).map(|at| (self.axes[1 + at], self.row_tiles[..at].iter().product::<u64>() as i64))
     }
 
-    pub fn stride(&self, axis: Axis) -> u64 {
-        self.offset.stride(axis).unwrap_or_default() as u64
+    /// The position along each axis of an element of the tile that starts at `corner`.
+    pub fn position(&self, corner: &[Index], row: &Index, column: Index) -> Vec<Index> {
+        let within = row.unflatten(&Vec::from_iter(self.row_tiles.iter().rev().copied())).into_iter().rev();
+        let steps = [column].into_iter().chain(within).chain(std::iter::repeat(0.into()));
+        corner.iter().zip(steps).map(|(at, step)| at.clone() + step).collect()
+    }
+
+    /// The view's coordinates at a position.
+    pub fn coordinates(&self, position: &[Index]) -> Vec<Index> {
+        let at =
+            &mut |atom: &Atom| Some(position[self.axes.iter().position(|&axis| *atom == Atom::Axis(axis))?].clone());
+        self.view.dimensions.iter().map(|dimension| dimension.coordinate.substitute(at)).collect()
     }
 
     pub fn panel_columns(&self) -> u64 {
-        self.panels.width / self.element_bytes
+        self.panels.width / self.source.element_bytes
     }
 
     /// The tensor map whose box is one panel.
     pub fn map(&self, builder: &mut Builder, written: bool) -> u32 {
-        let mut box_extents = vec![self.panel_columns() as u32, self.panels.rows as u32];
-        box_extents.resize(self.axes.len(), 1);
-        let buffer = builder.buffer(self.tensor, written);
+        let (dimensions, element_bytes) = (&self.view.dimensions, self.source.element_bytes);
+        let tiles =
+            [self.panel_columns()].into_iter().chain(self.row_tiles.iter().copied()).chain(std::iter::repeat(1));
+        let buffer = builder.buffer(self.source.tensor, written);
         builder.map(TensorMap {
             buffer,
-            offset_bytes: self.offset.constant() as u64 * self.element_bytes,
-            element_bytes: self.element_bytes as u32,
-            extents: self.axes.iter().map(|axis| axis.extent).collect(),
-            stride_bytes: self.axes.iter().map(|&axis| self.stride(axis) * self.element_bytes).collect(),
-            box_extents,
+            offset_bytes: self.view.start * element_bytes,
+            element_bytes: element_bytes as u32,
+            extents: dimensions.iter().map(|own| own.extent).collect(),
+            stride_bytes: dimensions.iter().map(|own| own.stride * element_bytes).collect(),
+            box_extents: tiles.take(dimensions.len()).map(|tile| tile as u32).collect(),
             swizzle_bytes: if self.panels.swizzled { self.panels.width as u32 } else { 0 },
             shortenings: Vec::new(),
         })
@@ -94,18 +116,16 @@ impl RingState {
         let mut tiles = Vec::new();
         let mut stage_bytes = 0;
         for &read in &ring.reads {
-            let window = match RingSource::of(fusion, read).expect("rings hold reads that producers can fetch") {
-                RingSource::Rectangle { tensor, offset } => {
-                    Window::new(fusion, tensor, &offset, |axis| schedule.tiling(axis).tile())
-                }
-            };
+            let source = RingSource::of(fusion, read).expect("rings hold reads that producers can fetch");
+            let has_lanes = |axis| schedule.tiling(axis).lanes.size > 1;
+            let window = Window::new(fusion, source, |axis| schedule.tiling(axis).tile(), has_lanes);
             let bytes = window.panels.bytes().next_multiple_of(1024);
             tiles.push((read, window, stage_bytes));
             stage_bytes += bytes;
         }
-        let name = &fusion.tensor(tiles[0].1.tensor).name;
+        let name = &fusion.tensor(tiles[0].1.source.tensor).name;
         RingState {
-            constant: tiles.iter().all(|(_, window, _)| fusion.tensor(window.tensor).constant),
+            constant: tiles.iter().all(|(_, window, _)| fusion.tensor(window.source.tensor).constant),
             tiles,
             stages: ring.stages,
             stage_bytes,
@@ -196,7 +216,7 @@ impl Emitter<'_, '_> {
     /// The place of the thread's elements of a read that comes through a ring.
     pub fn staged(&mut self, read: TermId, view: View) -> Option<Place> {
         let (window, base) = self.in_ring(read, false)?;
-        let row = window.rows().map_or(0.into(), |axis| self.within_tile(axis, view));
+        let row = window.rows().fold(Index::from(0), |row, (axis, rows)| row + self.within_tile(axis, view) * rows);
         Some(Place::Tile { base, panels: window.panels, row, column: self.within_tile(window.axes[0], view) })
     }
 

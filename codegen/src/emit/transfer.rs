@@ -7,9 +7,9 @@ use super::note::Meaning;
 use super::scope::Emitter;
 use super::value::{Array, Value, register_type, transfer_type};
 use superopt_ir::dtype::DType;
-use superopt_ir::fusion::Store;
+use superopt_ir::fusion::{Access, Store};
 use superopt_ir::index::{Axis, Index};
-use superopt_ir::term::{Term, TermId};
+use superopt_ir::term::TermId;
 use superopt_ir::thread::{Expr, Stmt, Ty};
 use superopt_ir::tile::{Tile, View};
 
@@ -103,15 +103,15 @@ impl Emitter<'_, '_> {
     }
 
     fn plan_load(&mut self, read: TermId, view: View) -> (Transfer, DataAxes) {
-        let Term::Read(tensor, offset, _) = self.term(read) else { unreachable!("only reads are loaded") };
+        let Access { tensor, offset, .. } = self.fusion().loaded(read).expect("only reads are loaded");
         let (place, inside, data) = match self.staged(read, view) {
             Some(place) => (place, Vec::new(), Vec::new()),
             None => {
-                let (place, data) = self.locate(*tensor, &offset[0], view, false);
+                let (place, data) = self.locate(tensor, &offset, view, false);
                 (place, self.inside(self.free(read), view), data)
             }
         };
-        (self.plan_transfer(place, (&offset[0], view), self.fusion().tensor(*tensor).dtype, inside, &data), data)
+        (self.plan_transfer(place, (&offset, view), self.fusion().tensor(tensor).dtype, inside, &data), data)
     }
 
     /// What the phase's own body loads may have been loaded early.

@@ -48,8 +48,11 @@ pub fn sink_of<S>(piece: &Piece, schedule: &Schedule<S>, store: &Store) -> Optio
     Some(if schedule.staged_stores.contains(&position) { Sink::Staged } else { Sink::Global })
 }
 
-/// The program of all instances in which the axes `looped` take several steps. Its merges are one epilogue.
+/// The program of all instances in which the axes `looped` take several steps, but for those that a scan holds.
+/// Its merges are one epilogue.
 pub fn open<S: Clone>(fusion: &Fusion, piece: &Piece, schedule: &Schedule<S>, looped: &[Axis]) -> Program<S> {
+    let held = fusion.course(&piece.stores).map_or(Vec::new(), |course| course.held);
+    let looped = &Vec::from_iter(looped.iter().copied().filter(|axis| !held.contains(axis)));
     let split = schedule.split.as_ref().filter(|split| split.defer_warps);
     let deferral = split.and_then(|split| Deferral::of(fusion, piece, split.axis));
     let partial = deferral.as_ref().map_or(Vec::new(), Deferral::terms);

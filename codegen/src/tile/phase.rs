@@ -7,7 +7,7 @@ use superopt_ir::index::Axis;
 use superopt_ir::masks;
 use superopt_ir::passes::{Reduction, reductions};
 use superopt_ir::term::{TensorId, Term, TermId};
-use superopt_ir::tile::{Pass, Phase, Role, Side, Sink, Source, Statement, Tile, Total, View};
+use superopt_ir::tile::{Pass, Phase, RingSource, Role, Side, Sink, Source, Statement, Tile, Total, View};
 
 /// What decides the form of a phase, beside its stores.
 #[derive(Clone)]
@@ -201,11 +201,12 @@ impl<'a> Builder<'a> {
         self.hoisted(term, |this| {
             let statement = match &terms[term] {
                 _ if this.setting.merged.contains(&term) => Statement::Load { tile, from: Source::Partials },
+                _ if let Some(ring) = this.setting.ring_of(term) => Statement::Load { tile, from: Source::Ring(ring) },
                 Term::Reduce(..) => return this.pass(tile),
                 other => {
                     other.operands().into_iter().for_each(|operand| this.evaluate(operand, tile.view));
                     match other {
-                        Term::Read(tensor, ..) => Statement::Load { tile, from: this.source(term, *tensor) },
+                        Term::Read(tensor, ..) => Statement::Load { tile, from: this.source(*tensor) },
                         Term::Scan(scan) => this.start_scan(tile, scan.binder),
                         _ => Statement::Compute { tile, is_kept },
                     }
@@ -223,12 +224,8 @@ impl<'a> Builder<'a> {
         Statement::Scan { tile }
     }
 
-    fn source(&self, read: TermId, tensor: TensorId) -> Source {
-        match self.setting.ring_of(read) {
-            Some(ring) => Source::Ring(ring),
-            None if self.setting.on_chip.contains(&tensor) => Source::Shared,
-            None => Source::Global,
-        }
+    fn source(&self, tensor: TensorId) -> Source {
+        if self.setting.on_chip.contains(&tensor) { Source::Shared } else { Source::Global }
     }
 
     /// The pass that gives a reduction's tile.
@@ -294,7 +291,7 @@ impl<'a> Builder<'a> {
 
     /// The ring in which the matrix instruction finds an operand, if it needs no help from the threads.
     fn taken_from(&self, dot: &Dot, operand: TermId) -> Option<usize> {
-        let Term::Read(tensor, ..) = self.fusion.terms[operand] else { return None };
+        let tensor = RingSource::of(self.fusion, operand)?.tensor;
         let is_plain = self.setting.engine.is_asynchronous() && self.fusion.tensor(tensor).dtype == dot.dtype;
         self.setting.ring_of(operand).filter(|_| is_plain)
     }

@@ -51,10 +51,12 @@ fn the_cases_hold_for_the_interpreter_and_the_lowering() {
 fn random_graphs_of_every_operator_lower_rightly() {
     let mut operators = BTreeSet::new();
     for case in (0..RANDOM_GRAPHS).map(Case::random) {
-        operators.extend(case.graph.nodes().iter().map(|node| node.op.name()));
+        let kind =
+            |name: &'static str| ["1d", "2d", "3d"].iter().find_map(|rank| name.strip_suffix(rank)).unwrap_or(name);
+        operators.extend(case.graph.nodes().iter().map(|node| kind(node.op.name())));
         assert_lowers_rightly(&case);
     }
-    assert_eq!(operators.len(), 71, "{operators:?}");
+    assert_eq!(operators.len(), 82, "{operators:?}");
 }
 
 fn normalised(graph: &Graph) -> Program {

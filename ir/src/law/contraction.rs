@@ -95,7 +95,7 @@ pub fn is_link(terms: &Terms, term: TermId) -> bool {
 }
 
 /// The tests that must all hold for `test` to.
-pub(super) fn conjuncts(terms: &Terms, test: TermId) -> Vec<TermId> {
+pub fn conjuncts(terms: &Terms, test: TermId) -> Vec<TermId> {
     let (mut open, mut found) = (vec![test], Vec::new());
     while let Some(test) = open.pop() {
         match &terms[test] {

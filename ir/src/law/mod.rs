@@ -5,7 +5,7 @@ mod chunk;
 mod contraction;
 mod pick;
 
-pub use contraction::{Contraction, Join, Mask, is_link};
+pub use contraction::{Contraction, Join, Mask, conjuncts, is_link};
 
 use crate::derivation::Context;
 use crate::index::{Axis, Index};
@@ -21,6 +21,8 @@ pub enum Law {
     Inline(TensorId),
     /// A reduction becomes two, over the quotient and the remainder of its axis by this number.
     Split(u64),
+    /// A reduction visits its axis with the quotient by this number changing fastest, and the remainder slowest.
+    Turn(u64),
     /// A sum that a mask holds to one value of its axis is its body at that value.
     Pick,
     /// A sum of products is multiplied out in this order, each axis being summed as soon as it can be.
@@ -31,6 +33,11 @@ pub enum Law {
 }
 
 impl Law {
+    /// The others change only the order of a sum.
+    pub fn moves_roundings(&self) -> bool {
+        !matches!(self, Self::Split(_) | Self::Turn(_))
+    }
+
     /// The equal term, or the premise that fails.
     pub fn apply(&self, context: &mut Context, term: TermId) -> Result<TermId, &'static str> {
         match self {
@@ -39,6 +46,7 @@ impl Law {
                 Ok(inline(&mut context.terms, term, definition))
             }
             Self::Split(by) => split(&mut context.terms, term, *by).ok_or("the number does not divide an axis of"),
+            Self::Turn(by) => turn(&mut context.terms, term, *by).ok_or("the number does not divide an axis of"),
             Self::Pick => pick::pick(context, term).ok_or("no mask picks one summand of"),
             Self::Order(joins) => {
                 Contraction::of(context, term).ordered(context, joins).ok_or("that is no order of the factors of")
@@ -56,6 +64,15 @@ fn split(terms: &mut Terms, term: TermId, by: u64) -> Option<TermId> {
         let body = terms.substitute(body, &[(axis, Index::from(high) * by as i64 + low)]);
         let inner = terms.reduce(monoid, low, body);
         terms.reduce(monoid, high, inner)
+    })
+}
+
+fn turn(terms: &mut Terms, term: TermId, by: u64) -> Option<TermId> {
+    let Term::Reduce(monoid, axis, body) = terms[term] else { return None };
+    (axis.extent > 0 && axis.extent.is_multiple_of(by)).then(|| {
+        let digits = Index::from(axis).unflatten(&[by, axis.extent / by]);
+        let body = terms.substitute(body, &[(axis, digits[1].clone() * by as i64 + digits[0].clone())]);
+        terms.reduce(monoid, axis, body)
     })
 }
 
@@ -80,6 +97,7 @@ impl fmt::Display for Law {
         match self {
             Self::Inline(_) => f.write_str("put in a definition"),
             Self::Split(by) => write!(f, "split the axis by {by}"),
+            Self::Turn(by) => write!(f, "sum with the quotient by {by} innermost"),
             Self::Pick => f.write_str("read the one summand that the mask leaves"),
             Self::Order(_) => f.write_str("order the products"),
             Self::Chunk(1) => f.write_str("carry the sum as a scan"),

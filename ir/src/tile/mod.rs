@@ -5,16 +5,18 @@
 //! time into thread code.
 
 mod print;
+mod source;
 mod validate;
 
 pub use print::Captions;
+pub use source::{Dimension, RingSource, StridedView};
 
 use crate::family::{Dot, Schedule};
-use crate::fusion::{Fusion, Store};
+use crate::fusion::Store;
 use crate::index::{Axis, Index};
 use crate::masks::Limit;
 use crate::passes::Reduction;
-use crate::term::{TensorId, Term, TermId, Terms};
+use crate::term::{TermId, Terms};
 use rustc_hash::FxHashSet;
 
 /// The right operand of a dot holds its columns across groups of lanes, as other values hold their rows.
@@ -177,13 +179,6 @@ pub enum Sink {
     Partials,
 }
 
-/// How a ring's producer finds the elements of one read.
-#[derive(Clone, Debug)]
-pub enum RingSource {
-    /// The offset is affine, so each tile is a box of the tensor.
-    Rectangle { tensor: TensorId, offset: Index },
-}
-
 /// The axes of a dot by their part in it. The instruction tiles the first of each of the last three groups.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Groups {
@@ -197,20 +192,6 @@ impl Tile {
     /// A view of an axis that the term lacks is no view.
     pub fn new(terms: &Terms, term: TermId, view: View) -> Tile {
         Tile { term, view: view.filter(|axis| terms.free(term).contains(axis)) }
-    }
-}
-
-impl RingSource {
-    /// Nothing if no producer can fetch this read.
-    pub fn of(fusion: &Fusion, read: TermId) -> Option<RingSource> {
-        let Term::Read(tensor, offset, _) = &fusion.terms[read] else { return None };
-        offset[0].is_affine().then(|| RingSource::Rectangle { tensor: *tensor, offset: offset[0].clone() })
-    }
-
-    /// The elements in a stage, as the product of the tiles of these axes, and the bytes of each.
-    pub fn footprint(&self, fusion: &Fusion) -> (Vec<Axis>, u64) {
-        let RingSource::Rectangle { tensor, offset } = self;
-        (fusion.terms.free_in(std::slice::from_ref(offset)), fusion.tensor(*tensor).dtype.bytes())
     }
 }
 

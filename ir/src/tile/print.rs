@@ -24,10 +24,14 @@ fn listed(items: impl IntoIterator<Item = impl ToString>) -> String {
 impl Captions {
     pub fn new(fusion: &Fusion, phase: &Phase, engine: Engine) -> Self {
         let terms = &fusion.terms;
-        let kept: FxHashSet<TermId> = (phase.tiles())
+        let mut kept: FxHashSet<TermId> = (phase.tiles())
             .filter(|(_, statement)| !matches!(statement, Statement::Compute { is_kept: false, .. }))
             .map(|(tile, _)| tile.term)
             .collect();
+        let taken = phase
+            .statements()
+            .filter_map(|own| if let Statement::Take { tile, .. } = own { Some(tile.term) } else { None });
+        kept.extend(taken);
         let roots = phase.stores.iter().map(|store| store.value).chain(phase.tiles().map(|(tile, _)| tile.term));
         let (mut texts, mut meanings, mut counts) = (Texts::default(), FxHashMap::default(), FxHashMap::default());
         for term in terms.reachable(roots) {

@@ -102,6 +102,10 @@ impl Validator<'_> {
         let (terms, phase) = (&self.fusion.terms, self.phase);
         match *statement {
             Statement::Load { tile, from: Source::Partials } => self.learn(Fact::Made(tile)),
+            Statement::Load { tile, from: Source::Ring(_) } => {
+                self.need_loops(terms.free(tile.term))?;
+                self.learn(Fact::Made(tile));
+            }
             Statement::Load { tile, .. } | Statement::Compute { tile, .. } => {
                 let is_load = matches!(statement, Statement::Load { .. });
                 require(is_load == matches!(terms[tile.term], Term::Read(..)), || "only reads are loaded".into())?;

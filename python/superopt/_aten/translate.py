@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch._decomp import decomposition_table
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -47,9 +47,13 @@ def translate(node: torch.fx.Node, args: Any, kwargs: Any, out: Any) -> Any:
     """The node, or list of nodes, for a call of a traced graph. `out` is what `specs_of` gives for its value."""
     if node.target is operator.getitem and isinstance(args[0], list | tuple):
         return args[0][args[1]]
-    if not isinstance(node.target, OpOverload):
+    is_scan = isinstance(node.target, HigherOrderOperator) and node.target.name() == "associative_scan"
+    if not is_scan and not isinstance(node.target, OpOverload):
         raise Unsupported("it is no ATen operator")
     try:
+        if not isinstance(node.target, OpOverload):
+            combine = getattr(node.graph.owning_module, str(node.all_input_nodes[0].target))
+            return _stamped(_RULES["aten.associative_scan"][0](out, combine, *args[1:]), out)
         return _apply(node.target, args, kwargs, out, ())
     except Unsupported:
         raise

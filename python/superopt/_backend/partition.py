@@ -157,7 +157,7 @@ class Partition:
 
     def _can_repeat(self, node: fx.Node) -> bool:
         if node.op == "get_attr":
-            return constant(self.attribute(node)) is not None
+            return isinstance(value := self.attribute(node), fx.GraphModule) or constant(value) is not None
         if node.target in (operator.getitem, aten.lift_fresh_copy.default):
             return node.args[0] in self.repeated
         device = device_of(node)

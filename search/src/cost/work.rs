@@ -220,7 +220,7 @@ impl Listing<'_> {
             Statement::Pack { pass, total, side } => {
                 let dot = phase.dot(pass, total);
                 let Tile { term, view } = dot.operand(terms, side);
-                if !dot.dtype.is_half() || !matches!(terms[term], Term::Read(..)) {
+                if !dot.dtype.is_half() || !(matches!(terms[term], Term::Read(..)) || phase.loads(term)) {
                     self.push(
                         nest,
                         terms.free(term),
@@ -278,10 +278,9 @@ impl Listing<'_> {
 
     /// A tile that is both taken and loaded comes through its ring once.
     fn load(&mut self, nest: usize, tile: Tile, place: Place) {
-        if let Term::Read(tensor, offset, _) = &self.fusion.terms[tile.term]
+        if let Some(access) = self.fusion.loaded(tile.term)
             && self.moved.insert((nest, tile))
         {
-            let access = self.fusion.access(*tensor, &offset[0], Some(tile.term));
             let action = self.movement(&access, place);
             self.push(nest, &access.axes, tile.view, action);
         }

@@ -6,6 +6,7 @@ use superopt_ir::family::{Ring, Schedule, Tiling, switch};
 use superopt_ir::formula::Formula;
 use superopt_ir::fusion::{Access, Fusion, Piece, Store};
 use superopt_ir::index::Axis;
+use superopt_ir::term::TermId;
 use superopt_ir::tile::RingSource;
 
 /// The symbol for the depth of the rings, and its values.
@@ -14,21 +15,18 @@ const DEPTHS: [u64; 9] = [2, 3, 4, 5, 6, 8, 10, 12, 16];
 /// Each ring has a producer warp, and producers fill at most one warpgroup.
 const MOST_RINGS: usize = 4;
 
-/// The tiled axes of an access, the contiguous one first, if its tiles are boxes that TMA can copy.
-pub fn box_axes(fusion: &Fusion, schedule: &Schedule<Formula>, access: &Access) -> Option<Vec<Axis>> {
-    let element = fusion.tensor(access.tensor).dtype.bytes() as i64;
-    let contiguous = access.contiguous()?;
-    let is_aligned = |elements: i64| elements >= 0 && (elements * element) % 16 == 0;
-    let mut others: Vec<Axis> = access.axes.iter().copied().filter(|&axis| axis != contiguous).collect();
-    let is_box = access.offset.is_affine()
-        && access.axes.len() <= 5
-        && access.axes.iter().all(|axis| axis.extent < 1 << 30)
-        && is_aligned(access.offset.constant())
-        && is_aligned(contiguous.extent as i64)
-        && others.iter().all(|&axis| access.offset.stride(axis).is_some_and(is_aligned));
+/// The tiled axes of a source, the contiguous one first, if its tiles are boxes that TMA can copy.
+fn box_axes(fusion: &Fusion, schedule: &Schedule<Formula>, source: &RingSource) -> Option<Vec<Axis>> {
+    let (contiguous, _) = source.run().filter(|_| source.offset.is_affine() || !schedule.dots.is_empty())?;
     let is_tiled = |axis: Axis| *schedule.tiling(axis) != Tiling::single(axis);
-    others.retain(|&axis| is_tiled(axis));
-    (is_box && is_tiled(contiguous) && others.len() <= 1).then(|| [vec![contiguous], others].concat())
+    let mut others = fusion.terms.free_in(std::slice::from_ref(&source.offset));
+    others.retain(|&axis| axis != contiguous && is_tiled(axis));
+    // Only the second axis of a dot's rows has warps and no lanes.
+    let is_of_warps = |axis: &Axis| !schedule.dots.is_empty() && schedule.tiling(*axis).lanes.size == 1.into();
+    others.sort_by_key(is_of_warps);
+    let is_box = source.view(&others)?.suits_copies(source.element_bytes, fusion.tensor(source.tensor).elements());
+    let has_rows = others.iter().skip(1).all(is_of_warps) && !others.first().is_some_and(is_of_warps);
+    (is_box && is_tiled(contiguous) && has_rows).then(|| [vec![contiguous], others].concat())
 }
 
 /// Rings for those of the `wanted` reads that can have one. Reads that advance together share a ring, unless
@@ -44,10 +42,23 @@ pub fn rings(
     for access in fusion.accesses(stores).iter().filter(|access| wanted(access)) {
         let is_global = piece.prologue.iter().all(|store| store.tensor != access.tensor);
         let Some(read) = access.read.filter(|_| is_global) else { continue };
-        let tiled = RingSource::of(fusion, read).and_then(|source| match source {
-            RingSource::Rectangle { .. } => box_axes(fusion, schedule, access),
-        });
-        let Some(tiled) = tiled else { continue };
+        // An operand's border of zeros comes with it, if it can.
+        let operands = schedule.dots.iter().flat_map(|dot| [dot.left, dot.right]);
+        let bordered = operands.filter(|&operand| fusion.terms[operand].arguments().get(1) == Some(&read));
+        let fetch = |term: TermId| {
+            let source = RingSource::of(fusion, term)?;
+            Some((term, box_axes(fusion, schedule, &source)?, source))
+        };
+        let Some((read, tiled, source)) = bordered.chain([read]).find_map(fetch) else { continue };
+        if !source.offset.is_affine() {
+            // No tile lies across a jump, and none lies beyond the last.
+            let (tile, (axis, length)) = (schedule.tiling(tiled[0]).tile(), source.run()?);
+            let step = tile.clone() * schedule.parts(axis);
+            if length < axis.extent {
+                sizes.require("whole runs", Formula::from(length).ceil_div(tile.clone()) * tile, length);
+                sizes.require("whole runs", Formula::from(axis.extent).ceil_div(step.clone()) * step, axis.extent);
+            }
+        }
         let tensor = fusion.tensor(access.tensor);
         sizes.require_multiple("alignment", schedule.tiling(tiled[0]).tile() * tensor.dtype.bytes(), 16);
         if let Some(&rows) = tiled.get(1) {
@@ -76,7 +87,9 @@ pub fn staged_stores(fusion: &Fusion, piece: &Piece, schedule: &Schedule<Formula
     let stores = fusion.accesses(&piece.stores).into_iter().filter(|access| access.read.is_none());
     let mut staged = Vec::new();
     for (position, store) in stores.enumerate() {
-        if let Some([columns, rows]) = box_axes(fusion, schedule, &store).as_deref()
+        if store.offset.is_affine()
+            && let Some([columns, rows, ..]) =
+                box_axes(fusion, schedule, &RingSource::at(fusion, store.tensor, &store.offset)).as_deref()
             && *rows == schedule.dots[0].rows
             && schedule.split.as_ref().is_none_or(|split| split.axis == *columns)
             && fusion.tensor(store.tensor).dtype.is_half()

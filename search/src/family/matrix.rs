@@ -13,6 +13,7 @@ use superopt_ir::index::Axis;
 use superopt_ir::scalar::Monoid;
 use superopt_ir::target::Target;
 use superopt_ir::term::{Term, TermId};
+use superopt_ir::tile::RingSource;
 
 const WARPS: [u64; 7] = [1, 2, 3, 4, 6, 8, 16];
 /// Repeats are counted in groups of eight elements, and an instruction contracts two of them.
@@ -38,6 +39,7 @@ pub fn sketch(
     let dots =
         candidates.filter(|dots| !dots.is_empty() && layouts_agree(fusion, &stores, dots)).nth(structure.lead)?;
     let rows = dots[0].rows;
+    let over_warps = if structure.pairs_rows { Some(second_of_rows(fusion, &axes.outer, &dots)?) } else { None };
     let mut paired: Vec<Axis> = axes.all().filter(|&axis| is_paired(&dots, axis)).collect();
     paired.sort_by_key(|&axis| (split.as_ref().is_none_or(|split| split.axis != axis), std::cmp::Reverse(axis.extent)));
     let (columns, depths): (Vec<Axis>, Vec<Axis>) = paired.iter().partition(|axis| axes.outer.contains(axis));
@@ -51,12 +53,10 @@ pub fn sketch(
     let depth_warps = warps("depth_warps", !is_asynchronous && split.is_some(), depths[0].extent / instruction.depth);
     let column_warps =
         warps("column_warps", !is_asynchronous, columns.first().map_or(1, |axis| axis.extent / instruction.columns));
+    let enough_warps = over_warps.map_or(rows.extent.div_ceil(instruction.rows), |axis| axis.extent);
     let row_warps = match is_asynchronous {
-        true => sizes.symbol(
-            "row_warps",
-            up_to(&[1, 2, 3].map(|groups| groups * instruction.warps), rows.extent.div_ceil(instruction.rows)),
-        ),
-        false => warps("row_warps", true, rows.extent.div_ceil(instruction.rows)),
+        true => sizes.symbol("row_warps", up_to(&[1, 2, 3].map(|groups| groups * instruction.warps), enough_warps)),
+        false => warps("row_warps", true, enough_warps),
     };
     if let Some(split) = split.as_ref().filter(|split| split.merge == Merge::Slices) {
         sizes.require("nothing to merge", 2, split.parts.clone() * depth_warps.clone());
@@ -80,7 +80,10 @@ pub fn sketch(
                 &[2, 4, 8]
             };
             tiling.repeats = sizes.symbol("row_repeats", up_to(repeats, rows.extent.div_ceil(8)));
-            (tiling.lanes, tiling.warps) = (Digit::new(4, 8), Digit::new(row_stride.clone(), row_warps.clone()));
+            tiling.lanes = Digit::new(4, 8);
+        }
+        if axis == over_warps.unwrap_or(rows) {
+            tiling.warps = Digit::new(row_stride.clone(), row_warps.clone());
         } else if let Some(number) = columns.iter().position(|&other| other == axis) {
             let name = numbered("column", number);
             tiling.repeats =
@@ -112,13 +115,22 @@ pub fn sketch(
         schedule.rings = feed::rings((fusion, piece, &stores), &schedule, sizes, |a| is_operand(a) && is_streamed(a))?;
     }
     if is_asynchronous {
-        constrain_descriptors(fusion, &accesses, &schedule, sizes)?;
+        constrain_descriptors(fusion, &schedule, sizes)?;
     }
     if structure.staged_stores {
         schedule.staged_stores =
             Some(feed::staged_stores(fusion, piece, &schedule, sizes)).filter(|all| !all.is_empty())?;
     }
-    Some(Sketch { schedule, threads, lead: format!("rows along {rows}") })
+    let lead = format!("rows along {rows}") + &over_warps.map_or(String::new(), |axis| format!(" and {axis}"));
+    Some(Sketch { schedule, threads, lead })
+}
+
+/// Another axis that only left operands have, for the warps to take. It serves windows, whose axes cannot be merged.
+fn second_of_rows(fusion: &Fusion, outer: &[Axis], dots: &[Dot]) -> Option<Axis> {
+    let is_window = |dot: &Dot| RingSource::of(fusion, dot.left).is_some_and(|own| !own.offset.is_affine());
+    let is_of_rows = |axis: &Axis| dots.iter().all(|dot| dot.groups(&fusion.terms).rows[1..].contains(axis));
+    let waste = |axis: &Axis| (axis.extent.next_multiple_of(8) * 16 / axis.extent, std::cmp::Reverse(axis.extent));
+    outer.iter().rev().copied().filter(|axis| is_of_rows(axis) && dots.iter().all(is_window)).min_by_key(waste)
 }
 
 fn numbered(name: &str, number: usize) -> String {
@@ -186,19 +198,14 @@ fn layouts_agree(fusion: &Fusion, stores: &[Store], dots: &[Dot]) -> bool {
 }
 
 /// `wgmma` takes right operands, and plain left ones, from shared memory in rows of 128 bytes.
-fn constrain_descriptors(
-    fusion: &Fusion,
-    accesses: &[Access],
-    schedule: &Schedule<Formula>,
-    sizes: &mut Sizes,
-) -> Option<()> {
+fn constrain_descriptors(fusion: &Fusion, schedule: &Schedule<Formula>, sizes: &mut Sizes) -> Option<()> {
     for dot in &schedule.dots {
         let staged = |operand: TermId| {
             let in_ring = schedule.rings.iter().any(|ring| ring.reads.contains(&operand));
-            accesses.iter().find(|a| in_ring && a.read == Some(operand) && fusion.tensor(a.tensor).dtype == dot.dtype)
+            RingSource::of(fusion, operand).filter(|own| in_ring && fusion.tensor(own.tensor).dtype == dot.dtype)
         };
-        for access in [Some(staged(dot.right)?), staged(dot.left)].into_iter().flatten() {
-            sizes.require_multiple("swizzle width", schedule.tiling(access.contiguous()?).tile(), 64);
+        for source in [Some(staged(dot.right)?), staged(dot.left)].into_iter().flatten() {
+            sizes.require_multiple("swizzle width", schedule.tiling(source.run()?.0).tile(), 64);
         }
     }
     Some(())

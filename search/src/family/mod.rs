@@ -37,6 +37,8 @@ struct Structure {
     engine: Engine,
     /// Which of the candidates is the rows of the dots or, with `Fma`, the axis that gets the slow lanes.
     lead: usize,
+    /// A warp's rows lie along the lead axis, and the warps along a second one.
+    pairs_rows: bool,
     merge: Option<Merge>,
     rings: bool,
     staged_stores: bool,
@@ -88,10 +90,20 @@ fn structures(arch: Arch) -> impl Iterator<Item = Structure> {
     for engine in Engine::of(arch) {
         for merge in [None, Some(Merge::Everywhere), Some(Merge::Slices), Some(Merge::NextKernel)] {
             for (rings, staged_stores) in [(false, false), (true, false), (true, true)] {
-                all.extend((0..3).map(|lead| Structure { engine, lead, merge, rings, staged_stores }));
+                let leads = 0..if engine == Engine::Fma || !rings { 3 } else { 5 };
+                all.extend(leads.map(|lead| Structure {
+                    engine,
+                    lead,
+                    pairs_rows: false,
+                    merge,
+                    rings,
+                    staged_stores,
+                }));
             }
         }
     }
+    let may_pair = |s: &&Structure| s.engine != Engine::Fma && s.rings && s.merge.is_none();
+    all.extend(Vec::from_iter(all.iter().filter(may_pair).map(|&s| Structure { pairs_rows: true, ..s })));
     all.into_iter().filter(move |s| {
         let is_everywhere = s.merge == Some(Merge::Everywhere);
         (arch.abilities().clusters || !is_everywhere)

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use superopt_codegen::emit::staging_bytes;
 use superopt_ir::family::{Dot, Engine, Merge};
 use superopt_ir::formula::Formula;
-use superopt_ir::fusion::{Fusion, Store};
+use superopt_ir::fusion::{Access, Fusion, Store};
 use superopt_ir::index::Axis;
 use superopt_ir::scalar::Func;
-use superopt_ir::term::Term;
-use superopt_ir::tile::{Program, RingSource, Role, Side, Sink, Source, Statement, Tile, View};
+use superopt_ir::term::{Term, TermId};
+use superopt_ir::tile::{Program, Role, Side, Sink, Source, Statement, Tile, View};
 
 /// What the dots' results meet afterwards is loaded a part at a time, into at most this many registers.
 const LATE_REGISTERS: u64 = 40;
@@ -147,15 +147,13 @@ impl Folds<'_> {
     }
 
     fn ring_bytes(&self) -> Formula {
-        let source_bytes = |source: RingSource| {
-            let (axes, element_bytes) = source.footprint(self.fusion);
-            rounded_up(product(axes.into_iter().map(|axis| self.tile_of(axis))) * element_bytes, 1024)
+        let stage_bytes = |&read: &TermId| {
+            let Access { tensor, axes, .. } = self.fusion.loaded(read).expect("a ring holds only reads");
+            let elements = product(axes.into_iter().map(|axis| self.tile_of(axis)));
+            rounded_up(elements * self.fusion.tensor(tensor).dtype.bytes(), 1024)
         };
-        sum(self.program.schedule.rings.iter().map(|ring| {
-            let sources =
-                ring.reads.iter().map(|&read| RingSource::of(self.fusion, read).expect("a ring holds only sources"));
-            (sum(sources.map(source_bytes)) + BARRIER_BYTES) * ring.stages.clone()
-        }))
+        let rings = self.program.schedule.rings.iter();
+        sum(rings.map(|ring| (sum(ring.reads.iter().map(stage_bytes)) + BARRIER_BYTES) * ring.stages.clone()))
     }
 
     /// The block's share of a value that passes between phases, with its rows padded.

@@ -1,16 +1,18 @@
 //! Programs whose plain spelling wastes work get a variant that does not, and its kernels are right and proved.
 
-use crate::bounded::{case, input, proved_outcome, settings};
+use crate::bounded::{case, check_samples, input, settings};
 use serde_json::{Value, json};
+use std::sync::Arc;
 use superopt_graph::{Precision, evaluate, lower, parse};
 use superopt_ir::derivation::{Context, Reason, Step};
 use superopt_ir::law::{Join, Law};
 use superopt_ir::program::Program;
 use superopt_ir::{Numerics, normalise};
 use superopt_rewrite::{Variant, Work, builtin_rules, variants};
+use superopt_search::{Builtin, Search};
 
 /// A graph from lines of `name op operand.. {attributes}`. The last is the output.
-fn graph(inputs: &[(&str, &[u64], &str)], lines: &str) -> Value {
+pub fn graph(inputs: &[(&str, &[u64], &str)], lines: &str) -> Value {
     let node = |line: &str| {
         let (words, attributes) = line.split_at(line.find('{').unwrap_or(line.len()));
         let (words, mut node) = (Vec::from_iter(words.split_whitespace()), json!({}));
@@ -46,10 +48,13 @@ fn check(file: impl Fn(u64) -> Value, [small, large]: [u64; 2], times: f64) {
     let (case, written) = (case(file(small)), program(&file(small)));
     let variant = restructured(&written).expect("a restructured variant at the small size");
     case.check(&evaluate(&variant.program, &case.inputs, Precision::Exact)).unwrap();
-    // A card on which launches are free prefers the least work, even of a small graph.
     let mut settings = settings();
-    (settings.target.launch_us, settings.target.multiprocessors) = (0.0, 1);
-    assert!(proved_outcome(&case, &settings).recipe.derivation.uses_laws(), "{}", variant.program);
+    let graph = parse(file(large).to_string().as_bytes(), "graph").unwrap();
+    assert!(Search::new(&graph, &settings, true).finish(None).recipe.derivation.uses_laws());
+    // At the small size, the laws may save less than their launches cost.
+    Arc::make_mut(&mut settings.method).disabled.push(Builtin::SLOW_PLANS);
+    settings.target.launch_us = 0.0;
+    check_samples(&case, &settings, 1, |recipe| recipe.derivation.uses_laws());
 }
 
 /// The lines that make `i` a column and `j` a row of positions.
@@ -96,7 +101,7 @@ fn a_value_with_two_readers_goes_if_both_can_do_without_it() {
         let rows = [n, 16];
         graph(&["q", "k", "v"].map(|name| (name, &rows[..], "bf16")), &(positions(n) + lines))
     };
-    check(file, [512, 8192], 20.0);
+    check(file, [512, 32768], 20.0);
 }
 
 #[test]

@@ -3,10 +3,12 @@
 use serde_json::{Value, json};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use superopt_codegen::generate::generate;
 use superopt_graph::testing::Case;
 use superopt_ir::recipe::Recipe;
 use superopt_ir::target::{Arch, Target};
-use superopt_search::{Event, Outcome, Settings, StopReason, optimize};
+use superopt_search::{Event, Outcome, Search, Settings, StopReason, optimize};
+use superopt_verify::{Deadline, Proof, Subject};
 
 /// `links` copies of `nodes`, which lead from "x" to "y". Other names that start with "_" are each copy's own.
 pub fn chain(inputs: Value, links: usize, nodes: Value) -> Case {
@@ -47,6 +49,24 @@ pub fn proved_outcome(case: &Case, settings: &Settings) -> Outcome {
     // As deep as a certificate holds it.
     serde_json::from_str::<[[Recipe; 1]; 1]>(&json!([[outcome.recipe]]).to_string()).unwrap();
     outcome
+}
+
+/// So many random recipes of a wanted kind are right and proved.
+pub fn check_samples(case: &Case, settings: &Settings, count: usize, is_wanted: impl Fn(&Recipe) -> bool) {
+    let (search, target) = (Search::new(&case.graph, settings, false), &settings.target);
+    let input = superopt_ir::normalise(&superopt_graph::lower(&case.graph, settings.numerics));
+    let recipes = (0..2000).map(|seed| search.sample(&mut fastrand::Rng::with_seed(seed))).filter(is_wanted);
+    let planned = Vec::from_iter(recipes.filter_map(|own| Some((generate(&own, target).ok()?, own))).take(count));
+    assert_eq!(planned.len(), count);
+    for (plan, recipe) in &planned {
+        let kernels = Vec::from_iter(recipe.instances.iter().map(|instance| &instance.description));
+        let outputs = superopt_emulator::run(plan, &case.inputs).unwrap_or_else(|fault| panic!("{kernels:?}: {fault}"));
+        case.check(&outputs).unwrap_or_else(|fault| panic!("{kernels:?}: {fault}"));
+        let subject = Subject { input: &input, numerics: settings.numerics, rules: &settings.rules, recipe, target };
+        let proof =
+            Proof::before(Deadline::NEVER, subject, plan).unwrap_or_else(|fault| panic!("{kernels:?}: {fault}"));
+        assert_eq!(proof.not_proved, [""; 0], "{kernels:?}");
+    }
 }
 
 fn pointwise(links: usize) -> Case {

@@ -10,4 +10,5 @@ mod scans;
 mod snapshots;
 mod structure;
 mod tiles;
+mod windows;
 mod workspace;

@@ -1,13 +1,14 @@
 //! Every global access is aligned, inside its buffer and at the element that its note names, in every block and thread.
 
-use super::affine::scaled;
+use super::affine::{axes, scaled};
 use super::obligation::{Condition, discharge};
 use super::symbolic::{ANYTHING, Symbolic, Value};
 use super::verdict::{Checked, refuted, unknown};
 use crate::deadline::Deadline;
-use superopt_ir::index::{Atom, Index};
+use superopt_ir::index::{Atom, Axis, Index};
 use superopt_ir::thread::{Address, Element, Expr, Kernel, Space, Stmt, TensorMap, Ty, VarId};
 use superopt_ir::thread_walk::{noted, statements};
+use superopt_ir::tile::Dimension;
 
 struct Bounds<'k, 's> {
     known: Symbolic<'k>,
@@ -185,24 +186,40 @@ impl<'k> Bounds<'k, '_> {
         self.known
             .require(stmt, aligned, ("a box's column", &corner[0]), &|| "is not at a multiple of 16 bytes".into());
         let Some(note) = note else { return Ok(()) };
-        let axes = || note.at.iter().map(|(axis, _)| *axis);
-        let strides = axes().zip(&map.stride_bytes);
-        let mapped = strides
-            .fold(Index::from(map.offset_bytes as i64), |sum, (axis, &stride)| sum + Index::from(axis) * stride as i64);
-        let same_shape =
-            note.bytes == map.element_bytes && axes().map(|axis| axis.extent).eq(map.extents.iter().copied());
-        if !same_shape || scaled(&note.offset, note.bytes.into()) != Some(mapped) {
+        if !lays_out(map, note) {
             return refuted(
                 stmt,
                 format!("the tensor map {map:?} does not lay out the elements meant, {}", note.offset),
             );
         }
-        for (coordinate, (axis, meant)) in corner.iter().zip(&note.at) {
-            let same = Condition::equal(coordinate, &self.index(stmt, meant)?);
+        // Any element of the box is as far from its corner along the map's axes as it is along the note's.
+        let mut step = |&extent: &u32| self.known.symbol((0, i64::from(extent) - 1), None, |_| Condition::TRUE).exact();
+        let steps = Vec::from_iter(map.box_extents.iter().map(|extent| step(extent).unwrap_or_default()));
+        let mut at = Vec::new();
+        for (position, (axis, meant)) in note.at.iter().enumerate() {
+            at.push((Atom::Axis(*axis), self.index(stmt, meant)? + steps.get(position).cloned().unwrap_or_default()));
+        }
+        for ((coordinate, step), formula) in corner.iter().zip(steps).zip(&note.view) {
+            let meant =
+                formula.substitute(&mut |atom| at.iter().find(|(own, _)| own == atom).map(|(_, own)| own.clone()));
+            let same = Condition::equal(&(coordinate.clone() + step), &meant);
             self.known.require(stmt, same, ("a box's coordinate", coordinate), &|| {
-                format!("is not the one meant along {axis}")
+                format!("is not the one meant along {formula}")
             });
         }
         Ok(())
     }
+}
+
+/// Whether the note's offset is the map's at the note's coordinates, and the map ends where those of its own axes do.
+fn lays_out(map: &TensorMap, note: &Element) -> bool {
+    let dimensions = note.view.iter().zip(&map.extents).zip(&map.stride_bytes);
+    let mut dimensions =
+        dimensions.map(|((own, &extent), &stride)| Dimension { coordinate: own.clone(), extent, stride });
+    let mapped = dimensions.clone().fold(Index::from(map.offset_bytes as i64), |sum, own| sum + own.part());
+    let is_named = |axis: &Axis| note.at.iter().any(|(own, _)| own == axis);
+    (note.bytes, note.view.len()) == (map.element_bytes, map.extents.len())
+        && note.view.iter().flat_map(axes).all(|axis| is_named(&axis))
+        && dimensions.all(|own| own.coordinate.as_axis().is_none_or(|axis| axis.extent >= own.extent))
+        && scaled(&note.offset, note.bytes.into()) == Some(mapped)
 }

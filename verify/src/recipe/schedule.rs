@@ -9,6 +9,7 @@ use superopt_ir::recipe::Instance;
 use superopt_ir::scan::Course;
 use superopt_ir::target::{Arch, Target};
 use superopt_ir::term::{Term, TermId};
+use superopt_ir::tile::RingSource;
 
 const WARP: u64 = 32;
 const MOST_THREADS: u64 = 1024;
@@ -162,12 +163,22 @@ impl Check<'_> {
             }
             _ => None,
         };
+        let is_box = |read: &TermId| {
+            let source = RingSource::of(self.fusion, *read).filter(|_| self.needed.contains(read))?;
+            let (run, length) = source.run()?;
+            let (tile, parts) = (self.schedule.tiling(run).tile(), self.schedule.parts(run));
+            let mut tiled = self.fusion.terms.free(*read).to_vec();
+            tiled.retain(|&axis| axis != run && self.schedule.tiling(axis).tile() > 1);
+            source.view(&tiled)?;
+            (length == run.extent || (length.is_multiple_of(tile) && run.extent.is_multiple_of(tile * parts)))
+                .then_some(())
+        };
         let are_rings = rings.iter().all(|ring| {
             (1..=MOST_STAGES).contains(&ring.stages)
                 && !ring.reads.is_empty()
-                && ring.reads.iter().all(|r| offset(r).is_some())
+                && ring.reads.iter().all(|r| is_box(r).is_some())
         });
-        ensure(are_rings, || "a ring has no stages, or holds something other than rectangles of tensors".into())?;
+        ensure(are_rings, || "a ring has no stages, or holds something other than boxes of views of tensors".into())?;
         let is_row =
             align.is_none_or(|(axis, read)| offset(&read).is_some_and(|offset| offset.stride(axis) == Some(1)));
         ensure(is_row, || "the aligned axis is not a row of the aligned read".into())?;

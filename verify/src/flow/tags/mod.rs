@@ -186,7 +186,10 @@ impl<'a, 'k> Follower<'a, 'k> {
         let (period, extent) = match step.stmt {
             Stmt::TmaLoad { map, .. } | Stmt::TmaStore { map, .. } => {
                 let extents = &self.paths.moves.kernel.maps[*map as usize].box_extents;
-                (note.bytes * extents.get(..position)?.iter().product::<u32>(), *extents.get(position)?)
+                (
+                    note.bytes * extents.iter().take(position).product::<u32>(),
+                    extents.get(position).copied().unwrap_or(1),
+                )
             }
             _ => (note.bytes, if note.along == Some(self.axis) { u32::MAX } else { 1 }),
         };

@@ -1,0 +1,212 @@
+//! Lays a program out for tensor cores, where a product's axis is several axes in one, as a convolution's is.
+//!
+//! Rings fetch runs of consecutive elements. So the part of the axis that both operands have as an axis of their own
+//! goes innermost, in the sum and in memory. What is computed from such a tensor keeps its layout.
+
+use crate::Variant;
+use rustc_hash::FxHashMap;
+use superopt_ir::derivation::{Chain, Context, Reason, Step};
+use superopt_ir::fusion::Product;
+use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::law::Law;
+use superopt_ir::layout::Layout;
+use superopt_ir::program::{Definition, Program, Tensor};
+use superopt_ir::scalar::Func;
+use superopt_ir::term::{TensorId, Term, TermId, Terms};
+
+/// The shortest run that fills a matrix instruction's depth.
+const SHORTEST_RUN: u64 = 16;
+
+struct Arranger<'a> {
+    base: &'a Program,
+    program: Program,
+    /// For each tensor that has to have some axis innermost, that one.
+    innermost: FxHashMap<TensorId, usize>,
+    copies: FxHashMap<(TensorId, usize), TensorId>,
+}
+
+/// The variant with such products turned, if it has any that its own chains leave as they are written.
+pub fn laid_out(context: &mut Context, base: &Variant) -> Option<Variant> {
+    let (mut derivation, written) = (base.derivation.clone(), &base.program);
+    let program = Program { definitions: Vec::new(), ..written.clone() };
+    let mut arranger =
+        Arranger { base: written, program, innermost: FxHashMap::default(), copies: FxHashMap::default() };
+    let mut turned = Vec::new();
+    for definition in &written.definitions {
+        let is_as_written = derivation.chains.iter().all(|chain| chain.tensor != definition.tensor);
+        let original = context.definition(definition.tensor).filter(|_| is_as_written);
+        let mut definition = definition.clone();
+        if let Some(original) = original
+            && let Some((by, dimensions)) = turn_of(&context.terms, original.body)
+            && let step = (Step { path: Vec::new(), by: Reason::Law(Law::Turn(by)) })
+            && let Some(body) = context.try_step(original.body, &step, &[])
+        {
+            let body = arranger.program.terms.import(&context.terms, body);
+            definition.body = arranger.with_innermost(body, dimensions)?;
+            derivation.chains.push(Chain { tensor: definition.tensor, steps: vec![step] });
+            turned.push(definition.tensor);
+        }
+        arranger.program.definitions.push(definition);
+    }
+    turned.first()?;
+    derivation.layouts = arranger.layouts(&turned);
+    let program = arranger.program.with_layouts(&derivation.layouts)?;
+    Some(Variant { label: format!("{}, laid out", base.label), program, derivation })
+}
+
+/// The divisor that gives the top digit of a matrix product's axis, and where each operand has that digit by itself.
+fn turn_of(terms: &Terms, body: TermId) -> Option<(u64, [usize; 2])> {
+    let Product { axis, operands, .. } = Product::of(terms, body)?;
+    let digit = |index: &Index| {
+        let mut parts = index.parts().iter().filter(|(atom, _)| Index::from(atom.clone()).mentions(axis));
+        match (parts.next(), parts.next()) {
+            (Some((Atom::Div(inner, by), 1)), None) if inner.as_axis() == Some(axis) => Some(*by as u64),
+            _ => None,
+        }
+    };
+    let [left, right] = operands.map(|operand| {
+        let indices = if let Term::Read(_, indices, _) = &terms[operand] { &indices[..] } else { &[] };
+        indices.iter().enumerate().find_map(|(at, index)| Some((digit(index)?, at)))
+    });
+    let ((by, first), (other, second)) = (left?, right?);
+    let has_own_axis =
+        |side: usize| terms.free(operands[side]).iter().any(|own| !terms.free(operands[1 - side]).contains(own));
+    (by == other && axis.extent.is_multiple_of(by * SHORTEST_RUN) && has_own_axis(0) && has_own_axis(1))
+        .then_some((by, [first, second]))
+}
+
+impl Arranger<'_> {
+    /// A product whose operands are read from tensors that have these axes innermost.
+    fn with_innermost(&mut self, body: TermId, dimensions: [usize; 2]) -> Option<TermId> {
+        let mut replacements = FxHashMap::default();
+        for (operand, axis) in Product::of(&self.program.terms, body)?.operands.into_iter().zip(dimensions) {
+            let Term::Read(tensor, indices, kind) = self.program.terms[operand].clone() else { return None };
+            let tensor = self.having_innermost(tensor, axis);
+            replacements.insert(operand, self.program.terms.add(Term::Read(tensor, indices, kind)));
+        }
+        Some(self.program.terms.replace(body, &replacements))
+    }
+
+    /// The tensor, if it has or may have that axis innermost, and otherwise a copy.
+    fn having_innermost(&mut self, tensor: TensorId, axis: usize) -> TensorId {
+        let is_fixed = self.base.inputs.contains(&tensor) || self.base.outputs.contains(&tensor);
+        if is_fixed && self.program.tensor(tensor).shape[axis + 1..].iter().all(|&extent| extent == 1) {
+            return tensor;
+        }
+        if !is_fixed && *self.innermost.entry(tensor).or_insert(axis) == axis {
+            self.cut_inside_of_border(tensor, axis);
+            return tensor;
+        }
+        if let Some(&copy) = self.copies.get(&(tensor, axis)) {
+            return copy;
+        }
+        let (axes, kind) = (axes_of(&self.program.tensor(tensor).shape), self.program.tensor(tensor).dtype.kind());
+        let body = self.program.terms.add(Term::Read(tensor, axes.iter().map(|&own| own.into()).collect(), kind));
+        let copy = self.define((tensor, "copy"), (axes, body), axis, self.program.definitions.len());
+        self.copies.insert((tensor, axis), copy);
+        copy
+    }
+
+    fn define(
+        &mut self,
+        like: (TensorId, &str),
+        (axes, body): (Vec<Axis>, TermId),
+        innermost: usize,
+        at: usize,
+    ) -> TensorId {
+        let Tensor { name, dtype, .. } = self.program.tensor(like.0).clone();
+        let (tensor, shape) =
+            (TensorId(self.program.tensors.len() as u32), axes.iter().map(|axis| axis.extent).collect());
+        self.program.tensors.push(Tensor { name: format!("{name}.{}", like.1), shape, dtype, constant: false });
+        self.program.definitions.insert(at, Definition { tensor, axes, body });
+        self.innermost.insert(tensor, innermost);
+        tensor
+    }
+
+    /// A ring adds a border of zeros itself. So what lies inside one gets a definition, which its producer can store.
+    fn cut_inside_of_border(&mut self, tensor: TensorId, innermost: usize) -> Option<()> {
+        let position = self.program.definitions.iter().position(|own| own.tensor == tensor)?;
+        let (Definition { axes, body, .. }, terms) =
+            (self.program.definitions[position].clone(), &mut self.program.terms);
+        let Term::Map(Func::Select, args) = terms[body].clone() else { return None };
+        let parts = terms.reachable([args[1]]);
+        // Inside the border, each padded axis occurs only as one remainder.
+        let mut places = Vec::from_iter(axes.iter().map(|&axis| Index::from(axis)));
+        for index in parts.iter().flat_map(|&part| terms[part].indices()) {
+            index.walk(&mut |atom| {
+                if let Atom::Mod(inner, _) = atom
+                    && inner.constant() != 0
+                    && let Some(at) = axes.iter().position(|&axis| (**inner).clone() - inner.constant() == axis.into())
+                {
+                    places[at] = atom.clone().into();
+                }
+            });
+        }
+        let inside = axes_of(&Vec::from_iter(places.iter().map(|place| place.range().1 as u64 + 1)));
+        let shifted = |(at, place): (usize, &Index)| match place.parts() {
+            [(Atom::Mod(inner, _), _)] => (axes[at], Index::from(inside[at]) - inner.constant()),
+            _ => (axes[at], inside[at].into()),
+        };
+        let value = terms.substitute(args[1], &Vec::from_iter(places.iter().enumerate().map(shifted)));
+        let back = terms.substitute(value, &Vec::from_iter(inside.iter().copied().zip(places.clone())));
+        if back != args[1] || matches!(terms[value], Term::Read(..) | Term::Const(_)) || inside == axes {
+            return None;
+        }
+        let kind = terms.kind(value);
+        let cut = self.define((tensor, "inside"), (inside, value), innermost, position);
+        let read = self.program.terms.add(Term::Read(cut, places, kind));
+        self.program.definitions[position + 1].body = self.program.terms.map(Func::Select, &[args[0], read, args[2]]);
+        Some(())
+    }
+
+    fn layouts(&self, turned: &[TensorId]) -> Vec<Layout> {
+        let (mut layouts, mut chosen) = (Vec::<Layout>::new(), FxHashMap::<TensorId, usize>::default());
+        for definition @ Definition { tensor, axes, .. } in &self.program.definitions {
+            let mut order = Vec::from_iter(0..axes.len());
+            if let Some(innermost) = self.innermost.get(tensor) {
+                order.sort_by_key(|axis| axis == innermost);
+            } else if let Some(strides) =
+                self.strides_to_follow(definition, |own| chosen.get(&own).map(|&at| &layouts[at]), turned)
+            {
+                order.sort_by_key(|&axis| std::cmp::Reverse(strides[axis]));
+            }
+            if !order.is_sorted() && !self.base.outputs.contains(tensor) {
+                chosen.insert(*tensor, layouts.len());
+                layouts.push(Layout { tensor: *tensor, order });
+            }
+        }
+        layouts
+    }
+
+    /// The stride of each of a definition's axes in the read that has most of them, if that tensor is laid out anew or
+    /// the definition is turned. An axis that the read lacks takes the place of the reduced one.
+    fn strides_to_follow<'l>(
+        &self,
+        Definition { tensor, axes, body }: &Definition,
+        layout_of: impl Fn(TensorId) -> Option<&'l Layout>,
+        turned: &[TensorId],
+    ) -> Option<Vec<i64>> {
+        let terms = &self.program.terms;
+        let reads = terms.reachable([*body]).into_iter().filter(|&part| matches!(terms[part], Term::Read(..)));
+        let main = reads.max_by_key(|&read| (terms.free(read).len(), std::cmp::Reverse(read)))?;
+        let Term::Read(source, indices, _) = &terms[main] else { return None };
+        let shape = &self.program.tensor(*source).shape;
+        let offset = match layout_of(*source) {
+            Some(layout) => Index::flatten(&layout.arrange(indices), &layout.arrange(shape)),
+            None if turned.contains(tensor) => Index::flatten(indices, shape),
+            None => return None,
+        };
+        let stride = |axis: Axis| {
+            let at = |step: i64| offset.evaluate(&mut |atom| if *atom == Atom::Axis(axis) { step } else { 0 });
+            Some((at(1) - at(0)).abs()).filter(|&stride| stride > 0 && axis.extent > 1)
+        };
+        let reduced = terms[*body].binder().and_then(stride).unwrap_or(i64::MAX);
+        Some(
+            axes.iter().map(|&axis| stride(axis).unwrap_or(if axis.extent > 1 { reduced } else { i64::MAX })).collect(),
+        )
+    }
+}
+
+fn axes_of(shape: &[u64]) -> Vec<Axis> {
+    (0..).zip(shape).map(|(name, &extent)| Axis { name, extent }).collect()
+}

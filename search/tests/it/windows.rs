@@ -1,0 +1,103 @@
+//! Convolutions reach tensor cores through rings, and are right and proved there.
+
+use crate::algebra::graph;
+use crate::bounded::{case, check_samples, settings};
+use rayon::prelude::*;
+use serde_json::Value;
+use superopt_ir::family::Engine;
+use superopt_ir::recipe::Recipe;
+use superopt_ir::target::{Arch, Target};
+use superopt_ir::term::Term;
+use superopt_ir::tile::RingSource;
+use superopt_search::{Outcome, Search, Settings};
+
+/// With both tensors and the result channels last, or else channels first.
+fn convolution(op: &str, x: &[u64], w: &[u64], attributes: &str, is_last: bool) -> Value {
+    let moved =
+        |shape: &[u64]| if is_last { [&shape[..1], &shape[2..], &shape[1..2]].concat() } else { shape.to_vec() };
+    let back = if is_last {
+        Vec::from_iter([0, x.len() - 1].into_iter().chain(1..x.len() - 1))
+    } else {
+        (0..x.len()).collect()
+    };
+    let forth = moved(&Vec::from_iter(0..x.len() as u64));
+    let lines = format!(
+        "a transpose x {{'perm': {back:?}}}\n b transpose w {{'perm': {back:?}}}\n c {op} a b {{{attributes}}}
+        r relu c\n y transpose r {{'perm': {forth:?}}}"
+    );
+    graph(&[("x", &moved(x), "bf16"), ("w", &moved(w), "bf16")], &lines)
+}
+
+/// Whether a ring of an instance with this engine holds a window, and one with a border if `is_bordered`.
+fn has_window(recipe: &Recipe, engine: Engine, is_bordered: bool) -> bool {
+    recipe.instances.iter().any(|own| {
+        let schedules = own.mapping.schedules.iter().flatten().filter(|schedule| schedule.engine == engine);
+        schedules.flat_map(|schedule| &schedule.rings).flat_map(|ring| &ring.reads).any(|&read| {
+            let is_window = RingSource::of(&own.fusion, read).is_some_and(|source| !source.offset.is_affine());
+            is_window && (!is_bordered || matches!(own.fusion.terms[read], Term::Map(..)))
+        })
+    })
+}
+
+#[test]
+fn windows_in_rings_are_right_and_proved() {
+    let cases = [
+        (
+            convolution("conv2d", &[2, 64, 5, 11], &[24, 64, 3, 2], "'padding': 1", true),
+            Arch::Sm90a,
+            Engine::Wgmma,
+            true,
+        ),
+        (
+            convolution("conv2d", &[2, 16, 9, 7], &[16, 16, 3, 3], "'padding': [2, 0], 'dilation': 2", true),
+            Arch::Sm80,
+            Engine::Mma,
+            true,
+        ),
+        (
+            convolution("conv2d", &[3, 32, 9, 8], &[16, 16, 3, 3], "'padding': 1, 'stride': 2, 'groups': 2", false),
+            Arch::Sm90a,
+            Engine::Mma,
+            false,
+        ),
+        (
+            convolution("conv3d", &[1, 64, 3, 4, 6], &[8, 64, 2, 1, 3], "'padding': [1, 0, 1]", true),
+            Arch::Sm90a,
+            Engine::Wgmma,
+            true,
+        ),
+        (
+            convolution("conv_transpose1d", &[2, 64, 13], &[64, 16, 4], "'padding': 1, 'stride': 2", false),
+            Arch::Sm90a,
+            Engine::Wgmma,
+            false,
+        ),
+    ];
+    cases.into_par_iter().for_each(|(file, arch, engine, is_bordered)| {
+        let settings = Settings::new(Target { launch_us: 0.0, multiprocessors: 2, ..Target::typical(arch) });
+        check_samples(&case(file), &settings, 3, |recipe| has_window(recipe, engine, is_bordered));
+    });
+}
+
+fn planned(file: &Value) -> Outcome {
+    let graph = superopt_graph::parse(file.to_string().as_bytes(), "graph").unwrap();
+    Search::new(&graph, &settings(), true).finish(None)
+}
+
+#[test]
+fn a_padded_input_with_its_channels_last_is_read_where_it_lies() {
+    let outcome = planned(&convolution("conv2d", &[32, 128, 30, 30], &[128, 128, 3, 3], "'padding': 1", true));
+    assert!(has_window(&outcome.recipe, Engine::Wgmma, true));
+    assert_eq!((outcome.plan.launches.len(), outcome.plan.workspace_bytes), (1, 0));
+    assert!(outcome.predicted_us < 2.0 * outcome.floor_us, "{}", outcome.predicted_us);
+}
+
+#[test]
+fn what_passes_between_two_convolutions_is_stored_once() {
+    let lines = "a conv2d x v {'padding': 1}\n r relu a\n y conv2d r w {'padding': 1}";
+    let weights: &[u64] = &[128, 128, 3, 3];
+    let outcome =
+        planned(&graph(&[("x", &[16, 128, 32, 32], "f16"), ("v", weights, "f16"), ("w", weights, "f16")], lines));
+    // The copies of the input and of the weights, and the two products.
+    assert!(outcome.plan.launches.len() <= 4, "{:?}", outcome.kernels);
+}
