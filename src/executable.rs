@@ -42,6 +42,22 @@ impl Executable {
         self.workspace_bytes
     }
 
+    /// The size of the buffer that [`prepare`](Self::prepare) fills, if the graph has a `frozen` input.
+    pub fn prepared_bytes(&self) -> Option<u64> {
+        self.loaded.prepared_bytes()
+    }
+
+    /// Queues the work that depends only on `frozen` inputs; the addresses of the others are not used. `prepared` then
+    /// goes to each [`launch`](Self::launch), of any sizes, as one more, last input.
+    ///
+    /// # Safety
+    /// As for `launch`. `prepared` is 256-byte aligned, and has room for [`prepared_bytes`](Self::prepared_bytes).
+    #[allow(unsafe_code)]
+    pub unsafe fn prepare(&self, inputs: &[u64], prepared: u64, stream: *mut c_void) -> Result<()> {
+        // SAFETY: the caller makes the same promises.
+        unsafe { self.loaded.prepare(inputs, prepared, stream) }.map_err(Error::from_runtime)
+    }
+
     /// Queues the kernels on a stream, given the device addresses of the graph's inputs and outputs, and a
     /// value for each of its [`dims`](Graph::dims) if it has any.
     ///

@@ -6,6 +6,7 @@ use crate::summary::printable;
 use serde::Serialize;
 use std::fmt;
 use std::ops::Range;
+use superopt_codegen::preparation::with_preparation;
 use superopt_codegen::wrap::whole_copies;
 use superopt_search::{KernelSummary, Outcome};
 
@@ -15,6 +16,8 @@ const MOST_NAMES: usize = 12;
 /// What is known of one launch. One that only moves bytes around the searched kernels has no time and no floor.
 #[derive(Clone, Copy, Default, Serialize)]
 pub(crate) struct Figures {
+    /// It is made once, before all calls.
+    prepares: bool,
     time_us: Option<f64>,
     predicted_us: Option<f64>,
     floor_us: Option<f64>,
@@ -43,11 +46,14 @@ pub(crate) fn figures(found: &Found) -> Vec<Figures> {
     let order = if order.is_empty() { &[0] } else { &order[..] };
     let mut searched = order.iter().flat_map(|&part| parts[part].plan.launches.iter().zip(&of_parts[part])).peekable();
     let mut resources = found.compiled.iter().flat_map(|(_, compiled)| compiled.resources());
-    let launches = found.outcome.plan.launches.iter().map(|launch| {
+    let plan = with_preparation(&found.outcome.plan);
+    let launches = plan.launches.iter().enumerate().map(|(at, launch)| {
         let own = searched.next_if(|(own, _)| own.kernel.description == launch.kernel.description);
         let (registers, spilled_bytes) = resources.next().flatten().map(|own| (own.registers, own.local_bytes)).unzip();
         let shared_bytes = launch.kernel.shared_bytes;
-        Figures { registers, spilled_bytes, shared_bytes, ..own.map_or_else(Figures::default, |(_, own)| *own) }
+        let prepares = plan.calling.prepares(at);
+        let own = own.filter(|_| !prepares).map_or_else(Figures::default, |(_, own)| *own);
+        Figures { prepares, registers, spilled_bytes, shared_bytes, ..own }
     });
     launches.collect()
 }
@@ -77,6 +83,7 @@ pub(crate) fn size(bytes: u64) -> String {
 impl fmt::Display for Figures {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let parts = [
+            self.prepares.then(|| "done once".to_owned()),
             self.time_us
                 .map(|us| format!("{us:.2} us"))
                 .or(self.predicted_us.map(|us| format!("{us:.2} us predicted"))),
@@ -99,6 +106,10 @@ impl Optimized {
 
     pub fn workspace_bytes(&self) -> u64 {
         self.found.outcome.plan.workspace_bytes
+    }
+
+    pub fn prepared_bytes(&self) -> Option<u64> {
+        with_preparation(&self.found.outcome.plan).calling.preparation.as_ref().map(|own| own.bytes)
     }
 
     /// How many candidates were wrong or failed.

@@ -90,6 +90,14 @@ impl Graph {
         self.weights.get(input)
     }
 
+    /// The graph with every `constant` input `frozen`, such as a model's weights. Work on them is then
+    /// [done once](crate::Executable::prepare).
+    pub fn freeze(&self) -> Graph {
+        let mut inner = superopt_graph::Graph::clone(&self.inner);
+        self.inner.inputs().iter().for_each(|input| inner.freeze(input.value, true));
+        Graph { inner: Arc::new(inner), ..self.clone() }
+    }
+
     /// The weights as a safetensors file, if there are any.
     pub(crate) fn weights_file(&self) -> Result<Option<Vec<u8>>> {
         let weights = self.inner.input_values().filter_map(|value| Some((value, self.weight(&value.name)?.array())));

@@ -107,6 +107,7 @@ pub(crate) fn json(optimized: &Optimized, files: &[(&str, Vec<u8>)]) -> String {
         "floor_us": outcome.floor_us,
         "kernels": Value::from_iter(kernels(outcome).zip(figures(found)).map(kernel)),
         "workspace_bytes": outcome.plan.workspace_bytes,
+        "prepared_bytes": optimized.prepared_bytes(),
         "accuracy": found.accuracy,
         "roundings": roundings(optimized),
         "search": search,

@@ -46,7 +46,8 @@ pub(crate) fn write(optimized: &Optimized, f: &mut fmt::Formatter) -> fmt::Resul
             writeln!(f, "        the cost model predicts {predicted_us:.2} us; the floor is {floor_us:.2} us")?;
         }
     }
-    writeln!(f, "memory: {} of workspace", size(plan.workspace_bytes))?;
+    let prepared = optimized.prepared_bytes().map_or(String::new(), |bytes| format!(", {} prepared", size(bytes)));
+    writeln!(f, "memory: {} of workspace{prepared}", size(plan.workspace_bytes))?;
     let sampled = optimized.found.accuracy.iter().filter(|accuracy| accuracy.inputs == Inputs::Sampled);
     if let Some(worst) = sampled.max_by(|a, b| a.error.whole.total_cmp(&b.error.whole)) {
         writeln!(f, "error:  {:.1e} relative; op by op has {:.1e}", worst.error.whole, worst.op_by_op.whole)?;

@@ -6,13 +6,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use superopt_ir::launch::{Buffer, Launch, Plan};
+use superopt_ir::launch::{Buffer, Launch, Plan, WORKSPACE_ALIGNMENT};
 use superopt_ir::program::Tensor;
 use superopt_ir::target::Arch;
 use superopt_ir::term::TensorId;
 use superopt_ir::thread::Kernel;
-
-const ALIGNMENT: u64 = 256;
 
 /// One launch, with a tensor for each of the kernel's `buffers`.
 #[derive(Clone, Debug)]
@@ -69,7 +67,7 @@ struct Workspace {
 
 impl Workspace {
     fn take(&mut self, bytes: u64) -> u64 {
-        let size = bytes.next_multiple_of(ALIGNMENT);
+        let size = bytes.next_multiple_of(WORKSPACE_ALIGNMENT);
         if size == 0 {
             return 0;
         }
@@ -87,7 +85,7 @@ impl Workspace {
         if bytes == 0 {
             return;
         }
-        let mut end = offset + bytes.next_multiple_of(ALIGNMENT);
+        let mut end = offset + bytes.next_multiple_of(WORKSPACE_ALIGNMENT);
         end += self.close_gap(end);
         if let Some((&before, &size)) = self.size_at.range(..offset).next_back()
             && before + size == offset
@@ -123,7 +121,8 @@ mod tests {
 
     /// Tensor 0 is the input and the last tensor the output.
     fn plan(sizes: &[u64], uses: &[Vec<u32>]) -> Plan {
-        let tensor = |&size| Tensor { name: String::new(), shape: vec![size], dtype: DType::U8, constant: false };
+        let tensor =
+            |&size| Tensor { name: String::new(), shape: vec![size], dtype: DType::U8, constant: false, frozen: false };
         let kernel = Arc::new(Kernel {
             description: String::new(),
             buffers: Vec::new(),

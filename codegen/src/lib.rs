@@ -5,6 +5,7 @@ pub mod cuda;
 pub mod emit;
 pub mod generate;
 pub mod naive;
+pub mod preparation;
 pub mod tile;
 mod wait_first;
 pub mod wrap;

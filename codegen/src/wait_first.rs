@@ -3,12 +3,23 @@
 //! Only the first kernel changes. The others start after its wait, so they still ask for their constants early.
 
 use std::sync::Arc;
-use superopt_ir::launch::Plan;
+use superopt_ir::launch::{Launch, Plan};
 use superopt_ir::thread::Stmt;
 
 /// Has the plan's first kernel wait before it does anything else. One that is not `dependent` does so anyway.
 pub(crate) fn apply(plan: &mut Plan) {
-    let Some(launch) = plan.launches.first_mut().filter(|launch| launch.kernel.dependent) else { return };
+    plan.launches.first_mut().into_iter().for_each(apply_to);
+}
+
+/// Whether a launch touches nothing before the work ahead of it has ended.
+pub(crate) fn holds(launch: &Launch) -> bool {
+    !launch.kernel.dependent || launch.kernel.body.first() == Some(&Stmt::WaitForPrevious)
+}
+
+pub(crate) fn apply_to(launch: &mut Launch) {
+    if !launch.kernel.dependent {
+        return;
+    }
     let kernel = Arc::make_mut(&mut launch.kernel);
     kernel.replace_statements(|stmt| match stmt {
         Stmt::WaitForPrevious | Stmt::LaunchDependents => Vec::new(),

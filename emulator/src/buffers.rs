@@ -27,7 +27,8 @@ impl<'a> Bound<'_, 'a> {
 
 fn overlap(a: Buffer, b: Buffer) -> bool {
     match (a, b) {
-        (Buffer::Workspace { offset, bytes }, Buffer::Workspace { offset: other, bytes: other_bytes }) => {
+        (Buffer::Workspace { offset, bytes }, Buffer::Workspace { offset: other, bytes: other_bytes })
+        | (Buffer::Prepared { offset, bytes }, Buffer::Prepared { offset: other, bytes: other_bytes }) => {
             offset.max(other) < (offset + bytes).min(other + other_bytes)
         }
         _ => a == b,
@@ -71,9 +72,13 @@ impl<'a> Buffers<'a> {
         if self.memories.contains_key(&buffer) {
             return Ok(());
         }
-        let Buffer::Workspace { offset, bytes } = buffer else { return Err(format!("the plan has no {buffer:?}")) };
-        if offset % 256 != 0 || offset.saturating_add(bytes) > self.plan.workspace_bytes {
-            return Err(format!("{buffer:?} is not an aligned part of {} bytes", self.plan.workspace_bytes));
+        let (offset, bytes, room) = match (buffer, &self.plan.calling.preparation) {
+            (Buffer::Workspace { offset, bytes }, _) => (offset, bytes, self.plan.workspace_bytes),
+            (Buffer::Prepared { offset, bytes }, Some(preparation)) => (offset, bytes, preparation.bytes),
+            _ => return Err(format!("the plan has no {buffer:?}")),
+        };
+        if offset % 256 != 0 || offset.saturating_add(bytes) > room {
+            return Err(format!("{buffer:?} is not an aligned part of {room} bytes"));
         }
         self.memories.retain(|other, _| !overlap(buffer, *other));
         self.memories.insert(buffer, Memory::global(bytes)?);

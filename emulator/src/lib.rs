@@ -24,6 +24,7 @@ pub use fault::{Fault, FaultKind, Place};
 
 use buffers::Buffers;
 use std::sync::Arc;
+use superopt_codegen::preparation::with_preparation;
 use superopt_ir::array::Array;
 use superopt_ir::launch::Plan;
 
@@ -34,9 +35,12 @@ pub fn run(plan: &Plan, inputs: &[Array]) -> Result<Vec<Array>, Fault> {
 
 /// As [`run`], with a value for each of the plan's dims.
 pub fn run_at(plan: &Plan, dims: &[u64], inputs: &[Array]) -> Result<Vec<Array>, Fault> {
-    let launches = plan.launches_at(dims).map_err(|error| Fault::new(FaultKind::Invalid, error.to_string()))?;
+    let split = &*with_preparation(plan);
+    let call = split.calling.select(dims, &split.launches);
+    let call = call.map_err(|error| Fault::new(FaultKind::Invalid, error.to_string()))?;
+    let launches = [split.calling.preparing(&split.launches), call].concat();
     let [input_tensors, outputs] = plan.calling.tensors(dims, &plan.inputs, &plan.outputs).map(Vec::from);
-    let plan = &Plan { inputs: input_tensors, outputs, ..plan.clone() };
+    let plan = &Plan { inputs: input_tensors, outputs, ..split.clone() };
     let mut buffers = Buffers::new(plan, inputs)?;
     for (number, launch) in launches.iter().enumerate() {
         let invalid = |cause: String| Fault::new(FaultKind::Invalid, format!("launch {number}: {cause}"));

@@ -40,6 +40,8 @@ pub struct Input {
     pub value: ValueId,
     /// No unfinished work in the stream writes it.
     pub constant: bool,
+    /// Its values are the same in every call. It is then `constant` too.
+    pub frozen: bool,
     pub sample: Sample,
 }
 
@@ -162,8 +164,22 @@ impl Graph {
         let (name, sample) = (value.name.clone(), sample.unwrap_or(Sample::standard(value.dtype)));
         let added = sample.check(value.dtype).and_then(|()| self.add_value(value));
         let value = added.map_err(|error| error.about("input", &name))?;
-        self.inputs.push(Input { value, constant, sample });
+        self.inputs.push(Input { value, constant, frozen: false, sample });
         Ok(value)
+    }
+
+    /// Adds an input with the promises and the sample of another graph's.
+    pub(crate) fn add_input_like(&mut self, value: Value, like: &Input) -> Result<ValueId> {
+        let added = self.add_input(value, like.constant, Some(like.sample))?;
+        self.freeze(added, like.frozen);
+        Ok(added)
+    }
+
+    /// Says whether a `constant` input is frozen.
+    pub fn freeze(&mut self, input: ValueId, frozen: bool) {
+        if let Some(input) = self.inputs.iter_mut().rfind(|own| own.value == input) {
+            input.frozen = frozen && input.constant;
+        }
     }
 
     /// Adds a node, after checking its operands and inferring its shape and type.

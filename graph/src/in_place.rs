@@ -105,7 +105,7 @@ impl Graph {
         let mut graph = Graph::new(&self.name);
         let mut handles: FxHashMap<ValueId, ValueId> = FxHashMap::default();
         for (input, value) in self.inputs().iter().zip(self.input_values()) {
-            handles.insert(input.value, graph.add_input(value.clone(), input.constant, Some(input.sample))?);
+            handles.insert(input.value, graph.add_input_like(value.clone(), input)?);
         }
         let mut scatters = Vec::new();
         for node in self.nodes() {

@@ -5,10 +5,15 @@ use crate::program::Tensor;
 use crate::size::{Dim, Size, check, shape_at};
 use crate::target::Arch;
 use crate::thread::Kernel;
+use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
+use std::collections::BTreeSet;
+use std::hash::Hash;
 use std::ops::Range;
 use std::sync::Arc;
+
+pub const WORKSPACE_ALIGNMENT: u64 = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Buffer {
@@ -16,6 +21,11 @@ pub enum Buffer {
     Output(u32),
     /// A 256-byte aligned part of the workspace. Parts whose lifetimes do not overlap may share bytes.
     Workspace {
+        offset: u64,
+        bytes: u64,
+    },
+    /// A part, aligned likewise, of the buffer that the preparation fills.
+    Prepared {
         offset: u64,
         bytes: u64,
     },
@@ -59,6 +69,16 @@ pub struct Calling {
     pub output_shapes: Vec<Vec<Size>>,
     /// A call takes the first whose bounds hold its sizes.
     pub boxes: Vec<SizeBox>,
+    /// Only a plan with a frozen input gets one, just before it is printed or run.
+    pub preparation: Option<Preparation>,
+}
+
+/// The work that is done once for all calls, of any sizes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Preparation {
+    /// Positions among the plan's launches.
+    pub launches: BTreeSet<usize>,
+    pub bytes: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -71,11 +91,23 @@ pub struct SizeBox {
 
 impl Calling {
     /// Which of a plan's launches a call makes. Fails unless there is a size for each dim, within its range.
-    pub fn select<'a, T>(&self, dims: &[u64], launches: &'a [T]) -> Result<&'a [T]> {
+    pub fn select<'a, T>(&self, dims: &[u64], launches: &'a [T]) -> Result<Vec<&'a T>> {
         check(&self.dims, dims)?;
         let holds =
             |one: &&SizeBox| one.bounds.iter().zip(dims).all(|(&(low, high), size)| (low..=high).contains(size));
-        Ok(self.boxes.iter().find(holds).map_or(launches, |served| &launches[served.launches.clone()]))
+        let served = self.boxes.iter().find(holds).map_or(0..launches.len(), |served| served.launches.clone());
+        Ok(served.filter(|&at| !self.prepares(at)).map(|at| &launches[at]).collect())
+    }
+
+    pub fn prepares(&self, launch: usize) -> bool {
+        self.preparation.as_ref().is_some_and(|own| own.launches.contains(&launch))
+    }
+
+    /// Those of a plan's launches that prepare. One that several boxes have is made once.
+    pub fn preparing<'a, T: Eq + Hash>(&self, launches: &'a [T]) -> Vec<&'a T> {
+        let mut seen = FxHashSet::default();
+        let all = self.preparation.iter().flat_map(|own| &own.launches).map(|&at| &launches[at]);
+        all.filter(|&launch| seen.insert(launch)).collect()
     }
 
     /// A plan's inputs and outputs, with their shapes in one call.
@@ -85,11 +117,5 @@ impl Calling {
             shapes.iter().enumerate().for_each(|(at, shape)| tensors.to_mut()[at].shape = shape_at(shape, dims));
             tensors
         })
-    }
-}
-
-impl Plan {
-    pub fn launches_at(&self, dims: &[u64]) -> Result<&[Launch]> {
-        self.calling.select(dims, &self.launches)
     }
 }

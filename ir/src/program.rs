@@ -16,6 +16,9 @@ pub struct Tensor {
     pub dtype: DType,
     /// No unfinished work in the stream writes it.
     pub constant: bool,
+    /// Of an input: its values are the same in every call.
+    #[serde(default)]
+    pub frozen: bool,
 }
 
 /// `tensor[axes] = body`, with one axis for each dimension.

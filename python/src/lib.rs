@@ -36,6 +36,7 @@ struct Settings {
     numerics: String,
     cache: bool,
     max_workspace: Option<u64>,
+    freeze: bool,
     any_samples: bool,
     wait_first: bool,
     rival_us: Option<f64>,
@@ -118,6 +119,10 @@ impl Optimized {
         self.0.workspace_bytes()
     }
 
+    fn prepared_bytes(&self) -> Option<u64> {
+        self.0.prepared_bytes()
+    }
+
     fn faults(&self) -> usize {
         self.0.faults()
     }
@@ -171,6 +176,12 @@ impl Executable {
     }
 
     #[allow(unsafe_code)]
+    fn prepare(&self, py: Python, inputs: Vec<u64>, prepared: u64, stream: usize) -> PyResult<()> {
+        // SAFETY: as in `launch`.
+        py.detach(|| unsafe { self.0.prepare(&inputs, prepared, stream as _) }).map_err(raised)
+    }
+
+    #[allow(unsafe_code)]
     fn launch(
         &self,
         py: Python,
@@ -188,6 +199,7 @@ impl Executable {
 /// Searches on a thread of its own, so that Python's signal handlers still run.
 fn search(py: Python, graph: superopt::Result<Graph>, settings: &Settings) -> PyResult<Optimized> {
     let (graph, interrupted) = (graph.map_err(raised)?, Arc::new(AtomicBool::new(false)));
+    let graph = if settings.freeze { graph.freeze() } else { graph };
     let options = settings.options().map_err(raised)?.interrupt_on(interrupted.clone());
     let (running, mut ended) = mpsc::channel::<()>();
     let thread = std::thread::Builder::new().stack_size(8 << 20).spawn(move || {

@@ -76,6 +76,7 @@ def optimize(
     numerics: str = "stable",
     cache: bool = True,
     max_workspace: int | None = None,
+    freeze: bool = False,
 ) -> Program:
     """Searches for the fastest kernels that compute a graph, given as a path (graph file or ONNX) or as a dict.
 
@@ -83,7 +84,7 @@ def optimize(
     the command line. With no GPU the search still succeeds, and the cost model chooses.
     """
     settings = Settings(
-        str(device), target, budget, tune and device != "emulator", seed, numerics, cache, max_workspace
+        str(device), target, budget, tune and device != "emulator", seed, numerics, cache, max_workspace, freeze
     )
     sizes = list((dims or {}).items())
     if not all(isinstance(name, str) and isinstance(size, int) and 0 <= size < 2**63 for name, size in sizes):

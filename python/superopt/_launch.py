@@ -10,6 +10,7 @@ import torch
 from ._aten.nodes import DTYPES, Spec
 from ._error import Error
 from ._library import native
+from ._prepared import Prepared
 
 _ALIGNMENT = 16
 _BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
@@ -18,7 +19,7 @@ Dims = tuple[int, ...]
 
 
 class Launcher:
-    """It keeps nothing between calls but loaded kernels and weights, so threads and streams can share it."""
+    """It keeps nothing between calls but loaded kernels, weights and what is prepared of them, so threads and streams can share it."""
 
     def __init__(self, optimized: native.Optimized, emulated: bool, waits_first: bool = False) -> None:
         self.optimized = optimized
@@ -31,6 +32,8 @@ class Launcher:
         # The inputs that the first kernel may read while the work just before it runs.
         self._early = [] if waits_first else constants
         self._workspace_bytes = optimized.workspace_bytes()
+        self._frozen = [at for at, declared in enumerate(graph["inputs"]) if declared.get("frozen")]
+        self._prepared = Prepared(size) if (size := optimized.prepared_bytes()) else None
         homes = graph.get("in_place", {})
         # For each output that lives in an input, that input.
         self._in_place = dict(
@@ -126,7 +129,14 @@ class Launcher:
                 torch.empty(self._workspace_bytes, dtype=torch.uint8, device=device) if self._workspace_bytes else None
             )
             workspace, stream = 0 if room is None else room.data_ptr(), torch._C._cuda_getCurrentRawStream(device.index)
-            executable.launch(dims, _addresses(dense), _addresses(outputs), workspace, stream)
+            addresses = _addresses(dense)
+            if self._prepared:
+                frozen, given = [inputs[at] for at in self._frozen], addresses
+                prepared = self._prepared.get(frozen, device, lambda to: executable.prepare(given, to, stream))
+                addresses = [*addresses, prepared.data_ptr()]
+            elif self._frozen:
+                addresses.append(0)
+            executable.launch(dims, addresses, _addresses(outputs), workspace, stream)
         else:
             computed = self.optimized.emulate(
                 dims, [ctypes.string_at(tensor.data_ptr(), tensor.nbytes) for tensor in dense]

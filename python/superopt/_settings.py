@@ -16,6 +16,7 @@ class Settings:
     numerics: str = "stable"
     cache: bool = True
     max_workspace: int | None = None
+    freeze: bool = False
     # A cached search serves whatever the inputs' `sample` entries say.
     any_samples: bool = False
     # The kernel just before a call may have written a `constant` input.
@@ -34,6 +35,7 @@ class Settings:
             "seed": (isinstance(self.seed, int) and 0 <= self.seed < 2**64, "a whole number of 64 bits, 0 or more"),
             "numerics": (self.numerics in ("stable", "strict"), '"stable" or "strict"'),
             "max_workspace": (room_fits, "a whole number of bytes, 0 or more"),
+            "freeze": (isinstance(self.freeze, bool), "True or False"),
             "cache": (isinstance(self.cache, bool), "True or False"),
         }
         for name, (holds, wanted) in rules.items():

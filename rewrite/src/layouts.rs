@@ -117,7 +117,13 @@ impl Arranger<'_> {
         let Tensor { name, dtype, .. } = self.program.tensor(like.0).clone();
         let (tensor, shape) =
             (TensorId(self.program.tensors.len() as u32), axes.iter().map(|axis| axis.extent).collect());
-        self.program.tensors.push(Tensor { name: format!("{name}.{}", like.1), shape, dtype, constant: false });
+        self.program.tensors.push(Tensor {
+            name: format!("{name}.{}", like.1),
+            shape,
+            dtype,
+            constant: false,
+            frozen: false,
+        });
         self.program.definitions.insert(at, Definition { tensor, axes, body });
         self.innermost.insert(tensor, innermost);
         tensor

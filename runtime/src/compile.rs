@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use superopt_codegen::cuda::kernel_source;
+use superopt_codegen::preparation::with_preparation;
 use superopt_ir::launch::{Buffer, Calling, Plan};
 use superopt_ir::program::Tensor;
 use superopt_ir::target::Arch;
@@ -47,7 +48,7 @@ pub struct Compiled {
     pub cuda: i32,
 }
 
-type Launches = [(usize, Vec<Buffer>)];
+pub(crate) type Launches<'a> = Vec<&'a (usize, Vec<Buffer>)>;
 
 impl Compiled {
     /// For each launch.
@@ -55,8 +56,13 @@ impl Compiled {
         self.launches.iter().map(|&(binary, _)| Resources::of(&self.binaries[binary].cubin)).collect()
     }
 
+    /// Nothing unless an input is frozen.
+    pub fn prepared_bytes(&self) -> Option<u64> {
+        self.calling.preparation.as_ref().map(|own| own.bytes)
+    }
+
     /// The launches, inputs and outputs of a call.
-    pub(crate) fn at(&self, dims: &[u64]) -> Result<(&Launches, [Cow<'_, [Tensor]>; 2])> {
+    pub(crate) fn at(&self, dims: &[u64]) -> Result<(Launches<'_>, [Cow<'_, [Tensor]>; 2])> {
         let launches = self.calling.select(dims, &self.launches).map_err(|error| Error::Argument(error.to_string()))?;
         Ok((launches, self.calling.tensors(dims, &self.inputs, &self.outputs)))
     }
@@ -99,6 +105,7 @@ impl Compiler {
 
     /// Compiles on this thread whatever no other has begun, and waits for the rest.
     pub(crate) fn collect(&self, plan: &Plan) -> Result<Compiled> {
+        let plan = &*with_preparation(plan);
         let (mut positions, mut binaries, mut launches) = (FxHashMap::default(), Vec::new(), Vec::new());
         for launch in &plan.launches {
             let position = *positions.entry(&launch.kernel).or_insert(binaries.len());

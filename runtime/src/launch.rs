@@ -1,6 +1,6 @@
 //! Launches a compiled plan, exactly as the printed launcher does.
 
-use crate::compile::{Binary, Compiled, Cubin, Grid};
+use crate::compile::{Binary, Compiled, Cubin, Grid, Launches};
 use crate::driver::{Context, Memory, Stream, call};
 use crate::error::{Error, Result};
 use cudarc::driver::sys::{self, CUfunction_attribute::*, CUlaunchAttributeID::*};
@@ -11,7 +11,7 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::Duration;
 use superopt_codegen::cuda::ENTRY;
 use superopt_ir::array::Array;
-use superopt_ir::launch::Buffer;
+use superopt_ir::launch::{Buffer, WORKSPACE_ALIGNMENT};
 use superopt_ir::program::Tensor;
 use superopt_ir::target::{DEFAULT_SHARED_BYTES, PORTABLE_CLUSTER};
 use superopt_ir::thread::TensorMap;
@@ -95,6 +95,7 @@ fn configuration(grid: Grid, attributes: &mut [sys::CUlaunchAttribute], stream: 
 /// The device addresses of one call.
 #[derive(Clone, Copy)]
 pub struct Pointers<'a> {
+    /// If any is frozen, the prepared buffer follows them.
     pub inputs: &'a [u64],
     pub outputs: &'a [u64],
     pub workspace: u64,
@@ -140,19 +141,60 @@ impl Loaded {
         dims: &[u64],
         pointers: Pointers,
         stream: *mut c_void,
-        mut queued: impl FnMut() -> Result<()>,
+        queued: impl FnMut() -> Result<()>,
     ) -> Result<()> {
         let (launches, [inputs, outputs]) = self.plan.at(dims)?;
-        check_pointers("input", &inputs, pointers.inputs)?;
+        let (given, prepared) = match (self.plan.prepared_bytes(), pointers.inputs) {
+            (None, all) => (all, 0),
+            (Some(_), [given @ .., prepared]) if given.len() == inputs.len() => (given, *prepared),
+            _ => return Err(Error::Argument(format!("expected {} inputs and the prepared buffer", inputs.len()))),
+        };
+        check_pointers("input", &inputs, given)?;
         check_pointers("output", &outputs, pointers.outputs)?;
         let mut pairs = self.plan.calling.in_place.iter();
         if let Some(pair) = pairs.find(|pair| pointers.outputs[pair.output] != pointers.inputs[pair.input]) {
             let (output, input) = (&outputs[pair.output].name, &inputs[pair.input].name);
             return Err(Error::Argument(format!("output {output:?} must have the address of input {input:?}")));
         }
-        if self.plan.workspace_bytes > 0 && (pointers.workspace == 0 || !pointers.workspace.is_multiple_of(256)) {
-            return Err(Error::Argument("the workspace is null or not 256-byte aligned".into()));
+        check_room("workspace", self.plan.workspace_bytes, pointers.workspace)?;
+        // SAFETY: the caller makes the same promises.
+        unsafe { self.queue(launches, dims, (pointers, prepared), stream, queued) }
+    }
+
+    /// Queues the work on the frozen inputs. It reads no others.
+    ///
+    /// # Safety
+    /// As for `launch`, and `prepared` must have room for `prepared_bytes`.
+    pub unsafe fn prepare(&self, inputs: &[u64], prepared: u64, stream: *mut c_void) -> Result<()> {
+        let (launches, tensors) = (self.plan.calling.preparing(&self.plan.launches), &self.plan.inputs);
+        if inputs.len() != tensors.len() {
+            return Err(Error::Argument(format!("expected {} inputs, and got {}", tensors.len(), inputs.len())));
         }
+        for buffer in launches.iter().flat_map(|(_, buffers)| buffers) {
+            if let &Buffer::Input(input) = buffer {
+                check_pointers("input", &tensors[input as usize..][..1], &[inputs[input as usize]])?;
+            }
+        }
+        // SAFETY: these launches use only those inputs and the prepared buffer, which the caller vouches for.
+        unsafe {
+            self.queue(launches, &[], (Pointers { inputs, outputs: &[], workspace: 0 }, prepared), stream, || Ok(()))
+        }
+    }
+
+    /// Nothing unless an input is frozen.
+    pub fn prepared_bytes(&self) -> Option<u64> {
+        self.plan.prepared_bytes()
+    }
+
+    unsafe fn queue(
+        &self,
+        launches: Launches,
+        dims: &[u64],
+        (pointers, prepared): (Pointers, u64),
+        stream: *mut c_void,
+        mut queued: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
+        check_room("prepared buffer", self.prepared_bytes().unwrap_or(0), prepared)?;
         let _entered = self.context.enter()?;
         for (position, buffers) in launches {
             let binary = &self.plan.binaries[*position];
@@ -160,6 +202,7 @@ impl Loaded {
                 Buffer::Input(index) => pointers.inputs[index as usize],
                 Buffer::Output(index) => pointers.outputs[index as usize],
                 Buffer::Workspace { offset, .. } => pointers.workspace + offset,
+                Buffer::Prepared { offset, .. } => prepared + offset,
             };
             let mut addresses: Vec<u64> = buffers.iter().map(address).collect();
             let maps = binary.maps.iter().map(|map| encode(&map.at(dims), addresses[map.buffer as usize]));
@@ -192,14 +235,19 @@ impl Loaded {
         let inputs = inputs.iter().map(|array| stream.upload(&array.bytes)).collect::<Result<Vec<_>>>()?;
         let outputs = results.iter().map(|tensor| Memory::new(tensor.bytes())).collect::<Result<Vec<_>>>()?;
         let workspace = Memory::new(self.plan.workspace_bytes)?;
-        for memory in outputs.iter().chain([&workspace]) {
+        let prepared = self.prepared_bytes().map(Memory::new).transpose()?;
+        for memory in outputs.iter().chain([&workspace]).chain(&prepared) {
             stream.fill(memory, memory.bytes, POISON)?;
         }
         let mut outputs = Vec::from_iter(&outputs);
         self.plan.calling.in_place.iter().for_each(|pair| outputs[pair.output] = &inputs[pair.input]);
         let addresses = |all: &[&Memory]| all.iter().map(|memory| memory.address).collect::<Vec<_>>();
+        if let Some(prepared) = &prepared {
+            // SAFETY: the allocations have the plan's sizes, and are freed only after the kernels.
+            unsafe { self.prepare(&addresses(&Vec::from_iter(&inputs)), prepared.address, stream.0.cast()) }?;
+        }
         let pointers = Pointers {
-            inputs: &addresses(&Vec::from_iter(&inputs)),
+            inputs: &addresses(&Vec::from_iter(inputs.iter().chain(&prepared))),
             outputs: &addresses(&outputs),
             workspace: workspace.address,
         };
@@ -215,6 +263,13 @@ impl Loaded {
 
 /// NaN in every float type.
 pub(crate) const POISON: u8 = 0xFF;
+
+fn check_room(role: &str, bytes: u64, address: u64) -> Result<()> {
+    if bytes > 0 && (address == 0 || !address.is_multiple_of(WORKSPACE_ALIGNMENT)) {
+        return Err(Error::Argument(format!("the {role} is null or not {WORKSPACE_ALIGNMENT}-byte aligned")));
+    }
+    Ok(())
+}
 
 fn check_pointers(role: &str, tensors: &[Tensor], pointers: &[u64]) -> Result<()> {
     if tensors.len() != pointers.len() {

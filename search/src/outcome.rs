@@ -51,7 +51,7 @@ impl Outcome {
         let bytes = |buffer: &Buffer| match *buffer {
             Buffer::Input(at) => self.plan.inputs[at as usize].bytes() as f64,
             Buffer::Output(at) => self.plan.outputs[at as usize].bytes() as f64,
-            Buffer::Workspace { bytes, .. } => bytes as f64,
+            Buffer::Workspace { bytes, .. } | Buffer::Prepared { bytes, .. } => bytes as f64,
         };
         let own = |(launch, instance): (&Launch, Option<usize>)| {
             let of_buffers = || Floor { bytes: launch.buffers.iter().map(bytes).sum(), ..Floor::default() };

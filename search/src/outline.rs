@@ -23,7 +23,7 @@ pub struct Outline {
 #[derive(Clone, Copy, Debug)]
 pub struct Slot {
     pub group: usize,
-    /// The cut that lends the kernel its names, and how many share it.
+    /// The cut that lends the kernel its names, and how many launch it in each call.
     pub first_cut: usize,
     pub uses: usize,
 }

@@ -33,6 +33,9 @@ const MOST_ALIKE: usize = 2;
 /// How many detours from the best path are solved, in the search for other plans.
 const MOST_DETOURS: usize = 48;
 
+/// The share of its time that a kernel counts for if it only prepares: enough to prefer fewer and faster ones.
+const PREPARING: f64 = 1e-3;
+
 #[derive(Clone, Copy)]
 pub struct Limits {
     /// The end of the time for finding any plan.
@@ -48,6 +51,8 @@ struct Edge {
     /// With more, no plan that has it beats the best time known.
     allowed_us: f64,
     workspace: u64,
+    /// Its kernel runs once, before all calls.
+    prepares: bool,
     state: State,
 }
 
@@ -152,12 +157,17 @@ impl<'a> Planner<'a> {
         let is_trimmed =
             |run: &Range<usize>| !liveness.is_recomputed[run.start] && !liveness.is_recomputed[run.end - 1];
         let runs = runs.filter(|run| run.len() == 1 || (is_trimmed(run) && liveness.members(run).len() <= LONGEST_RUN));
+        let is_fixed = liveness.fixed();
+        let prepares = |run: &Range<usize>| run.clone().all(|at| is_fixed[at]);
+        // Whatever could be prepared and is stored is prepared, so that its readers can be too.
+        let runs = runs.filter(|run| prepares(run) || !liveness.stored(run).any(|at| is_fixed[at]));
         let demand = Demand::new(&liveness);
         let edge = |run: Range<usize>| {
             let floor = Floor::of_run(&liveness, &run);
             Edge {
                 state: if liveness.stored(&run).next().is_some() { State::Open } else { State::Empty },
                 workspace: demand.of_run(&liveness, &run),
+                prepares: prepares(&run),
                 run,
                 floor,
                 floor_us: target.launch_us * LEAST_LAUNCH + floor.us(target),
@@ -184,12 +194,12 @@ impl<'a> Planner<'a> {
     /// Allows each edge what the other kernels of any plan must leave it, and gives up on those that need more.
     fn share_out(&mut self, best_us: f64, target: &Target) {
         let serial = |edge: usize| match &self.edges[edge] {
-            Edge { state: State::Empty, .. } => 0.0,
+            Edge { state: State::Empty, .. } | Edge { prepares: true, .. } => 0.0,
             Edge { floor, .. } if floor.is_up_to_data => 0.0,
             Edge { floor, .. } => floor.serial_us(target),
         };
         let (before, after) = (self.distances(false, serial), self.distances(true, serial));
-        for edge in self.edges.iter_mut().filter(|edge| matches!(edge.state, State::Open)) {
+        for edge in self.edges.iter_mut().filter(|edge| matches!(edge.state, State::Open) && !edge.prepares) {
             edge.allowed_us = best_us - before[edge.run.start].0 - after[edge.run.end].0;
             if edge.allowed_us < if edge.floor.is_up_to_data { 0.0 } else { edge.floor.least_us(None, target) } {
                 edge.state = State::Hopeless;
@@ -202,12 +212,13 @@ impl<'a> Planner<'a> {
     }
 
     fn unlimited_us(&self, edge: usize, groups: &Groups) -> f64 {
-        match self.edges[edge].state {
+        let us = match self.edges[edge].state {
             State::Open => self.edges[edge].floor_us,
             State::Impossible | State::Hopeless => f64::INFINITY,
             State::Empty => 0.0,
             State::Solved(group, _) => groups.all[group].best.as_ref().map_or(f64::INFINITY, |best| best.predicted_us),
-        }
+        };
+        if self.edges[edge].prepares { PREPARING * us } else { us }
     }
 
     /// Where an edge starts and ends, for a way from the first definition or, if `backward`, from the last.
@@ -380,7 +391,7 @@ impl<'a> Planner<'a> {
                 outline.slots.push(Slot { group: *group, first_cut: outline.cuts.len(), uses: 0 });
                 outline.slots.len() - 1
             });
-            outline.slots[instance].uses += 1;
+            outline.slots[instance].uses += usize::from(!edge.prepares);
             let recomputed = self.liveness.members(&edge.run).into_iter().filter(|&at| at < edge.run.start).collect();
             outline.cuts.push(Cut { definitions: edge.run.clone(), recomputed, instance, tensors: tensors.clone() });
         }

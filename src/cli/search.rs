@@ -42,6 +42,9 @@ pub(super) struct SearchArguments {
     /// Considers only plans whose workspace is at most this large
     #[arg(long, value_name = "BYTES")]
     max_workspace: Option<u64>,
+    /// Treats a model's weights, or a graph's constant inputs, as frozen, so that work on them is done once
+    #[arg(long)]
+    freeze: bool,
     /// Switches a built-in pruner off
     #[arg(long, value_name = "NAME")]
     without_pruner: Vec<String>,
@@ -74,6 +77,7 @@ impl CommonArguments {
 
 impl SearchArguments {
     pub fn optimize(&self, graph: &Graph) -> Result<Optimized> {
+        let graph = &if self.freeze { graph.freeze() } else { graph.clone() };
         let options = self.common.options()?.tune(!self.no_tune).seed(self.seed).cache(!self.no_cache);
         let options = self.max_workspace.into_iter().fold(options, Options::max_workspace);
         let options = self.without_pruner.iter().try_fold(options, |options, name| options.without_pruner(name))?;

@@ -2,6 +2,7 @@ mod api;
 mod command;
 mod dims;
 mod folders;
+mod frozen;
 mod gpu;
 mod kernels;
 mod onnx;

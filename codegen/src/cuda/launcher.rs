@@ -2,8 +2,10 @@
 
 use super::helpers::Helpers;
 use super::{Printer, names, symbol_prefix};
+use crate::preparation::with_preparation;
 use rustc_hash::FxHashMap;
-use superopt_ir::launch::{Buffer, Calling, Launch, Plan, SizeBox};
+use std::ops::Range;
+use superopt_ir::launch::{Buffer, Calling, Launch, Plan, Preparation, SizeBox};
 use superopt_ir::program::Tensor;
 use superopt_ir::size::{Size, show_shape};
 use superopt_ir::target::{Arch, DEFAULT_SHARED_BYTES, PORTABLE_CLUSTER};
@@ -23,6 +25,15 @@ fn launch_signature(prefix: &str) -> String {
         "int {prefix}_launch(const void* const* inputs, void* const* outputs, const int64_t* dims,\n    \
          void* workspace, cudaStream_t stream)"
     )
+}
+
+fn preparation_signatures(prefix: &str) -> [String; 2] {
+    [
+        format!("size_t {prefix}_prepared_bytes(const int64_t* dims)"),
+        format!(
+            "int {prefix}_prepare(const void* const* inputs, void* prepared, const int64_t* dims, cudaStream_t stream)"
+        ),
+    ]
 }
 
 /// Each tensor with the launcher's expression for its pointer, and its shape.
@@ -45,9 +56,13 @@ fn summary(plan: &Plan, name: &str) -> String {
         dims.iter().enumerate().map(|(i, dim)| format!("  dims[{i}]  {}: {} to {}", dim.name, dim.min, dim.max)),
     );
     lines.extend(tensors(plan).map(|(pointer, tensor, shape)| {
-        let constant = if tensor.constant { ", constant" } else { "" };
+        let promise = [(tensor.frozen, ", frozen"), (tensor.constant, ", constant")].into_iter().find(|own| own.0);
+        let constant = promise.map_or("", |own| own.1);
         format!("  {pointer}  {}: {}{}{constant}", tensor.name, tensor.dtype, show_shape(&shape, dims))
     }));
+    lines.extend(
+        plan.calling.preparation.iter().map(|_| format!("  inputs[{}]  the prepared buffer", plan.inputs.len())),
+    );
     lines.extend(in_place.iter().map(|pair| format!("  outputs[{}] must be inputs[{}]", pair.output, pair.input)));
     lines.iter().map(|line| names::comment(line) + "\n").collect()
 }
@@ -68,7 +83,7 @@ fn needs(plan: &Plan) -> String {
 
 /// `kernel.h`, for C or C++. `name` is the graph's.
 pub fn header(plan: &Plan, name: &str) -> String {
-    let prefix = symbol_prefix(name);
+    let (plan, prefix) = (&*with_preparation(plan), symbol_prefix(name));
     let dims = match plan.calling.dims.len() {
         0 => "This graph has no run-time sizes, so `dims` is NULL.",
         _ => "With NULL for `dims`, it is large enough for all sizes.",
@@ -98,7 +113,7 @@ extern \"C\" {{
 // captured in a CUDA graph. Returns 0 or a cudaError_t: cudaErrorInvalidValue for a missing or misaligned
 // pointer, or a size out of range.
 {};
-
+{}
 #ifdef __cplusplus
 }}
 #endif
@@ -106,13 +121,50 @@ extern \"C\" {{
 ",
         summary(plan, name) + &needs(plan),
         workspace_signature(&prefix),
-        launch_signature(&prefix)
+        launch_signature(&prefix),
+        plan.calling.preparation.as_ref().map_or(String::new(), |_| preparation_declarations(&prefix))
     )
+}
+
+fn preparation_declarations(prefix: &str) -> String {
+    let [bytes, prepare] = preparation_signatures(prefix);
+    format!(
+        "
+// The size of the prepared buffer, which is 256-byte aligned, and may be NULL if this is 0. It is the
+// same for all sizes, and `dims` may be NULL.
+{bytes};
+
+// Queues the work on the frozen inputs; the other inputs may be NULL. `prepared` then goes to each
+// launch as one more, last input. Call it again whenever a frozen input changes. Returns as a launch does.
+{prepare};
+"
+    )
+}
+
+fn preparation_definitions(plan: &Plan, prefix: &str, launches: &[String]) -> String {
+    let Some(Preparation { bytes: size, .. }) = plan.calling.preparation else { return String::new() };
+    let [bytes, prepare] = preparation_signatures(prefix);
+    let is_read = |input: u32| {
+        let preparing = plan.calling.preparing(&plan.launches);
+        preparing.iter().any(|launch| launch.buffers.contains(&Buffer::Input(input)))
+    };
+    let read = (0..).zip(&plan.inputs).filter(|&(input, tensor)| tensor.elements() > 0 && is_read(input));
+    let tests = read.map(|(input, _)| format!("!inputs || !usable(inputs[{input}])"));
+    let checks: String = tests.chain((size > 0).then(|| "!usable(prepared)".into())).map(refusal).collect();
+    let launches: String = plan.calling.preparing(launches).into_iter().map(String::as_str).collect();
+    format!(
+        "\nextern \"C\" {bytes} {{\n  return {size};\n}}\n\n\
+         extern \"C\" {prepare} {{\n{checks}{launches}  return cudaSuccess;\n}}\n"
+    )
+}
+
+fn refusal(test: String) -> String {
+    format!("  if ({test}) return cudaErrorInvalidValue;\n")
 }
 
 /// `kernel.cu`, which needs only the CUDA toolkit. `name` is the graph's.
 pub fn source(plan: &Plan, name: &str) -> String {
-    let prefix = symbol_prefix(name);
+    let (plan, prefix) = (&*with_preparation(plan), symbol_prefix(name));
     let mut helpers = Helpers::default();
     let mut functions: FxHashMap<&Kernel, String> = FxHashMap::default();
     let (mut kernels, mut launches) = (String::new(), Vec::new());
@@ -135,7 +187,7 @@ pub fn source(plan: &Plan, name: &str) -> String {
     format!(
         "{}#include <cuda_runtime.h>\n#include <stdint.h>\n{map_headers}\n{}\n{kernels}{}\n{encode}\
          extern \"C\" {} {{\n{}  return {};\n}}\n\n\
-         extern \"C\" {} {{\n{}{}}}\n",
+         extern \"C\" {} {{\n{}{}}}\n{}",
         summary(plan, name),
         helpers.text(),
         include_str!("launch.cuh"),
@@ -145,6 +197,7 @@ pub fn source(plan: &Plan, name: &str) -> String {
         launch_signature(&prefix),
         pointer_checks(plan),
         dispatch(plan, &launches),
+        preparation_definitions(plan, &prefix, &launches),
     )
 }
 
@@ -162,16 +215,16 @@ fn workspace_choice(served: &SizeBox) -> String {
 
 /// The launches of a call, from the code of each.
 fn dispatch(plan: &Plan, launches: &[String]) -> String {
-    let run = |launches: &[String], workspace_bytes: u64| {
+    let run = |own: Range<usize>, workspace_bytes: u64| {
+        let launches: String = own.filter(|&at| !plan.calling.prepares(at)).map(|at| launches[at].as_str()).collect();
         let check = if workspace_bytes > 0 { "  if (!usable(workspace)) return cudaErrorInvalidValue;\n" } else { "" };
-        format!("{check}{}  return cudaSuccess;\n", launches.concat())
+        format!("{check}{launches}  return cudaSuccess;\n")
     };
     if plan.calling.boxes.is_empty() {
-        return run(launches, plan.workspace_bytes);
+        return run(0..launches.len(), plan.workspace_bytes);
     }
     let choice = |SizeBox { bounds, launches: own, workspace_bytes }: &SizeBox| {
-        let code: String =
-            run(&launches[own.clone()], *workspace_bytes).lines().map(|line| format!("  {line}\n")).collect();
+        let code: String = run(own.clone(), *workspace_bytes).lines().map(|line| format!("  {line}\n")).collect();
         format!("  if ({}) {{\n{code}  }}\n", within(bounds))
     };
     plan.calling.boxes.iter().map(choice).collect::<String>() + "  return cudaErrorInvalidValue;\n"
@@ -190,12 +243,11 @@ fn pointer_checks(plan: &Plan) -> String {
         }
     });
     let pairs = plan.calling.in_place.iter().map(|pair| format!("outputs[{}] != inputs[{}]", pair.output, pair.input));
-    missing
-        .chain(dims)
-        .chain(tensors)
-        .chain(pairs)
-        .map(|test| format!("  if ({test}) return cudaErrorInvalidValue;\n"))
-        .collect()
+    let checks: String = missing.chain(dims).chain(tensors).chain(pairs).map(refusal).collect();
+    if plan.calling.preparation.as_ref().is_none_or(|own| own.bytes == 0) {
+        return checks;
+    }
+    format!("{checks}  const void* prepared = inputs[{}];\n{}", plan.inputs.len(), refusal("!usable(prepared)".into()))
 }
 
 fn pointer(buffer: &Buffer) -> String {
@@ -203,6 +255,8 @@ fn pointer(buffer: &Buffer) -> String {
         Buffer::Input(index) => format!("inputs[{index}]"),
         Buffer::Output(index) => format!("outputs[{index}]"),
         Buffer::Workspace { offset, .. } => format!("(char*)workspace + {offset}"),
+        Buffer::Prepared { bytes: 0, .. } => "(char*)0".into(),
+        Buffer::Prepared { offset, .. } => format!("(char*)prepared + {offset}"),
     }
 }
 

@@ -12,9 +12,9 @@ pub use copies::whole_copies;
 use crate::wait_first;
 use superopt_graph::Graph;
 use superopt_graph::dims::pad::Padded;
-use superopt_graph::graph::Value;
+use superopt_graph::graph::{Input, Value};
 use superopt_graph::in_place::Opened;
-use superopt_ir::launch::{Buffer, Launch, Plan};
+use superopt_ir::launch::{Buffer, Launch, Plan, WORKSPACE_ALIGNMENT};
 use superopt_ir::program::Tensor;
 
 /// The plain graphs that a graph comes down to.
@@ -73,16 +73,17 @@ impl Parts {
 
 /// A plan with the graph's inputs and outputs, and the workspace of `inner`, but no launch yet.
 fn around(graph: &Graph, inner: &Plan) -> Plan {
-    let tensor = |value: &Value, constant| Tensor {
+    let tensor = |value: &Value, input: Option<&Input>| Tensor {
         name: value.name.clone(),
         shape: value.shape.clone(),
         dtype: value.dtype,
-        constant,
+        constant: input.is_some_and(|input| input.constant),
+        frozen: input.is_some_and(|input| input.frozen),
     };
     let mut plan = Plan {
         arch: inner.arch,
-        inputs: graph.input_values().zip(graph.inputs()).map(|(value, input)| tensor(value, input.constant)).collect(),
-        outputs: graph.output_values().map(|value| tensor(value, false)).collect(),
+        inputs: graph.input_values().zip(graph.inputs()).map(|(value, input)| tensor(value, Some(input))).collect(),
+        outputs: graph.output_values().map(|value| tensor(value, None)).collect(),
         workspace_bytes: inner.workspace_bytes,
         launches: Vec::new(),
         calling: Default::default(),
@@ -93,7 +94,7 @@ fn around(graph: &Graph, inner: &Plan) -> Plan {
 
 /// A new part of the workspace, which lasts as long as the plan runs.
 fn reserve(plan: &mut Plan, bytes: u64) -> Buffer {
-    let offset = plan.workspace_bytes.next_multiple_of(256);
+    let offset = plan.workspace_bytes.next_multiple_of(WORKSPACE_ALIGNMENT);
     plan.workspace_bytes = offset + bytes;
     Buffer::Workspace { offset, bytes }
 }
@@ -109,7 +110,7 @@ impl Homes {
         match buffer {
             Buffer::Input(input) => self.inputs[input as usize],
             Buffer::Output(output) => self.outputs[output as usize],
-            Buffer::Workspace { .. } => buffer,
+            Buffer::Workspace { .. } | Buffer::Prepared { .. } => buffer,
         }
     }
 

@@ -71,7 +71,7 @@ impl Graph {
         for (handle, value) in (0..).map(ValueId).zip(self.values()) {
             let shape = shape_at(&self.sizes(handle), dims);
             if let Some(input) = inputs.next_if(|input| input.value == handle) {
-                graph.add_input(Value { shape, ..value.clone() }, input.constant, Some(input.sample))?;
+                graph.add_input_like(Value { shape, ..value.clone() }, input)?;
             } else if let Some(Node { op, operands, .. }) = nodes.next() {
                 let ends = self.symbolic.slices.get(&handle).map(|ends| ends.each_ref().map(|end| end.at(dims) as u64));
                 graph.add_node(&value.name, resized(op, &shape, ends), operands)?;

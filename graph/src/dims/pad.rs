@@ -42,6 +42,7 @@ impl Graph {
             let value = Value { shape: padder.capacities(&padder.sizes(input.value.into())), ..value.clone() };
             let constant = input.constant && !padder.sizes(input.value.into()).iter().any(Size::varies);
             let handle = padder.padded.get_mut().graph.add_input(value, constant, Some(input.sample))?;
+            padder.padded.get_mut().graph.freeze(handle, input.frozen);
             padder.handles.insert(input.value, handle);
             padder.zero_padded.insert(input.value);
         }

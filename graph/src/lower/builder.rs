@@ -130,7 +130,8 @@ impl Builder {
         let indices: Vec<Index> = axes.iter().map(|&axis| axis.into()).collect();
         let body = if shape.contains(&0) { self.zero(kind) } else { body(self, &indices) };
         let name = format!("{}.{step}", self.node);
-        let tensor = self.declare(Tensor { name, shape: shape.to_vec(), dtype: wide(kind), constant: false });
+        let tensor =
+            self.declare(Tensor { name, shape: shape.to_vec(), dtype: wide(kind), constant: false, frozen: false });
         self.program.definitions.push(Definition { tensor, axes, body });
         tensor
     }

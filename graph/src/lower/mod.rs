@@ -47,7 +47,8 @@ pub fn lower_by(lowering: Lowering, graph: &Graph, numerics: Numerics) -> Progra
     let mut tensors = vec![TensorId(0); graph.values().len()];
     for (input, value) in graph.inputs().iter().zip(graph.input_values()) {
         let (name, shape) = (value.name.clone(), value.shape.clone());
-        let tensor = builder.declare(Tensor { name, shape, dtype: value.dtype, constant: input.constant });
+        let tensor =
+            builder.declare(Tensor { name, shape, dtype: value.dtype, constant: input.constant, frozen: input.frozen });
         builder.program.inputs.push(tensor);
         tensors[input.value.0 as usize] = tensor;
     }

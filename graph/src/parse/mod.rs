@@ -186,7 +186,7 @@ impl<'a> Entries<'a> {
 }
 
 fn add_input(graph: &mut Graph, Entry { name, object, .. }: &Entry) -> Result<()> {
-    object.allow(&["name", "shape", "dtype", "constant", "sample"])?;
+    object.allow(&["name", "shape", "dtype", "constant", "frozen", "sample"])?;
     let (shape, symbolic) = (object.require("shape")?, &mut graph.symbolic);
     let shape = if symbolic.dims.is_empty() && !shape.items().any(dims::is_formula) {
         shape.each(Field::size)?
@@ -198,7 +198,10 @@ fn add_input(graph: &mut Graph, Entry { name, object, .. }: &Entry) -> Result<()
     };
     let value = Value::new(*name, &shape, object.require("dtype")?.dtype()?);
     let sample = object.get("sample").map(|field| sample(&field.object()?, Sample::standard(value.dtype)));
-    graph.add_input(value, object.or("constant", false, Field::flag)?, sample.transpose()?).map(drop)
+    let frozen = object.or("frozen", false, Field::flag)?;
+    let added = graph.add_input(value, object.or("constant", false, Field::flag)? || frozen, sample.transpose()?)?;
+    graph.freeze(added, frozen);
+    Ok(())
 }
 
 fn sample(object: &Object, standard: Sample) -> Result<Sample> {

@@ -163,6 +163,9 @@ impl Graph {
         if input.constant {
             members.push(("constant", plain(true)));
         }
+        if input.frozen {
+            members.push(("frozen", plain(true)));
+        }
         if input.sample != Sample::standard(value.dtype) {
             let sample = match input.sample {
                 Sample::Normal { mean, std } => vec![("mean", real(mean)), ("std", real(std))],

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from .._error import Error
 from .._settings import Settings
 
 LOG = logging.getLogger("superopt")
-_OF_SEARCH = ("target", "budget", "tune", "seed", "numerics", "cache", "max_workspace")
+_OF_SEARCH = ("target", "budget", "tune", "seed", "numerics", "cache", "max_workspace", "freeze")
 _NAMES = ("device", "fallback", "exclude", "save", "mode", *_OF_SEARCH)
 
 
@@ -54,13 +54,17 @@ def parse(options: Mapping[str, Any], mode: str | None) -> Options:
     if not isinstance(fallback := options.get("fallback", True), bool):
         raise Error(f"fallback must be True or False, and is {fallback!r}")
     of_search = {name: options[name] for name in _OF_SEARCH if name in options}
-    return Options(
+    parsed = Options(
         Settings(str(options.get("device", "cuda")), **of_search, any_samples=True, wait_first=True),
         fallback,
         _operators(options.get("exclude", ())),
         _folder(options.get("save")),
         _configuration(mode or options.get("mode") or "default"),
     )
+    if parsed.settings.freeze and parsed.replays:
+        LOG.warning("superopt: freeze is ignored with this mode, whose replays would not notice new weights")
+        return replace(parsed, settings=replace(parsed.settings, freeze=False))
+    return parsed
 
 
 def _operators(given: Any) -> frozenset[str]:

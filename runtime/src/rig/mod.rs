@@ -148,13 +148,16 @@ impl Rig {
         self.ask(&Request::Measure(compiled)).map(|findings| findings.accuracy)
     }
 
-    /// Each launch's part of `plan_us`, the time that the plan took in the race.
+    /// Each launch's part of `plan_us`, the time that the plan took in the race. One that prepares has none.
     pub fn kernel_us(&mut self, plan: &Plan, plan_us: f64) -> Result<Vec<f64>> {
         if plan.launches.len() < 2 {
             return Ok(vec![plan_us; plan.launches.len()]);
         }
         let compiled = self.compiler.collect(plan)?;
-        self.ask(&Request::Profile(compiled)).map(|findings| shared_out(plan_us, &findings.gaps_us))
+        let calling = compiled.calling.clone();
+        let mut shares = shared_out(plan_us, &self.ask(&Request::Profile(compiled))?.gaps_us).into_iter();
+        let share = |at| if calling.prepares(at) { Some(0.0) } else { shares.next() };
+        Ok((0..plan.launches.len()).map_while(share).collect())
     }
 
     /// The plan's machine code, which is at hand if it was a candidate.

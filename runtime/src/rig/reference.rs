@@ -25,7 +25,8 @@ pub struct Reference {
 
 impl Reference {
     pub fn of(graph: &Graph, target: &Target) -> Reference {
-        let program = superopt_graph::lower(graph, Numerics::Strict);
+        let mut program = superopt_graph::lower(graph, Numerics::Strict);
+        program.tensors.iter_mut().for_each(|tensor| tensor.frozen = false);
         Reference {
             exact: naive(&program, target.arch, true),
             op_by_op: naive(&program, target.arch, false),

@@ -159,7 +159,7 @@ mod tests {
     }
 
     fn tensor(shape: &[u64], dtype: DType) -> Tensor {
-        Tensor { name: String::new(), shape: shape.to_vec(), dtype, constant: false }
+        Tensor { name: String::new(), shape: shape.to_vec(), dtype, constant: false, frozen: false }
     }
 
     #[test]

@@ -97,6 +97,8 @@ pub(super) struct Worker {
     outputs: Sets,
     /// The last is in use. Smaller ones stay while a finalist's replay may point into them.
     workspaces: Vec<Memory>,
+    /// A prepared buffer for each set. The last is that of the plan that was loaded last, and the others are finalists'.
+    prepared: Vec<Memory>,
     /// One for each of `Inputs::ALL`, or for as many as there was time for.
     answers: Vec<Answer>,
     redraws: [u64; Inputs::ALL.len()],
@@ -129,6 +131,7 @@ impl Worker {
             outputs: Sets::new(&outputs, sets)?,
             signature: (inputs, outputs),
             workspaces: Vec::new(),
+            prepared: Vec::new(),
             answers: Vec::new(),
             redraws: Default::default(),
             references: Rc::new([Loaded::new(exact, ordinal)?, Loaded::new(op_by_op, ordinal)?]),
@@ -204,13 +207,34 @@ impl Worker {
             return Err(Error::Argument("the plan's inputs and outputs are not the graph's".into()));
         }
         self.reserve(plan.workspace_bytes)?;
+        if let Some(bytes) = plan.prepared_bytes() {
+            if self.finalists.is_empty() {
+                self.prepared.clear();
+            }
+            self.prepared.push(Memory::new(bytes * self.sets)?);
+        }
         Loaded::new(plan, self.ordinal)
+    }
+
+    /// The address of a set's prepared buffer, if the plan takes one.
+    fn prepared_at(&self, plan: &Loaded, set: u64) -> Option<u64> {
+        Some(self.prepared.last()?.address + set * plan.prepared_bytes()?)
+    }
+
+    fn prepare(&self, plan: &Loaded, set: u64) -> Result<()> {
+        let Some(prepared) = self.prepared_at(plan, set) else { return Ok(()) };
+        // SAFETY: `load` held the plan against the sets, and made room for what it prepares.
+        unsafe { plan.prepare(&self.inputs.addresses(set), prepared, self.stream.0.cast()) }
+    }
+
+    fn arguments(&self, plan: &Loaded, set: u64) -> Vec<u64> {
+        self.inputs.addresses(set).into_iter().chain(self.prepared_at(plan, set)).collect()
     }
 
     fn call(&self, plan: &Loaded, set: u64) -> Result<()> {
         let workspace = self.workspace();
         let pointers =
-            Pointers { inputs: &self.inputs.addresses(set), outputs: &self.outputs.addresses(set), workspace };
+            Pointers { inputs: &self.arguments(plan, set), outputs: &self.outputs.addresses(set), workspace };
         // SAFETY: `load` held the plan against the sets, and made room for its workspace.
         unsafe { plan.launch(pointers, self.stream.0.cast()) }
     }
@@ -229,6 +253,7 @@ impl Worker {
         if let Some(workspace) = self.workspaces.last() {
             self.stream.fill(workspace, plan.plan.workspace_bytes, POISON)?;
         }
+        self.prepare(plan, set)?;
         let start = self.stream.mark()?;
         self.call(plan, set)?;
         let end = self.stream.mark()?;
@@ -294,6 +319,7 @@ impl Worker {
         }
         let sets = ((LONGEST_REPLAY_US / us) as u64).clamp(2, self.sets);
         let calls = if long_calls || us > LONG_RACE_CALL_US { sets } else { FEWEST_CALLS.next_multiple_of(sets) };
+        (0..sets).try_for_each(|set| self.prepare(plan, set))?;
         let replay = self.stream.capture(|| (0..calls).try_for_each(|call| self.call(plan, call % sets)))?;
         Ok(Runner { replay, calls, sets })
     }
@@ -379,9 +405,10 @@ impl Worker {
         let plan = self.load(plan)?;
         let us = self.call_once(&plan, 1)?;
         let ahead = (us < SLOW_CALL_US).then(|| self.runner(&plan, us, false)).transpose()?;
-        let (inputs, outputs) = (self.inputs.addresses(0), self.outputs.addresses(0));
+        let (inputs, outputs) = (self.arguments(&plan, 0), self.outputs.addresses(0));
+        self.prepare(&plan, 0)?;
         let pointers = Pointers { inputs: &inputs, outputs: &outputs, workspace: self.workspace() };
-        let mut least = vec![f64::INFINITY; plan.plan.launches.len()];
+        let mut least = vec![f64::INFINITY; plan.plan.at(&[])?.0.len()];
         for _ in 0..if ahead.is_some() { PROFILES } else { 1 } {
             // Two replays keep the GPU busy until the call is queued, or the gaps would be the host's.
             for runner in ahead.iter().chain(&ahead) {

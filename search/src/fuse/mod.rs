@@ -105,6 +105,19 @@ impl<'a> Liveness<'a> {
         Some(self.last_read[tensor.0 as usize]).filter(|&position| position != usize::MAX)
     }
 
+    /// For each definition, whether it is no output, and has the same value in every call because inputs are frozen.
+    pub fn fixed(&self) -> Vec<bool> {
+        let Program { inputs, definitions, terms, .. } = self.program;
+        let mut is_fixed = vec![false; self.program.tensors.len()];
+        inputs.iter().for_each(|&input| is_fixed[input.0 as usize] = self.program.tensor(input).frozen);
+        let has_frozen = is_fixed.contains(&true);
+        for (own, parts) in definitions.iter().zip(&self.parts).filter(|_| has_frozen) {
+            let varies = |&part: &TermId| matches!(terms[part], Term::Read(read, ..) if !is_fixed[read.0 as usize]);
+            is_fixed[own.tensor.0 as usize] = self.last_read(own.tensor).is_some() && !parts.iter().any(varies);
+        }
+        definitions.iter().map(|own| is_fixed[own.tensor.0 as usize]).collect()
+    }
+
     /// For each definition, how early a run that holds it may start, given `Settings::waits`.
     pub fn earliest_starts(&self, waits: &[(usize, usize)]) -> Vec<usize> {
         let mut ready = vec![0; self.program.tensors.len()];

@@ -193,7 +193,7 @@ impl Tuner<'_> {
                 let history = progress.histories.entry(slot.group).or_default();
                 let from_base =
                     bases.get(&candidate.outline).filter(|_| *changed == Some(at)).and_then(|(base, base_us)| {
-                        Some(history.us(&base.choices[at])? + (us - base_us) / slot.uses as f64)
+                        Some(history.us(&base.choices[at])? + (us - base_us) / slot.uses.max(1) as f64)
                     });
                 match from_base {
                     _ if outline.cuts.len() == 1 => history.record(choice, us),

@@ -57,7 +57,7 @@ pub fn check_samples(case: &Case, settings: &Settings, count: usize, is_wanted: 
     let input = superopt_ir::normalise(&superopt_graph::lower(&case.graph, settings.numerics));
     let recipes = (0..2000).map(|seed| search.sample(&mut fastrand::Rng::with_seed(seed))).filter(is_wanted);
     let planned = Vec::from_iter(recipes.filter_map(|own| Some((generate(&own, target).ok()?, own))).take(count));
-    assert_eq!(planned.len(), count);
+    assert_eq!(planned.len(), count, "{}", case.graph.to_json());
     for (plan, recipe) in &planned {
         let kernels = Vec::from_iter(recipe.instances.iter().map(|instance| &instance.description));
         let outputs = superopt_emulator::run(plan, &case.inputs).unwrap_or_else(|fault| panic!("{kernels:?}: {fault}"));

@@ -45,8 +45,10 @@ fn a_value_is_recomputed_if_it_may_not_be_stored() {
 
 #[test]
 fn the_error_names_a_limit_that_can_be_met() {
-    let nodes = json!([{"name": "y", "op": "cumsum", "inputs": ["x"]}]);
-    let case = chain(json!([input("x0", &[4, 8], "f32")]), 5, nodes);
+    let nodes = json!([
+        {"name": "_rows", "op": "cumsum", "inputs": ["x"]}, {"name": "y", "op": "cumsum", "inputs": ["_rows"], "axis": 0},
+    ]);
+    let case = chain(json!([input("x0", &[4, 8], "f32")]), 1, nodes);
     let error = optimize(&case.graph, &limited(255), None).unwrap_err().to_string();
     assert_eq!(error, "no plan fits the workspace limit of 255 bytes: the least that was found needs 256 bytes");
     assert_eq!(proved_outcome(&case, &limited(256)).plan.workspace_bytes, 256);

@@ -89,12 +89,13 @@ impl Written {
             Buffer::Input(_) => true,
             Buffer::Output(index) => self.outputs.contains(&index),
             Buffer::Workspace { offset, bytes } => self.parts.get(&offset) == Some(&bytes),
+            Buffer::Prepared { .. } => false,
         }
     }
 
     fn write(&mut self, buffer: Buffer) -> Result<(), &'static str> {
         match buffer {
-            Buffer::Input(_) => Err("it is an input"),
+            Buffer::Input(_) | Buffer::Prepared { .. } => Err("it is an input"),
             Buffer::Output(index) => self.outputs.insert(index).then_some(()).ok_or("an earlier launch wrote it"),
             Buffer::Workspace { bytes: 0, .. } => Ok(()),
             Buffer::Workspace { offset, bytes } => {
@@ -117,6 +118,7 @@ fn bytes(plan: &Plan, buffer: Buffer) -> Result<u64, String> {
         Buffer::Workspace { offset, bytes } => {
             (offset % 256 == 0 && offset.saturating_add(bytes) <= plan.workspace_bytes).then_some(bytes)
         }
+        Buffer::Prepared { .. } => None,
     };
     bytes.ok_or_else(|| format!("the plan has no {buffer:?}"))
 }

@@ -94,7 +94,13 @@ pub fn shared(offset: impl Into<E>) -> Address {
 }
 
 pub fn tensor(name: &str, shape: &[i32], dtype: DType) -> Tensor {
-    Tensor { name: name.into(), shape: shape.iter().map(|extent| *extent as u64).collect(), dtype, constant: false }
+    Tensor {
+        name: name.into(),
+        shape: shape.iter().map(|extent| *extent as u64).collect(),
+        dtype,
+        constant: false,
+        frozen: false,
+    }
 }
 
 /// One kernel, whose buffers are the inputs and then the one output.
