@@ -1,4 +1,4 @@
-"""Runs the studies behind docs/pruning.md on the `paper` workloads, and writes their tables into it. Needs no GPU.
+"""Runs the studies behind docs/pruning.md and writes their tables into it. Needs no GPU.
 
 python bench/pruning.py SUPEROPT OUT
 
@@ -17,16 +17,18 @@ Row = dict[str, str]
 
 BENCH = Path(__file__).parent
 GRAPHS = sorted(map(str, (BENCH / "workloads/paper").glob("*.json")))
+SUITE = sorted(map(str, BENCH.glob("workloads/*/*.json")))
 RECORDINGS = sorted(BENCH.glob("recordings/paper-*.json"))
 PAGE = BENCH.parent / "docs/pruning.md"
 PRUNERS = ["infeasible", "dominated", "floor", "slow-plans", "slow-families", "slow-instances"]
+GROUNDS = ["plan", "engine", "intervals", "core", "solver"]
 # The others only act on measured times.
 BEFORE_TIMING = ["infeasible", "floor", "slow-plans", "slow-families"]
 
 
-def study(name: str, *options: str) -> list[Row]:
+def study(name: str, *options: str, graphs: list[str] = GRAPHS) -> list[Row]:
     folder = Path(sys.argv[2]) / name
-    subprocess.run([sys.argv[1], "study", *GRAPHS, *options, "-o", folder], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run([sys.argv[1], "study", *graphs, *options, "-o", folder], check=True, stdout=subprocess.DEVNULL)
     with (folder / "results.csv").open() as file:
         return list(csv.DictReader(file))
 
@@ -70,6 +72,18 @@ def whole_space(rows: list[Row]) -> None:
     lines = [line("all", ""), *(line(f"without:{name}", total(base, f"removed:{name}")) for name in BEFORE_TIMING)]
     head = "pruners | it had removed | families | instances costed | CPU s | largest gain in predicted time"
     table("Pruners on the whole space", head, lines)
+
+
+def sound_removals(rows: list[Row]) -> None:
+    def line(label: str, own: list[Row]) -> list[str]:
+        sides = where(own, pruners="none"), where(own, pruners="sound")
+        work = [total(side, column, digits) for column, digits in (("costed", 0), ("cpu_seconds", 1)) for side in sides]
+        return [label, *work, *(total(sides[1], f"refuted:{ground}") for ground in GROUNDS)]
+
+    folders = {Path(graph).stem: Path(graph).parent.name for graph in SUITE}
+    lines = [line(name, [r for r in rows if folders[r["graph"]] == name]) for name in sorted(set(folders.values()))]
+    head = " | ".join(["workloads | costed: none | sound | CPU s: none | sound", *GROUNDS])
+    table("Sound pruners with a known best time", head, [*lines, line("all", rows)])
 
 
 def recorded_space(rows: list[Row]) -> None:
@@ -143,6 +157,8 @@ def main() -> None:
     enumerated = study(
         "enumerate", "--no-tune", "--strategies=enumerate", "--pruners=all,without:subterm", "--budget=10"
     )
+    best = ["--best-from", str(BENCH / "recordings/tuning/suite-h200.json")]
+    sound_removals(study("sound", *best, "--pruners", "none,sound", "--budget", "600", graphs=SUITE))
     whole_space(whole)
     recorded_space(replayed)
     cards = {path.stem.removeprefix("paper-").upper(): str(path) for path in RECORDINGS}

@@ -84,7 +84,10 @@ def window(op: str) -> tuple[list[Shape], Json]:
         moves |= some(output_padding=sizes(0, 1)) if "transpose" in op else {}
         return [[*shape(0, 1), 2, *extents], weights, [2]][: rng.randint(2, 3)], {"groups": groups, **moves}
     if op == "resize":
-        return [[1, 1, *extents]], {"size": sizes(1, 7 - rank), **rng.choice([{}, {"mode": "linear", **some(align_corners=True)}])}
+        return [[1, 1, *extents]], {
+            "size": sizes(1, 7 - rank),
+            **rng.choice([{}, {"mode": "linear", **some(align_corners=True)}]),
+        }
     if op.startswith("adaptive"):
         return [[1, *extents]], {"size": sizes(1, 4)}
     counts = some(count_include_pad=False) if op.startswith("avg") else {}
@@ -156,7 +159,9 @@ def answer(op: str) -> Json:
     usual = rng.choice(FLOATS) if op in FLOAT_ONLY else usual
     mixed = op in [*BINARY, "where", "concat"] and rng.random() < 0.5
     # PyTorch leaves open what a cast makes of NaN, and which terms a fused kernel skips.
-    wild = rng.random() < 0.3 and op not in ["cast", "attention", "einsum", "resize", *CHANNEL_NORMS] and "conv" not in op
+    wild = (
+        rng.random() < 0.3 and op not in ["cast", "attention", "einsum", "resize", *CHANNEL_NORMS] and "conv" not in op
+    )
     tensors: dict[str, torch.Tensor] = {}
     for position, (name, extents) in enumerate(zip("abcde", shapes)):
         dtype = rng.choice(list(graph_torch.DTYPES)) if mixed else usual

@@ -3,9 +3,10 @@
 //! Rings fetch runs of consecutive elements. So the part of the axis that both operands have as an axis of their own
 //! goes innermost, in the sum and in memory. What is computed from such a tensor keeps its layout.
 
-use crate::Variant;
+use crate::{Variant, readers};
 use rustc_hash::FxHashMap;
 use superopt_ir::derivation::{Chain, Context, Reason, Step};
+use superopt_ir::dtype::DType;
 use superopt_ir::fusion::Product;
 use superopt_ir::index::{Atom, Axis, Index};
 use superopt_ir::law::Law;
@@ -19,6 +20,7 @@ const SHORTEST_RUN: u64 = 16;
 
 struct Arranger<'a> {
     base: &'a Program,
+    readers: Vec<u32>,
     program: Program,
     /// For each tensor that has to have some axis innermost, that one.
     innermost: FxHashMap<TensorId, usize>,
@@ -29,8 +31,13 @@ struct Arranger<'a> {
 pub fn laid_out(context: &mut Context, base: &Variant) -> Option<Variant> {
     let (mut derivation, written) = (base.derivation.clone(), &base.program);
     let program = Program { definitions: Vec::new(), ..written.clone() };
-    let mut arranger =
-        Arranger { base: written, program, innermost: FxHashMap::default(), copies: FxHashMap::default() };
+    let mut arranger = Arranger {
+        base: written,
+        readers: readers(written),
+        program,
+        innermost: FxHashMap::default(),
+        copies: FxHashMap::default(),
+    };
     let mut turned = Vec::new();
     for definition in &written.definitions {
         let is_as_written = derivation.chains.iter().all(|chain| chain.tensor != definition.tensor);
@@ -79,22 +86,28 @@ impl Arranger<'_> {
     /// A product whose operands are read from tensors that have these axes innermost.
     fn with_innermost(&mut self, body: TermId, dimensions: [usize; 2]) -> Option<TermId> {
         let mut replacements = FxHashMap::default();
-        for (operand, axis) in Product::of(&self.program.terms, body)?.operands.into_iter().zip(dimensions) {
+        let Product { operands, dtype, .. } = Product::of(&self.program.terms, body)?;
+        for (operand, axis) in operands.into_iter().zip(dimensions) {
             let Term::Read(tensor, indices, kind) = self.program.terms[operand].clone() else { return None };
-            let tensor = self.having_innermost(tensor, axis);
+            let tensor = self.having_innermost(tensor, axis, dtype);
             replacements.insert(operand, self.program.terms.add(Term::Read(tensor, indices, kind)));
         }
         Some(self.program.terms.replace(body, &replacements))
     }
 
-    /// The tensor, if it has or may have that axis innermost, and otherwise a copy.
-    fn having_innermost(&mut self, tensor: TensorId, axis: usize) -> TensorId {
+    /// For a product of `dtype`: the tensor, if it has or may have that axis innermost, and otherwise a copy.
+    fn having_innermost(&mut self, tensor: TensorId, axis: usize, dtype: DType) -> TensorId {
         let is_fixed = self.base.inputs.contains(&tensor) || self.base.outputs.contains(&tensor);
         if is_fixed && self.program.tensor(tensor).shape[axis + 1..].iter().all(|&extent| extent == 1) {
             return tensor;
         }
         if !is_fixed && *self.innermost.entry(tensor).or_insert(axis) == axis {
-            self.cut_inside_of_border(tensor, axis);
+            // What only this product reads is rounded to its type anyway, and its rings hold no other.
+            if let Some(inside) = self.cut_inside_of_border(tensor, axis)
+                && self.readers.get(tensor.0 as usize) == Some(&1)
+            {
+                self.program.tensors[inside.0 as usize].dtype = dtype;
+            }
             return tensor;
         }
         if let Some(&copy) = self.copies.get(&(tensor, axis)) {
@@ -130,7 +143,7 @@ impl Arranger<'_> {
     }
 
     /// A ring adds a border of zeros itself. So what lies inside one gets a definition, which its producer can store.
-    fn cut_inside_of_border(&mut self, tensor: TensorId, innermost: usize) -> Option<()> {
+    fn cut_inside_of_border(&mut self, tensor: TensorId, innermost: usize) -> Option<TensorId> {
         let position = self.program.definitions.iter().position(|own| own.tensor == tensor)?;
         let (Definition { axes, body, .. }, terms) =
             (self.program.definitions[position].clone(), &mut self.program.terms);
@@ -162,7 +175,7 @@ impl Arranger<'_> {
         let cut = self.define((tensor, "inside"), (inside, value), innermost, position);
         let read = self.program.terms.add(Term::Read(cut, places, kind));
         self.program.definitions[position + 1].body = self.program.terms.map(Func::Select, &[args[0], read, args[2]]);
-        Some(())
+        Some(cut)
     }
 
     fn layouts(&self, turned: &[TensorId]) -> Vec<Layout> {

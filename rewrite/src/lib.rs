@@ -91,17 +91,13 @@ pub fn variants_until(
 struct Rewriter<'a> {
     context: Context<'a>,
     rules: &'a [Rule],
-    /// For each tensor, how many definitions read it; the caller counts as one.
     readers: Vec<u32>,
     solved: FxHashMap<(Goal, Shape), Option<Vec<Step>>>,
 }
 
 impl<'a> Rewriter<'a> {
     fn new(program: &'a Program, rules: &'a [Rule]) -> Self {
-        let mut readers = vec![0; program.tensors.len()];
-        let read = program.definitions.iter().flat_map(|definition| tensors_read(&program.terms, definition.body));
-        read.chain(program.outputs.iter().copied()).for_each(|tensor| readers[tensor.0 as usize] += 1);
-        Rewriter { context: Context::new(program), rules, readers, solved: FxHashMap::default() }
+        Rewriter { context: Context::new(program), rules, readers: readers(program), solved: FxHashMap::default() }
     }
 
     /// Definitions that no law improves are reordered or delayed.
@@ -126,7 +122,7 @@ impl<'a> Rewriter<'a> {
                 continue;
             }
             let mut body = definition.body;
-            let improved = || goals.iter().find_map(|&goal| self.improve(definition, goal));
+            let improved = || goals.iter().find_map(|&goal| self.improve(definition, goal, found));
             if let Some((steps, result)) = found.get(&definition.tensor).cloned().or_else(improved) {
                 chains.push(Chain { tensor: definition.tensor, steps });
                 body = result;
@@ -137,14 +133,28 @@ impl<'a> Rewriter<'a> {
         Some(Derivation { chains, layouts: Vec::new() })
     }
 
-    fn improve(&mut self, definition: &Definition, goal: Goal) -> Option<(Vec<Step>, TermId)> {
+    /// It takes in no definition that laws have `found` a better form of.
+    fn improve(&mut self, definition: &Definition, goal: Goal, found: &Restructured) -> Option<(Vec<Step>, TermId)> {
         let Rewriter { context, rules, readers, solved } = self;
         let around = Neighbourhood::new(context, definition.body, goal, rules, readers)?;
+        let is_found =
+            |&(read, _): &(TermId, _)| matches!(context.terms[read], Term::Read(own, ..) if found.contains_key(&own));
+        if around.unfolded.iter().any(is_found) {
+            return None;
+        }
         let key = (goal, around.shape(context));
         let steps = solved.entry(key).or_insert_with(|| saturate::improve(context, &around, goal, rules)).clone()?;
         let result = context.follow(definition.body, &steps, rules).ok()?.pop()?;
         build::can_cut(context, definition, (&steps, result), around.largest(context)).then_some((steps, result))
     }
+}
+
+/// For each tensor, how many definitions read it; the caller counts as one.
+fn readers(program: &Program) -> Vec<u32> {
+    let mut readers = vec![0; program.tensors.len()];
+    let read = program.definitions.iter().flat_map(|definition| tensors_read(&program.terms, definition.body));
+    read.chain(program.outputs.iter().copied()).for_each(|tensor| readers[tensor.0 as usize] += 1);
+    readers
 }
 
 /// Each once.

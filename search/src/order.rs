@@ -20,6 +20,8 @@ pub const MUCH_LARGER: u64 = 4;
 enum Role {
     #[default]
     Given,
+    /// An input in another layout, which is there to be stored.
+    Copy,
     Pointwise,
     Reduction,
     Product,
@@ -102,6 +104,13 @@ impl Dag {
             graph[node(tensor)].role = match program.terms[body] {
                 _ if Product::of(&program.terms, body).is_some() => Role::Product,
                 Term::Reduce(..) | Term::Scan(_) => Role::Reduction,
+                Term::Read(read, ..)
+                    if program.inputs.contains(&read)
+                        && !program.outputs.contains(&tensor)
+                        && program.terms[body].operands().is_empty() =>
+                {
+                    Role::Copy
+                }
                 _ => Role::Pointwise,
             };
             let read = |part| if let Term::Read(own, ..) = program.terms[part] { Some(node(own)) } else { None };
@@ -124,8 +133,8 @@ impl Dag {
         Dag(graph)
     }
 
-    /// Depth first. An early output goes first, so that it stays with its layer. Of the operands the deepest goes first,
-    /// so that the others are computed just before they are read.
+    /// Depth first. An early output goes first, so that it stays with its layer. Of the operands, copies and then the
+    /// deepest go first, so that the others are computed just before they are read.
     fn walk(&self, outputs: &[TensorId]) -> Vec<NodeIndex> {
         let mut outputs = Vec::from_iter(outputs.iter().copied().map(node));
         outputs.sort_by_key(|&output| self.0[output].depth);
@@ -133,7 +142,10 @@ impl Dag {
             // Neighbours come latest first.
             let mut operands = Vec::from_iter(self.0.neighbors(own));
             operands.reverse();
-            operands.sort_by_key(|&operand| (Reverse(self.0[operand].depth), self.0[operand].elements));
+            operands.sort_by_key(|&operand| {
+                let Node { role, depth, elements, .. } = self.0[operand];
+                (role != Role::Copy, Reverse(depth), elements)
+            });
             operands
         })
     }

@@ -99,6 +99,11 @@ fn a_folder_of_a_model_keeps_its_choices_and_weights() {
 }
 
 #[test]
+fn a_folder_of_operators_that_are_now_lowered_otherwise_keeps_its_choices() {
+    keeps_its_choices("windows", &[&[]], true);
+}
+
+#[test]
 fn every_command_and_flag_works() {
     let home = home();
     for line in fs::read_to_string(released("commands.txt")).unwrap().lines().filter(|line| !line.starts_with('#')) {

@@ -247,6 +247,17 @@ fn names_stay_text() {
 }
 
 #[test]
+fn a_known_best_time_spares_work_and_costs_no_speed() {
+    let (home, bench) = (Home::new(), concat!(env!("CARGO_MANIFEST_DIR"), "/bench"));
+    let graph = Graph::load(format!("{bench}/workloads/rows/layernorm_modulate.json")).unwrap();
+    let study = Study::new(&[graph], &Options::new()).pruners(&["none", "sound"]).unwrap();
+    study.best_from(format!("{bench}/recordings/tuning/suite-h200.json")).unwrap().run(home.path("s")).unwrap();
+    let [none, sound] = &results(&home, "s")[..] else { panic!("there are two runs") };
+    assert!(2.0 * sound.number("costed") < none.number("costed") && sound.number("refuted:plan") > 0.0);
+    assert!(sound.number("predicted_us") < 1.01 * none.number("predicted_us"));
+}
+
+#[test]
 fn sound_pruners_lose_nothing_of_the_shipped_recording() {
     let home = Home::new();
     let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/bench/workloads/paper");

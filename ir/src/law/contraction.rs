@@ -6,6 +6,7 @@ use crate::dtype::{DType, Kind};
 use crate::index::{Axis, Index};
 use crate::scalar::{Func, Monoid, Scalar};
 use crate::term::{Term, TermId, Terms};
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
@@ -90,6 +91,22 @@ fn truth(terms: &Terms, term: TermId) -> Option<TermId> {
     }
 }
 
+/// A truth value that follows from one comparison of indices alone, such as `tril(ones) == 0`, as that or its opposite.
+fn plain_test(terms: &mut Terms, test: TermId) -> TermId {
+    let mut comparisons = terms.reachable([test]).into_iter().filter(|&part| matches!(terms[part], Term::Test(_)));
+    let (Some(only), None) = (comparisons.next(), comparisons.next()) else { return test };
+    let [if_true, if_false] = [true, false].map(|holds| {
+        let known = FxHashMap::from_iter([(only, terms.constant(Scalar::Bool(holds)))]);
+        let folded = terms.replace(test, &known);
+        terms.as_constant(folded)
+    });
+    match (if_true, if_false) {
+        (Some(Scalar::Bool(true)), Some(Scalar::Bool(false))) => only,
+        (Some(Scalar::Bool(false)), Some(Scalar::Bool(true))) => terms.map(Func::Not, &[only]),
+        _ => test,
+    }
+}
+
 pub fn is_link(terms: &Terms, term: TermId) -> bool {
     Link::of(terms, term).is_some()
 }
@@ -165,6 +182,7 @@ impl Contraction {
             Some(Link::MaskedPower(test, holds, value)) => (test, holds, terms.map(Func::Exp, &[value])),
             Some(Link::Indicator(test)) => (test, true, terms.real(1.0)),
         };
+        let test = plain_test(terms, test);
         let (test, first) = (if holds { test } else { terms.map(Func::Not, &[test]) }, self.factors.len());
         self.take(context, value);
         self.masks.push(Mask { test, guards: first..self.factors.len() });

@@ -178,7 +178,8 @@ def _select_scatter(out: Spec, x: Node, part: Node, dim: int, index: Extent) -> 
 def _triangle(keeps: str, out: Spec, x: Node, diagonal: int = 0) -> Node:
     if isinstance(diagonal, int):
         diagonal = max(-_BEYOND_ANY_AXIS, min(diagonal, _BEYOND_ANY_AXIS))
-    return where(Node(keeps, positions(out.shape, -1), positions(out.shape, -2) + diagonal), x, cast(0, out.dtype))
+    kept = Node(keeps, positions(out.shape, -1), positions(out.shape, -2) + diagonal)
+    return Node("and", kept, x) if out.dtype == torch.bool else where(kept, x, cast(0, out.dtype))
 
 
 rule("tril")(partial(_triangle, "le"))

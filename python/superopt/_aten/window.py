@@ -188,7 +188,9 @@ def _with_positions(out: list[Spec], maxima: Node, x: Node, slides: Sequence[_Sl
     )
     extents, values = [slide.extent for slide in slides], grid.read(x, place)
     offset, best = _offset(place, extents), reshape(maxima.having(*out[0]), [*out[0].shape, 1])
-    rank = where(Node("ne", values, values), offset * -1 - 1, where(Node("eq", values, best), offset, math.prod(extents)))
+    rank = where(
+        Node("ne", values, values), offset * -1 - 1, where(Node("eq", values, best), offset, math.prod(extents))
+    )
     least = reduced("min", where(inside, rank, math.prod(extents)), keepdims=False)
     return [maxima, where(Node("lt", least, 0), least * -1 - 1, least)]
 
@@ -203,7 +205,9 @@ def _spread(out: Spec, gradient: Node, slides: Sequence[_Slide], chosen: Node | 
     if chosen:
         counts.append(Node("eq", grid.read(chosen, windows), _offset(grid.at, extents)))
     else:
-        counts += (_within(at, slide.start(own), slide.end(own)) for (slide, at), own in zip(along, windows, strict=True))
+        counts += (
+            _within(at, slide.start(own), slide.end(own)) for (slide, at), own in zip(along, windows, strict=True)
+        )
     values = grid.read(cast(gradient, torch.float32), windows)
     return narrowed(reduced("sum", where(_all(counts), values, 0), keepdims=False), out.dtype)
 

@@ -4,6 +4,7 @@
 use super::needs::Folds;
 use super::sizes::{greatest, product, sum};
 use crate::floor::Floor;
+use std::collections::{BTreeMap, BTreeSet};
 use superopt_ir::dtype::Kind;
 use superopt_ir::family::{Engine, Mapping};
 use superopt_ir::formula::Formula;
@@ -11,7 +12,7 @@ use superopt_ir::index::Axis;
 use superopt_ir::scalar::Func;
 use superopt_ir::target::Target;
 use superopt_ir::term::{Term, TermId};
-use superopt_ir::tile::{Source, Statement};
+use superopt_ir::tile::{Phase, Role, Source, Statement};
 
 /// How far a card may exceed its usual rates when it is cool.
 const BOOST: f64 = 1.3;
@@ -39,29 +40,33 @@ impl Floor {
     }
 }
 
-/// In nanoseconds, for each resource that may be the limit. Data may leave nothing to do.
+/// In nanoseconds, for each resource that may be the limit.
 pub fn bounds_ns(pieces: &[Folds], mapping: &Mapping<Formula>, floor: Floor, target: &Target) -> Vec<Formula> {
-    if pieces.iter().any(|piece| piece.limited_axes().next().is_some()) {
-        return Vec::new();
-    }
     let ns = |us: f64| Formula::from((us * 1000.0 / BOOST) as u64);
-    let mut bounds = vec![ns(floor.least_us(None, target) * BOOST)];
-    let ([Some(schedule)], [piece]) = (&mapping.schedules[..], pieces) else { return bounds };
-    let busy = piece.blocks().min(target.multiprocessors);
     let cycles = |count: f64| ns(count * floor.unmasked / target.cycles_per_us);
-    if schedule.engine != Engine::Fma {
-        let alone = floor.matrix_flops * target.multiprocessors as f64 / target.matrix_flops_per_us;
-        bounds.push(ns(alone).ceil_div(busy.clone()));
+    let is_certain = pieces.iter().all(|piece| piece.limited_axes().next().is_none());
+    let mut bounds = Vec::from_iter(is_certain.then(|| ns(floor.least_us(None, target) * BOOST)));
+    for (piece, schedule) in pieces.iter().zip(&mapping.schedules).filter_map(|(own, s)| Some((own, s.as_ref()?))) {
+        let (busy, statements) = (piece.blocks().min(target.multiprocessors), piece.certain());
+        let once = (is_certain && pieces.len() == 1).then(|| ns(floor.bytes / INTAKE / target.cycles_per_us));
+        let loads = piece.loads(&statements).map(|(read, bytes, rate)| cycles(bytes / rate) * piece.repeats_of(read));
+        bounds.push(greatest(once.into_iter().chain([sum(loads)])).ceil_div(busy.clone()));
+        if schedule.engine != Engine::Fma {
+            let per_cycle = target.matrix_flops_per_us / target.multiprocessors as f64 / target.cycles_per_us;
+            let products =
+                piece.dots(&statements).map(|(dot, flops)| cycles(flops / per_cycle) * piece.repeats_of(dot));
+            bounds.push(sum(products).ceil_div(busy));
+        }
+        // An operation shares its instruction with at most one other.
+        let work = piece.arithmetic(&statements).map(|(term, count)| cycles(count / 2.0) * piece.repeats_of(term));
+        let lanes = (piece.blocks() * mapping.threads.clone().min(LANES)).min(LANES * target.multiprocessors);
+        bounds.push(sum(work).ceil_div(lanes) + (LEAST_GAP * target.launch_us * 1000.0) as u64);
     }
-    let loads = piece.loads().map(|(read, bytes, rate)| cycles(bytes / rate) * piece.repeats_of(read));
-    let once = ns(floor.bytes / INTAKE / target.cycles_per_us);
-    bounds.push(greatest([sum(loads), once]).ceil_div(busy));
-    // An operation shares its instruction with at most one other.
-    let work = piece.arithmetic().map(|(term, count)| cycles(count / 2.0) * piece.repeats_of(term));
-    let lanes = (piece.blocks() * mapping.threads.clone().min(LANES)).min(LANES * target.multiprocessors);
-    bounds.push(sum(work).ceil_div(lanes) + (LEAST_GAP * target.launch_us * 1000.0) as u64);
     bounds
 }
+
+/// A statement, and the phase that it is in.
+type Placed<'a> = (&'a Phase, &'a Statement);
 
 fn volume(axes: &[Axis]) -> f64 {
     axes.iter().map(|axis| axis.extent as f64).product()
@@ -74,10 +79,25 @@ impl Folds<'_> {
         product(apart.map(|&axis| Formula::from(axis.extent).ceil_div(self.tile_of(axis))))
     }
 
+    /// The statements that run whatever the data, which may leave a loop with no steps.
+    fn certain(&self) -> Vec<Placed<'_>> {
+        let phases = self.program.phases.iter().filter(|phase| matches!(phase.role, Role::Prologue | Role::Main));
+        let mut open = Vec::from_iter(phases.flat_map(|phase| phase.body.iter().map(move |own| (phase, own))));
+        let mut certain = Vec::new();
+        while let Some((phase, statement)) = open.pop() {
+            match statement {
+                Statement::Loop { pass, .. } if pass.is_some_and(|pass| !phase.passes[pass].limits.is_empty()) => {}
+                Statement::Loop { body, .. } => open.extend(body.iter().map(|own| (phase, own))),
+                _ => certain.push((phase, statement)),
+            }
+        }
+        certain
+    }
+
     /// Each read from global memory, its bytes, and how many of them a multiprocessor can get in a cycle.
-    fn loads(&self) -> impl Iterator<Item = (TermId, f64, f64)> {
+    fn loads(&self, statements: &[Placed]) -> impl Iterator<Item = (TermId, f64, f64)> {
         let mut seen = Vec::new();
-        self.program.main().statements().filter_map(move |statement| {
+        statements.iter().filter_map(move |(_, statement)| {
             let (read, rate) = match statement {
                 Statement::Take { tile, .. } | Statement::Load { tile, from: Source::Ring(_) } => (tile.term, INTAKE),
                 Statement::Load { tile, from: Source::Global } => (tile.term, L1_BYTES),
@@ -90,25 +110,40 @@ impl Folds<'_> {
         })
     }
 
+    /// Each dot, and its flops.
+    fn dots(&self, statements: &[Placed]) -> impl Iterator<Item = (TermId, f64)> {
+        let of_statement = |&(phase, statement): &Placed| match statement {
+            Statement::Multiply { pass, totals } => totals.iter().map(|&total| phase.dot(*pass, total).term).collect(),
+            _ => Vec::new(),
+        };
+        let dots = BTreeSet::from_iter(statements.iter().flat_map(of_statement));
+        dots.into_iter().map(|dot| (dot, 2.0 * self.steps(dot)))
+    }
+
+    /// How many times a reduction combines two values.
+    fn steps(&self, term: TermId) -> f64 {
+        let terms = &self.fusion.terms;
+        volume(terms.free(term)) * terms[term].binder().map_or(0.0, |axis| axis.extent as f64 - 1.0)
+    }
+
     /// Each real operation that takes at least half an instruction, and how often it is done.
-    fn arithmetic(&self) -> impl Iterator<Item = (TermId, f64)> {
+    fn arithmetic(&self, statements: &[Placed]) -> impl Iterator<Item = (TermId, f64)> {
         use Func::*;
-        let (main, terms) = (self.program.main(), &self.fusion.terms);
-        let is_work = move |term: &TermId| {
-            let is_of_data =
-                |arg: &TermId| terms.reachable([*arg]).iter().any(|&own| matches!(terms[own], Term::Read(..)));
-            terms.kind(*term) == Kind::Real
-                && matches!(&terms[*term], Term::Map(func, args)
+        let terms = &self.fusion.terms;
+        let is_of_data = |arg: &TermId| terms.reachable([*arg]).iter().any(|&own| matches!(terms[own], Term::Read(..)));
+        let is_work = |term: TermId| {
+            terms.kind(term) == Kind::Real
+                && matches!(&terms[term], Term::Map(func, args)
                     if !matches!(func, Fit(_) | Cast(_) | Neg | Abs | Select) && args.iter().all(is_of_data))
         };
-        let maps = main.tiles().map(|(tile, _)| tile.term).filter(is_work).map(|term| (term, volume(terms.free(term))));
-        let mut folds =
-            Vec::from_iter(main.passes.iter().flat_map(|pass| &pass.totals).filter(|total| total.dot.is_none()));
-        folds.sort_by_key(|total| total.reduction.term);
-        folds.dedup_by_key(|total| total.reduction.term);
-        let steps = move |term: TermId| {
-            volume(terms.free(term)) * terms[term].binder().map_or(0.0, |axis| axis.extent as f64 - 1.0)
+        let counted = |&(phase, statement): &Placed| match *statement {
+            Statement::Compute { tile, .. } if is_work(tile.term) => Some((tile.term, volume(terms.free(tile.term)))),
+            Statement::Fold { pass, total } => {
+                let term = phase.passes[pass].totals[total].reduction.term;
+                Some((term, self.steps(term)))
+            }
+            _ => None,
         };
-        maps.chain(folds.into_iter().map(move |total| (total.reduction.term, steps(total.reduction.term))))
+        BTreeMap::from_iter(statements.iter().filter_map(counted)).into_iter()
     }
 }

@@ -17,7 +17,7 @@ const MOST_RINGS: usize = 4;
 
 /// The tiled axes of a source, the contiguous one first, if its tiles are boxes that TMA can copy.
 fn box_axes(fusion: &Fusion, schedule: &Schedule<Formula>, source: &RingSource) -> Option<Vec<Axis>> {
-    let (contiguous, _) = source.run().filter(|_| source.offset.is_affine() || !schedule.dots.is_empty())?;
+    let (contiguous, _) = source.run()?;
     let is_tiled = |axis: Axis| *schedule.tiling(axis) != Tiling::single(axis);
     let mut others = fusion.terms.free_in(std::slice::from_ref(&source.offset));
     others.retain(|&axis| axis != contiguous && is_tiled(axis));
@@ -43,10 +43,12 @@ pub fn rings(
         let is_global = piece.prologue.iter().all(|store| store.tensor != access.tensor);
         let Some(read) = access.read.filter(|_| is_global) else { continue };
         // An operand's border of zeros comes with it, if it can.
-        let operands = schedule.dots.iter().flat_map(|dot| [dot.left, dot.right]);
-        let bordered = operands.filter(|&operand| fusion.terms[operand].arguments().get(1) == Some(&read));
+        let operands = || schedule.dots.iter().flat_map(|dot| [dot.left, dot.right]);
+        let bordered = operands().filter(|&operand| fusion.terms[operand].arguments().get(1) == Some(&read));
         let fetch = |term: TermId| {
-            let source = RingSource::of(fusion, term)?;
+            // A window holds the tiles to its runs, which pays only for a whole operand.
+            let source = RingSource::of(fusion, term)
+                .filter(|own| own.offset.is_affine() || operands().any(|own| own == term))?;
             Some((term, box_axes(fusion, schedule, &source)?, source))
         };
         let Some((read, tiled, source)) = bordered.chain([read]).find_map(fetch) else { continue };

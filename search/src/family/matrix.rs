@@ -149,18 +149,21 @@ fn is_paired(dots: &[Dot], axis: Axis) -> bool {
 /// The products in which just one operand depends on `rows`.
 fn dots(fusion: &Fusion, stores: &[Store], rows: Axis, runs: impl Fn(DType) -> bool) -> Vec<Dot> {
     let free = |term| fusion.terms.free(term);
+    let needed = fusion.needed(stores);
+    let contracted = Vec::from_iter(needed.iter().filter_map(|&term| Some(Product::of(&fusion.terms, term)?.axis)));
     let dot = |term| {
         let product = Product::of(&fusion.terms, term).filter(|product| runs(product.dtype))?;
         let [a, b] = product.operands;
         let (left, right) = if free(a).contains(&rows) { (a, b) } else { (b, a) };
-        let columns =
-            free(right).iter().copied().filter(|axis| !free(left).contains(axis)).max_by_key(|axis| axis.extent)?;
+        // What a later dot contracts has to lie as columns do.
+        let own = free(right).iter().copied().filter(|axis| !free(left).contains(axis));
+        let columns = own.max_by_key(|axis| (contracted.contains(axis), axis.extent))?;
         let fits = free(left).contains(&rows)
             && !free(right).contains(&rows)
             && [left, right].iter().all(|&operand| free(operand).contains(&product.axis));
         fits.then_some(Dot { term, dtype: product.dtype, left, right, rows, columns, contracted: product.axis })
     };
-    fusion.needed(stores).into_iter().filter_map(dot).collect()
+    needed.into_iter().filter_map(dot).collect()
 }
 
 /// Whether every value has at most one axis across groups of lanes and one within them.

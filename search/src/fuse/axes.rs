@@ -119,8 +119,10 @@ fn divided(fusion: &Fusion, stores: &[Store]) -> Option<(Axis, u64)> {
     for index in indices(fusion, stores) {
         index.walk(&mut |atom| {
             if let Atom::Div(inner, by) | Atom::Mod(inner, by) = atom
-                && let Some(axis) = inner.as_axis()
+                && let shift = if matches!(atom, Atom::Div(..)) { inner.constant() } else { 0 }
+                && let Some(axis) = ((**inner).clone() - shift).as_axis()
                 && outer.contains(&axis)
+                && axis.extent > *by as u64
                 && axis.extent.is_multiple_of(*by as u64)
             {
                 found = Some((axis, *by as u64));

@@ -87,7 +87,13 @@ fn a_decay_for_each_token_is_carried_without_overflow() {
 }
 
 #[test]
-fn so_is_a_constant_one() {
+fn a_mask_that_was_made_from_a_triangle_of_ones_is_seen_through() {
+    let scores = "m le j i\n ones where m 1.0 0.0\n later eq ones 0\n p where later 0 s";
+    check(|n| masked_products(n, "bf16", scores), [512, 8192], 20.0);
+}
+
+#[test]
+fn a_constant_decay_is_carried() {
     let scores = "gap sub i j\n power pow 0.75 gap\n m ge gap 0\n decay where m power 0\n wide mul s decay
         p cast wide {'dtype': 'bf16'}";
     check(|n| masked_products(n, "bf16", scores), [512, 8192], 20.0);
@@ -120,17 +126,23 @@ fn kronecker_factors_are_applied_one_by_one() {
         graph(&[("x", &[32, n * n], "bf16"), ("a", &[n, n], "bf16"), ("b", &[n, n], "bf16")], &lines)
     };
     check(file, [16, 64], 20.0);
+    check_samples(&case(file(16)), &settings(), 3, |recipe| {
+        recipe.derivation.uses_laws() && recipe.instances.len() == 1
+    });
 }
 
 #[test]
 fn a_product_with_a_one_hot_matrix_is_a_gather() {
     let file = |n: u64| {
-        let lines = "chosen eq source j\n hot cast chosen {'dtype': 'f16'}\n y matmul hot x";
-        let mut file = graph(&[("source", &[n, 1], "i64"), ("x", &[n, 32], "f16")], &(positions(n) + lines));
+        let lines = "chosen eq source j\n hot cast chosen {'dtype': 'f16'}\n rows matmul hot x\n y matmul rows w";
+        let mut file = graph(
+            &[("source", &[n, 1], "i64"), ("x", &[n, 32], "f16"), ("w", &[32, 16], "f16")],
+            &(positions(n) + lines),
+        );
         file["inputs"][0]["sample"] = json!({"low": -8, "high": n + 8});
         file
     };
-    check(file, [128, 8192], 1000.0);
+    check(file, [128, 8192], 300.0);
 }
 
 #[test]

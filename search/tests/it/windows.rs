@@ -4,12 +4,13 @@ use crate::algebra::graph;
 use crate::bounded::{case, check_samples, settings};
 use rayon::prelude::*;
 use serde_json::Value;
+use std::sync::Arc;
 use superopt_ir::family::Engine;
 use superopt_ir::recipe::Recipe;
 use superopt_ir::target::{Arch, Target};
 use superopt_ir::term::Term;
 use superopt_ir::tile::RingSource;
-use superopt_search::{Outcome, Search, Settings};
+use superopt_search::{Builtin, Outcome, Search, Settings};
 
 /// With both tensors and the result channels last, or else channels first.
 fn convolution(op: &str, x: &[u64], w: &[u64], attributes: &str, is_last: bool) -> Value {
@@ -74,7 +75,9 @@ fn windows_in_rings_are_right_and_proved() {
         ),
     ];
     cases.into_par_iter().for_each(|(file, arch, engine, is_bordered)| {
-        let settings = Settings::new(Target { launch_us: 0.0, multiprocessors: 2, ..Target::typical(arch) });
+        let mut settings = Settings::new(Target { launch_us: 0.0, multiprocessors: 2, ..Target::typical(arch) });
+        // At these sizes, the copies cost more than rings save.
+        Arc::make_mut(&mut settings.method).disabled.push(Builtin::SLOW_PLANS);
         check_samples(&case(file), &settings, 3, |recipe| has_window(recipe, engine, is_bordered));
     });
 }
