@@ -3,6 +3,7 @@
 //! Rings fetch runs of consecutive elements. So the part of the axis that both operands have as an axis of their own
 //! goes innermost, in the sum and in memory. What is computed from such a tensor keeps its layout.
 
+use crate::digits::Dependence;
 use crate::{Variant, readers};
 use rustc_hash::FxHashMap;
 use superopt_ir::derivation::{Chain, Context, Reason, Step};
@@ -76,10 +77,10 @@ fn turn_of(terms: &Terms, body: TermId) -> Option<(u64, [usize; 2])> {
         indices.iter().enumerate().find_map(|(at, index)| Some((digit(index)?, at)))
     });
     let ((by, first), (other, second)) = (left?, right?);
-    let has_own_axis =
-        |side: usize| terms.free(operands[side]).iter().any(|own| !terms.free(operands[1 - side]).contains(own));
-    (by == other && axis.extent.is_multiple_of(by * SHORTEST_RUN) && has_own_axis(0) && has_own_axis(1))
-        .then_some((by, [first, second]))
+    // With groups, the left operand has a quotient of the right one's axis.
+    let [left, right] = operands.map(|operand| Dependence::default().of(terms, operand));
+    let both_are_reused = left.with(&right).volume() > left.volume().max(right.volume());
+    (by == other && axis.extent.is_multiple_of(by * SHORTEST_RUN) && both_are_reused).then_some((by, [first, second]))
 }
 
 impl Arranger<'_> {
@@ -97,7 +98,7 @@ impl Arranger<'_> {
 
     /// For a product of `dtype`: the tensor, if it has or may have that axis innermost, and otherwise a copy.
     fn having_innermost(&mut self, tensor: TensorId, axis: usize, dtype: DType) -> TensorId {
-        let is_fixed = self.base.inputs.contains(&tensor) || self.base.outputs.contains(&tensor);
+        let is_fixed = self.is_fixed(tensor);
         if is_fixed && self.program.tensor(tensor).shape[axis + 1..].iter().all(|&extent| extent == 1) {
             return tensor;
         }
@@ -168,14 +169,32 @@ impl Arranger<'_> {
         };
         let value = terms.substitute(args[1], &Vec::from_iter(places.iter().enumerate().map(shifted)));
         let back = terms.substitute(value, &Vec::from_iter(inside.iter().copied().zip(places.clone())));
-        if back != args[1] || matches!(terms[value], Term::Read(..) | Term::Const(_)) || inside == axes {
+        if back != args[1] || matches!(terms[value], Term::Const(_)) || inside == axes {
             return None;
         }
         let kind = terms.kind(value);
+        if let Term::Read(source, at, _) = terms[value].clone()
+            && self.can_serve(source, &at, inside[innermost])
+        {
+            return None;
+        }
         let cut = self.define((tensor, "inside"), (inside, value), innermost, position);
         let read = self.program.terms.add(Term::Read(cut, places, kind));
         self.program.definitions[position + 1].body = self.program.terms.map(Func::Select, &[args[0], read, args[2]]);
         Some(cut)
+    }
+
+    /// Whether a read runs along an axis, or does once its tensor is laid out so.
+    fn can_serve(&mut self, tensor: TensorId, at: &[Index], along: Axis) -> bool {
+        if self.is_fixed(tensor) {
+            return Index::flatten(at, &self.program.tensor(tensor).shape).stride(along) == Some(1);
+        }
+        let axis = at.iter().position(|index| index.as_axis() == Some(along));
+        axis.is_some_and(|axis| *self.innermost.entry(tensor).or_insert(axis) == axis)
+    }
+
+    fn is_fixed(&self, tensor: TensorId) -> bool {
+        self.base.inputs.contains(&tensor) || self.base.outputs.contains(&tensor)
     }
 
     fn layouts(&self, turned: &[TensorId]) -> Vec<Layout> {
