@@ -19,7 +19,7 @@ Dims = tuple[int, ...]
 
 
 class Launcher:
-    """It keeps nothing between calls but loaded kernels, weights and what is prepared of them, so threads and streams can share it."""
+    """It keeps only loaded kernels, weights and what is prepared of them, so threads and streams can share it."""
 
     def __init__(self, optimized: native.Optimized, emulated: bool, waits_first: bool = False) -> None:
         self.optimized = optimized

@@ -34,7 +34,8 @@ def fills(prepared, *frozen):
 def test_a_buffer_is_filled_for_each_set_of_weights_and_again_after_a_write():
     prepared, first, second = Prepared(8), torch.zeros(2, 3), torch.zeros(2, 3)
     home = fills(prepared, first)
-    assert len(home) == 1 and fills(prepared, second) not in ([], home)
+    assert len(home) == 1
+    assert fills(prepared, second) not in ([], home)
     assert fills(prepared, first) == fills(prepared, first.view(2, 3)) == []
     first[0] = 1
     assert fills(prepared, first) == home
@@ -50,4 +51,4 @@ def test_weights_at_the_address_of_freed_ones_are_prepared():
 def test_weights_with_no_version_are_prepared_in_every_call():
     with torch.inference_mode():
         prepared, weight = Prepared(8), torch.zeros(3)
-        assert fills(prepared, weight) and fills(prepared, weight)
+        assert all(fills(prepared, weight) for _ in range(2))

@@ -27,7 +27,7 @@ impl Call<'_> {
         let stride = shape.iter().skip(axis + 1).product::<u64>() as usize;
         let count = values.len();
         let place = |step: usize| if reverse { count - 1 - step } else { step };
-        for step in (0..count).filter(|step| step / stride % extent > 0) {
+        for step in (0..count).filter(|step| !(step / stride).is_multiple_of(extent)) {
             let (before, own) = (values[place(step - stride)], values[place(step)]);
             values[place(step)] = match running {
                 Running::Sum => Func::Add.apply(&[before, own]),

@@ -40,7 +40,8 @@ def _formulas(combine: torch.fx.GraphModule, arguments: Sequence[sympy.Symbol]) 
             values[node] = _FORMULAS[name](*torch.fx.map_arg(node.args, values.__getitem__))
         elif node.op not in ("placeholder", "output"):
             raise Unsupported(f"its function uses {node.target}")
-    return [values[result].expand() for result in combine.graph.output_node().args[0]]
+    results: Any = combine.graph.output_node().args[0]
+    return [values[result].expand() for result in results]
 
 
 @rule("associative_scan")

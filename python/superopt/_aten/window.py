@@ -102,7 +102,7 @@ class _Slide(NamedTuple):
     """Windows along one axis. A formula gives a window's first position, and another one past its last."""
 
     extent: int
-    count: int
+    windows: int
     start: Callable[[Node], Node]
     end: Callable[[Node], Node]
     dilation: int
@@ -177,7 +177,7 @@ def _with_positions(out: list[Spec], maxima: Node, x: Node, slides: Sequence[_Sl
     """Of equal maxima the first wins, and of NaNs the last."""
     if not all(isinstance(extent, int) for extent in x.shape[-len(slides) :]):
         return [maxima, missing("the positions of pooled maxima are used at run-time sizes")]
-    grid = _Grid([slide.count for slide in slides], [slide.longest for slide in slides])
+    grid = _Grid([slide.windows for slide in slides], [slide.longest for slide in slides])
     along = list(zip(slides, grid.at, strict=True))
     place = [slide.start(at) + tap * slide.dilation for (slide, at), tap in zip(along, grid.taps, strict=True)]
     inside = _all(
@@ -201,7 +201,7 @@ def _spread(out: Spec, gradient: Node, slides: Sequence[_Slide], chosen: Node | 
     grid = _Grid(extents, [slide.most for slide in slides])
     along = list(zip(slides, grid.at, strict=True))
     windows = [slide.first(at) + tap for (slide, at), tap in zip(along, grid.taps, strict=True)]
-    counts = [_within(window, 0, slide.count) for slide, window in zip(slides, windows, strict=True)]
+    counts = [_within(window, 0, slide.windows) for slide, window in zip(slides, windows, strict=True)]
     if chosen:
         counts.append(Node("eq", grid.read(chosen, windows), _offset(grid.at, extents)))
     else:
@@ -315,15 +315,16 @@ def _adaptive_max_pool_backward(rank: int, out: Spec, gradient: Node, x: Node, c
     return _spread(out, gradient, _adaptive(rank, x, gradient.shape), chosen)
 
 
+_POOLS: dict[str, Callable[..., object]] = {
+    "max_pool{}d_with_indices": _max_pool,
+    "max_pool{}d_with_indices_backward": _max_pool_backward,
+    "avg_pool{}d": _avg_pool,
+    "avg_pool{}d_backward": _avg_pool_backward,
+    "_adaptive_avg_pool{}d": _adaptive_avg_pool,
+    "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
+    "adaptive_max_pool{}d": _adaptive_max_pool,
+    "adaptive_max_pool{}d_backward": _adaptive_max_pool_backward,
+}
 for _rank in (2, 3):
-    for _name, _function in {
-        "max_pool{}d_with_indices": _max_pool,
-        "max_pool{}d_with_indices_backward": _max_pool_backward,
-        "avg_pool{}d": _avg_pool,
-        "avg_pool{}d_backward": _avg_pool_backward,
-        "_adaptive_avg_pool{}d": _adaptive_avg_pool,
-        "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
-        "adaptive_max_pool{}d": _adaptive_max_pool,
-        "adaptive_max_pool{}d_backward": _adaptive_max_pool_backward,
-    }.items():
-        rule(_name.format(_rank))(partial(_function, _rank))  # type: ignore[arg-type]
+    for _name, _function in _POOLS.items():
+        rule(_name.format(_rank))(partial(_function, _rank))
