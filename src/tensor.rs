@@ -21,6 +21,8 @@ pub enum DType {
     I8,
     U8,
     Bool,
+    F8e4m3,
+    F8e5m2,
 }
 
 macro_rules! same_variants {
@@ -34,6 +36,8 @@ macro_rules! same_variants {
             $from::I8 => $to::I8,
             $from::U8 => $to::U8,
             $from::Bool => $to::Bool,
+            $from::F8e4m3 => $to::F8e4m3,
+            $from::F8e5m2 => $to::F8e5m2,
         }
     };
 }

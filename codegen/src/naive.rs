@@ -30,8 +30,8 @@ const STEP_CYCLES: f64 = 200.0;
 
 /// The program, definition by definition.
 ///
-/// With `widen`, every float that the program defines (outputs too) is stored in f32 and no cast to a float type
-/// rounds any further. Reductions then run backwards, so that the two plans differ by f32's own rounding as well.
+/// With `widen`, every float that the program defines (outputs too) is stored in f32 and no cast to 16 bits
+/// rounds. Reductions then run backwards, so that the two plans differ by f32's own rounding as well.
 pub fn naive(program: &Program, arch: Arch, widen: bool) -> Plan {
     let mut tensors = program.tensors.clone();
     for definition in program.definitions.iter().filter(|_| widen) {
@@ -70,7 +70,7 @@ pub fn predicted_us(program: &Program, target: &Target) -> f64 {
 }
 
 fn widened(dtype: DType) -> DType {
-    if dtype.is_half() { DType::F32 } else { dtype }
+    if dtype.kind() == Kind::Real { DType::F32 } else { dtype }
 }
 
 struct Builder<'a> {
@@ -211,11 +211,19 @@ impl<'a> Builder<'a> {
             Term::Const(value) => return constant(*value),
             Term::Index(index) => scope.index(index),
             Term::Test(index) => apply(Func::Le, Expr::I64(0), scope.index(index)),
-            Term::Read(tensor, indices, _) => self.load(scope, *tensor, indices),
+            Term::Read(tensor, indices, _) => self.load(scope, *tensor, indices, self.tensor(*tensor).dtype),
+            // Widening a NaN may change its payload.
+            Term::Map(Func::Bits(dtype), args)
+                if let Term::Read(tensor, indices, _) = &terms[args[0]]
+                    && self.tensor(*tensor).dtype == *dtype =>
+            {
+                let word = self.load(scope, *tensor, indices, DType::I32);
+                apply(Func::And, word, Expr::I64((1 << dtype.bits()) - 1))
+            }
             Term::Map(Func::Fit(_), args) => return scope.values[&args[0]].clone(),
             Term::Map(func, args) => {
                 let func = match *func {
-                    Func::Cast(dtype) if self.widen => Func::Cast(widened(dtype)),
+                    Func::Cast(dtype) if self.widen && dtype.is_half() => Func::Cast(DType::F32),
                     func => func,
                 };
                 Expr::Apply(func, args.iter().map(|arg| scope.values[arg].clone()).collect())
@@ -276,14 +284,15 @@ impl<'a> Builder<'a> {
         Expr::Var(total)
     }
 
-    fn load(&mut self, scope: &mut Scope, id: TensorId, indices: &[Index]) -> Expr {
+    /// An element's bytes, with zeros above, as a value of `seen`.
+    fn load(&mut self, scope: &mut Scope, id: TensorId, indices: &[Index], seen: DType) -> Expr {
         let Tensor { shape, dtype, .. } = self.tensor(id);
         let buffer = self.buffers.iter().position(|&known| known == id).unwrap_or_else(|| {
             self.buffers.push(id);
             self.buffers.len() - 1
         });
         let from = address(buffer, scope.index(&Index::flatten(indices, shape)), *dtype);
-        let array = self.var("loaded", carrier(*dtype), Some(1));
+        let array = self.var("loaded", carrier(seen), Some(1));
         scope.body.push(Stmt::Declare(array, None));
         scope.body.push(Stmt::Load {
             into: Registers { array, index: Expr::I32(0) },
@@ -291,10 +300,10 @@ impl<'a> Builder<'a> {
             bytes: dtype.bytes() as u32,
         });
         let loaded = Expr::Element(array, Box::new(Expr::I32(0)));
-        if carrier(*dtype) != Ty::Word {
+        if carrier(seen) != Ty::Word {
             return loaded;
         }
-        Expr::Unpack { dtype: *dtype, ty: register(dtype.kind()), word: Box::new(loaded), part: Box::new(Expr::I32(0)) }
+        Expr::Unpack { dtype: seen, ty: register(seen.kind()), word: Box::new(loaded), part: Box::new(Expr::I32(0)) }
     }
 
     fn store(&mut self, dtype: DType, element: Expr, value: Expr) -> Vec<Stmt> {

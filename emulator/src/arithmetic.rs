@@ -1,7 +1,7 @@
 //! Operations on lanes. A lane is 64 bits: integers are sign-extended, and other types zero-extended.
 
 use super::warp::Lanes;
-use half::{bf16, f16};
+use half::f16;
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::scalar::{Func, Scalar};
 use superopt_ir::thread::{Approx, Ty};
@@ -15,6 +15,8 @@ pub(super) enum Operation {
     Real(Func),
     Approx(Approx),
     Cast(Ty, DType),
+    Bits(DType),
+    FromBits(DType),
     /// Element `b` of the word `a`, as this type.
     Unpack(DType, Ty),
     /// A word with `a` as its element `b`.
@@ -109,8 +111,7 @@ fn unpack_integer(dtype: DType, ty: Ty, word: u64, part: u64) -> u64 {
 
 fn place(dtype: DType, value: u64, part: u64) -> u64 {
     let bits = match dtype {
-        DType::F16 => f16::from_f32(real(value)).to_bits().into(),
-        DType::Bf16 => bf16::from_f32(real(value)).to_bits().into(),
+        _ if dtype.kind() == Kind::Real => dtype.encode(real(value)).into(),
         DType::I32 => value & 0xffff_ffff,
         _ => value & 0xff,
     };
@@ -191,6 +192,11 @@ impl Operation {
             Self::Cast(from, dtype) => to.bits(|a, _| cast(from, dtype, a)),
             Self::Unpack(dtype @ (DType::F16 | DType::Bf16), _) => {
                 to.bits(|word, part| from_real(from_half(dtype, (word >> (16 * (part & 1))) as u16)))
+            }
+            Self::Bits(dtype) => to.bits(|a, _| dtype.encode(real(a)).into()),
+            Self::FromBits(dtype) => to.bits(|a, _| from_real(dtype.decode(a as u32))),
+            Self::Unpack(dtype @ (DType::F8e4m3 | DType::F8e5m2), _) => {
+                to.bits(|word, part| from_real(dtype.decode((word >> (8 * (part & 3))) as u32)))
             }
             Self::Unpack(dtype, ty) => to.bits(|word, part| unpack_integer(dtype, ty, word, part)),
             Self::Place(dtype) => to.bits(|value, part| place(dtype, value, part)),

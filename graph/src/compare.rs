@@ -73,6 +73,8 @@ pub fn slack(dtype: DType) -> f64 {
         DType::F32 => 1e-5,
         DType::F16 => 5e-4,
         DType::Bf16 => 4e-3,
+        DType::F8e4m3 => 6.25e-2,
+        DType::F8e5m2 => 0.125,
         _ => 0.0,
     }
 }

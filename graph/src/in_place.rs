@@ -117,7 +117,8 @@ impl Graph {
             let value = self.value(node.value);
             let handle = match (&node.op, &operands[..]) {
                 (&Op::Scatter { axis }, &[_, Operand::Value(index), Operand::Value(rows)])
-                    if let Some(&pair) = self.in_place().iter().find(is_updated) =>
+                    if let Some(&pair) = self.in_place().iter().find(is_updated)
+                        && graph.shape(index.into()).len() <= 1 =>
                 {
                     scatters.push((pair, axis, graph.same_elements(index), rows));
                     graph.add_input(value.clone(), false, Some(self.inputs()[pair.input].sample))?

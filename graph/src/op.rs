@@ -3,7 +3,7 @@
 use crate::window::{Border, Windowed};
 use superopt_ir::array::Array;
 use superopt_ir::dtype::DType;
-use superopt_ir::scalar::Scalar;
+use superopt_ir::scalar::{Monoid, Scalar};
 
 /// Declares an enum together with each variant's name in a graph file.
 macro_rules! named {
@@ -62,6 +62,14 @@ named! {
     }
 }
 
+/// In the order of `Monoid`.
+pub const ACCUMULATIONS: [(&str, Monoid); 4] = [
+    ("scatter_add", Monoid::Sum),
+    ("scatter_mul", Monoid::Prod),
+    ("scatter_max", Monoid::Max),
+    ("scatter_min", Monoid::Min),
+];
+
 /// An einsum equation with one letter for each axis and an explicit result.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Equation {
@@ -75,6 +83,8 @@ pub struct Equation {
 pub enum Op {
     Unary(Unary),
     Cast(DType),
+    /// The same bytes as elements of another type.
+    Bitcast(DType),
     Binary(Binary),
     Where,
     Reduce {
@@ -128,8 +138,23 @@ pub enum Op {
     Scatter {
         axis: usize,
     },
-    ScatterAdd {
+    /// A `Scatter` that combines the rows with each other and with what is there.
+    Accumulate {
         axis: usize,
+        monoid: Monoid,
+    },
+    Bincount {
+        size: u64,
+    },
+    /// The elements in order, or their positions; with a `count`, only the first so many. Equal ones keep their order.
+    Sort {
+        axis: usize,
+        descending: bool,
+        count: Option<u64>,
+        gives_positions: bool,
+    },
+    SearchSorted {
+        right: bool,
     },
     Softmax {
         axis: usize,
@@ -173,11 +198,21 @@ impl Reduction {
 }
 
 impl Op {
+    /// Whether it only rearranges the elements of its operands, or pads them.
+    pub fn is_layout(&self) -> bool {
+        use Op::*;
+        matches!(
+            self,
+            Reshape(_) | Broadcast(_) | Transpose(_) | Slice { .. } | Concat { .. } | Pad { .. } | Extend { .. }
+        )
+    }
+
     /// The `op` of a graph file.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Unary(unary) => unary.name(),
             Self::Cast(_) => "cast",
+            Self::Bitcast(_) => "bitcast",
             Self::Binary(binary) => binary.name(),
             Self::Where => "where",
             Self::Reduce { reduction, .. } => reduction.name(),
@@ -196,7 +231,11 @@ impl Op {
             Self::Gather { .. } => "gather",
             Self::TakeAlong { .. } => "take_along",
             Self::Scatter { .. } => "scatter",
-            Self::ScatterAdd { .. } => "scatter_add",
+            Self::Accumulate { monoid, .. } => ACCUMULATIONS[*monoid as usize].0,
+            Self::Bincount { .. } => "bincount",
+            Self::Sort { count: None, gives_positions, .. } => ["sort", "argsort"][usize::from(*gives_positions)],
+            Self::Sort { gives_positions, .. } => ["topk", "argtopk"][usize::from(*gives_positions)],
+            Self::SearchSorted { .. } => "searchsorted",
             Self::Softmax { .. } => "softmax",
             Self::LogSoftmax { .. } => "log_softmax",
             Self::RmsNorm { .. } => "rms_norm",

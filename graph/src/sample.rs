@@ -23,10 +23,12 @@ pub fn sample(graph: &Graph, seed: u64) -> Result<Vec<Array>> {
 
 fn draw(value: &Value, sample: Sample, rng: &mut Rng) -> Result<Array> {
     let (mut bytes, size) = (allocate::<u8>(value.bytes())?, value.dtype.bytes() as usize);
+    // Quantised data fill their type's range, so the tails of a draw would overflow.
+    let limit = value.dtype.f8_limit().unwrap_or(f64::INFINITY);
     let generators: Vec<Rng> = bytes.chunks(CHUNK * size).map(|_| rng.fork()).collect();
     bytes.par_chunks_mut(CHUNK * size).zip(generators).for_each(|(chunk, mut rng)| {
         let values = (0..chunk.len() / size).map(|_| match sample {
-            Sample::Normal { mean, std } => Scalar::real(mean + std * normal(&mut rng)),
+            Sample::Normal { mean, std } => Scalar::real((mean + std * normal(&mut rng)).clamp(-limit, limit)),
             Sample::Integers { low, high } => Scalar::Int(rng.i64(low..high)),
         });
         chunk.copy_from_slice(&Array::from_values(Vec::new(), value.dtype, values).bytes);

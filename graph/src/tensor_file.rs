@@ -24,6 +24,8 @@ fn stored_type(dtype: DType) -> Dtype {
         DType::I8 => Dtype::I8,
         DType::U8 => Dtype::U8,
         DType::Bool => Dtype::BOOL,
+        DType::F8e4m3 => Dtype::F8_E4M3,
+        DType::F8e5m2 => Dtype::F8_E5M2,
     }
 }
 

@@ -16,13 +16,7 @@ impl Array {
     pub fn from_values(shape: Vec<u64>, dtype: DType, values: impl IntoIterator<Item = Scalar>) -> Self {
         let mut bytes = Vec::new();
         for value in values {
-            let bits = match dtype {
-                DType::F32 => u64::from((value.to_f64() as f32).to_bits()),
-                DType::F16 => half::f16::from_f32(value.to_f64() as f32).to_bits().into(),
-                DType::Bf16 => half::bf16::from_f32(value.to_f64() as f32).to_bits().into(),
-                _ => value.cast(dtype).to_i64() as u64,
-            };
-            bytes.extend_from_slice(&bits.to_le_bytes()[..dtype.bytes() as usize]);
+            bytes.extend_from_slice(&value.to_bits(dtype).to_le_bytes()[..dtype.bytes() as usize]);
         }
         Array { shape, dtype, bytes }
     }
@@ -35,18 +29,21 @@ impl Array {
         self.bytes.is_empty()
     }
 
-    /// The element at a row-major offset.
+    /// The bits of the element at a row-major offset.
     #[inline]
-    pub fn get(&self, offset: usize) -> Scalar {
+    pub fn bits(&self, offset: usize) -> u64 {
         let size = self.dtype.bytes() as usize;
         let mut word = [0; 8];
         word[..size].copy_from_slice(&self.bytes[offset * size..][..size]);
-        let bits = u64::from_le_bytes(word);
-        match self.dtype {
-            DType::F32 => Scalar::real(f32::from_bits(bits as u32).into()),
-            DType::F16 => Scalar::real(half::f16::from_bits(bits as u16).to_f64()),
-            DType::Bf16 => Scalar::real(half::bf16::from_bits(bits as u16).to_f64()),
-            _ => Scalar::Int(bits as i64).cast(self.dtype),
+        u64::from_le_bytes(word)
+    }
+
+    /// The element at a row-major offset. All NaNs are one.
+    #[inline]
+    pub fn get(&self, offset: usize) -> Scalar {
+        match Scalar::from_bits(self.dtype, self.bits(offset)) {
+            real @ Scalar::Real(_) => Scalar::real(real.to_f64()),
+            other => other,
         }
     }
 

@@ -15,6 +15,9 @@ pub enum DType {
     I8,
     U8,
     Bool,
+    /// PyTorch's `float8_e4m3fn`, which has no infinity.
+    F8e4m3,
+    F8e5m2,
 }
 
 /// What a term computes with: truth values, wrapping 64-bit integers, or reals.
@@ -26,8 +29,18 @@ pub enum Kind {
 }
 
 impl DType {
-    pub const ALL: [DType; 8] =
-        [Self::F32, Self::F16, Self::Bf16, Self::I64, Self::I32, Self::I8, Self::U8, Self::Bool];
+    pub const ALL: [DType; 10] = [
+        Self::F32,
+        Self::F16,
+        Self::Bf16,
+        Self::I64,
+        Self::I32,
+        Self::I8,
+        Self::U8,
+        Self::Bool,
+        Self::F8e4m3,
+        Self::F8e5m2,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -39,6 +52,8 @@ impl DType {
             Self::I8 => "i8",
             Self::U8 => "u8",
             Self::Bool => "bool",
+            Self::F8e4m3 => "f8e4m3",
+            Self::F8e5m2 => "f8e5m2",
         }
     }
 
@@ -47,13 +62,13 @@ impl DType {
             Self::I64 => 8,
             Self::F32 | Self::I32 => 4,
             Self::F16 | Self::Bf16 => 2,
-            Self::I8 | Self::U8 | Self::Bool => 1,
+            Self::I8 | Self::U8 | Self::Bool | Self::F8e4m3 | Self::F8e5m2 => 1,
         }
     }
 
     pub fn kind(self) -> Kind {
         match self {
-            Self::F32 | Self::F16 | Self::Bf16 => Kind::Real,
+            Self::F32 | Self::F16 | Self::Bf16 | Self::F8e4m3 | Self::F8e5m2 => Kind::Real,
             Self::I64 | Self::I32 | Self::I8 | Self::U8 => Kind::Int,
             Self::Bool => Kind::Bool,
         }
@@ -64,12 +79,27 @@ impl DType {
         matches!(self, Self::F16 | Self::Bf16)
     }
 
+    /// Whether this is one of the 8-bit float types. Rounding to one is a step of the mathematics, as `floor` is.
+    pub fn is_f8(self) -> bool {
+        matches!(self, Self::F8e4m3 | Self::F8e5m2)
+    }
+
+    /// The greatest finite value of an 8-bit float type.
+    pub fn f8_limit(self) -> Option<f64> {
+        match self {
+            Self::F8e4m3 => Some(448.0),
+            Self::F8e5m2 => Some(57344.0),
+            _ => None,
+        }
+    }
+
     /// Whether every value of `other` is one of this type.
     pub fn holds(self, other: DType) -> bool {
         match (self, other) {
             _ if self == other => true,
             (_, Self::Bool) | (Self::F32, Self::F16 | Self::Bf16) | (Self::I64, Self::I32) => true,
             (_, Self::I8 | Self::U8) => self.bytes() > 1,
+            (Self::F32 | Self::F16 | Self::Bf16, Self::F8e4m3 | Self::F8e5m2) => true,
             _ => false,
         }
     }

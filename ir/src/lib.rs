@@ -1,6 +1,7 @@
 //! Internal to superopt: the compiler's representations, from terms to launch plans.
 
 pub mod array;
+mod bits;
 mod bulk;
 pub mod derivation;
 pub mod dtype;
@@ -15,6 +16,7 @@ pub mod law;
 pub mod layout;
 pub mod masks;
 pub mod memory;
+pub mod narrow;
 pub mod normalise;
 mod numerics;
 pub mod passes;

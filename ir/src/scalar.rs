@@ -59,6 +59,11 @@ pub enum Func {
     Shr,
     /// (condition, then, else)
     Select,
+    /// The bits of a real as an element of this float type, with zeros above. A NaN has its own payload only where
+    /// the operand is a read of that type.
+    Bits(DType),
+    /// The element of this float type that an integer's low bits stand for.
+    FromBits(DType),
 }
 
 /// An associative, commutative function with an identity, on integers or reals.
@@ -108,6 +113,8 @@ impl Scalar {
             DType::F32 => Self::real(f64::from(self.to_f64() as f32)),
             DType::F16 => Self::real(half::f16::from_f32(self.to_f64() as f32).to_f64()),
             DType::Bf16 => Self::real(half::bf16::from_f32(self.to_f64() as f32).to_f64()),
+            DType::F8e4m3 | DType::F8e5m2 if self.to_f64().is_nan() => Self::real(f64::NAN),
+            DType::F8e4m3 | DType::F8e5m2 => Self::from_bits(dtype, self.to_bits(dtype)),
             DType::I64 => Self::Int(self.to_i64()),
             DType::I32 => Self::Int((self.to_i64() as i32).into()),
             DType::I8 => Self::Int((self.to_i64() as i8).into()),
@@ -142,6 +149,8 @@ impl Func {
         match self {
             Self::Eq | Self::Lt | Self::Le => Kind::Bool,
             Self::Cast(dtype) => dtype.kind(),
+            Self::Bits(_) => Kind::Int,
+            Self::FromBits(_) => Kind::Real,
             _ => operand,
         }
     }
@@ -153,6 +162,8 @@ impl Func {
         match (self, b.kind()) {
             (Self::Select, _) => args[if a == Scalar::Bool(true) { 1 } else { 2 }],
             (Self::Cast(dtype), _) => a.cast(dtype),
+            (Self::Bits(dtype), _) => Scalar::Int(a.to_bits(dtype) as i64),
+            (Self::FromBits(dtype), _) => Scalar::from_bits(dtype, a.to_i64() as u64),
             (Self::Eq | Self::Lt | Self::Le, Kind::Real) => Scalar::Bool(self.compare(a.to_f64(), b.to_f64())),
             (Self::Eq | Self::Lt | Self::Le, _) => Scalar::Bool(self.compare(a.to_i64(), b.to_i64())),
             (_, Kind::Real) => Scalar::real(self.on_reals(a.to_f64(), b.to_f64())),
@@ -240,6 +251,8 @@ impl fmt::Display for Func {
         match self {
             Self::Cast(dtype) => write!(f, "cast_{dtype}"),
             Self::Fit(dtype) => write!(f, "fit_{dtype}"),
+            Self::Bits(dtype) => write!(f, "bits_{dtype}"),
+            Self::FromBits(dtype) => write!(f, "from_bits_{dtype}"),
             Self::FloorDiv => f.write_str("floor_div"),
             other => f.write_str(&format!("{other:?}").to_lowercase()),
         }

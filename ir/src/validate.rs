@@ -23,7 +23,7 @@ fn is_defined_on(func: Func, kind: Kind) -> bool {
     match func {
         Cast(_) | Select | Eq | Lt | Le => true,
         Not | And | Or => kind != Kind::Real,
-        Shl | Shr => kind == Kind::Int,
+        Shl | Shr | FromBits(_) => kind == Kind::Int,
         Neg | Abs | Add | Sub | Mul | Pow | FloorDiv | Mod | Max | Min => kind != Kind::Bool,
         _ => kind == Kind::Real,
     }

@@ -176,9 +176,9 @@ def test_an_input_that_is_overwritten_may_overlap_others_and_autograd_notices(en
 def test_export_names_every_unsupported_operator():
     class Model(torch.nn.Module):
         def forward(self, x):
-            return x.sort().values.lgamma() + 1
+            return x.atan().lgamma() + 1
 
-    with pytest.raises(superopt.Error, match="aten.sort.*aten.lgamma"):
+    with pytest.raises(superopt.Error, match="aten.atan.*aten.lgamma"):
         superopt.export(Model(), torch.ones(3))
 
 

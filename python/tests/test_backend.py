@@ -40,23 +40,23 @@ def test_the_back_end_is_found_without_an_import():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "6.0\n"
 
 
-def sorted_twice(x):
+def angle_twice(x):
     for _ in range(2):
-        x = (x.sin() * 2).sort().values
+        x = (x.sin() * 2).atan()
     return x
 
 
 def test_unsupported_operators_are_named_and_equal_regions_solved_once(compiled, caplog, searched, untimed):
     x = torch.randn(3, 5)
-    assert_close(compiled(sorted_twice, fallback=True)(x), sorted_twice(x))
+    assert_close(compiled(angle_twice, fallback=True)(x), angle_twice(x))
     assert len(searched) == 1 and "as an earlier region" in caplog.text
-    assert "left to PyTorch: aten.sort.default (no graph operator computes it), 2 times" in caplog.text
+    assert "left to PyTorch: aten.atan.default (no graph operator computes its step prims.atan.default), 2 times" in caplog.text
     assert [record.levelno for record in caplog.records if record.name == "superopt"] == [logging.WARNING]
 
 
 def test_without_fallback_they_are_an_error(compiled):
-    with pytest.raises(superopt.Error, match=r"aten.sort.*float64") as raised:
-        compiled(lambda x: sorted_twice(x).double())(torch.randn(3))
+    with pytest.raises(superopt.Error, match=r"aten.atan.*float64") as raised:
+        compiled(lambda x: angle_twice(x).double())(torch.randn(3))
     assert raised.value.kind == "unsupported"
 
 
@@ -138,7 +138,7 @@ def swap(cache, count, row):
 def read_late(cache, count, row):
     old = cache.clone()
     cache *= 2
-    return (cache * row).sort().values + old
+    return (cache * row).atan() + old
 
 
 @pytest.mark.parametrize("function", [update, shift, swap, read_late])
@@ -192,7 +192,7 @@ def test_only_frozen_parameters_are_constant(compiled, searched):
 def test_a_marked_range_of_sizes_is_built_once(compiled, caplog, untimed):
     def function(x, row):
         longer = torch.cat([x, row]).T.softmax(1) / x.shape[0] + torch.arange(x.shape[0] + 1, device=x.device)
-        return longer[:, -1], longer.flatten().sort().values[: x.shape[0]], x.shape[0] + 1
+        return longer[:, -1], longer.flatten().atan()[: x.shape[0]], x.shape[0] + 1
 
     ours = compiled(function, fallback=True)
     for rows in (5, 2, 4, 7):
@@ -295,7 +295,7 @@ def test_a_workspace_limit_reaches_the_search(compiled, monkeypatch):
 
 def test_an_update_that_copies_its_buffer_is_warned_of(compiled, caplog, untimed):
     def function(cache, at, row):
-        before = cache.sort().values
+        before = cache.atan()
         return cache.index_copy_(0, at, row).sum(0) + before
 
     compiled(function, fallback=True)(torch.randn(5, 4), torch.tensor([1]), torch.randn(1, 4))

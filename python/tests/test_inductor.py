@@ -78,7 +78,7 @@ def test_what_is_left_is_compiled_around_the_regions(compiled, caplog, lowered, 
 
 def test_one_compilation_serves_a_range_of_sizes_in_both_passes(compiled, caplog, lowered, monkeypatch):
     def function(x):
-        return (x.exp().T.sort().values * x.shape[0]).sum(1)
+        return (x.exp().T.atan() * x.shape[0]).sum(1)
 
     monkeypatch.setattr(options.Options, "races", False)
     ours = compiled(function, fallback=True)
@@ -103,8 +103,8 @@ def test_without_inductor_the_rest_runs_eagerly(compiled, caplog, monkeypatch):
         raise RuntimeError("no compiler")
 
     monkeypatch.setattr(compile_fx, "compile_fx", fail)
-    ours, x = compiled(lambda x: x.exp().sort().values, fallback=True), torch.randn(4)
-    assert_close([ours(x), ours(x)], [x.exp().sort().values] * 2)
+    ours, x = compiled(lambda x: x.exp().atan(), fallback=True), torch.randn(4)
+    assert_close([ours(x), ours(x)], [x.exp().atan()] * 2)
     assert "since Inductor fails: no compiler" in caplog.text
 
 

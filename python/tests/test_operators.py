@@ -155,9 +155,46 @@ def indexing(x, y, n, m):
     return *reads, *writes, *puts, cube[rows // 2, :, rows], aten.index_put(cube, (rows // 2, None, rows), y[:3])
 
 
+def orders(x, y, n, m):
+    odd = torch.where(n > 3, math.nan, x.round() * 0 + n)
+    sorts = (*x.sort(), *odd.sort(dim=1, descending=True, stable=True), n.argsort(dim=0, stable=True), *x.topk(2, 0, False))
+    searches = (torch.searchsorted(x.sort()[0], x.round()), torch.bucketize(n, m[0].sort()[0], right=True))
+    return *sorts, *searches, x.histc(5, -2, 3)
+
+
+def scatters(x, y, n, m):
+    targets, ends = m.abs() % 4, torch.tensor([0, 2, 2], device=x.device)
+    plain = (x.scatter(1, x.argsort(1)[:3, :4], y.expand(4, 6)), x.scatter_add(0, targets[:, :5], x))
+    ways = itertools.product(("sum", "prod", "mean", "amax", "amin"), (True, False))
+    reduced = [x.scatter_reduce(1, targets, x * 0.5, way, include_self=own) for way, own in ways]
+    bags = [F.embedding_bag(targets[0], x, ends, mode=mode, padding_idx=1) for mode in ("sum", "mean", "max")]
+    return *plain, *reduced, *bags, n.index_reduce(1, targets[0], m, "mean")
+
+
+def bits(x, y, n, m):
+    narrow = (x * 150).to(torch.float8_e4m3fn), (x * 3e4).to(torch.float8_e5m2), (x / 500).to(torch.float8_e4m3fn)
+    views = x.view(torch.int32), x.view(torch.uint8), x.bfloat16().view(torch.float32), n.int().view(torch.int64)
+    return *(one.float() for one in narrow), narrow[2].T.view(torch.int8), *views
+
+
+def test_products_of_8_bits_and_of_groups(compiled):
+    def products(a, b, rows, columns, x, codes, experts, ends):
+        scaled = torch._scaled_mm(a, b.T, rows, columns, out_dtype=torch.bfloat16)
+        return scaled, aten._weight_int8pack_mm(x, codes, columns[0].bfloat16()), torch._grouped_mm(x, experts.mT, ends)
+
+    a, b = (torch.randn(16, 32).to(torch.float8_e4m3fn) for _ in range(2))
+    rows, columns, x = torch.rand(16, 1), torch.rand(1, 16), torch.randn(16, 32).bfloat16()
+    codes, experts = torch.randint(-127, 128, (16, 32), dtype=torch.int8), torch.randn(3, 16, 32).bfloat16()
+    got = compiled(products)(a, b, rows, columns, x, codes, experts, torch.tensor([5, 5, 16], dtype=torch.int32))
+    grouped = torch.cat([x[:5].float() @ experts[0].float().T, x[5:].float() @ experts[2].float().T])
+    wanted = a.float() @ b.float().T * rows * columns, x.float() @ codes.float().T * columns.bfloat16(), grouped
+    assert_close(got, tuple(one.bfloat16() for one in wanted))
+
+
 @pytest.mark.parametrize(
     "group",
-    [unary, activations, binary, selections, reductions, scans, norms, products, windows, layouts, constants, indexing],
+    [unary, activations, binary, selections, reductions, scans, norms, products, windows, layouts, constants, indexing]
+    + [orders, scatters, bits],
 )
 def test_operators(compiled, group):
     nonzero = torch.randint(1, 6, (4, 6)) * (torch.randint(0, 2, (4, 6)) * 2 - 1)

@@ -7,6 +7,7 @@ use superopt_ir::fusion::{Fusion, Product, Store};
 use superopt_ir::index::{Atom, Axis, Index};
 use superopt_ir::masks;
 use superopt_ir::passes::reductions;
+use superopt_ir::program::Tensor;
 use superopt_ir::target::Target;
 use superopt_ir::term::{TensorId, Term, TermId, Terms};
 
@@ -84,10 +85,10 @@ impl Floor {
     }
 
     /// The products within a term.
-    pub fn of_products(terms: &Terms, roots: impl IntoIterator<Item = TermId>) -> Floor {
+    pub fn of_products(terms: &Terms, tensors: &[Tensor], roots: impl IntoIterator<Item = TermId>) -> Floor {
         let mut floor = Floor::default();
         for term in terms.reachable(roots) {
-            if let Some(product) = Product::of(terms, term) {
+            if let Some(product) = Product::of(terms, term).map(|product| product.narrowed(terms, tensors)) {
                 let flops = if product.dtype.is_half() { &mut floor.matrix_flops } else { &mut floor.scalar_flops };
                 *flops += 2.0 * volume(terms, term) * product.axis.extent as f64;
             }
@@ -112,7 +113,7 @@ impl Floor {
                 .iter()
                 .map(|r| unmasked_share(&masks::required(&fusion.terms, &pass_of(r.axis))))
                 .fold(1.0, f64::min);
-            let products = Floor::of_products(&fusion.terms, stores.iter().map(|store| store.value));
+            let products = Floor::of_products(&fusion.terms, &fusion.tensors, stores.iter().map(|store| store.value));
             floor.matrix_flops += products.matrix_flops * share;
             floor.scalar_flops += products.scalar_flops * share;
             floor.unmasked = floor.unmasked.min(share);

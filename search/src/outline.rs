@@ -48,7 +48,9 @@ impl Outline {
 
     /// The share of its products that would be left if it recomputed none.
     pub fn needed_share(&self, program: &Program, target: &Target) -> f64 {
-        let us = |&at: &usize| Floor::of_products(&program.terms, [program.definitions[at].body]).products_us(target);
+        let us = |&at: &usize| {
+            Floor::of_products(&program.terms, &program.tensors, [program.definitions[at].body]).products_us(target)
+        };
         let mut computed = Vec::from_iter(self.cuts.iter().flat_map(Cut::computed));
         computed.sort_unstable();
         let all: f64 = computed.iter().map(us).sum();

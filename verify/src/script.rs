@@ -88,7 +88,7 @@ impl Script {
     pub fn apply(&mut self, func: Func, args: &[String]) -> String {
         let (a, b) = (&args[0], &args[args.len() - 1]);
         let expression = match func {
-            Func::Fit(_) | Func::Cast(_) => return a.clone(),
+            Func::Fit(to) | Func::Cast(to) if !to.is_f8() => return a.clone(),
             Func::Neg => format!("(- {a})"),
             Func::Abs => format!("(ite (>= {a} 0.0) {a} (- {a}))"),
             Func::Add => format!("(+ {a} {b})"),

@@ -112,6 +112,9 @@ impl Printer<'_> {
             }
             Expr::Pack(DType::I32, values) => self.expr(&values[0]).prefixed("(unsigned)"),
             Expr::Pack(dtype, values) if dtype.is_half() => self.helper(&format!("pack_{dtype}"), values),
+            Expr::Pack(dtype, values) if dtype.is_f8() => {
+                Code::call(&self.helpers.fixed("pack_bytes"), values.iter().map(|value| self.bits(*dtype, value)))
+            }
             Expr::Pack(_, values) => self.helper("pack_bytes", values),
         }
     }
@@ -169,6 +172,14 @@ impl Printer<'_> {
             }
             (Func::Fit(_), _) => self.expr(a),
             (Func::Cast(dtype), from) => self.cast(a, from, dtype),
+            (Func::Bits(dtype), _) => self.bits(dtype, a).prefixed("(u64)"),
+            (Func::FromBits(dtype), _) => {
+                let word = self.expr(a).prefixed("(unsigned)");
+                match dtype {
+                    DType::F32 => Code::call("__uint_as_float", [word]),
+                    _ => Code::call(&self.helpers.fixed(&format!("{dtype}_as_float")), [word, Code::atom("0")]),
+                }
+            }
             (Func::Eq, _) => self.infix(a, "==", b),
             (Func::Lt, _) => self.compare(a, "<", b),
             (Func::Le, _) => self.compare(a, "<=", b),
@@ -220,13 +231,26 @@ impl Printer<'_> {
         }
     }
 
+    /// A real as an element of a float type, in the low end of an `unsigned`.
+    fn bits(&mut self, dtype: DType, value: &Expr) -> Code {
+        match dtype {
+            DType::F32 => Code::call("__float_as_uint", [self.expr(value)]),
+            _ if dtype.is_f8() => self.helper(&format!("{dtype}_bits"), [value]),
+            _ => self.helper(&format!("pack_{dtype}"), [value]),
+        }
+    }
+
     fn cast(&mut self, value: &Expr, from: Ty, dtype: DType) -> Code {
         match dtype.kind() {
             Kind::Bool if from == Ty::Bool => self.expr(value),
             Kind::Bool => self.expr(value).infix("!=", Code::atom("0")),
             Kind::Real => {
                 let real = if from == Ty::F32 { self.expr(value) } else { self.signed(value).prefixed("(float)") };
-                if dtype.is_half() { Code::call(&self.helpers.fixed(&format!("round_{dtype}")), [real]) } else { real }
+                if dtype == DType::F32 {
+                    real
+                } else {
+                    Code::call(&self.helpers.fixed(&format!("round_{dtype}")), [real])
+                }
             }
             Kind::Int => {
                 let whole = if from == Ty::F32 { self.helper("truncate", [value]) } else { self.expr(value) };

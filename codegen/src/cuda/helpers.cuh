@@ -96,6 +96,60 @@ float round_bf16(float a) {
   return __uint_as_float(r);
 }
 
+// A sum with `large` keeps three bits of the mantissa. The instruction for this saturates, where PyTorch gives NaN.
+float round_f8e4m3(float a) {
+  const float large = __uint_as_float((__float_as_uint(fmaxf(fabsf(a), 0.015625f)) & 0x7f800000u) + (20u << 23));
+  const float size = fabsf(a) <= 464.0f ? __fsub_rn(__fadd_rn(fabsf(a), large), large) : __uint_as_float(0x7fc00000u);
+  return __uint_as_float(__float_as_uint(size) | (__float_as_uint(a) & 0x80000000u));
+}
+
+// A sum with `large` keeps two bits of the mantissa. The instruction for this saturates, where PyTorch overflows.
+float round_f8e5m2(float a) {
+  const float large = __uint_as_float((__float_as_uint(fmaxf(fabsf(a), 6.103515625e-5f)) & 0x7f800000u) + (21u << 23));
+  if (!(fabsf(a) < 61440.0f)) return a * __uint_as_float(0x7f800000u);
+  return copysignf(__fsub_rn(__fadd_rn(fabsf(a), large), large), a);
+}
+
+// The last bits of a sum with `large` count the type's steps. 480 has the bits of NaN.
+unsigned f8e4m3_bits(float a) {
+  const float size = fabsf(a) < 480.0f ? fabsf(a) : 480.0f;
+  const unsigned large = (__float_as_uint(fmaxf(size, 0.015625f)) & 0x7f800000u) + (20u << 23);
+  const unsigned steps = __float_as_uint(__fadd_rn(size, __uint_as_float(large))) - large;
+  return (__float_as_uint(a) >> 24 & 0x80u) | (steps + (large >> 20) - (141u << 3));
+}
+
+// The last bits of a sum with `large` count the type's steps. 65536 has the bits of infinity.
+unsigned f8e5m2_bits(float a) {
+  const float size = fabsf(a) < 65536.0f ? fabsf(a) : 65536.0f;
+  const unsigned large = (__float_as_uint(fmaxf(size, 6.103515625e-5f)) & 0x7f800000u) + (21u << 23);
+  const unsigned steps = __float_as_uint(__fadd_rn(size, __uint_as_float(large))) - large;
+  return (__float_as_uint(a) >> 24 & 0x80u) | (a != a ? 0x7fu : steps + (large >> 21) - (134u << 2));
+}
+
+// Without the instruction, the bits move to their places in an f16, whose exponent is then 8 too low.
+float f8e4m3_as_float(unsigned word, int part) {
+  float r;
+#if __CUDA_ARCH__ >= 890
+  unsigned pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)(word >> part / 2 * 16)));
+  asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"((unsigned short)(pair >> part % 2 * 16)));
+  return r;
+#else
+  const unsigned bytes = word >> part % 2 * 8, sizes = bytes & 0x007f007fu, nans = (sizes + 0x00010001u) & 0x00800080u;
+  const unsigned pair = (bytes & 0x00800080u) << 8 | (sizes | nans) << 7;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"((unsigned short)(pair >> part / 2 * 16)));
+  return r * 256.0f;
+#endif
+}
+
+// It is the high byte of an f16.
+float f8e5m2_as_float(unsigned word, int part) {
+  const unsigned pair = (part % 2 ? word : word << 8) & 0xff00ff00u;
+  float r;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"((unsigned short)(pair >> part / 2 * 16)));
+  return r;
+}
+
 float f16_as_float(unsigned word, int part) {
   float low, high;
   asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; cvt.f32.f16 %0, l; }" : "=f"(low) : "r"(word));

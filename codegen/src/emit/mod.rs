@@ -117,7 +117,8 @@ pub fn tolerates_approximation(fusion: &Fusion) -> bool {
     let terms = &fusion.terms;
     let is_step = |term| match &terms[term] {
         Term::Map(Func::Floor | Func::Rint | Func::FloorDiv | Func::Mod, _) => terms.kind(term) == Kind::Real,
-        Term::Map(Func::Cast(to), args) => to.kind() == Kind::Int && terms.kind(args[0]) == Kind::Real,
+        Term::Map(Func::Cast(to), args) => (to.kind() == Kind::Int || to.is_f8()) && terms.kind(args[0]) == Kind::Real,
+        Term::Map(Func::Bits(_), _) => true,
         _ => false,
     };
     fusion.pieces.iter().flat_map(|piece| &piece.stores).all(|store| fusion.tensor(store.tensor).dtype.is_half())

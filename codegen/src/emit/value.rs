@@ -72,11 +72,20 @@ impl Value {
             (Func::And | Func::Or, [_, Self::Const(Scalar::Bool(holds))]) => {
                 args.remove(usize::from(*holds != (func == Func::And)))
             }
-            // Every float type holds every 8-bit integer.
             (Func::Cast(to), [Self::Packed { array, dtype: dtype @ (DType::I8 | DType::U8), per_word, .. }])
-                if to.kind() == Kind::Real =>
+                if to.kind() == Kind::Real && to.holds(*dtype) =>
             {
                 Self::Packed { array: array.clone(), dtype: *dtype, per_word: *per_word, ty: Ty::F32 }
+            }
+            // Widening a NaN may change its payload.
+            (Func::Bits(of), [Self::Packed { array, dtype, per_word, .. }]) if of == *dtype => {
+                let size = of.bytes() as i64;
+                let byte = |number: i64| {
+                    let array = Array { var: array.var, slot: array.slot.clone() * size + number };
+                    Self::Packed { array, dtype: DType::U8, per_word: per_word * size, ty: Ty::I64 }
+                };
+                let high = || Self::Apply(Func::Mul, vec![byte(1), Self::Const(Scalar::Int(256))]);
+                if size == 1 { byte(0) } else { Self::Apply(Func::Or, vec![byte(0), high()]) }
             }
             _ => Self::Apply(func, args),
         }
@@ -156,7 +165,9 @@ impl Value {
     /// The value without a last rounding to `dtype`, which packing would repeat.
     fn unrounded(&self, dtype: DType) -> &Value {
         match self {
-            Self::Apply(Func::Cast(to), args) if *to == dtype && dtype.is_half() && args[0].is_real() => &args[0],
+            Self::Apply(Func::Cast(to), args) if *to == dtype && dtype.kind() == Kind::Real && args[0].is_real() => {
+                &args[0]
+            }
             _ => self,
         }
     }

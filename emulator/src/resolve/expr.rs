@@ -121,6 +121,8 @@ impl Resolver<'_> {
             (Func::Fit(_), _) => return self.value(a),
             (Func::Add | Func::Sub, Ty::Bool) => (Operation::Xor, Guard::None),
             (Func::Cast(dtype), from) => (Operation::Cast(from, dtype), Guard::None),
+            (Func::Bits(dtype), _) => (Operation::Bits(dtype), Guard::None),
+            (Func::FromBits(dtype), _) => (Operation::FromBits(dtype), Guard::None),
             (_, Ty::F32) => (Operation::Real(func), Guard::None),
             (_, ty) => (Operation::Int(func), range_guard(ty)),
         };

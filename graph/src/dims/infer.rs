@@ -50,6 +50,13 @@ pub(crate) fn result(graph: &Graph, node: &Node) -> Result<Vec<Size>> {
     };
     let require = |holds: bool| if holds { Ok(()) } else { Err(misfit()) };
     let x = &shapes[0];
+    let along_fixed = |axis: usize, result: &mut Vec<Size>| {
+        if x[axis].varies() {
+            fail!(Unsupported, "{} cannot work along an axis that has a run-time size", node.op.name());
+        }
+        (0..x.len()).filter(|&other| other != axis).for_each(|other| result[other] = x[other].clone());
+        Ok(())
+    };
     match &node.op {
         &Op::Concat { axis } => {
             require(shapes.iter().all(|shape| (0..x.len()).all(|other| other == axis || shape[other] == x[other])))?;
@@ -70,6 +77,12 @@ pub(crate) fn result(graph: &Graph, node: &Node) -> Result<Vec<Size>> {
                 size.clone_from(extent);
             }
         }
+        &Op::Sort { axis, .. } => along_fixed(axis, &mut result)?,
+        &Op::Bitcast(dtype) if dtype.bytes() != graph.dtype(node.operands[0]).bytes() => {
+            along_fixed(x.len() - 1, &mut result)?
+        }
+        Op::SearchSorted { .. } if x[x.len() - 1].varies() => along_fixed(x.len() - 1, &mut result)?,
+        Op::Bincount { .. } => require(shapes.iter().all(|shape| shape == x))?,
         Op::BatchNorm { .. } if shapes.len() < 5 => {
             fail!(Unsupported, "batch_norm needs a given mean and variance if it has run-time sizes")
         }

@@ -222,9 +222,13 @@ impl Padder<'_> {
                 let inside = self.and(self.at_most(0, index)?, self.less(index, size)?)?;
                 operands[1] = self.select(inside, index, outside)?.into();
             }
-            Op::Scatter { .. } | Op::ScatterAdd { .. } if shapes[1].iter().any(Size::varies) => {
+            &Op::Scatter { axis } | &Op::Accumulate { axis, .. } if shapes[1].iter().any(Size::varies) => {
                 let index = self.cast(self.tensor(given[1])?, DType::I64)?;
-                operands[1] = self.mask(index, &shapes[1], &[0], Scalar::Int(-1))?.into();
+                operands[1] = self.mask(index, &shapes[1], &[axis.min(from_end(1, 1))], Scalar::Int(-1))?.into();
+            }
+            Op::Bincount { .. } => {
+                let index = self.cast(self.tensor(given[0])?, DType::I64)?;
+                operands[0] = self.mask(index, &shapes[0], &[0], Scalar::Int(-1))?.into();
             }
             Op::Pad { pads, value } => {
                 let extended: Vec<usize> = (0..pads.len()).filter(|&axis| pads[axis][1] > 0).collect();

@@ -5,6 +5,7 @@ mod pointwise;
 mod product;
 mod reduce;
 mod scan;
+mod sort;
 mod tensor;
 mod window;
 
@@ -18,7 +19,7 @@ use tensor::Tensor;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Precision {
-    /// Every real is an `f64` and casts to float types do not round. Float outputs come as f32.
+    /// Every real is an `f64` and casts to floats of 16 bits or more do not round. Float outputs come as f32.
     Exact,
     /// Each result is rounded to its declared type, which the outputs have.
     OpByOp,
@@ -26,7 +27,8 @@ pub enum Precision {
 
 impl Precision {
     pub(crate) fn convert(self, value: Scalar, dtype: DType) -> Scalar {
-        if self == Self::Exact && dtype.kind() == Kind::Real { Scalar::real(value.to_f64()) } else { value.cast(dtype) }
+        let stays_wide = self == Self::Exact && dtype.kind() == Kind::Real && !dtype.is_f8();
+        if stays_wide { Scalar::real(value.to_f64()) } else { value.cast(dtype) }
     }
 
     pub(crate) fn output_type(self, dtype: DType) -> DType {
@@ -108,6 +110,7 @@ impl Call<'_> {
         match &self.node.op {
             Op::Unary(unary) => self.unary(*unary),
             Op::Cast(_) | Op::Broadcast(_) => self.each(|at| x().at(at)),
+            Op::Bitcast(_) => self.bitcast(),
             Op::Binary(binary) => self.binary(*binary),
             Op::Where => self.each(|at| self.operands[if x().at(at).to_i64() != 0 { 1 } else { 2 }].at(at)),
             Op::Reduce { axes, .. } if axes.is_empty() => Ok(x().clone()),
@@ -125,8 +128,11 @@ impl Call<'_> {
             Op::Literal(array) => Tensor::from_array(array),
             Op::Gather { axis } => self.gather(*axis),
             Op::TakeAlong { axis } => self.take_along(*axis),
-            Op::Scatter { axis } => self.scatter(*axis, false),
-            Op::ScatterAdd { axis } => self.scatter(*axis, true),
+            Op::Scatter { axis } => self.scatter(*axis, None),
+            Op::Accumulate { axis, monoid } => self.scatter(*axis, Some(*monoid)),
+            Op::Bincount { .. } => self.bincount(),
+            &Op::Sort { axis, descending, gives_positions, .. } => self.sort(axis, descending, gives_positions),
+            Op::SearchSorted { right } => self.search_sorted(*right),
             Op::Softmax { axis } => self.along_reals(*axis, reduce::softmax),
             Op::LogSoftmax { axis } => self.along_reals(*axis, reduce::log_softmax),
             Op::RmsNorm { eps } => self.norm(*eps, false),

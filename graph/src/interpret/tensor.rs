@@ -39,7 +39,9 @@ impl Tensor {
     }
 
     pub fn from_array(array: &Array) -> Result<Self> {
-        let flat = Self::generate(&[array.len() as u64], array.dtype.kind(), |at| array.get(at[0] as usize))?;
+        let flat = Self::generate(&[array.len() as u64], array.dtype.kind(), |at| {
+            Scalar::from_bits(array.dtype, array.bits(at[0] as usize))
+        })?;
         Ok(flat.reshaped(&array.shape))
     }
 

@@ -1,14 +1,14 @@
 //! Operators that move elements: by index arithmetic, or by indices that are data.
 
 use super::builder::{Builder, with_index};
-use crate::op::Binary;
 use rustc_hash::FxHashSet;
+use std::cmp::Ordering;
 use superopt_ir::array::Array;
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::index::{Atom, Axis, Index};
 use superopt_ir::normalise::inline_all;
 use superopt_ir::program::Program;
-use superopt_ir::scalar::{Func, Monoid, Scalar};
+use superopt_ir::scalar::{Func, Scalar};
 use superopt_ir::term::{TensorId, TermId};
 
 /// The most tensors that one definition joins. A kernel's arguments have room for 4,088.
@@ -91,6 +91,33 @@ impl Builder {
         })
     }
 
+    /// The bytes of each row, which come least significant first, as elements of `dtype`.
+    pub fn bitcast(&mut self, x: TensorId, dtype: DType, shape: &[u64]) -> TensorId {
+        let (from, last) = (self.dtype(x), shape.len().saturating_sub(1));
+        let (old, new) = (i64::from(from.bits()), i64::from(dtype.bits()));
+        self.define("bits", shape, dtype.kind(), |b, at| {
+            let bits_at = |b: &mut Builder, place: &[Index]| {
+                let value = b.read(x, place);
+                if b.is_real(x) { b.map(Func::Bits(from), &[value]) } else { value }
+            };
+            let bits = match old.cmp(&new) {
+                Ordering::Equal => bits_at(b, at),
+                Ordering::Greater => {
+                    let whole = bits_at(b, &with_index(at, last, at[last].floor_div(old / new)));
+                    let shift = b.index(at[last].modulo(old / new) * new);
+                    b.map(Func::Shr, &[whole, shift])
+                }
+                Ordering::Less => (0..new / old).fold(b.int(0), |done, part| {
+                    let own = bits_at(b, &with_index(at, last, at[last].clone() * (new / old) + part));
+                    let unsigned = b.with_int(Func::And, own, (1 << old) - 1);
+                    let placed = b.with_int(Func::Shl, unsigned, part * old);
+                    b.map(Func::Or, &[done, placed])
+                }),
+            };
+            b.map(if dtype.kind() == Kind::Real { Func::FromBits(dtype) } else { Func::Cast(dtype) }, &[bits])
+        })
+    }
+
     pub fn iota(&mut self, shape: &[u64], dtype: DType) -> TensorId {
         let positions = self.define("iota", shape, Kind::Int, |b, at| b.index(at[0].clone()));
         self.cast(positions, dtype)
@@ -105,7 +132,7 @@ impl Builder {
     }
 
     /// The element of `x` at the indices that `place` makes of `position`, or `otherwise` unless `0 <= position < extent`.
-    fn read_if_inside(
+    pub(super) fn read_if_inside(
         &mut self,
         x: TensorId,
         (position, extent): (TermId, u64),
@@ -173,35 +200,5 @@ impl Builder {
             let position = b.read(index, at);
             b.look_up(x, axis, position, |row| with_index(at, axis, row))
         })
-    }
-
-    /// Whether `index` sends row `from` to row `to`.
-    fn sends(&mut self, index: TensorId, from: &[Index], to: &Index) -> TermId {
-        let (target, to) = (self.read(index, from), self.index(to.clone()));
-        self.map(Func::Eq, &[target, to])
-    }
-
-    pub fn scatter(&mut self, x: TensorId, index: TensorId, rows: TensorId, axis: usize) -> TensorId {
-        let (shape, count) = (self.shape(x), self.shape(rows)[axis]);
-        let last = self.fold("last", &shape[axis..=axis], (Monoid::Max, Kind::Int), &[count], |b, to, from| {
-            let (sent, row, none) =
-                (b.sends(index, from, &to[0]), b.index(from[0].clone()), b.constant(Scalar::Int(-1)));
-            b.choose(sent, row, none)
-        });
-        self.define("scatter", &shape, self.kind(x), |b, at| {
-            let (source, old) = (b.read(last, &at[axis..=axis]), b.read(x, at));
-            b.read_if_inside(rows, (source, count), |row| with_index(at, axis, row), old)
-        })
-    }
-
-    pub fn scatter_add(&mut self, x: TensorId, index: TensorId, rows: TensorId, axis: usize) -> TensorId {
-        let (x, rows) = (self.arithmetic(x), self.arithmetic(rows));
-        let (count, kind) = (self.shape(rows)[axis], self.kind(x));
-        let sums = self.fold("sum", &self.shape(x), (Monoid::Sum, kind), &[count], |b, at, from| {
-            let (sent, zero) = (b.sends(index, from, &at[axis]), b.zero(kind));
-            let value = b.read(rows, &with_index(at, axis, from[0].clone()));
-            b.choose(sent, value, zero)
-        });
-        self.binary(Binary::Add, x, sums)
     }
 }

@@ -16,14 +16,18 @@ mod reduce;
 mod released;
 mod rounding;
 mod scan;
+mod scatter;
+mod sort;
 mod window;
 
 pub(crate) use rounding::unrounded;
 
 use crate::graph::{Graph, Node, Operand};
 use crate::op::Op;
+use crate::promotion::common_type;
 use builder::Builder;
 use rounding::Demand;
+use scatter::Scatter;
 use superopt_ir::Numerics;
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::program::{Program, Tensor};
@@ -101,6 +105,7 @@ impl Builder {
                 self.unary(*unary, x)
             }
             Op::Cast(dtype) => self.cast(x, *dtype),
+            Op::Bitcast(dtype) => self.bitcast(x, *dtype, shape),
             Op::Binary(binary) => {
                 let common = graph.operand_type(*binary, &node.operands).unwrap_or(dtype);
                 let pair = match binary.is_comparison() {
@@ -137,8 +142,18 @@ impl Builder {
             Op::Gather { axis } if let Some(view) = self.gather_by_formula(x, operands[1], *axis, shape) => view,
             Op::Gather { axis } => self.gather(x, operands[1], *axis, shape),
             Op::TakeAlong { axis } => self.take_along(x, operands[1], *axis),
-            Op::Scatter { axis } => self.scatter(x, operands[1], operands[2], *axis),
-            Op::ScatterAdd { axis } => self.scatter_add(x, operands[1], operands[2], *axis),
+            &Op::Scatter { axis } => self.scatter(&Scatter::of(operands, axis)),
+            &Op::Accumulate { axis, monoid } => self.accumulate(&Scatter::of(operands, axis), monoid),
+            Op::Bincount { size } => self.bincount(operands, *size),
+            &Op::Sort { axis, descending, gives_positions, .. } => {
+                let order = self.argsort(x, axis, descending, shape.get(axis).copied().unwrap_or(1));
+                if gives_positions { order } else { self.arranged(x, order, axis) }
+            }
+            Op::SearchSorted { right } => {
+                let common = common_type(graph, &node.operands).unwrap_or(DType::F32);
+                let [sorted, values] = [x, operands[1]].map(|operand| self.cast(operand, common));
+                self.search_sorted(sorted, values, *right)
+            }
             Op::Softmax { axis } => self.softmax(x, *axis),
             Op::LogSoftmax { axis } => self.log_softmax(x, *axis),
             Op::RmsNorm { eps } => self.rms_norm(x, &operands[1..], *eps),

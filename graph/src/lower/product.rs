@@ -16,6 +16,8 @@ impl Builder {
         over: &[u64],
         place: impl FnOnce(&[Index], &[Index]) -> [Vec<Index>; 2],
     ) -> TensorId {
+        // No rewriting may round a new operand to 8 bits.
+        let dtype = if dtype.is_f8() { DType::F32 } else { dtype };
         let marked = dtype.kind() == Kind::Real && over.iter().any(|&extent| extent > 1);
         self.fold(step, shape, (Monoid::Sum, dtype.kind()), over, |b, at, bound| {
             let places = place(at, bound);

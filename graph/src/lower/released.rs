@@ -1,6 +1,7 @@
 //! Operators as the first release lowered them. Its certificates and recordings are about these terms.
 
 use super::builder::{Builder, with_index};
+use super::scatter::Scatter;
 use crate::infer::with_extent;
 use crate::op::{Binary, Op, Running};
 use superopt_ir::scalar::Monoid;
@@ -16,6 +17,10 @@ impl Builder {
             Op::Scan { running: Running::Sum, axis, reverse: false } => {
                 let x = self.arithmetic(operands[0]);
                 Some(self.cumsum(x, axis))
+            }
+            Op::Scatter { axis } => Some(self.scatter(&Scatter { may_sort: false, ..Scatter::of(operands, axis) })),
+            Op::Accumulate { axis, monoid } => {
+                Some(self.accumulate(&Scatter { may_sort: false, ..Scatter::of(operands, axis) }, monoid))
             }
             Op::Gather { axis } => Some(self.gather(operands[0], operands[1], axis, shape)),
             _ => None,

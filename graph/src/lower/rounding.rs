@@ -27,6 +27,9 @@ pub(super) fn demands(graph: &Graph, numerics: Numerics) -> Vec<Demand> {
     for output in graph.outputs() {
         demands[output.0 as usize] = least.max(Demand::Wide);
     }
+    for (demand, _) in demands.iter_mut().zip(graph.values()).filter(|(_, value)| value.dtype.is_f8()) {
+        *demand = Demand::Rounded;
+    }
     for node in graph.nodes().iter().rev() {
         let (result, own) = (graph.value(node.value), demands[node.value.0 as usize]);
         for (position, operand) in node.operands.iter().enumerate() {
@@ -37,7 +40,7 @@ pub(super) fn demands(graph: &Graph, numerics: Numerics) -> Vec<Demand> {
                 Op::Windowed(op) if op.is_product() && position < 2 => Demand::Factor,
                 Op::Attention { .. } if position < 3 => Demand::Factor,
                 Op::Einsum(_) if node.operands.len() > 1 => Demand::Factor,
-                op if is_layout(op) && graph.value(operand).dtype == result.dtype => own,
+                op if op.is_layout() && graph.value(operand).dtype == result.dtype => own,
                 Op::Unary(_) | Op::Binary(_) | Op::Where => own.max(Demand::Wide),
                 op if keeps_values(op) => own.max(Demand::Wide),
                 _ => Demand::Wide,
@@ -49,12 +52,7 @@ pub(super) fn demands(graph: &Graph, numerics: Numerics) -> Vec<Demand> {
 }
 
 pub(super) fn is_stepwise(op: &Op) -> bool {
-    matches!(op, Op::Unary(Unary::Floor | Unary::Round) | Op::Binary(Binary::FloorDiv | Binary::Mod))
-}
-
-fn is_layout(op: &Op) -> bool {
-    use Op::*;
-    matches!(op, Reshape(_) | Broadcast(_) | Transpose(_) | Slice { .. } | Concat { .. } | Pad { .. } | Extend { .. })
+    matches!(op, Op::Unary(Unary::Floor | Unary::Round) | Op::Binary(Binary::FloorDiv | Binary::Mod) | Op::Bitcast(_))
 }
 
 /// Whether the result is of the node's type if the operands are of theirs.
@@ -63,10 +61,10 @@ fn keeps_values(op: &Op) -> bool {
         Op::Unary(unary) => matches!(unary, Unary::Relu | Unary::Floor | Unary::Round),
         Op::Reduce { reduction, axes, .. } => matches!(reduction, Reduction::Max | Reduction::Min) || axes.is_empty(),
         Op::Scan { running, .. } => matches!(running, Running::Max | Running::Min),
-        Op::Gather { .. } | Op::TakeAlong { .. } | Op::Scatter { .. } => true,
+        Op::Gather { .. } | Op::TakeAlong { .. } | Op::Scatter { .. } | Op::Sort { .. } => true,
         Op::Windowed(op) => op.selects(),
-        Op::Cast(_) | Op::Iota { .. } | Op::Literal(_) => true,
-        _ => is_layout(op),
+        Op::Cast(_) | Op::Bitcast(_) | Op::Iota { .. } | Op::Literal(_) => true,
+        _ => op.is_layout(),
     }
 }
 
@@ -74,7 +72,7 @@ fn keeps_values(op: &Op) -> bool {
 pub(super) fn needs_cast(graph: &Graph, node: &Node, demand: Demand) -> bool {
     use Binary::*;
     match (graph.value(node.value).dtype, &node.op) {
-        (DType::Bool, op) => matches!(op, Op::Reduce { .. } | Op::Scan { .. } | Op::ScatterAdd { .. }),
+        (DType::Bool, op) => matches!(op, Op::Reduce { .. } | Op::Scan { .. } | Op::Accumulate { .. }),
         (DType::I64, _) => false,
         (_, op) if keeps_values(op) => false,
         (dtype, _) if dtype.kind() == Kind::Real => demand == Demand::Rounded,

@@ -19,6 +19,8 @@ pub(super) fn dtype(number: i64) -> Result<DType> {
         Some("float") => DType::F32,
         Some("float16") => DType::F16,
         Some("bfloat16") => DType::Bf16,
+        Some("float8e4m3fn") => DType::F8e4m3,
+        Some("float8e5m2") => DType::F8e5m2,
         Some("int64") => DType::I64,
         Some("int32") => DType::I32,
         Some("int8") => DType::I8,

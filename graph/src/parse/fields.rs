@@ -119,7 +119,9 @@ impl<'a> Field<'a> {
             "i8" | "int8" => DType::I8,
             "u8" | "uint8" | "byte" => DType::U8,
             "bool" | "boolean" => DType::Bool,
-            "f64" | "fp64" | "float64" | "double" | "f8e4m3" | "f8e5m2" | "float8_e4m3fn" | "float8_e5m2" => {
+            "f8e4m3" | "float8_e4m3fn" => DType::F8e4m3,
+            "f8e5m2" | "float8_e5m2" => DType::F8e5m2,
+            "f64" | "fp64" | "float64" | "double" => {
                 let cause = format!("the type {word} is not supported yet; the types are {}", names.join(", "));
                 return Err(self.error(ErrorKind::Unsupported, cause));
             }

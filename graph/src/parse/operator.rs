@@ -3,7 +3,7 @@
 use super::fields::{Field, Object};
 use super::{equation, window};
 use crate::infer::check_arity;
-use crate::op::{Binary, Op, Reduction, Running, Unary};
+use crate::op::{ACCUMULATIONS, Binary, Op, Reduction, Running, Unary};
 use crate::window::Border;
 use superopt_ir::array::Array;
 use superopt_ir::dtype::{DType, Kind};
@@ -14,6 +14,7 @@ use superopt_ir::scalar::Scalar;
 const ATTRIBUTES: &[(&str, &[&str])] = &[
     ("gelu", &["approximate"]),
     ("cast", &["dtype"]),
+    ("bitcast", &["dtype"]),
     ("where", &[]),
     ("matmul", &["dtype"]),
     ("linear", &[]),
@@ -29,7 +30,12 @@ const ATTRIBUTES: &[(&str, &[&str])] = &[
     ("gather", &["axis"]),
     ("take_along", &["axis"]),
     ("scatter", &["axis"]),
-    ("scatter_add", &["axis"]),
+    ("bincount", &["size"]),
+    ("sort", &["axis", "descending"]),
+    ("argsort", &["axis", "descending"]),
+    ("topk", &["k", "axis", "largest"]),
+    ("argtopk", &["k", "axis", "largest"]),
+    ("searchsorted", &["right"]),
     ("softmax", &["axis"]),
     ("log_softmax", &["axis"]),
     ("rms_norm", &["eps"]),
@@ -52,6 +58,7 @@ fn operators() -> impl Iterator<Item = (&'static str, &'static [&'static str])> 
         .chain(plain.map(|name| (name, &[][..])))
         .chain(reductions)
         .chain(scans)
+        .chain(ACCUMULATIONS.map(|(name, _)| (name, &["axis"][..])))
         .chain(window::operators())
 }
 
@@ -89,6 +96,7 @@ pub(super) fn read(name: &str, node: &Object, shapes: &[&[u64]]) -> Result<Op> {
             Op::Reduce { reduction, axes, keepdims: node.or("keepdims", false, Field::flag)? }
         }
         "cast" => Op::Cast(node.require("dtype")?.dtype()?),
+        "bitcast" => Op::Bitcast(node.require("dtype")?.dtype()?),
         "where" => Op::Where,
         _ if let Some(running) = Running::from_name(name) => {
             let shape = crate::infer::broadcast(shapes)?;
@@ -128,7 +136,19 @@ pub(super) fn read(name: &str, node: &Object, shapes: &[&[u64]]) -> Result<Op> {
         "gather" => Op::Gather { axis: axis_or(0)? },
         "take_along" => Op::TakeAlong { axis: axis_or(last)? },
         "scatter" => Op::Scatter { axis: axis_or(0)? },
-        "scatter_add" => Op::ScatterAdd { axis: axis_or(0)? },
+        _ if let Some(&(_, monoid)) = ACCUMULATIONS.iter().find(|own| own.0 == name) => {
+            Op::Accumulate { axis: axis_or(0)?, monoid }
+        }
+        "bincount" => Op::Bincount { size: node.require("size")?.size()? },
+        "sort" | "argsort" => {
+            let descending = node.or("descending", false, Field::flag)?;
+            Op::Sort { axis: axis_or(last)?, descending, count: None, gives_positions: name == "argsort" }
+        }
+        "topk" | "argtopk" => {
+            let (descending, count) = (node.or("largest", true, Field::flag)?, Some(node.require("k")?.size()?));
+            Op::Sort { axis: axis_or(last)?, descending, count, gives_positions: name == "argtopk" }
+        }
+        "searchsorted" => Op::SearchSorted { right: node.or("right", false, Field::flag)? },
         "softmax" => Op::Softmax { axis: axis_or(last)? },
         "log_softmax" => Op::LogSoftmax { axis: axis_or(last)? },
         "rms_norm" => Op::RmsNorm { eps: node.or("eps", 1e-6, Field::real)? },

@@ -83,7 +83,15 @@ fn attributes(op: &Op) -> Members {
         Op::Unary(Unary::GeluTanh) => vec![("approximate", text("tanh"))],
         Op::Unary(_) | Op::Binary(_) | Op::Where | Op::Matmul | Op::Linear => vec![],
         Op::WideMatmul => vec![("dtype", text("f32"))],
-        Op::Cast(dtype) => vec![("dtype", text(dtype.name()))],
+        Op::Cast(dtype) | Op::Bitcast(dtype) => vec![("dtype", text(dtype.name()))],
+        Op::Bincount { size } => vec![("size", plain(size))],
+        Op::Sort { axis, descending, count: None, .. } => {
+            vec![("axis", plain(axis)), ("descending", plain(descending))]
+        }
+        Op::Sort { axis, descending, count: Some(count), .. } => {
+            vec![("k", plain(count)), ("axis", plain(axis)), ("largest", plain(descending))]
+        }
+        Op::SearchSorted { right } => vec![("right", plain(right))],
         Op::Reduce { reduction, axes, keepdims } => {
             let over = if reduction.is_arg() { ("axis", plain(axes[0])) } else { ("axes", plain(axes)) };
             [over].into_iter().chain(keepdims.then(|| ("keepdims", plain(true)))).collect()
@@ -95,7 +103,7 @@ fn attributes(op: &Op) -> Members {
         | Op::Gather { axis }
         | Op::TakeAlong { axis }
         | Op::Scatter { axis }
-        | Op::ScatterAdd { axis }
+        | Op::Accumulate { axis, .. }
         | Op::Softmax { axis }
         | Op::LogSoftmax { axis } => vec![("axis", plain(axis))],
         Op::Einsum(equation) => {

@@ -12,7 +12,7 @@ use crate::window::{Border, Interpolation, Pooling, Side, Windowed};
 use superopt_ir::array::Array;
 use superopt_ir::dtype::DType;
 use superopt_ir::error::Result;
-use superopt_ir::scalar::Scalar;
+use superopt_ir::scalar::{Monoid, Scalar};
 
 type Step = fn(&mut G, ValueId) -> Result<ValueId>;
 
@@ -30,12 +30,15 @@ pub(super) const STEPS: &[(usize, Step)] = &[
     (2, positive_function),
     (6, combine),
     (4, reduce),
+    (3, scan),
     (5, rearrange),
     (3, resize),
-    (3, index),
+    (4, index),
     (2, jump),
     (2, integer_arithmetic),
     (4, window),
+    (2, order),
+    (2, narrow_product),
 ];
 
 fn product(g: &mut G, x: ValueId) -> Result<ValueId> {
@@ -194,9 +197,6 @@ fn combine(g: &mut G, x: ValueId) -> Result<ValueId> {
 fn reduce(g: &mut G, mut x: ValueId) -> Result<ValueId> {
     use Reduction::*;
     let (source, axis, reduction) = (x, g.axis(x).0, g.pick(&[Sum, Sum, Mean, Max, Min, Prod, LogSumExp]));
-    if g.rng.u8(..7) == 0 {
-        return scan(g, x, axis);
-    }
     if reduction == Prod {
         x = g.binary(Mul, x, 0.125)?;
         x = g.binary(Add, x, 1)?;
@@ -207,8 +207,8 @@ fn reduce(g: &mut G, mut x: ValueId) -> Result<ValueId> {
     if keepdims && g.rng.bool() { g.binary(Sub, source, result) } else { Ok(result) }
 }
 
-fn scan(g: &mut G, x: ValueId, axis: usize) -> Result<ValueId> {
-    let (running, reverse) = (g.pick(Running::ALL), g.rng.u8(..3) == 0);
+fn scan(g: &mut G, x: ValueId) -> Result<ValueId> {
+    let (axis, running, reverse) = (g.axis(x).0, g.pick(Running::ALL), g.rng.u8(..3) == 0);
     let operands = match running {
         Running::Prod | Running::Recurrence => {
             let factor = g.node(Op::Unary(Unary::Cos), &[x])?;
@@ -271,12 +271,55 @@ fn index(g: &mut G, x: ValueId) -> Result<ValueId> {
     let (shape, (axis, extent), count) = (g.shape(x), g.axis(x), g.extent());
     let (rows, form) = (with_extent(&shape, axis, count), g.rng.u8(..4));
     let dtype = g.pick(&[DType::I32, DType::I64]);
-    let index = g.integers(if form == 0 { &rows } else { &rows[axis..=axis] }, dtype, -2, extent as i64 + 1)?;
+    let is_by_element = form == 0 || (form > 1 && g.rng.bool());
+    let index = g.integers(if is_by_element { &rows } else { &rows[axis..=axis] }, dtype, -2, extent as i64 + 1)?;
     if form < 2 {
         return g.node(if form == 0 { Op::TakeAlong { axis } } else { Op::Gather { axis } }, &[x, index]);
     }
     let rows = g.normal(&rows, 0.0, 1.0)?;
-    g.node(if form == 2 { Op::Scatter { axis } } else { Op::ScatterAdd { axis } }, &[x, index, rows])
+    let monoid = g.pick(&[Monoid::Sum, Monoid::Sum, Monoid::Prod, Monoid::Max, Monoid::Min]);
+    g.node(if form == 2 { Op::Scatter { axis } } else { Op::Accumulate { axis, monoid } }, &[x, index, rows])
+}
+
+fn order(g: &mut G, x: ValueId) -> Result<ValueId> {
+    let (fresh, (axis, extent)) = (g.normal(&g.shape(x), 0.0, 1.0)?, g.axis(x));
+    let (descending, count) = (g.rng.bool(), g.rng.bool().then(|| g.rng.u64(1..=extent.min(9))));
+    match g.rng.u8(..5) {
+        0 => g.node(Op::Sort { axis, descending, count, gives_positions: false }, &[x]),
+        1 => {
+            let (edges, right) = (g.normal(&[extent], 0.0, 1.0)?, g.rng.bool());
+            let edges =
+                g.node(Op::Sort { axis: 0, descending: false, count: None, gives_positions: false }, &[edges])?;
+            let bins = g.node(Op::SearchSorted { right }, &[edges, fresh])?;
+            g.node(Op::TakeAlong { axis }, &[x, bins])
+        }
+        2 => {
+            let (size, count) = (g.last(x).1, g.extent());
+            let (bins, weights) =
+                (g.integers(&[count], DType::I32, -1, size as i64 + 1)?, g.normal(&[count], 0.0, 0.5)?);
+            let totals = g.node(Op::Bincount { size }, &[bins, weights])?;
+            g.binary(Add, x, totals)
+        }
+        _ => {
+            let positions = g.node(Op::Sort { axis, descending, count, gives_positions: true }, &[fresh])?;
+            g.node(Op::TakeAlong { axis }, &[x, positions])
+        }
+    }
+}
+
+/// A product with weights in an 8-bit float type, which may come by way of their bits.
+fn narrow_product(g: &mut G, x: ValueId) -> Result<ValueId> {
+    let (depth, width, dtype) = (g.last(x).1, g.extent(), g.pick(&[DType::F8e4m3, DType::F8e5m2]));
+    let wide = g.normal(&[width, depth], 0.0, 8.0)?;
+    let mut w = g.node(Op::Cast(dtype), &[wide])?;
+    if g.rng.bool() {
+        let word = g.pick(&[DType::U8, DType::I8, DType::I32, DType::I64]);
+        let words = g.node(Op::Bitcast(word), &[w])?;
+        w = g.node(Op::Bitcast(dtype), &[words])?;
+    }
+    let w = g.node(Op::Cast(g.dtype), &[w])?;
+    let product = g.node(Op::Linear, &[x, w])?;
+    g.binary(Mul, product, 0.125 / (depth as f64).sqrt())
 }
 
 fn jump(g: &mut G, x: ValueId) -> Result<ValueId> {

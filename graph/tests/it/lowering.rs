@@ -56,7 +56,7 @@ fn random_graphs_of_every_operator_lower_rightly() {
         operators.extend(case.graph.nodes().iter().map(|node| kind(node.op.name())));
         assert_lowers_rightly(&case);
     }
-    assert_eq!(operators.len(), 82, "{operators:?}");
+    assert_eq!(operators.len(), 92, "{operators:?}");
 }
 
 fn normalised(graph: &Graph) -> Program {

@@ -125,9 +125,9 @@ fn functions_and_known_branches_are_inlined() {
 
 #[test]
 fn a_wrong_model_gets_the_cause() {
-    let missing = ["a = LSTM x", "b = com.microsoft.Gelu a", "c = TopK b", "y = TopK c"];
+    let missing = ["a = LSTM x", "b = com.microsoft.Gelu a", "c = Unique b", "y = Unique c"];
     for (model, cause) in [
-        (on_x(13, "2", &[], &missing), "LSTM (1), TopK (2), com.microsoft.Gelu (1)"),
+        (on_x(13, "2", &[], &missing), "LSTM (1), Unique (2), com.microsoft.Gelu (1)"),
         (on_x(9, "2", &[], &["y = Relu x"]), "of opset 9"),
         (on_x(13, "2", &[], &["y = Relu x slope=2"]), "Relu node \"y\": its attribute \"slope\" is not supported"),
         (on_x(13, "2", &[], &["y = Relu x x"]), "its input number 2 is not supported"),

@@ -230,7 +230,8 @@ impl Contraction {
             Term::Read(tensor, ..) => context.program.tensor(tensor).dtype,
             _ => DType::F32,
         });
-        let dtype = self.dtype.unwrap_or(if stored[0] == stored[1] { stored[0] } else { DType::F32 });
+        let dtype =
+            self.dtype.unwrap_or(if stored[0] == stored[1] && stored[0].is_half() { stored[0] } else { DType::F32 });
         let fits =
             dtype != DType::F16 || operands.iter().all(|&own| context.analysis.facts(&context.terms, own).fits_f16);
         let marked = operands.map(|own| context.terms.map(Func::Fit(if fits { dtype } else { DType::F32 }), &[own]));

@@ -47,6 +47,8 @@ pub fn type_of(vars: &[Var], expr: &Expr) -> Ty {
         Expr::Word(_) | Expr::Pack(..) => Ty::Word,
         Expr::Var(var) | Expr::Element(var, _) => vars[var.0 as usize].ty,
         Expr::Apply(Func::Cast(dtype), _) => Ty::of(dtype.kind()),
+        Expr::Apply(Func::Bits(_), _) => Ty::I64,
+        Expr::Apply(Func::FromBits(_), _) => Ty::F32,
         Expr::Apply(_, operands) => type_of(vars, &operands[operands.len() - 1]),
         Expr::Quotient(value, _) | Expr::Remainder(value, _) | Expr::Xor(_, value) => type_of(vars, value),
         Expr::Resize(ty, _) | Expr::Unpack { ty, .. } => *ty,
@@ -60,6 +62,8 @@ fn is_defined_on(func: Func, ty: Ty) -> bool {
         Cast(_) | Lt | Le | Add | Sub | Mul | Max | Min => ty != Ty::Word,
         Not | And | Or => ty != Ty::F32,
         Neg | Abs | Pow | FloorDiv | Mod => matches!(ty, Ty::I32 | Ty::I64 | Ty::F32),
+        Bits(dtype) => dtype.kind() == Kind::Real && ty == Ty::F32,
+        FromBits(dtype) => dtype.kind() == Kind::Real && ty == Ty::I64,
         Shl | Shr => matches!(ty, Ty::I32 | Ty::I64),
         Recip | Exp | Log | Log1p | Sqrt | Rsqrt | Tanh | Erf | Sin | Cos | Floor | Rint | Fit(_) | Div => {
             ty == Ty::F32

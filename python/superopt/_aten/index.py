@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 
-from .nodes import Node, Number, Operand, Spec, Unsupported, broadcast, cast, filled, permute, positions, reshape, where
+from .nodes import Node, Number, Operand, Spec, Unsupported, broadcast, cast, filled, missing, permute, positions, reshape, where
 from .promotion import scaled
 from .translate import rule
 
@@ -73,18 +73,94 @@ def _index_fill(out: Spec, x: Node, dim: int, index: Node, value: Operand) -> No
     return _index_put(out, x, indices, cast(value, out.dtype))
 
 
-def _scatter(adds: bool, out: Spec, x: Node, dim: int, index: Node, values: Operand) -> Node:
-    """Only with one position for each line along `dim`, as a loss or a maximum's gradient has."""
+def _cropped(x: Node, shape: Sequence[int]) -> Node:
+    for axis, extent in enumerate(shape):
+        if x.shape[axis] != extent:
+            x = Node("slice", x, axis=axis, stop=extent).having([*shape[: axis + 1], *x.shape[axis + 1 :]], x.dtype)
+    return x
+
+
+def _scatter(op: str, out: Spec, x: Node, dim: int, index: Node, values: Operand) -> Node:
     dim %= len(_with_axes(x).shape)
-    single = tuple(1 if axis == dim else extent for axis, extent in enumerate(x.shape))
-    if index.shape != single or isinstance(values, Node) and values.shape != single:
-        raise Unsupported("it writes several elements of a line")
+    if 0 in _with_axes(index).shape:
+        return x
     values = cast(values, out.dtype)
-    return where(Node("eq", positions(x.shape, dim), index), x + values if adds else values, x)
+    values = _cropped(values, index.shape) if values.shape else values
+    shape = tuple(index.shape[dim] if axis == dim else extent for axis, extent in enumerate(x.shape))
+    # One position for each line, as a loss or a maximum's gradient has, needs no reduction.
+    if index.shape == shape and shape[dim] == 1 and op in ("scatter", "scatter_add"):
+        return where(Node("eq", positions(x.shape, dim), index), x + values if op == "scatter_add" else values, x)
+    values = broadcast(values, index.shape)
+    if index.shape != shape:
+        pads = [[0, extent - own] for extent, own in zip(shape, index.shape, strict=True)]
+        index, values = Node("pad", index, pads=pads, value=-1), Node("pad", values, pads=pads)
+    return Node(op, x, index, values, axis=dim)
 
 
-rule("scatter.src scatter.value")(partial(_scatter, False))
-rule("scatter_add")(partial(_scatter, True))
+rule("scatter.src scatter.value")(partial(_scatter, "scatter"))
+rule("scatter_add")(partial(_scatter, "scatter_add"))
+
+
+@rule("scatter.reduce scatter.value_reduce")
+def _scatter_by(out: Spec, x: Node, dim: int, index: Node, values: Operand, reduce: str) -> Node:
+    return _scatter("scatter_add" if reduce == "add" else "scatter_mul", out, x, dim, index, values)
+
+
+def _reduced(send: Callable[[str, Node, Node], Node], x: Node, values: Node, reduce: str, include_self: bool) -> Node:
+    """`send` makes a scatter of some values into a tensor."""
+    op = {"prod": "scatter_mul", "amax": "scatter_max", "amin": "scatter_min"}.get(reduce, "scatter_add")
+    if not include_self:
+        # Any of a group's own values will do to start a maximum or a minimum.
+        first = values if reduce in ("amax", "amin") else filled(Spec(values.shape, x.dtype), int(reduce == "prod"))
+        x = send("scatter", x, first).having(x.shape, x.dtype)
+    total = send(op, x, values)
+    if reduce != "mean":
+        return total
+    start = filled(Spec(x.shape, torch.int64), int(include_self))
+    count = Node("maximum", send("scatter_add", start, filled(Spec(values.shape, torch.int64), 1)), 1)
+    if not x.dtype.is_floating_point:
+        return cast(Node("floor_div", total, count), x.dtype)
+    return cast(cast(total, torch.float32) / count, x.dtype)
+
+
+@rule("scatter_reduce")
+def _scatter_reduce(
+    out: Spec, x: Node, dim: int, index: Node, values: Node, reduce: str, include_self: bool = True
+) -> Node:
+    def send(op: str, into: Node, sent: Node) -> Node:
+        return _scatter(op, Spec(into.shape, into.dtype), into, dim, index, sent)
+
+    return _reduced(send, x, values, reduce, include_self)
+
+
+@rule("index_reduce")
+def _index_reduce(out: Spec, x: Node, dim: int, index: Node, rows: Node, reduce: str, include_self: bool = True) -> Node:
+    def send(op: str, into: Node, sent: Node) -> Node:
+        return Node(op, _with_axes(into), _line(index), sent, axis=dim)
+
+    return _reduced(send, x, rows, reduce, include_self)
+
+
+@rule("_embedding_bag_forward_only")
+def _embedding_bag(
+    out: list[Spec],
+    table: Node,
+    index: Node,
+    starts: Node,
+    by_frequency: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    weights: Node | None = None,
+    has_end: bool = False,
+    padding: int = -1,
+) -> list[Node]:
+    bags = Node("searchsorted", starts, positions(index.shape, 0), right=True) - 1
+    bags = (bags if padding < 0 else where(Node("eq", index, padding), -1, bags)).having(index.shape, torch.int64)
+    rows = Node("gather", table, index)
+    rows = rows * reshape(weights, [*index.shape, 1]) if weights else rows
+    rows, reduce = rows.having([*index.shape, table.shape[1]], table.dtype), ("sum", "mean", "amax")[mode]
+    reduced = _reduced(lambda op, into, sent: Node(op, into, bags, sent), filled(out[0], 0), rows, reduce, mode == 0)
+    return [reduced, *(missing("only its first result is supported") for _ in out[1:])]
 
 
 class _Indexing:

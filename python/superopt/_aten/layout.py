@@ -22,12 +22,20 @@ from .nodes import (
     positions,
     reshape,
     simplified,
+    type_name,
     where,
 )
 from .translate import rule
 
 # A position plus this still fits 64 bits.
 _BEYOND_ANY_AXIS = 2**40
+
+
+@rule("view.dtype")
+def _bitcast(out: Spec, x: Node, dtype: torch.dtype) -> Node:
+    if torch.bool in (x.dtype, dtype):
+        raise Unsupported("it views bool as another type, or the reverse")
+    return Node("bitcast", x, dtype=type_name(dtype))
 
 
 @rule("view.default _unsafe_view reshape squeeze unsqueeze clone alias detach lift_fresh lift_fresh_copy contiguous")

@@ -23,7 +23,12 @@ DTYPES = {
     torch.int8: "i8",
     torch.uint8: "u8",
     torch.bool: "bool",
+    torch.float8_e4m3fn: "f8e4m3",
+    torch.float8_e5m2: "f8e5m2",
 }
+_FLOATS_OF_8_BITS = (torch.float8_e4m3fn, torch.float8_e5m2)
+# All that a graph file does with those.
+_MOVES = {"cast", "bitcast", "where", "gather", "take_along", "scatter", "reshape", "broadcast", "transpose", "slice", "concat", "pad"}
 MOST_AXES = 8
 # A literal becomes code, so a larger constant is better an input.
 _MOST_LITERAL_ELEMENTS = 64
@@ -80,6 +85,8 @@ class Node:
 
     def __init__(self, op: str, *inputs: Operand, **attributes: Any) -> None:
         self.op, self.inputs, self.attributes = op, tuple(map(_operand, inputs)), attributes
+        if op not in _MOVES and any(isinstance(x, Node) and x.spec and x.dtype in _FLOATS_OF_8_BITS for x in inputs):
+            raise Unsupported("it computes with 8-bit floats")
         self.spec: Spec | None = None
         self.flaw: str | None = None
         self.serial = next(self._serials)

@@ -2,7 +2,7 @@
 typedef unsigned long long u64;
 typedef long long i64;
 
-enum Type : u64 { F32, F16, BF16, I64, I32, I8, U8, BOOL };
+enum Type : u64 { F32, F16, BF16, F8E4M3, F8E5M2, I64, I32, I8, U8, BOOL };
 
 __device__ u64 first_thread() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
 __device__ u64 all_threads() { return (u64)gridDim.x * blockDim.x; }
@@ -15,7 +15,16 @@ __device__ u64 mix(u64 x) {
 }
 __device__ u64 draw(u64 seed, u64 position) { return mix(seed + (position + 1) * 0x9e3779b97f4a7c15ull); }
 
+__device__ unsigned short to_f8(float value, int mantissa, int least_exponent, int overflow) {
+  const float size = fminf(fabsf(value), 65536.0f);
+  const int exponent = max(ilogbf(size), least_exponent);
+  const int code = ((exponent - least_exponent) << mantissa) + (int)rintf(ldexpf(size, mantissa - exponent));
+  return (__float_as_uint(value) >> 24 & 0x80) | (isnan(value) ? 0x7f : min(code, overflow));
+}
+
 __device__ unsigned short narrow(float value, Type type) {
+  if (type == F8E4M3) return to_f8(value, 3, -6, 0x7f);
+  if (type == F8E5M2) return to_f8(value, 2, -14, 0x7c);
   unsigned short bits;
   if (type == F16) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
   else asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
@@ -24,8 +33,11 @@ __device__ unsigned short narrow(float value, Type type) {
 
 __device__ float widen(unsigned short bits, Type type) {
   float value = __uint_as_float((unsigned)bits << 16);
-  if (type == F16) asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-  return value;
+  // An 8-bit float goes by way of f16, in which the exponent of an f8e4m3 is 8 too low.
+  if (type == F8E4M3) bits = (bits & 0x7f) == 0x7f ? 0x7fff : (bits & 0x80) << 8 | (bits & 0x7f) << 7;
+  if (type == F8E5M2) bits <<= 8;
+  if (type != BF16) asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return type == F8E4M3 ? 256 * value : value;
 }
 
 __device__ float round_to(float value, Type type) { return type == F32 ? value : widen(narrow(value, type), type); }
@@ -47,10 +59,13 @@ extern "C" __global__ void __launch_bounds__(1024) sample(const Sample s) {
       const u64 bits = draw(s.seed, copy * s.elements + i);
       const float radius = sqrtf(-2.0f * logf(((unsigned)(bits >> 40) + 1) * 0x1p-24f));
       float real = (float)s.mean + (float)s.deviation * radius * cospif(((unsigned)bits >> 8) * 0x1p-23f);
+      if (s.type == F8E4M3) real = fminf(fmaxf(real, -448.0f), 448.0f);
+      if (s.type == F8E5M2) real = fminf(fmaxf(real, -57344.0f), 57344.0f);
       if (s.prefix && i % s.row_length < s.prefix) real = __uint_as_float(0xff800000);
       const u64 integer = s.low + __umul64hi(bits, s.range);
       if (s.type == F32) ((float*)data)[i] = real;
       else if (s.type <= BF16) ((unsigned short*)data)[i] = narrow(real, s.type);
+      else if (s.type <= F8E5M2) data[i] = (char)narrow(real, s.type);
       else if (s.type == I64) ((u64*)data)[i] = integer;
       else if (s.type == I32) ((unsigned*)data)[i] = (unsigned)integer;
       else data[i] = (char)integer;
@@ -76,14 +91,15 @@ struct Compare {
 };
 
 __device__ void add_element(const Compare& c, u64 i, double& size, double& miss) {
-  if (c.type > BF16) {
+  if (c.type > F8E5M2) {
     if (c.type == I64) miss += ((const i64*)c.got)[i] != ((const i64*)c.exact)[i];
     else if (c.type == I32) miss += ((const int*)c.got)[i] != ((const int*)c.exact)[i];
     else miss += c.got[i] != c.exact[i];
     return;
   }
   const float exact = ((const float*)c.exact)[i];
-  const float got = c.type == F32 ? ((const float*)c.got)[i] : widen(((const unsigned short*)c.got)[i], c.type);
+  const unsigned short bits = c.type <= BF16 ? ((const unsigned short*)c.got)[i] : (unsigned char)c.got[i];
+  const float got = c.type == F32 ? ((const float*)c.got)[i] : widen(bits, c.type);
   if (c.finite_only && !isfinite(round_to(2 * exact, c.type))) return;
   const float rounded = round_to(exact, c.type);
   if (isfinite(rounded)) size += (double)exact * exact;

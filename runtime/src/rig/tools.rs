@@ -129,11 +129,13 @@ fn code(dtype: DType) -> u64 {
         DType::F32 => 0,
         DType::F16 => 1,
         DType::Bf16 => 2,
-        DType::I64 => 3,
-        DType::I32 => 4,
-        DType::I8 => 5,
-        DType::U8 => 6,
-        DType::Bool => 7,
+        DType::F8e4m3 => 3,
+        DType::F8e5m2 => 4,
+        DType::I64 => 5,
+        DType::I32 => 6,
+        DType::I8 => 7,
+        DType::U8 => 8,
+        DType::Bool => 9,
     }
 }
 
@@ -184,7 +186,7 @@ mod tests {
                 let mut pairs: Vec<_> = std::iter::from_fn(&mut pair).take(tensor.elements() as usize).collect();
                 pairs.last_mut().into_iter().for_each(|last| *last = specials[number % specials.len()]);
                 let got = Array::from_values(shape.to_vec(), dtype, pairs.iter().map(|pair| Scalar::real(pair.0)));
-                let wide = if dtype.is_half() { DType::F32 } else { dtype };
+                let wide = if dtype.kind() == Kind::Real { DType::F32 } else { dtype };
                 let exact = Array::from_values(shape.to_vec(), wide, pairs.iter().map(|pair| Scalar::real(pair.1)));
                 let (on_device, mut answer) =
                     (stream.upload(&got.bytes).unwrap(), Exact::new(stream.upload(&exact.bytes).unwrap(), false));
@@ -202,9 +204,12 @@ mod tests {
     fn samples_follow_their_distribution_and_differ_between_copies() {
         let (normal, integers) = (Sample::Normal { mean: 3.0, std: 0.5 }, Sample::Integers { low: -5, high: 3 });
         on_gpu(|tools, stream| {
-            for dtype in [DType::F32, DType::F16, DType::Bf16, DType::I64, DType::I32, DType::I8] {
-                let (law, mean, variance) =
-                    if dtype.kind() == Kind::Real { (normal, 3.0, 0.25) } else { (integers, -1.5, 5.25) };
+            for dtype in [DType::F32, DType::F16, DType::Bf16, DType::F8e4m3, DType::I64, DType::I32, DType::I8] {
+                let (law, mean, variance) = if dtype.kind() == Kind::Real {
+                    (normal, 3.0, if dtype.is_f8() { 0.255 } else { 0.25 })
+                } else {
+                    (integers, -1.5, 5.25)
+                };
                 let tensor = tensor(&[300_000], dtype);
                 let memory = Memory::new(2 * tensor.bytes()).unwrap();
                 // SAFETY: there is room for two copies.

@@ -152,13 +152,14 @@ fn dots(fusion: &Fusion, stores: &[Store], rows: Axis, runs: impl Fn(DType) -> b
     let needed = fusion.needed(stores);
     let contracted = Vec::from_iter(needed.iter().filter_map(|&term| Some(Product::of(&fusion.terms, term)?.axis)));
     let dot = |term| {
-        let product = Product::of(&fusion.terms, term).filter(|product| runs(product.dtype))?;
+        let product = Product::of(&fusion.terms, term)?.narrowed(&fusion.terms, &fusion.tensors);
         let [a, b] = product.operands;
         let (left, right) = if free(a).contains(&rows) { (a, b) } else { (b, a) };
         // What a later dot contracts has to lie as columns do.
         let own = free(right).iter().copied().filter(|axis| !free(left).contains(axis));
         let columns = own.max_by_key(|axis| (contracted.contains(axis), axis.extent))?;
-        let fits = free(left).contains(&rows)
+        let fits = runs(product.dtype)
+            && free(left).contains(&rows)
             && !free(right).contains(&rows)
             && [left, right].iter().all(|&operand| free(operand).contains(&product.axis));
         fits.then_some(Dot { term, dtype: product.dtype, left, right, rows, columns, contracted: product.axis })

@@ -7,9 +7,11 @@ use crate::floor::Floor;
 use crate::order;
 use inline::Inliner;
 use std::ops::Range;
+use superopt_ir::dtype::Kind;
 use superopt_ir::fusion::{Fusion, Piece, Store};
 use superopt_ir::index::Axis;
 use superopt_ir::program::Program;
+use superopt_ir::scalar::Func;
 use superopt_ir::term::{TensorId, Term, TermId, Terms};
 
 /// Bounds on a kernel of several definitions, which keep the search and the generated code small.
@@ -75,7 +77,7 @@ impl<'a> Liveness<'a> {
         }
         program.outputs.iter().for_each(|output| last_read[output.0 as usize] = usize::MAX);
         let bodies = || program.definitions.iter().map(|definition| definition.body);
-        let products = bodies().map(|body| Floor::of_products(&program.terms, [body])).collect();
+        let products = bodies().map(|body| Floor::of_products(&program.terms, &program.tensors, [body])).collect();
         let parts = Vec::from_iter(bodies().map(|body| order::parts(&program.terms, body)));
         let masked = parts.iter().map(|own| own.iter().any(|&part| matches!(program.terms[part], Term::Test(_))));
         let masked = masked.collect();
@@ -146,6 +148,9 @@ impl<'a> Liveness<'a> {
         if !is_lone && fusion.terms.is_bulky(&fusion.needed(&stores)) {
             return None;
         }
+        if ranks_totals(&fusion, &stores) {
+            return None;
+        }
         let mut pieces = partition(&fusion, stores);
         if pieces.len() > MOST_PIECES {
             return None;
@@ -163,6 +168,17 @@ impl<'a> Liveness<'a> {
         fusion.pieces = pieces.into_iter().map(|stores| Piece { prologue: Vec::new(), stores }).collect();
         Some(Fused { fusion: compacted(fusion), tensors })
     }
+}
+
+/// Whether it takes the bits of a total in several places. Each copy may be summed in another order, and a sort that
+/// sees two values of one element gives no permutation.
+fn ranks_totals(fusion: &Fusion, stores: &[Store]) -> bool {
+    let terms = &fusion.terms;
+    let is_real_total = |part: TermId| terms[part].binder().is_some() && terms.kind(part) == Kind::Real;
+    let is_of_total = |&term: &TermId| {
+        matches!(terms[term], Term::Map(Func::Bits(_), _)) && terms.reachable([term]).into_iter().any(is_real_total)
+    };
+    fusion.needed(stores).into_iter().filter(is_of_total).nth(1).is_some()
 }
 
 /// Groups the stores whose blocks would read the same data.

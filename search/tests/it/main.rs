@@ -8,6 +8,7 @@ mod recompute;
 mod regressions;
 mod scans;
 mod snapshots;
+mod sorts;
 mod structure;
 mod tiles;
 mod windows;

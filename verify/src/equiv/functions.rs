@@ -152,6 +152,9 @@ impl Forms {
             (Func::Le, _) => self.compare(Func::Lt, kind, [b, a], false),
             (Func::Cast(DType::Bool), _) => self.compare(Func::Eq, kind, [a, ZERO], false),
             (Func::Cast(_), _) if self.is_truth_value(a) => a,
+            (Func::Cast(DType::F8e4m3 | DType::F8e5m2) | Func::Bits(_) | Func::FromBits(_), _) => {
+                self.of(Factor::Call(func, kind, vec![a]))
+            }
             (Func::Cast(to) | Func::Fit(to), Kind::Real) if to.kind() == kind => a,
             (Func::Cast(to), _) if to.kind() == Kind::Real => match self.as_integer(a) {
                 Some(_) => a,

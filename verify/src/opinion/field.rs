@@ -113,7 +113,8 @@ impl Value {
         match func {
             Func::Fit(_) | Func::Cast(DType::F32 | DType::F16 | DType::Bf16) => a,
             Func::Cast(DType::Bool) => Value::Plain(Scalar::Bool(x != 0)),
-            Func::Cast(to) => Value::Plain(Scalar::Int((hash(&[x]) % 16) as i64).cast(to)),
+            Func::Bits(_) => Value::Plain(Scalar::Int((hash(&[x]) % 16) as i64)),
+            Func::Cast(to) if !to.is_f8() => Value::Plain(Scalar::Int((hash(&[x]) % 16) as i64).cast(to)),
             Func::Neg => Value::Number((P - x) % P, u.map(|u| (Q - u) % Q)),
             Func::Add => Value::Number((x + y) % P, u.zip(v).map(|(u, v)| (u + v) % Q)),
             Func::Sub => Value::Number((x + P - y) % P, Some((revived(x, u) + Q - revived(y, v)) % Q)),

@@ -5,7 +5,7 @@
 use crate::obligation::Obligation;
 use crate::script::{Script, all, decimal};
 use rustc_hash::FxHashMap;
-use superopt_ir::dtype::Kind;
+use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::fusion::{Fusion, Store};
 use superopt_ir::index::Index;
 use superopt_ir::masks::{self, Limit};
@@ -150,6 +150,8 @@ fn masked(terms: &Terms, term: TermId, known: &mut FxHashMap<TermId, Extended>, 
                 (Or, Kind::Bool) => truth(format!("(or (distinct {a} 0.0) (distinct {b} 0.0))")),
                 (Fit(_), _) => args[0].clone(),
                 (Cast(_), _) if terms.kind(operands[0]) == Kind::Bool => truth(format!("(distinct {a} 0.0)")),
+                // It has no infinity.
+                (Cast(DType::F8e4m3), _) => (unless(is_zero(&args[0]), "0.0"), finite),
                 (Cast(_), Kind::Real) => (unless(is_zero(&args[0]), "0.0"), a_least.clone()),
                 (Exp, _) => (unless(a_least.clone(), "0.0"), finite),
                 (Add, _) => (format!("(+ {a} {b})"), format!("(or {a_least} {b_least})")),

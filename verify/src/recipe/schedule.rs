@@ -114,8 +114,9 @@ impl Check<'_> {
     fn dot(&self, dot: &Dot) -> Result<(), String> {
         let terms = &self.fusion.terms;
         let product = self.needed.contains(&dot.term).then(|| Product::of(terms, dot.term)).flatten();
-        let is_product = product.is_some_and(|Product { axis, dtype, operands }| {
-            (axis, dtype) == (dot.contracted, dot.dtype)
+        let is_product = product.is_some_and(|product @ Product { axis, dtype, operands }| {
+            axis == dot.contracted
+                && [dtype, product.narrowed(terms, &self.fusion.tensors).dtype].contains(&dot.dtype)
                 && [[dot.left, dot.right], [dot.right, dot.left]].contains(&operands)
         });
         ensure(is_product && (dot.dtype.is_half() || self.schedule.engine == Engine::Mma), || {

@@ -228,6 +228,11 @@ fn a_proof_that_evaluation_contradicts_is_not_reported() {
 }
 
 #[test]
+fn a_cast_to_8_bits_is_no_identity() {
+    assert!(!has_proof(MATRICES, "n = cast x dtype=f8e4m3; y = cast n dtype=f32", "y = mul x 1"));
+}
+
+#[test]
 fn rounding_refutes_nothing() {
     let sine = "s = add x a; t = sin s";
     let expanded = "sx = sin x; cx = cos x; sa = sin a; ca = cos a; p = mul sx ca; q = mul cx sa; u = add p q";

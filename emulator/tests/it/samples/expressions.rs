@@ -1,7 +1,7 @@
 //! Kernels that apply every function to every type that it takes.
 
 use super::build::*;
-use superopt_ir::dtype::DType;
+use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::launch::Plan;
 use superopt_ir::scalar::Func::*;
 use superopt_ir::scalar::{Func, Scalar};
@@ -39,6 +39,10 @@ fn expressions(ty: Ty, a: &Expr, b: &Expr) -> Vec<(Expr, Exact)> {
             Expr::Xor(a.clone().into(), b.clone().into()),
             Box::new(|a, b| Scalar::Int(a.to_i64() ^ b.to_i64())),
         ));
+    }
+    for dtype in DType::ALL.into_iter().filter(|dtype| dtype.kind() == Kind::Real && ty == Ty::F32) {
+        let back = Expr::Apply(FromBits(dtype), vec![Expr::Apply(Bits(dtype), vec![a.clone()])]);
+        all.push((back, Box::new(move |a, _| a.cast(dtype))));
     }
     if matches!(ty, Ty::I32 | Ty::I64) {
         let positive = || Expr::Apply(Max, vec![a.clone(), Expr::Resize(ty, expr(0).into())]).into();

@@ -5,7 +5,7 @@ use crate::build::Build;
 use crate::graph::{Operand, ValueId};
 use crate::infer::with_extent;
 use crate::onnx::data::sizes;
-use crate::op::Op;
+use crate::op::{ACCUMULATIONS, Op};
 use superopt_ir::dtype::DType;
 use superopt_ir::error::{Result, fail};
 use superopt_ir::scalar::Scalar;
@@ -57,8 +57,21 @@ fn scatter_rows(c: &Call, rows: ValueId, depth: usize) -> Result<ValueId> {
     let (table, width) = (product(&shape[..depth]), product(&shape[depth..]));
     let operands =
         [c.reshape(x, &[table, width])?, c.reshape(rows, &[count])?, c.reshape(c.input(2)?, &[count, width])?];
-    let adds = c.choice("reduction", &["none", "add"])? == "add";
-    c.reshape(c.apply(if adds { Op::ScatterAdd { axis: 0 } } else { Op::Scatter { axis: 0 } }, &operands)?, &shape)
+    c.reshape(c.apply(scatter(c, 0)?, &operands)?, &shape)
+}
+
+fn scatter(c: &Call, axis: usize) -> Result<Op> {
+    let reduction = c.choice("reduction", &["none", "add", "mul", "max", "min"])?;
+    let named = ACCUMULATIONS.into_iter().find(|(name, _)| name.ends_with(reduction));
+    Ok(named.map_or(Op::Scatter { axis }, |(_, monoid)| Op::Accumulate { axis, monoid }))
+}
+
+pub(super) fn top(c: &Call) -> Result<Vec<ValueId>> {
+    let ((x, shape), count) = (c.ranked(0, 1)?, Some(sizes(&[c.number(1)?.to_i64()])?[0]));
+    let (axis, descending) = (c.axis(-1, shape.len())?, c.flag("largest", true)?);
+    c.ignore(&["sorted"]);
+    let positions = c.apply(Op::Sort { axis, descending, count, gives_positions: true }, &[x])?;
+    Ok(vec![c.apply(Op::TakeAlong { axis }, &[x, positions])?, positions])
 }
 
 fn scatter_tuples(c: &Call) -> Result<ValueId> {

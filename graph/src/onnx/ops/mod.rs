@@ -33,6 +33,7 @@ const WITH_SEVERAL: &[Entry<Vec<ValueId>>] = &[
     ("DynamicQuantizeLinear", quantize::dynamic),
     ("LayerNormalization", reduce::layer_norm),
     ("Split", layout::split),
+    ("TopK", index::top),
 ];
 
 /// The names of the supported operators.

@@ -29,6 +29,7 @@ pub(super) const OPERATORS: &[Entry] = &[
     ("Sqrt", |c| unary(c, Sqrt)),
     ("Tanh", |c| unary(c, Tanh)),
     ("Identity", |c| c.input(0)),
+    ("BitCast", |c| c.apply(Op::Bitcast(crate::onnx::data::dtype(c.required_int("to")?)?), &[c.input(0)?])),
     ("Cast", |c| cast(c, data::dtype(c.required_int("to")?)?)),
     ("CastLike", |c| cast(c, c.dtype(c.input(1)?))),
     ("Ceil", |c| c.unary(Neg, c.unary(Floor, unary(c, Neg)?)?)),
@@ -90,8 +91,8 @@ fn combine(c: &Call, binary: Binary) -> Result<ValueId> {
 }
 
 fn cast(c: &Call, dtype: DType) -> Result<ValueId> {
-    c.ignore(&["saturate", "round_mode"]);
-    c.cast(c.input(0)?, dtype)
+    c.ignore(&["round_mode"]);
+    super::quantize::convert(c, c.input(0)?, dtype)
 }
 
 fn sign(c: &Call, x: ValueId) -> Result<ValueId> {

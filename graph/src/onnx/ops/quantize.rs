@@ -1,4 +1,4 @@
-//! Linear quantisation to 8-bit integers.
+//! Linear quantisation to 8-bit integers and floats.
 
 use super::{Call, Entry};
 use crate::build::Build;
@@ -13,6 +13,7 @@ pub(super) const OPERATORS: &[Entry] =
 /// A scale or zero point for the whole tensor, for each position along an axis, or for each block along it.
 fn parameter(c: &Call, value: ValueId) -> Result<ValueId> {
     let (shape, block, _) = (c.shape(c.input(0)?), c.int("block_size", 0)?, c.int("axis", 1)?);
+    let value = if c.dtype(value).is_f8() { c.cast(value, DType::F32)? } else { value };
     if c.describe(value).elements() == 1 {
         return c.reshape(value, &[]);
     }
@@ -24,7 +25,18 @@ fn parameter(c: &Call, value: ValueId) -> Result<ValueId> {
     }
 }
 
+/// A cast that, unless the node says otherwise, stops at the ends of an 8-bit float's range.
+pub(super) fn convert(c: &Call, x: ValueId, dtype: DType) -> Result<ValueId> {
+    match (c.flag("saturate", true)?, dtype.f8_limit()) {
+        (true, Some(limit)) => c.cast(c.min(c.max(c.cast(x, DType::F32)?, -limit)?, limit)?, dtype),
+        _ => c.cast(x, dtype),
+    }
+}
+
 fn saturated(c: &Call, steps: ValueId, zero: Option<ValueId>, dtype: DType) -> Result<ValueId> {
+    if dtype.is_f8() {
+        return convert(c, zero.map_or(Ok(steps), |zero| c.add(steps, zero))?, dtype);
+    }
     let Some((least, most)) = dtype.int_range().filter(|_| dtype.bytes() == 1) else {
         fail!(Unsupported, "quantising to the type {dtype} is not supported")
     };
@@ -37,7 +49,8 @@ fn quantize(c: &Call) -> Result<ValueId> {
     let (scale, zero) = (parameter(c, c.input(1)?)?, c.optional(2).map(|zero| parameter(c, zero)).transpose()?);
     let precision = c.dtype_attribute("precision", c.dtype(scale))?;
     let steps = c.div(c.cast(c.input(0)?, precision)?, c.cast(scale, precision)?)?;
-    saturated(c, steps, zero, c.dtype_attribute("output_dtype", zero.map_or(DType::U8, |zero| c.dtype(zero)))?)
+    let dtype = c.dtype_attribute("output_dtype", c.optional(2).map_or(DType::U8, |zero| c.dtype(zero)))?;
+    saturated(c, steps, zero, dtype)
 }
 
 fn dequantize(c: &Call) -> Result<ValueId> {

@@ -1,5 +1,7 @@
 //! The shape and type of each operator's result, by PyTorch's rules.
 
+mod indexed;
+
 use crate::graph::{Graph, Operand};
 use crate::limits;
 use crate::op::{Binary, Equation, Op, Reduction, Running, Unary};
@@ -59,12 +61,12 @@ struct Call<'a> {
 pub(crate) fn check_arity(name: &str, given: usize) -> Result<()> {
     let (least, most) = match name {
         "iota" | "literal" => (0, 0),
-        "matmul" | "recurrence" | "gather" | "take_along" => (2, 2),
-        "where" | "scatter" | "scatter_add" => (3, 3),
+        "matmul" | "recurrence" | "gather" | "take_along" | "searchsorted" => (2, 2),
+        _ if name == "where" || name.starts_with("scatter") => (3, 3),
         "attention" => (3, 4),
         "linear" => (2, 3),
         _ if name.starts_with("conv") => (2, 3),
-        "rms_norm" => (1, 2),
+        "rms_norm" | "bincount" => (1, 2),
         "layer_norm" | "group_norm" | "instance_norm" => (1, 3),
         "batch_norm" => (1, 5),
         "einsum" => (1, limits::EINSUM_OPERANDS),
@@ -87,9 +89,11 @@ pub(crate) fn infer(graph: &Graph, op: &Op, operands: &[Operand]) -> Inferred {
         dtypes: operands.iter().map(|&operand| graph.dtype(operand)).collect(),
     };
     let shape = call.shapes.first().map_or(Vec::new(), |shape| shape.to_vec());
+    call.check_bytes(op)?;
     match op {
         Op::Unary(unary) => Ok((shape, call.unary(*unary)?)),
         Op::Cast(dtype) => Ok((shape, *dtype)),
+        Op::Bitcast(dtype) => call.bitcast(*dtype),
         Op::Binary(binary) => {
             Ok((broadcast(&call.shapes)?, call.binary(*binary, graph.operand_type(*binary, operands)?)?))
         }
@@ -144,7 +148,12 @@ pub(crate) fn infer(graph: &Graph, op: &Op, operands: &[Operand]) -> Inferred {
             Ok(([&shape[..*axis], call.shapes[1], &shape[axis + 1..]].concat(), call.dtypes[0]))
         }
         Op::TakeAlong { axis } => call.take_along(*axis),
-        Op::Scatter { axis } | Op::ScatterAdd { axis } => call.scatter(*axis),
+        Op::Scatter { axis } | Op::Accumulate { axis, .. } => call.scatter(*axis),
+        Op::Bincount { size } => call.bincount(*size),
+        &Op::Sort { axis, count, gives_positions, .. } => {
+            Ok((call.sorted(axis, count)?, if gives_positions { DType::I64 } else { call.dtypes[0] }))
+        }
+        Op::SearchSorted { .. } => common_type(graph, operands).and_then(|_| call.search_sorted()),
         Op::Softmax { axis } | Op::LogSoftmax { axis } => call.line(*axis).and_then(|_| Ok((shape, call.float(0)?))),
         Op::RmsNorm { .. } | Op::LayerNorm { .. } => call.norm(),
         Op::Attention { .. } => call.attention(),
@@ -171,6 +180,33 @@ impl Call<'_> {
             dtype if dtype.kind() == Kind::Real => Ok(dtype),
             dtype => fail!(Type, "{} needs a float type, and has {dtype}; cast it first", self.name),
         }
+    }
+
+    /// As in PyTorch, 8-bit floats are stored, moved and multiplied, and take part in no other arithmetic.
+    fn check_bytes(&self, op: &Op) -> Result<()> {
+        use Op::*;
+        let is_allowed =
+            matches!(op, Cast(_) | Bitcast(_) | Where | WideMatmul | Gather { .. } | TakeAlong { .. } | Scatter { .. });
+        match self.dtypes.iter().find(|dtype| dtype.is_f8()) {
+            Some(_) if *op == Matmul => fail!(Type, "a matmul of 8-bit floats needs \"dtype\": \"f32\""),
+            Some(dtype) if !is_allowed && !op.is_layout() => {
+                fail!(Type, "{} is not defined on {dtype}; cast it first", self.name)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn bitcast(&self, to: DType) -> Inferred {
+        let (mut shape, from) = (self.shapes[0].to_vec(), self.not_bool(self.dtypes[0])?);
+        self.not_bool(to)?;
+        match shape.last_mut() {
+            _ if from.bytes() == to.bytes() => {}
+            Some(last) if (*last * from.bytes()).is_multiple_of(to.bytes()) => {
+                *last = *last * from.bytes() / to.bytes()
+            }
+            _ => fail!(Shape, "the last axis of {from}{shape:?} holds no whole number of elements of {to}"),
+        }
+        Ok((shape, to))
     }
 
     fn not_bool(&self, dtype: DType) -> Result<DType> {
@@ -329,40 +365,6 @@ impl Call<'_> {
             Ok(extent.saturating_add_signed(before).saturating_add_signed(after))
         });
         Ok((padded.collect::<Result<_>>()?, self.dtypes[0]))
-    }
-
-    /// Checks that the second operand can index `axis` of the first.
-    fn indexed(&self, axis: usize) -> Result<u64> {
-        if self.dtypes[1].kind() != Kind::Int {
-            fail!(Type, "the index of {} must have an integer type, and has {}", self.name, self.dtypes[1]);
-        }
-        self.extent(axis)
-    }
-
-    fn take_along(&self, axis: usize) -> Inferred {
-        self.indexed(axis)?;
-        let (x, index) = (self.shapes[0], self.shapes[1]);
-        if x.len() != index.len() || (0..x.len()).any(|other| other != axis && index[other] > x[other]) {
-            fail!(Shape, "the index {index:?} must have the rank of {x:?}, and be no larger except on axis {axis}");
-        }
-        Ok((index.to_vec(), self.dtypes[0]))
-    }
-
-    fn scatter(&self, axis: usize) -> Inferred {
-        self.indexed(axis)?;
-        let (x, index, rows) = (self.shapes[0], self.shapes[1], self.shapes[2]);
-        if index.len() > 1 {
-            fail!(Shape, "the index of {} must have one axis, and has shape {index:?}", self.name);
-        }
-        let wanted = with_extent(x, axis, index.iter().product());
-        if rows != wanted {
-            fail!(Shape, "for {x:?} and an index of {index:?} the rows must have shape {wanted:?}, and have {rows:?}");
-        }
-        if self.dtypes[0] != self.dtypes[2] {
-            fail!(Type, "cannot write rows of {} into a tensor of {}; cast them", self.dtypes[2], self.dtypes[0]);
-        }
-        check_steps(x, index)?;
-        Ok((x.to_vec(), self.dtypes[0]))
     }
 
     fn norm(&self) -> Inferred {

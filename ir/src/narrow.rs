@@ -1,0 +1,99 @@
+//! Which terms a narrow type holds exactly, so that their products can run on tensor cores and lose nothing.
+
+use crate::dtype::{DType, Kind};
+use crate::fusion::Product;
+use crate::program::Tensor;
+use crate::scalar::Func;
+use crate::term::{TensorId, Term, TermId, Terms};
+
+/// bf16 has every integer up to this size, and so has f16.
+const EXACT_IN_BF16: i64 = 256;
+/// How many operators below a term are looked at.
+const DEPTH: u32 = 10;
+
+/// The least and the greatest of some integers.
+type Range = (i64, i64);
+
+/// Terms, and what is known of the tensors that they read.
+#[derive(Clone, Copy)]
+pub struct Values<'a> {
+    pub terms: &'a Terms,
+    pub tensors: &'a [Tensor],
+    /// The term of a tensor's elements, where it has one.
+    pub body: &'a dyn Fn(TensorId) -> Option<TermId>,
+}
+
+impl Values<'_> {
+    /// The greatest size of a term whose values are all integers that bf16 holds.
+    pub fn small_integer(self, term: TermId) -> Option<i64> {
+        self.range(term, DEPTH).map(|(low, high)| high.max(-low)).filter(|&size| size <= EXACT_IN_BF16)
+    }
+
+    /// Only ranges that every type of 16 bits or more holds are followed, so no step between can round or wrap.
+    fn range(self, term: TermId, depth: u32) -> Option<Range> {
+        let of = |term| self.range(term, depth.checked_sub(1)?);
+        let stored = |range: Option<Range>, dtype: DType| match (range, dtype) {
+            (_, DType::Bool) => Some((0, 1)),
+            (_, DType::F8e4m3 | DType::F8e5m2) => None,
+            (_, DType::I8 | DType::U8) => {
+                let (least, most) = dtype.int_range()?;
+                range.filter(|&(low, high)| least <= low && high <= most).or(Some((least, most)))
+            }
+            _ => range,
+        };
+        let range = match &self.terms[term] {
+            _ if self.terms.kind(term) == Kind::Bool => (0, 1),
+            Term::Const(value) if value.to_f64().fract() == 0.0 => (value.to_i64(), value.to_i64()),
+            Term::Read(tensor, ..) => stored((self.body)(*tensor).and_then(of), self.tensors[tensor.0 as usize].dtype)?,
+            Term::Map(Func::Cast(dtype), args) => stored(of(args[0]), *dtype)?,
+            Term::Map(Func::And, args) => {
+                (0, args.iter().filter_map(|&arg| of(arg)).filter(|range| range.0 >= 0).map(|range| range.1).min()?)
+            }
+            Term::Map(func @ (Func::Add | Func::Sub | Func::Shr | Func::Select), args) => {
+                let (a, b) = (of(args[args.len() - 2])?, of(args[args.len() - 1])?);
+                match func {
+                    Func::Add => (a.0 + b.0, a.1 + b.1),
+                    Func::Sub => (a.0 - b.1, a.1 - b.0),
+                    Func::Shr => (a.0.min(0), a.1.max(0)),
+                    _ => (a.0.min(b.0), a.1.max(b.1)),
+                }
+            }
+            _ => return None,
+        };
+        (-EXACT_IN_BF16 <= range.0 && range.1 <= EXACT_IN_BF16).then_some(range)
+    }
+
+    /// Whether every value of a real term is one of this float type.
+    fn fits(self, term: TermId, dtype: DType, depth: u32) -> bool {
+        let fits = |&term: &TermId| depth > 0 && self.fits(term, dtype, depth - 1);
+        match &self.terms[term] {
+            Term::Const(value) => value.cast(dtype) == *value,
+            Term::Read(tensor, ..) => dtype.holds(self.tensors[tensor.0 as usize].dtype),
+            Term::Map(Func::Cast(own) | Func::FromBits(own), _) if dtype.holds(*own) => true,
+            Term::Map(Func::Cast(own), args) if self.terms.kind(args[0]) == Kind::Real => {
+                own.holds(dtype) && fits(&args[0])
+            }
+            Term::Map(Func::Select, args) => args[1..].iter().all(fits),
+            _ => false,
+        }
+    }
+}
+
+impl Product {
+    /// The product in 16 bits, if it is one of f32 with an operand widened from a byte, and that changes no operand.
+    pub fn narrowed(self, terms: &Terms, tensors: &[Tensor]) -> Product {
+        if self.dtype != DType::F32 {
+            return self;
+        }
+        let values = Values { terms, tensors, body: &|_| None };
+        let is_byte = |&operand: &TermId| {
+            values.small_integer(operand).is_some()
+                || [DType::F8e4m3, DType::F8e5m2].iter().any(|&dtype| values.fits(operand, dtype, DEPTH))
+        };
+        let is_exact = |&dtype: &DType| {
+            self.operands.iter().any(is_byte)
+                && self.operands.iter().all(|operand| is_byte(operand) || values.fits(*operand, dtype, DEPTH))
+        };
+        Product { dtype: [DType::Bf16, DType::F16].into_iter().find(is_exact).unwrap_or(self.dtype), ..self }
+    }
+}
