@@ -4,7 +4,7 @@ use crate::dtype::{DType, Kind};
 use crate::fusion::Product;
 use crate::program::Tensor;
 use crate::scalar::Func;
-use crate::term::{TensorId, Term, TermId, Terms};
+use crate::term::{Term, TermId, Terms};
 
 /// bf16 has every integer up to this size, and so has f16.
 const EXACT_IN_BF16: i64 = 256;
@@ -14,19 +14,17 @@ const DEPTH: u32 = 10;
 /// The least and the greatest of some integers.
 type Range = (i64, i64);
 
-/// Terms, and what is known of the tensors that they read.
+/// Terms, and the tensors that they read.
 #[derive(Clone, Copy)]
 pub struct Values<'a> {
     pub terms: &'a Terms,
     pub tensors: &'a [Tensor],
-    /// The term of a tensor's elements, where it has one.
-    pub body: &'a dyn Fn(TensorId) -> Option<TermId>,
 }
 
 impl Values<'_> {
-    /// The greatest size of a term whose values are all integers that bf16 holds.
-    pub fn small_integer(self, term: TermId) -> Option<i64> {
-        self.range(term, DEPTH).map(|(low, high)| high.max(-low)).filter(|&size| size <= EXACT_IN_BF16)
+    /// Whether all of a term's values are integers that bf16 holds.
+    pub fn is_small_integer(self, term: TermId) -> bool {
+        self.range(term, DEPTH).is_some()
     }
 
     /// Only ranges that every type of 16 bits or more holds are followed, so no step between can round or wrap.
@@ -44,7 +42,7 @@ impl Values<'_> {
         let range = match &self.terms[term] {
             _ if self.terms.kind(term) == Kind::Bool => (0, 1),
             Term::Const(value) if value.to_f64().fract() == 0.0 => (value.to_i64(), value.to_i64()),
-            Term::Read(tensor, ..) => stored((self.body)(*tensor).and_then(of), self.tensors[tensor.0 as usize].dtype)?,
+            Term::Read(tensor, ..) => stored(None, self.tensors[tensor.0 as usize].dtype)?,
             Term::Map(Func::Cast(dtype), args) => stored(of(args[0]), *dtype)?,
             Term::Map(Func::And, args) => {
                 (0, args.iter().filter_map(|&arg| of(arg)).filter(|range| range.0 >= 0).map(|range| range.1).min()?)
@@ -85,9 +83,9 @@ impl Product {
         if self.dtype != DType::F32 {
             return self;
         }
-        let values = Values { terms, tensors, body: &|_| None };
+        let values = Values { terms, tensors };
         let is_byte = |&operand: &TermId| {
-            values.small_integer(operand).is_some()
+            values.is_small_integer(operand)
                 || [DType::F8e4m3, DType::F8e5m2].iter().any(|&dtype| values.fits(operand, dtype, DEPTH))
         };
         let is_exact = |&dtype: &DType| {

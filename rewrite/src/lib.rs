@@ -8,6 +8,7 @@ mod cost;
 mod digits;
 mod layouts;
 mod neighbourhood;
+mod packed;
 mod restructure;
 mod saturate;
 mod work;
@@ -51,7 +52,7 @@ pub fn builtin_rules() -> Vec<Rule> {
     parse_rules(include_str!("../rules.txt"), &[]).expect("the built-in rules parse")
 }
 
-/// The normalised program as written, then up to six distinct rewritings of it.
+/// The normalised program as written, then up to seven distinct rewritings of it.
 pub fn variants(program: &Program, rules: &[Rule], numerics: Numerics) -> Vec<Variant> {
     variants_until(program, rules, numerics, &|| false)
 }
@@ -85,7 +86,8 @@ pub fn variants_until(
     // The last has most rewritten. It may have taken apart what the first can lay out.
     let bases = variants.first().into_iter().chain(variants[1..].last()).filter(|_| !must_stop());
     let laid_out = Vec::from_iter(bases.filter_map(|base| layouts::laid_out(&mut rewriter.context, base)));
-    [variants, laid_out].concat()
+    let unpacked = (numerics == Numerics::Stable).then(|| rewriter.unpacked(must_stop)).flatten();
+    [variants, laid_out, Vec::from_iter(unpacked)].concat()
 }
 
 struct Rewriter<'a> {
@@ -107,6 +109,13 @@ impl<'a> Rewriter<'a> {
         let derivation = self.derive(&[Goal::Reorder, Goal::Delay], &found, must_stop)?;
         let program = build::build(&mut self.context, &derivation, self.rules).ok()?;
         Some(Variant { label: "restructured".into(), program, derivation })
+    }
+
+    fn unpacked(&mut self, must_stop: &dyn Fn() -> bool) -> Option<Variant> {
+        let found = Some(packed::dealt(&mut self.context, &self.readers)).filter(|all| !all.is_empty())?;
+        let derivation = self.derive(&[Goal::Delay], &found, must_stop)?;
+        let program = build::build(&mut self.context, &derivation, self.rules).ok()?;
+        Some(Variant { label: "unpacked".into(), program: packed::with_dealt_operands(program), derivation })
     }
 
     /// Goes from last to first, so that a definition which a rewriting has absorbed is skipped.

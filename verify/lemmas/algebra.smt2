@@ -1,7 +1,7 @@
 ; The laws of index algebra hold for sums of any length.
 ;
-; Each claim is the base or the step of an induction over a sum, whose hypothesis is assumed. A split of an axis is the
-; cover lemma, and the merge lemma lets summands come in any order. `power` is a decay as a function of its exponent.
+; Each claim is the base or the step of an induction over a sum, whose hypothesis is assumed. A split, turn or deal of an
+; axis is the cover lemma, and the merge lemma lets summands come in any order. `power` is a decay as a function of its exponent.
 (declare-fun a (Int) Real)
 (declare-fun power (Real) Real)
 (declare-fun u (Int) Real)

@@ -6,7 +6,9 @@ use super::value::{Array, Value, register_type};
 use rustc_hash::FxHashMap;
 use std::f64::consts::LOG2_E;
 use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::fusion::Fusion;
 use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::narrow::Values;
 use superopt_ir::scalar::{Func, Monoid, Scalar};
 use superopt_ir::term::{Term, TermId, Terms};
 use superopt_ir::thread::{Approx, Expr, Stmt, Ty};
@@ -42,7 +44,20 @@ fn approximate_tanh(x: Value) -> Value {
     of(Func::Select, &[&of(Func::Lt, &[&of(Func::Abs, &[&x]), &small]), &x, &far])
 }
 
+/// The integer becomes the low bits of 1.5 * 2^23. The instruction that converts has an eighth of an addition's rate.
+fn small_integer_as_real(value: Value) -> Value {
+    const BASE: f32 = 12_582_912.0;
+    let bits = Value::Apply(Func::Add, vec![value, Value::Const(Scalar::Int(BASE.to_bits().into()))]);
+    Value::Apply(Func::Sub, vec![Value::Apply(Func::FromBits(DType::F32), vec![bits]), Value::real(BASE.into())])
+}
+
 impl Emitter<'_, '_> {
+    /// Whether a term is a small integer that was worked out. Whole bytes have a conversion of their own.
+    fn is_field(&self, term: TermId) -> bool {
+        let Fusion { terms, tensors, .. } = self.fusion();
+        matches!(terms[term], Term::Map(..)) && Values { terms, tensors }.is_small_integer(term)
+    }
+
     pub fn compute(&mut self, Tile { term, view }: Tile, is_kept: bool) {
         let (mut value, kind) = (self.operation(term, view), self.fusion().terms.kind(term));
         if is_kept && matches!(value, Value::Apply(..) | Value::Approx(..)) && kind != Kind::Bool {
@@ -69,6 +84,9 @@ impl Emitter<'_, '_> {
                 let values: Vec<Value> = args.iter().map(|&arg| self.value(arg, view)).collect();
                 match (func, self.fusion().terms.kind(args[0])) {
                     (Func::Cast(DType::F32), Kind::Real) | (Func::Cast(DType::I64), Kind::Int) => values[0].clone(),
+                    (Func::Cast(to), Kind::Int) if to.kind() == Kind::Real && !to.is_f8() && self.is_field(args[0]) => {
+                        small_integer_as_real(values[0].clone())
+                    }
                     // The exact function is this instruction with a detour for subnormal numbers.
                     (Func::Rsqrt, _) if at_least(&self.fusion().terms, args[0]) >= f32::MIN_POSITIVE.into() => {
                         Value::Approx(Approx::Rsqrt, values[0].clone().into())

@@ -49,14 +49,20 @@ fn the_cases_hold_for_the_interpreter_and_the_lowering() {
 
 #[test]
 fn random_graphs_of_every_operator_lower_rightly() {
+    const OPERATORS: usize = 92;
     let mut operators = BTreeSet::new();
-    for case in (0..RANDOM_GRAPHS).map(Case::random) {
+    // A rare operator may need some more graphs.
+    for seed in 0..4 * RANDOM_GRAPHS {
+        if seed >= RANDOM_GRAPHS && operators.len() >= OPERATORS {
+            break;
+        }
+        let case = Case::random(seed);
         let kind =
             |name: &'static str| ["1d", "2d", "3d"].iter().find_map(|rank| name.strip_suffix(rank)).unwrap_or(name);
         operators.extend(case.graph.nodes().iter().map(|node| kind(node.op.name())));
         assert_lowers_rightly(&case);
     }
-    assert_eq!(operators.len(), 92, "{operators:?}");
+    assert_eq!(operators.len(), OPERATORS, "{operators:?}");
 }
 
 fn normalised(graph: &Graph) -> Program {

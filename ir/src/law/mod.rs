@@ -10,9 +10,12 @@ pub use contraction::{Contraction, Join, Mask, conjuncts, is_link};
 use crate::derivation::Context;
 use crate::index::{Axis, Index};
 use crate::normalise::inline;
+use crate::scalar::{Func, Monoid};
 use crate::term::{TensorId, Term, TermId, Terms};
 use serde::{Deserialize, Serialize};
 use std::fmt;
+
+const MOST_DEALT: u64 = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -30,12 +33,14 @@ pub enum Law {
     /// A sum over `j <= i` becomes one within the chunk of this length that holds `i`, and a state that a scan carries
     /// over the chunks before it.
     Chunk(u64),
+    /// A sum becomes one for each remainder of its axis by this number, written out.
+    Deal(u64),
 }
 
 impl Law {
     /// The others change only the order of a sum.
     pub fn moves_roundings(&self) -> bool {
-        !matches!(self, Self::Split(_) | Self::Turn(_))
+        !matches!(self, Self::Split(_) | Self::Turn(_) | Self::Deal(_))
     }
 
     /// The equal term, or the premise that fails.
@@ -47,6 +52,7 @@ impl Law {
             }
             Self::Split(by) => split(&mut context.terms, term, *by).ok_or("the number does not divide an axis of"),
             Self::Turn(by) => turn(&mut context.terms, term, *by).ok_or("the number does not divide an axis of"),
+            Self::Deal(by) => deal(&mut context.terms, term, *by).ok_or("the number does not divide a sum's axis in"),
             Self::Pick => pick::pick(context, term).ok_or("no mask picks one summand of"),
             Self::Order(joins) => {
                 Contraction::of(context, term).ordered(context, joins).ok_or("that is no order of the factors of")
@@ -76,6 +82,18 @@ fn turn(terms: &mut Terms, term: TermId, by: u64) -> Option<TermId> {
     })
 }
 
+fn deal(terms: &mut Terms, term: TermId, by: u64) -> Option<TermId> {
+    let Term::Reduce(Monoid::Sum, axis, body) = terms[term] else { return None };
+    (axis.extent > by && axis.extent.is_multiple_of(by) && by <= MOST_DEALT).then_some(())?;
+    let quotient = Names::above(terms, term).axis(axis.extent / by);
+    let sum = |remainder: i64| {
+        let body = terms.substitute(body, &[(axis, Index::from(quotient) * by as i64 + remainder)]);
+        terms.reduce(Monoid::Sum, quotient, body)
+    };
+    let sums = Vec::from_iter((0..by as i64).map(sum));
+    sums.into_iter().reduce(|done, next| terms.map(Func::Add, &[done, next]))
+}
+
 /// A supply of axes that a term neither binds nor depends on.
 #[derive(Clone, Copy)]
 struct Names(u32);
@@ -98,6 +116,7 @@ impl fmt::Display for Law {
             Self::Inline(_) => f.write_str("put in a definition"),
             Self::Split(by) => write!(f, "split the axis by {by}"),
             Self::Turn(by) => write!(f, "sum with the quotient by {by} innermost"),
+            Self::Deal(by) => write!(f, "sum each remainder by {by} apart"),
             Self::Pick => f.write_str("read the one summand that the mask leaves"),
             Self::Order(_) => f.write_str("order the products"),
             Self::Chunk(1) => f.write_str("carry the sum as a scan"),

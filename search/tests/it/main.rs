@@ -3,6 +3,7 @@ mod bounded;
 mod instances;
 mod limits;
 mod order;
+mod packed;
 mod proofs;
 mod recompute;
 mod regressions;
