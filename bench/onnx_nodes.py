@@ -26,10 +26,11 @@ from safetensors.numpy import save_file
 
 ROOT = Path(__file__).parent.parent
 TYPES = {"F32": "FLOAT", "F16": "FLOAT16", "BF16": "BFLOAT16", "I64": "INT64", "I32": "INT32", "I8": "INT8",
-         "U8": "UINT8", "BOOL": "BOOL"}
+         "U8": "UINT8", "BOOL": "BOOL", "F8_E4M3": "FLOAT8E4M3FN", "F8_E5M2": "FLOAT8E5M2"}
 NUMPY_TYPES = {name: onnx.helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, t)) for name, t in TYPES.items()}
 OLDEST_OPSET = 11
-EXPLAINED = r"test_logsoftmax_small_log_probability_float32_|test_attention_4d_(causal_)?fp16"
+EXPLAINED = (r"test_logsoftmax_small_log_probability_float32_|test_attention_4d_(causal_)?fp16"
+             r"|test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True")
 
 
 def documented_operators() -> set[str]:

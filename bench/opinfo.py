@@ -143,6 +143,9 @@ def judge(name: str, sample: Any, options: argparse.Namespace) -> tuple[str, str
 
     def call(*args: Any, **kwargs: Any) -> Any:
         result = operator(*args, **kwargs)
+        if name == "topk" and args[0].dim():
+            # PyTorch leaves open which of equal elements it takes, so positions count by what they hold.
+            return result.values, args[0].gather(args[2] if len(args) > 2 else -1, result.indices)
         return result.zero_() if name in UNINITIALISED else result
 
     def exact(at: int) -> Any:

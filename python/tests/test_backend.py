@@ -50,7 +50,10 @@ def test_unsupported_operators_are_named_and_equal_regions_solved_once(compiled,
     x = torch.randn(3, 5)
     assert_close(compiled(angle_twice, fallback=True)(x), angle_twice(x))
     assert len(searched) == 1 and "as an earlier region" in caplog.text
-    assert "left to PyTorch: aten.atan.default (no graph operator computes its step prims.atan.default), 2 times" in caplog.text
+    assert (
+        "left to PyTorch: aten.atan.default (no graph operator computes its step prims.atan.default), 2 times"
+        in caplog.text
+    )
     assert [record.levelno for record in caplog.records if record.name == "superopt"] == [logging.WARNING]
 
 

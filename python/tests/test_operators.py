@@ -91,6 +91,11 @@ def windows(x, y, n, m):
     return *convolutions, transposed, F.conv3d(block, filters[:, None]), *pools, *adaptive, *positions, *views
 
 
+def test_a_global_pool_of_channels_last(compiled):
+    image, pool = torch.randn(2, 5, 3, 4).to(memory_format=torch.channels_last), torch.nn.AdaptiveAvgPool2d(1)
+    assert_close(compiled(pool)(image), pool(image), check_stride=True)
+
+
 def test_associative_scans(compiled):
     def fn(a, b):
         def combine(a, b, c, next_a, next_b, next_c):
@@ -157,7 +162,12 @@ def indexing(x, y, n, m):
 
 def orders(x, y, n, m):
     odd = torch.where(n > 3, math.nan, x.round() * 0 + n)
-    sorts = (*x.sort(), *odd.sort(dim=1, descending=True, stable=True), n.argsort(dim=0, stable=True), *x.topk(2, 0, False))
+    sorts = (
+        *x.sort(),
+        *odd.sort(dim=1, descending=True, stable=True),
+        n.argsort(dim=0, stable=True),
+        *x.topk(2, 0, False),
+    )
     searches = (torch.searchsorted(x.sort()[0], x.round()), torch.bucketize(n, m[0].sort()[0], right=True))
     return *sorts, *searches, x.histc(5, -2, 3)
 
@@ -174,7 +184,7 @@ def scatters(x, y, n, m):
 def bits(x, y, n, m):
     narrow = (x * 150).to(torch.float8_e4m3fn), (x * 3e4).to(torch.float8_e5m2), (x / 500).to(torch.float8_e4m3fn)
     views = x.view(torch.int32), x.view(torch.uint8), x.bfloat16().view(torch.float32), n.int().view(torch.int64)
-    return *(one.float() for one in narrow), narrow[2].T.view(torch.int8), *views
+    return *(one.float() for one in narrow), narrow[2].T.view(torch.int8), (n > 0).view(torch.uint8), *views
 
 
 def test_products_of_8_bits_and_of_groups(compiled):

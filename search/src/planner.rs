@@ -27,6 +27,7 @@ const LEAST_LAUNCH: f64 = 0.7;
 /// A plan is worth timing if it is predicted to take at most this many times the best, and this much more.
 const SLACK: (f64, f64) = (1.25, 1.5);
 const MOST_OUTLINES: usize = 8;
+const MOST_ATTEMPTS: usize = 4;
 /// How many detours of one variant are traced, and how many with one profile are kept.
 const MOST_PATHS: usize = 200;
 const MOST_ALIKE: usize = 2;
@@ -79,6 +80,26 @@ pub fn outlines(
     only_best: bool,
     limits: Limits,
 ) -> Vec<Outline> {
+    let mut attempts = 1..=MOST_ATTEMPTS;
+    loop {
+        let (found, promised_us) = attempt(variants, groups, settings, only_best, limits);
+        // The instances that a plan was chosen for may turn out not to fit. Other plans then deserve another look.
+        let has_slipped = found.first().is_some_and(|best| best.predicted_us(groups) > SLACK.0 * promised_us);
+        if !has_slipped || attempts.next() == Some(MOST_ATTEMPTS) || settings.must_stop().is_some() {
+            return found;
+        }
+        (groups.unsolved, groups.hopeless) = (0, 0);
+    }
+}
+
+/// With the time that the best of them promised before any of its instances was emitted.
+fn attempt(
+    variants: &[Variant],
+    groups: &mut Groups,
+    settings: &Settings,
+    only_best: bool,
+    limits: Limits,
+) -> (Vec<Outline>, f64) {
     let mut planners: Vec<Planner> = (0..variants.len())
         .take_while(|_| !limits.grace.has_passed())
         .map(|variant| Planner::new(variant, Liveness::new(&variants[variant].program), groups, settings, limits))
@@ -139,12 +160,13 @@ pub fn outlines(
         found.drain(kept..).for_each(|outline| settings.trace(|| ledger::plan(&outline, groups, None)));
     };
     rank(&mut found, groups, 2 * MOST_OUTLINES);
+    let promised_us = found.first().map_or(f64::INFINITY, |best| best.predicted_us(groups));
     let used: FxHashSet<usize> = found.iter().flat_map(|outline| &outline.slots).map(|slot| slot.group).collect();
     let used = groups.all.par_iter_mut().enumerate().filter(|(at, _)| used.contains(at));
     used.for_each(|(_, group)| group.refine(&settings.target, settings.seed, limits.grace));
     rank(&mut found, groups, MOST_OUTLINES);
     found.iter().enumerate().for_each(|(at, outline)| settings.trace(|| ledger::plan(outline, groups, Some(at))));
-    found
+    (found, promised_us)
 }
 
 impl<'a> Planner<'a> {

@@ -197,8 +197,10 @@ impl Call<'_> {
     }
 
     fn bitcast(&self, to: DType) -> Inferred {
-        let (mut shape, from) = (self.shapes[0].to_vec(), self.not_bool(self.dtypes[0])?);
-        self.not_bool(to)?;
+        let (mut shape, from) = (self.shapes[0].to_vec(), self.dtypes[0]);
+        if to == DType::Bool {
+            fail!(Unsupported, "a bitcast to bool is not supported, since a byte may be neither 0 nor 1");
+        }
         match shape.last_mut() {
             _ if from.bytes() == to.bytes() => {}
             Some(last) if (*last * from.bytes()).is_multiple_of(to.bytes()) => {

@@ -94,6 +94,7 @@ impl Builder {
     /// The bytes of each row, which come least significant first, as elements of `dtype`.
     pub fn bitcast(&mut self, x: TensorId, dtype: DType, shape: &[u64]) -> TensorId {
         let (from, last) = (self.dtype(x), shape.len().saturating_sub(1));
+        let x = self.arithmetic(x);
         let (old, new) = (i64::from(from.bits()), i64::from(dtype.bits()));
         self.define("bits", shape, dtype.kind(), |b, at| {
             let bits_at = |b: &mut Builder, place: &[Index]| {

@@ -7,7 +7,21 @@ from functools import partial
 
 import torch
 
-from .nodes import Node, Number, Operand, Spec, Unsupported, broadcast, cast, filled, missing, permute, positions, reshape, where
+from .nodes import (
+    Node,
+    Number,
+    Operand,
+    Spec,
+    Unsupported,
+    broadcast,
+    cast,
+    filled,
+    missing,
+    permute,
+    positions,
+    reshape,
+    where,
+)
 from .promotion import scaled
 from .translate import rule
 
@@ -134,7 +148,9 @@ def _scatter_reduce(
 
 
 @rule("index_reduce")
-def _index_reduce(out: Spec, x: Node, dim: int, index: Node, rows: Node, reduce: str, include_self: bool = True) -> Node:
+def _index_reduce(
+    out: Spec, x: Node, dim: int, index: Node, rows: Node, reduce: str, include_self: bool = True
+) -> Node:
     def send(op: str, into: Node, sent: Node) -> Node:
         return Node(op, _with_axes(into), _line(index), sent, axis=dim)
 

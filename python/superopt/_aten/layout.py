@@ -33,8 +33,8 @@ _BEYOND_ANY_AXIS = 2**40
 
 @rule("view.dtype")
 def _bitcast(out: Spec, x: Node, dtype: torch.dtype) -> Node:
-    if torch.bool in (x.dtype, dtype):
-        raise Unsupported("it views bool as another type, or the reverse")
+    if dtype == torch.bool:
+        raise Unsupported("it views bytes as bool")
     return Node("bitcast", x, dtype=type_name(dtype))
 
 

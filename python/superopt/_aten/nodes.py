@@ -28,7 +28,20 @@ DTYPES = {
 }
 _FLOATS_OF_8_BITS = (torch.float8_e4m3fn, torch.float8_e5m2)
 # All that a graph file does with those.
-_MOVES = {"cast", "bitcast", "where", "gather", "take_along", "scatter", "reshape", "broadcast", "transpose", "slice", "concat", "pad"}
+_MOVES = {
+    "cast",
+    "bitcast",
+    "where",
+    "gather",
+    "take_along",
+    "scatter",
+    "reshape",
+    "broadcast",
+    "transpose",
+    "slice",
+    "concat",
+    "pad",
+}
 MOST_AXES = 8
 # A literal becomes code, so a larger constant is better an input.
 _MOST_LITERAL_ELEMENTS = 64

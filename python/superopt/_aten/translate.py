@@ -14,7 +14,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .nodes import Node, Spec, Unsupported, constant, filled, missing, specs_of
+from .nodes import Node, Spec, Unsupported, constant, filled, missing, reshape, specs_of
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -47,6 +47,8 @@ def translate(node: torch.fx.Node, args: Any, kwargs: Any, out: Any) -> Any:
     """The node, or list of nodes, for a call of a traced graph. `out` is what `specs_of` gives for its value."""
     if node.target is operator.getitem and isinstance(args[0], list | tuple):
         return args[0][args[1]]
+    if node.target is torch.ops.aten.as_strided.default and _keeps_places(node):
+        return reshape(args[0].usable(), out.shape)
     is_scan = isinstance(node.target, HigherOrderOperator) and node.target.name() == "associative_scan"
     if not is_scan and not isinstance(node.target, OpOverload):
         raise Unsupported("it is no ATen operator")
@@ -60,6 +62,20 @@ def translate(node: torch.fx.Node, args: Any, kwargs: Any, out: Any) -> Any:
     except Exception as cause:
         # PyTorch can still run it. Ordering run-time sizes raises a TypeError on purpose.
         raise Unsupported(f"its translation failed with {type(cause).__name__}: {cause}") from cause
+
+
+def _keeps_places(view: torch.fx.Node) -> bool:
+    """Whether it only changes the strides of axes of one element, as a global pool does to look channels-last."""
+
+    def places(tensor: torch.Tensor) -> str:
+        return repr(
+            (
+                tensor.storage_offset(),
+                [own for own in zip(tensor.shape, tensor.stride(), strict=True) if repr(own[0]) != "1"],
+            )
+        )
+
+    return places(view.meta["val"]) == places(view.all_input_nodes[0].meta["val"])
 
 
 def has_rule(op: OpOverload) -> bool:

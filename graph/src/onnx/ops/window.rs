@@ -193,7 +193,7 @@ fn resize(c: &Call) -> Result<ValueId> {
         }
         let source = |own: f64| match placing {
             "asymmetric" => own / scale,
-            "align_corners" if exact > 1.0 => own * (from - 1.0) / (exact - 1.0),
+            "align_corners" if to > 1.0 => own * (from - 1.0) / (to - 1.0),
             "align_corners" | "pytorch_half_pixel" if to == 1.0 => 0.0,
             "half_pixel_symmetric" => from / 2.0 * (1.0 - to / exact) + (own + 0.5) / scale - 0.5,
             _ => (own + 0.5) / scale - 0.5,
