@@ -4,7 +4,7 @@
 //! goes innermost, in the sum and in memory. What is computed from such a tensor keeps its layout.
 
 use crate::digits::Dependence;
-use crate::{Variant, readers};
+use crate::{Variant, readers, volume};
 use rustc_hash::FxHashMap;
 use superopt_ir::derivation::{Chain, Context, Reason, Step};
 use superopt_ir::dtype::DType;
@@ -18,6 +18,8 @@ use superopt_ir::term::{TensorId, Term, TermId, Terms};
 
 /// The shortest run that fills a matrix instruction's depth.
 const SHORTEST_RUN: u64 = 16;
+/// In elements. No card would hold more.
+const LARGEST_GATHERED: u64 = 1 << 35;
 
 struct Arranger<'a> {
     base: &'a Program,
@@ -53,6 +55,14 @@ pub fn laid_out(context: &mut Context, base: &Variant) -> Option<Variant> {
             definition.body = arranger.with_innermost(body, dimensions)?;
             derivation.chains.push(Chain { tensor: definition.tensor, steps: vec![step] });
             turned.push(definition.tensor);
+        } else if let Some(original) = original
+            && let Some(steps) = gathering(&context.terms, original.body, context.program)
+            && let Some(body) = steps.iter().try_fold(original.body, |body, step| context.try_step(body, step, &[]))
+        {
+            let body = arranger.program.terms.import(&context.terms, body);
+            definition.body = arranger.with_gathered_operands(definition.tensor, body)?;
+            derivation.chains.push(Chain { tensor: definition.tensor, steps });
+            turned.push(definition.tensor);
         }
         arranger.program.definitions.push(definition);
     }
@@ -62,8 +72,28 @@ pub fn laid_out(context: &mut Context, base: &Variant) -> Option<Variant> {
     Some(Variant { label: format!("{}, laid out", base.label), program, derivation })
 }
 
-/// The divisor that gives the top digit of a matrix product's axis, and where each operand has that digit by itself.
+/// As `top_digit`, if that digit's runs are whole instructions.
 fn turn_of(terms: &Terms, body: TermId) -> Option<(u64, [usize; 2])> {
+    let extent = terms[body].binder()?.extent;
+    top_digit(terms, body).filter(|(by, _)| extent.is_multiple_of(by * SHORTEST_RUN))
+}
+
+/// The steps for a window of few channels, whose operands are gathered into matrices. The sum follows the order in which
+/// the left one lies.
+fn gathering(terms: &Terms, body: TermId, program: &Program) -> Option<Vec<Step>> {
+    let ((by, [channels, _]), Product { axis, dtype, operands }) = (top_digit(terms, body)?, Product::of(terms, body)?);
+    let is_last = |(tensor, at): (TensorId, usize)| program.tensor(tensor).shape[at + 1..].iter().all(|&own| own == 1);
+    let Term::Read(source, ..) = terms[operands[0]] else { return None };
+    let laws = is_last((source, channels)).then_some(Law::Turn(by)).into_iter();
+    let laws = laws.chain([Law::Extend(axis.extent.next_multiple_of(SHORTEST_RUN))]);
+    let is_shared = |own: &Axis| *own != axis && terms.free(operands[1]).contains(own);
+    let is_matrix = !terms.free(operands[0]).iter().any(is_shared) && volume(terms, operands[0]) <= LARGEST_GATHERED;
+    (dtype.is_half() && axis.extent >= SHORTEST_RUN && is_matrix)
+        .then(|| laws.map(|law| Step { path: Vec::new(), by: Reason::Law(law) }).collect())
+}
+
+/// The divisor that gives the top digit of a matrix product's axis, and where each operand has that digit by itself.
+fn top_digit(terms: &Terms, body: TermId) -> Option<(u64, [usize; 2])> {
     let Product { axis, operands, .. } = Product::of(terms, body)?;
     let digit = |index: &Index| {
         let mut parts = index.parts().iter().filter(|(atom, _)| Index::from(atom.clone()).mentions(axis));
@@ -80,7 +110,7 @@ fn turn_of(terms: &Terms, body: TermId) -> Option<(u64, [usize; 2])> {
     // With groups, the left operand has a quotient of the right one's axis.
     let [left, right] = operands.map(|operand| Dependence::default().of(terms, operand));
     let both_are_reused = left.with(&right).volume() > left.volume().max(right.volume());
-    (by == other && axis.extent.is_multiple_of(by * SHORTEST_RUN) && both_are_reused).then_some((by, [first, second]))
+    (by == other && both_are_reused).then_some((by, [first, second]))
 }
 
 impl Arranger<'_> {
@@ -92,6 +122,24 @@ impl Arranger<'_> {
             let Term::Read(tensor, indices, kind) = self.program.terms[operand].clone() else { return None };
             let tensor = self.having_innermost(tensor, axis, dtype);
             replacements.insert(operand, self.program.terms.add(Term::Read(tensor, indices, kind)));
+        }
+        Some(self.program.terms.replace(body, &replacements))
+    }
+
+    /// A product whose operands are stored, with the contracted axis innermost.
+    fn with_gathered_operands(&mut self, owner: TensorId, body: TermId) -> Option<TermId> {
+        let (Product { operands, dtype, .. }, mut replacements) =
+            (Product::of(&self.program.terms, body)?, FxHashMap::default());
+        for operand in operands.into_iter().rev() {
+            let terms = &mut self.program.terms;
+            let from = terms.free(operand).to_vec();
+            let axes = axes_of(&Vec::from_iter(from.iter().map(|axis| axis.extent)));
+            let value = terms
+                .substitute(operand, &Vec::from_iter(from.iter().zip(&axes).map(|(&from, &to)| (from, to.into()))));
+            let tensor = self.define((owner, "operand"), (axes, value), from.len() - 1, self.program.definitions.len());
+            self.program.tensors[tensor.0 as usize].dtype = dtype;
+            let read = Term::Read(tensor, from.into_iter().map(Index::from).collect(), dtype.kind());
+            replacements.insert(operand, self.program.terms.add(read));
         }
         Some(self.program.terms.replace(body, &replacements))
     }

@@ -18,6 +18,9 @@
 (assert (>= n 0))
 (assert (not (= (+ (picked n) (ite (= n f) (a n) 0.0)) (picked (+ n 1)))))
 
+; lemma: a product of two masked operands adds nothing beyond the mask
+(assert (not (= (+ s (* (ite holds x 0.0) (ite holds y 0.0))) (ite holds (+ s (* x y)) s))))
+
 ; lemma: a factor that is free of the axis moves across one more summand
 (assert (= t (* c s)))
 (assert (not (= (+ t (* c x)) (* c (+ s x)))))

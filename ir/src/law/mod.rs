@@ -8,6 +8,7 @@ mod pick;
 pub use contraction::{Contraction, Join, Mask, conjuncts, is_link};
 
 use crate::derivation::Context;
+use crate::fusion::Product;
 use crate::index::{Axis, Index};
 use crate::normalise::inline;
 use crate::scalar::{Func, Monoid};
@@ -35,12 +36,14 @@ pub enum Law {
     Chunk(u64),
     /// A sum becomes one for each remainder of its axis by this number, written out.
     Deal(u64),
+    /// A matrix product's axis grows to this extent, with zeros in both operands.
+    Extend(u64),
 }
 
 impl Law {
     /// The others change only the order of a sum.
     pub fn moves_roundings(&self) -> bool {
-        !matches!(self, Self::Split(_) | Self::Turn(_) | Self::Deal(_))
+        !matches!(self, Self::Split(_) | Self::Turn(_) | Self::Deal(_) | Self::Extend(_))
     }
 
     /// The equal term, or the premise that fails.
@@ -53,6 +56,7 @@ impl Law {
             Self::Split(by) => split(&mut context.terms, term, *by).ok_or("the number does not divide an axis of"),
             Self::Turn(by) => turn(&mut context.terms, term, *by).ok_or("the number does not divide an axis of"),
             Self::Deal(by) => deal(&mut context.terms, term, *by).ok_or("the number does not divide a sum's axis in"),
+            Self::Extend(to) => extend(&mut context.terms, term, *to).ok_or("no shorter product is"),
             Self::Pick => pick::pick(context, term).ok_or("no mask picks one summand of"),
             Self::Order(joins) => {
                 Contraction::of(context, term).ordered(context, joins).ok_or("that is no order of the factors of")
@@ -94,6 +98,20 @@ fn deal(terms: &mut Terms, term: TermId, by: u64) -> Option<TermId> {
     sums.into_iter().reduce(|done, next| terms.map(Func::Add, &[done, next]))
 }
 
+fn extend(terms: &mut Terms, term: TermId, extent: u64) -> Option<TermId> {
+    let Product { axis, dtype, operands } = Product::of(terms, term)?;
+    (0 < axis.extent && axis.extent <= extent && extent < 1 << 40).then_some(())?;
+    let (longer, length) = (Axis { extent, ..axis }, axis.extent as i64);
+    let is_inside = terms.add(Term::Test(Index::from(length - 1) - longer));
+    let factors = operands.map(|operand| {
+        let moved = terms.substitute(operand, &[(axis, Index::from(longer).modulo(length))]);
+        let masked = contraction::masked(terms, is_inside, moved);
+        terms.map(Func::Fit(dtype), &[masked])
+    });
+    let body = terms.map(Func::Mul, &factors);
+    Some(terms.reduce(Monoid::Sum, longer, body))
+}
+
 /// A supply of axes that a term neither binds nor depends on.
 #[derive(Clone, Copy)]
 struct Names(u32);
@@ -117,6 +135,7 @@ impl fmt::Display for Law {
             Self::Split(by) => write!(f, "split the axis by {by}"),
             Self::Turn(by) => write!(f, "sum with the quotient by {by} innermost"),
             Self::Deal(by) => write!(f, "sum each remainder by {by} apart"),
+            Self::Extend(to) => write!(f, "add zeros up to {to} summands"),
             Self::Pick => f.write_str("read the one summand that the mask leaves"),
             Self::Order(_) => f.write_str("order the products"),
             Self::Chunk(1) => f.write_str("carry the sum as a scan"),

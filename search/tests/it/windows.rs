@@ -82,6 +82,18 @@ fn windows_in_rings_are_right_and_proved() {
     });
 }
 
+#[test]
+fn a_window_of_few_channels_is_gathered_into_a_matrix() {
+    let mut settings = settings();
+    Arc::make_mut(&mut settings.method).disabled.push(Builtin::SLOW_PLANS);
+    for is_last in [false, true] {
+        let small = convolution("conv2d", &[2, 3, 11, 9], &[16, 3, 3, 5], "'padding': 1, 'stride': 2", is_last);
+        check_samples(&case(small), &settings, 3, |recipe| recipe.derivation.uses_laws());
+        let large = convolution("conv2d", &[32, 3, 200, 200], &[64, 3, 5, 5], "'padding': 2, 'stride': 2", is_last);
+        assert!(planned(&large).recipe.derivation.uses_laws());
+    }
+}
+
 fn planned(file: &Value) -> Outcome {
     let graph = superopt_graph::parse(file.to_string().as_bytes(), "graph").unwrap();
     Search::new(&graph, &settings(), true).finish(None)
