@@ -17,10 +17,12 @@ pub enum Port {
     Output(usize),
 }
 
-/// A scatter into an input's buffer.
+/// A scatter into an input's buffer, which it may see in another shape.
 #[derive(Clone, Debug)]
 pub struct Update {
     pub pair: InPlace,
+    /// The opened graph's input that stands for its result.
+    pub result: usize,
     pub axis: usize,
     pub index: Port,
     pub rows: Port,
@@ -74,6 +76,14 @@ impl Graph {
         Ok(())
     }
 
+    fn before_reshapes(&self, value: ValueId) -> ValueId {
+        let source = |&value: &ValueId| {
+            let node = &self.nodes()[self.nodes().binary_search_by_key(&value.0, |node| node.value.0).ok()?];
+            matches!(node.op, Op::Reshape(_)).then(|| node.operands[0].value())?
+        };
+        std::iter::successors(Some(value), source).last().unwrap_or(value)
+    }
+
     /// The earliest value with the same elements in the same order. An index that is an input is known from the start.
     fn same_elements(&self, value: ValueId) -> ValueId {
         let node_of = |value| self.nodes().iter().rfind(|node| node.value == value);
@@ -112,7 +122,9 @@ impl Graph {
             let operands: Vec<Operand> =
                 node.operands.iter().map(|o| o.value().map_or(*o, |v| handles[&v].into())).collect();
             let is_updated = |pair: &&InPlace| {
-                self.outputs()[pair.output] == node.value && node.operands[0] == self.inputs()[pair.input].value.into()
+                self.before_reshapes(self.outputs()[pair.output]) == node.value
+                    && node.operands[0].value().map(|old| self.before_reshapes(old))
+                        == Some(self.inputs()[pair.input].value)
             };
             let value = self.value(node.value);
             let handle = match (&node.op, &operands[..]) {
@@ -120,7 +132,7 @@ impl Graph {
                     if let Some(&pair) = self.in_place().iter().find(is_updated)
                         && graph.shape(index.into()).len() <= 1 =>
                 {
-                    scatters.push((pair, axis, graph.same_elements(index), rows));
+                    scatters.push((pair, graph.inputs().len(), axis, graph.same_elements(index), rows));
                     graph.add_input(value.clone(), false, Some(self.inputs()[pair.input].sample))?
                 }
                 _ => graph.add_node(&value.name, node.op.clone(), &operands)?,
@@ -139,7 +151,9 @@ impl Graph {
                 None => graph.add_output(value).map(|()| Port::Output(graph.outputs().len() - 1)),
             }
         };
-        let update = |(pair, axis, index, rows)| Ok(Update { pair, axis, index: port(index)?, rows: port(rows)? });
+        let update = |(pair, result, axis, index, rows)| {
+            Ok(Update { pair, result, axis, index: port(index)?, rows: port(rows)? })
+        };
         let updates = scatters.into_iter().map(update).collect::<Result<_>>()?;
         Ok(Opened { graph, updates, outputs })
     }

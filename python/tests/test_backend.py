@@ -305,6 +305,17 @@ def test_an_update_that_copies_its_buffer_is_warned_of(compiled, caplog, untimed
     assert "copies its whole buffer" in caplog.text
 
 
+def test_a_write_into_pages_touches_only_its_rows(compiled, caplog):
+    def function(pool, pages, slots, rows):
+        pool[pages, slots] = rows
+        return pool[pages].sum((1, 2))
+
+    inputs = torch.randn(5, 4, 3), torch.tensor([3, 0]), torch.tensor([1, 2]), torch.randn(2, 3)
+    ours, theirs = ([one.clone() for one in inputs] for _ in range(2))
+    assert_close((compiled(function)(*ours), ours), (function(*theirs), theirs))
+    assert "whole buffer" not in caplog.text
+
+
 def masked_attention(q, mask):
     return torch.nn.functional.scaled_dot_product_attention(q, q, q, mask)
 

@@ -92,7 +92,7 @@ fn own_writer(opened: &Opened, inner: &Plan, uses: &Uses, update: &Update) -> Op
         Port::Output(_) => uses.written_until.get(&buffer(update.index)).is_some_and(|&until| until <= position),
     };
     let fits = inner.outputs[output].shape[update.axis] == 1
-        && can_redirect(&launch.kernel, parameter, &inner.inputs[update.pair.input], update.axis);
+        && can_redirect(&launch.kernel, parameter, &inner.inputs[update.result], update.axis);
     (is_private && is_free && is_index_ready && fits).then_some((position, parameter))
 }
 
@@ -140,14 +140,14 @@ pub(super) fn close(graph: &Graph, opened: &Opened, inner: &Plan) -> Result<Plan
             Port::Input(input) => (&inner.inputs[input], homes.inputs[input]),
             Port::Output(output) => (&inner.outputs[output], homes.outputs[output]),
         };
-        let updates = due.iter().map(|&&Update { pair, axis, index, rows }| {
-            let target = (&plan.outputs[pair.output], Buffer::Output(pair.output as u32));
+        let updates = due.iter().map(|&&Update { pair, result, axis, index, rows }| {
+            let target = (&inner.inputs[result], Buffer::Output(pair.output as u32));
             Job::scatter(target, axis, [index, rows].map(operand))
         });
         plan.launches.extend(launches("Writes new rows in place.", updates.collect(), inner.arch));
         let Some(mut launch) = inner.launches.get(position).map(|launch| homes.launch(launch)) else { break };
         for (update, (_, parameter)) in redirected().filter(|(_, writer)| writer.0 == position) {
-            redirect(&mut launch, parameter, (&inner.inputs[update.pair.input], update.axis), operand(update.index));
+            redirect(&mut launch, parameter, (&inner.inputs[update.result], update.axis), operand(update.index));
         }
         plan.launches.push(launch);
     }

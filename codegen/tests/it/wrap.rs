@@ -74,6 +74,14 @@ fn a_scatter_writes_only_its_rows() {
 }
 
 #[test]
+fn so_does_a_scatter_into_another_shape() {
+    let view = ["flat reshape c; shape: [12, 3]", "new scatter flat i r", "y reshape new; shape: [2, 6, 3]", "s sum y"];
+    assert_eq!(in_place("y: 'c'", &["c f16 2,6,3", "i i32 4", "r f16 4,3"], &view, "s y"), "Writes One");
+    let computed = [&["r exp x"], &view[..]].concat();
+    assert_eq!(in_place("y: 'c'", &["c f16 2,6,3", "i i32 1", "x f16 1,3"], &computed, "s y"), "One One");
+}
+
+#[test]
 fn a_single_row_is_stored_in_place_by_the_kernel_that_computes_it() {
     let inputs = ["c f16 2,6,3", "i i32 1", "x f16 2,1,3"];
     let run = |nodes: &[&str], outputs| {
