@@ -201,11 +201,11 @@ def test_products_of_8_bits_and_of_groups(compiled):
     assert_close(got, tuple(one.bfloat16() for one in wanted))
 
 
-@pytest.mark.parametrize(
-    "group",
-    [unary, activations, binary, selections, reductions, scans, norms, products, windows, layouts, constants, indexing]
-    + [orders, scatters, bits],
-)
+ELEMENTWISE = unary, activations, binary, selections, constants, bits
+ALONG_AXES = reductions, scans, norms, products, windows, layouts, indexing, orders, scatters
+
+
+@pytest.mark.parametrize("group", ELEMENTWISE + ALONG_AXES)
 def test_operators(compiled, group):
     nonzero = torch.randint(1, 6, (4, 6)) * (torch.randint(0, 2, (4, 6)) * 2 - 1)
     inputs = torch.randn(4, 6) * 2, torch.randn(6), torch.randint(-5, 6, (4, 6)), nonzero
