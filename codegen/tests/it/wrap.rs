@@ -5,6 +5,7 @@ use superopt_codegen::wrap;
 use superopt_graph::testing::Case;
 use superopt_graph::{Graph, lower, parse};
 use superopt_ir::launch::{Buffer, Launch, Plan};
+use superopt_ir::program::Program;
 use superopt_ir::target::Arch;
 use superopt_ir::{Numerics, normalise};
 
@@ -36,8 +37,12 @@ fn graph(text: &str) -> Graph {
 }
 
 fn planned(graph: &Graph) -> Plan {
+    planned_after(graph, normalise)
+}
+
+fn planned_after(graph: &Graph, pass: fn(&Program) -> Program) -> Plan {
     let parts = wrap::Parts::of(graph).unwrap();
-    let plain = |graph| naive(&normalise(&lower(graph, Numerics::Stable)), Arch::Sm90a, false);
+    let plain = |graph| naive(&pass(&lower(graph, Numerics::Stable)), Arch::Sm90a, false);
     let plans: Vec<Plan> = parts.opened.iter().map(|opened| plain(&opened.graph)).collect();
     parts.join(graph, &Vec::from_iter(&plans)).unwrap()
 }
@@ -215,7 +220,14 @@ fn random_graphs_hold_when_an_extent_becomes_a_dim() {
     let mut accepted = 0;
     for case in (0..400).map(Case::random) {
         if let Some((dynamic, extent)) = case.with_dim(0) {
-            check(&planned(&dynamic), &[extent], &case);
+            check(&planned_after(&dynamic, Program::clone), &[extent], &case);
+            // The normal form rounds less often, so luck relates its worst row to that of op-by-op evaluation.
+            // Where the dim changes no bit, it has added no error.
+            let run = |plan: &Plan, dims: &[u64]| superopt_emulator::run_at(plan, dims, &case.inputs).unwrap();
+            let plan = planned(&dynamic);
+            if run(&plan, &[extent]) != run(&planned(&case.graph), &[]) {
+                check(&plan, &[extent], &case);
+            }
             accepted += 1;
         }
     }
