@@ -70,7 +70,9 @@ impl RingSource {
         };
         let edges = Vec::from_iter(offset[0].parts().iter().filter_map(edge));
         let is_all_edges = margins.iter().all(|margin| edges.iter().any(|edge| edge.margins().contains(margin)));
-        (is_all_edges && terms[read].operands().is_empty())
+        // A window has the axes of its offset, and a step of a whole extent leaves no trace there.
+        let has_all_axes = terms.free_in(&margins).iter().all(|&axis| offset[0].mentions(axis));
+        (is_all_edges && has_all_axes && terms[read].operands().is_empty())
             .then(|| RingSource { edges, ..RingSource::at(fusion, *tensor, &offset[0]) })
     }
 

@@ -75,10 +75,7 @@ fn windows_in_rings_are_right_and_proved() {
         ),
     ];
     cases.into_par_iter().for_each(|(file, arch, engine, is_bordered)| {
-        let mut settings = Settings::new(Target { launch_us: 0.0, multiprocessors: 2, ..Target::typical(arch) });
-        // At these sizes, the copies cost more than rings save.
-        Arc::make_mut(&mut settings.method).disabled.push(Builtin::SLOW_PLANS);
-        check_samples(&case(file), &settings, 3, |recipe| has_window(recipe, engine, is_bordered));
+        check_samples(&case(file), &with_slow_plans(arch), 3, |recipe| has_window(recipe, engine, is_bordered));
     });
 }
 
@@ -115,4 +112,48 @@ fn what_passes_between_two_convolutions_is_stored_once() {
         planned(&graph(&[("x", &[16, 128, 32, 32], "f16"), ("v", weights, "f16"), ("w", weights, "f16")], lines));
     // The copies of the input and of the weights, and the two products.
     assert!(outcome.plan.launches.len() <= 4, "{:?}", outcome.kernels);
+}
+
+fn random_convolution(rng: &mut fastrand::Rng) -> Value {
+    let (rank, is_transposed, groups) = (rng.usize(1..=3), rng.u8(..4) == 0, [1, 1, 2][rng.usize(..3)]);
+    let (from, to) = ([3, 8, 16, 24, 64][rng.usize(..5)], 8 * rng.u64(1..4));
+    let mut x = vec![rng.u64(1..4), from * groups];
+    let mut w = if is_transposed { vec![from * groups, to] } else { vec![to * groups, from] };
+    let [mut stride, mut padding, mut dilation] = [(); 3].map(|()| Vec::new());
+    for _ in 0..rank {
+        let (taps, gap) = (rng.u64(1..=[5, 3, 2][rank - 1]), [1, 1, 2][rng.usize(..3)]);
+        x.push(gap * (taps - 1) + rng.u64(1..[40, 9, 4][rank - 1]));
+        w.push(taps);
+        stride.push([1, 1, 2, 3][rng.usize(..4)]);
+        padding.push(rng.u64(..taps));
+        dilation.push(gap);
+    }
+    let op = format!("conv{}{rank}d", if is_transposed { "_transpose" } else { "" });
+    let attributes =
+        format!("'stride': {stride:?}, 'padding': {padding:?}, 'dilation': {dilation:?}, 'groups': {groups}");
+    convolution(&op, &x, &w, &attributes, rng.bool())
+}
+
+/// The search with the plans that pay only at larger sizes.
+fn with_slow_plans(arch: Arch) -> Settings {
+    let mut settings = Settings::new(Target { launch_us: 0.0, multiprocessors: 2, ..Target::typical(arch) });
+    Arc::make_mut(&mut settings.method).disabled.push(Builtin::SLOW_PLANS);
+    settings
+}
+
+#[test]
+fn random_convolutions_are_right_and_proved() {
+    (0..16).into_par_iter().for_each(|seed| {
+        let file = random_convolution(&mut fastrand::Rng::with_seed(seed));
+        check_samples(&case(file), &with_slow_plans([Arch::Sm90a, Arch::Sm80][seed as usize % 2]), 3, |_| true);
+    });
+}
+
+#[test]
+fn a_stride_may_be_as_long_as_a_padded_axis() {
+    let file =
+        convolution("conv3d", &[1, 64, 2, 2, 2], &[8, 64, 2, 1, 2], "'padding': [0, 0, 1], 'stride': [2, 1, 2]", false);
+    for arch in [Arch::Sm90a, Arch::Sm80] {
+        check_samples(&case(file.clone()), &with_slow_plans(arch), 6, |recipe| recipe.derivation.uses_laws());
+    }
 }
