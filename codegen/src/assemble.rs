@@ -121,8 +121,7 @@ mod tests {
 
     /// Tensor 0 is the input and the last tensor the output.
     fn plan(sizes: &[u64], uses: &[Vec<u32>]) -> Plan {
-        let tensor =
-            |&size| Tensor { name: String::new(), shape: vec![size], dtype: DType::U8, constant: false, frozen: false };
+        let tensor = |&size| Tensor::new(String::new(), vec![size], DType::U8);
         let kernel = Arc::new(Kernel {
             description: String::new(),
             buffers: Vec::new(),

@@ -4,7 +4,7 @@ use super::fault::{Fault, FaultKind};
 use super::memory::Memory;
 use rustc_hash::FxHashMap;
 use superopt_ir::array::Array;
-use superopt_ir::launch::{Buffer, Launch, Plan};
+use superopt_ir::launch::{Buffer, Launch, Plan, WORKSPACE_ALIGNMENT};
 
 /// Each part of the workspace has its own memory, so that it cannot read what an earlier part left in its bytes.
 pub(super) struct Buffers<'a> {
@@ -77,7 +77,7 @@ impl<'a> Buffers<'a> {
             (Buffer::Prepared { offset, bytes }, Some(preparation)) => (offset, bytes, preparation.bytes),
             _ => return Err(format!("the plan has no {buffer:?}")),
         };
-        if offset % 256 != 0 || offset.saturating_add(bytes) > room {
+        if offset % WORKSPACE_ALIGNMENT != 0 || offset.saturating_add(bytes) > room {
             return Err(format!("{buffer:?} is not an aligned part of {room} bytes"));
         }
         self.memories.retain(|other, _| !overlap(buffer, *other));

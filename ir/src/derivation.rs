@@ -59,6 +59,10 @@ pub struct Context<'a> {
 }
 
 impl Step {
+    pub fn at_root(law: Law) -> Step {
+        Step { path: Vec::new(), by: Reason::Law(law) }
+    }
+
     pub fn is_law(&self) -> bool {
         matches!(self.by, Reason::Law(_))
     }

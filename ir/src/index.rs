@@ -12,6 +12,13 @@ pub struct Axis {
     pub extent: u64,
 }
 
+impl Axis {
+    /// One for each extent, named by its position.
+    pub fn of_shape(shape: &[u64]) -> Vec<Axis> {
+        (0..).zip(shape).map(|(name, &extent)| Axis { name, extent }).collect()
+    }
+}
+
 /// What an index is a weighted sum of. Division rounds down, and divisors are positive.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Atom {

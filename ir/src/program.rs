@@ -41,6 +41,11 @@ pub struct Program {
 }
 
 impl Tensor {
+    /// Neither constant nor frozen.
+    pub fn new(name: String, shape: Vec<u64>, dtype: DType) -> Tensor {
+        Tensor { name, shape, dtype, constant: false, frozen: false }
+    }
+
     pub fn elements(&self) -> u64 {
         self.shape.iter().product()
     }

@@ -171,13 +171,7 @@ impl<'a> Cutter<'a> {
             {
                 name = format!("{name}{}", earlier + 1);
             }
-            self.tensors.push(Tensor {
-                name,
-                shape: axes.iter().map(|a| a.extent).collect(),
-                dtype,
-                constant: false,
-                frozen: false,
-            });
+            self.tensors.push(Tensor::new(name, axes.iter().map(|a| a.extent).collect(), dtype));
             self.definitions.push(Definition { tensor, axes, body });
         }
         terms.add(Term::Read(tensor, indices, kind))

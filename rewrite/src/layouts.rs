@@ -6,7 +6,7 @@
 use crate::digits::Dependence;
 use crate::{Variant, readers, volume};
 use rustc_hash::FxHashMap;
-use superopt_ir::derivation::{Chain, Context, Reason, Step};
+use superopt_ir::derivation::{Chain, Context, Step};
 use superopt_ir::dtype::DType;
 use superopt_ir::fusion::Product;
 use superopt_ir::index::{Atom, Axis, Index};
@@ -48,7 +48,7 @@ pub fn laid_out(context: &mut Context, base: &Variant) -> Option<Variant> {
         let mut definition = definition.clone();
         if let Some(original) = original
             && let Some((by, dimensions)) = turn_of(&context.terms, original.body)
-            && let step = (Step { path: Vec::new(), by: Reason::Law(Law::Turn(by)) })
+            && let step = Step::at_root(Law::Turn(by))
             && let Some(body) = context.try_step(original.body, &step, &[])
         {
             let body = arranger.program.terms.import(&context.terms, body);
@@ -88,8 +88,7 @@ fn gathering(terms: &Terms, body: TermId, program: &Program) -> Option<Vec<Step>
     let laws = laws.chain([Law::Extend(axis.extent.next_multiple_of(SHORTEST_RUN))]);
     let is_shared = |own: &Axis| *own != axis && terms.free(operands[1]).contains(own);
     let is_matrix = !terms.free(operands[0]).iter().any(is_shared) && volume(terms, operands[0]) <= LARGEST_GATHERED;
-    (dtype.is_half() && axis.extent >= SHORTEST_RUN && is_matrix)
-        .then(|| laws.map(|law| Step { path: Vec::new(), by: Reason::Law(law) }).collect())
+    (dtype.is_half() && axis.extent >= SHORTEST_RUN && is_matrix).then(|| laws.map(Step::at_root).collect())
 }
 
 /// The divisor that gives the top digit of a matrix product's axis, and where each operand has that digit by itself.
@@ -133,7 +132,7 @@ impl Arranger<'_> {
         for operand in operands.into_iter().rev() {
             let terms = &mut self.program.terms;
             let from = terms.free(operand).to_vec();
-            let axes = axes_of(&Vec::from_iter(from.iter().map(|axis| axis.extent)));
+            let axes = Axis::of_shape(&Vec::from_iter(from.iter().map(|axis| axis.extent)));
             let value = terms
                 .substitute(operand, &Vec::from_iter(from.iter().zip(&axes).map(|(&from, &to)| (from, to.into()))));
             let tensor = self.define((owner, "operand"), (axes, value), from.len() - 1, self.program.definitions.len());
@@ -162,7 +161,8 @@ impl Arranger<'_> {
         if let Some(&copy) = self.copies.get(&(tensor, axis)) {
             return copy;
         }
-        let (axes, kind) = (axes_of(&self.program.tensor(tensor).shape), self.program.tensor(tensor).dtype.kind());
+        let (axes, kind) =
+            (Axis::of_shape(&self.program.tensor(tensor).shape), self.program.tensor(tensor).dtype.kind());
         let body = self.program.terms.add(Term::Read(tensor, axes.iter().map(|&own| own.into()).collect(), kind));
         let copy = self.define((tensor, "copy"), (axes, body), axis, self.program.definitions.len());
         self.copies.insert((tensor, axis), copy);
@@ -179,13 +179,7 @@ impl Arranger<'_> {
         let Tensor { name, dtype, .. } = self.program.tensor(like.0).clone();
         let (tensor, shape) =
             (TensorId(self.program.tensors.len() as u32), axes.iter().map(|axis| axis.extent).collect());
-        self.program.tensors.push(Tensor {
-            name: format!("{name}.{}", like.1),
-            shape,
-            dtype,
-            constant: false,
-            frozen: false,
-        });
+        self.program.tensors.push(Tensor::new(format!("{name}.{}", like.1), shape, dtype));
         self.program.definitions.insert(at, Definition { tensor, axes, body });
         self.innermost.insert(tensor, innermost);
         tensor
@@ -210,7 +204,7 @@ impl Arranger<'_> {
                 }
             });
         }
-        let inside = axes_of(&Vec::from_iter(places.iter().map(|place| place.range().1 as u64 + 1)));
+        let inside = Axis::of_shape(&Vec::from_iter(places.iter().map(|place| place.range().1 as u64 + 1)));
         let shifted = |(at, place): (usize, &Index)| match place.parts() {
             [(Atom::Mod(inner, _), _)] => (axes[at], Index::from(inside[at]) - inner.constant()),
             _ => (axes[at], inside[at].into()),
@@ -291,8 +285,4 @@ impl Arranger<'_> {
             axes.iter().map(|&axis| stride(axis).unwrap_or(if axis.extent > 1 { reduced } else { i64::MAX })).collect(),
         )
     }
-}
-
-fn axes_of(shape: &[u64]) -> Vec<Axis> {
-    (0..).zip(shape).map(|(name, &extent)| Axis { name, extent }).collect()
 }

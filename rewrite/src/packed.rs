@@ -6,7 +6,7 @@
 use crate::restructure::Restructured;
 use crate::tensors_read;
 use rustc_hash::FxHashMap;
-use superopt_ir::derivation::{Context, Reason, Step};
+use superopt_ir::derivation::{Context, Step};
 use superopt_ir::dtype::Kind;
 use superopt_ir::fusion::Product;
 use superopt_ir::index::{Atom, Axis, Index};
@@ -29,10 +29,9 @@ pub fn dealt(context: &mut Context, readers: &[u32]) -> Restructured {
         let decoded = operands.into_iter().flat_map(|operand| tensors_read(&context.terms, operand)).filter(is_own);
         let openings = Vec::from_iter([None].into_iter().chain(decoded.map(|tensor| Some(Law::Inline(tensor)))));
         openings.into_iter().find_map(|opening| {
-            let step = |law| Step { path: Vec::new(), by: Reason::Law(law) };
-            let mut steps = Vec::from_iter(opening.map(step));
+            let mut steps = Vec::from_iter(opening.map(Step::at_root));
             let opened = steps.iter().try_fold(definition.body, |term, step| context.try_step(term, step, &[]))?;
-            steps.push(step(Law::Deal(fields(&context.terms, opened)?)));
+            steps.push(Step::at_root(Law::Deal(fields(&context.terms, opened)?)));
             let result = context.try_step(opened, &steps[steps.len() - 1], &[])?;
             Some((definition.tensor, (steps, result)))
         })
@@ -83,11 +82,11 @@ fn define_copy(program: &mut Program, tensor: TensorId, by: i64) -> TensorId {
     let Tensor { name, mut shape, dtype, .. } = program.tensor(tensor).clone();
     let last = shape.len() - 1;
     shape.splice(last.., [by as u64, shape[last] / by as u64]);
-    let axes = Vec::from_iter((0..).zip(&shape).map(|(name, &extent)| Axis { name, extent }));
+    let axes = Axis::of_shape(&shape);
     let indices = axes[..last].iter().map(|&axis| axis.into()).chain([Index::from(axes[last + 1]) * by + axes[last]]);
     let body = program.terms.add(Term::Read(tensor, indices.collect(), dtype.kind()));
     let copy = TensorId(program.tensors.len() as u32);
-    program.tensors.push(Tensor { name: format!("{name}.dealt"), shape, dtype, constant: false, frozen: false });
+    program.tensors.push(Tensor::new(format!("{name}.dealt"), shape, dtype));
     program.definitions.push(Definition { tensor: copy, axes, body });
     copy
 }

@@ -28,7 +28,7 @@ pub struct Floor {
     pub is_up_to_data: bool,
 }
 
-fn volume(terms: &Terms, term: TermId) -> f64 {
+pub(crate) fn volume(terms: &Terms, term: TermId) -> f64 {
     terms.free(term).iter().map(|axis| axis.extent as f64).product()
 }
 

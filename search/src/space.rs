@@ -22,6 +22,10 @@ const MOST_TRIES: usize = 1 << 20;
 /// The reason of the constraints that hold a family's bound to a limit.
 pub const TIME: &str = "time";
 
+fn within_time(bound_ns: &Formula, us: f64) -> Constraint {
+    Constraint { reason: TIME.to_owned(), need: bound_ns.clone(), limit: ((us * 1000.0).ceil() as u64).into() }
+}
+
 pub struct Space {
     pub expanded: Expanded,
     /// The family's place among all that its fusion expands to.
@@ -156,9 +160,7 @@ impl Space {
     /// Keeps only the instances whose bound is within the limit.
     pub fn limit_time(&mut self, us: f64) {
         let Expanded { family, bounds_ns, .. } = &mut self.expanded;
-        let limit = Formula::from((us * 1000.0).ceil() as u64);
-        let within = |need: &Formula| Constraint { reason: TIME.to_owned(), need: need.clone(), limit: limit.clone() };
-        family.constraints.splice(0..0, bounds_ns.iter().map(within));
+        family.constraints.splice(0..0, bounds_ns.iter().map(|bound_ns| within_time(bound_ns, us)));
     }
 
     /// Where chance has found no point, the solver finds one or says why there is none.
@@ -214,8 +216,7 @@ impl Space {
     /// Whether it is proved that no instance can be faster than `us`.
     pub fn is_dominated(&self, us: f64) -> bool {
         let family = self.family();
-        let need = family.bound_ns.clone();
-        let faster = Constraint { reason: TIME.to_owned(), need, limit: ((us * 1000.0).ceil() as u64).into() };
+        let faster = within_time(&family.bound_ns, us);
         let constraints = [&[faster][..], &family.constraints].concat();
         matches!(feasible(&family.symbols, &constraints), Feasibility::Infeasible { .. })
     }

@@ -79,13 +79,7 @@ fn defer(fusion: &mut Fusion, stores: &[Store], reductions: &[Reduction], part: 
     let (mut reads, mut merged) = (FxHashMap::default(), FxHashMap::default());
     for reduction in reductions {
         let dtype = if fusion.terms.kind(reduction.term) == Kind::Real { DType::F32 } else { DType::I64 };
-        let tensor = Tensor {
-            name: format!("partial_{}", reduction.monoid),
-            shape: Vec::new(),
-            dtype,
-            constant: false,
-            frozen: false,
-        };
+        let tensor = Tensor::new(format!("partial_{}", reduction.monoid), Vec::new(), dtype);
         let along = [vec![part], axes.ordered(fusion.terms.free(reduction.term))].concat();
         let (store, read) = fusion.name(tensor, &along, reduction.term);
         let terms = &mut fusion.terms;

@@ -126,12 +126,11 @@ impl Builder {
         kind: Kind,
         body: impl FnOnce(&mut Self, &[Index]) -> TermId,
     ) -> TensorId {
-        let axes: Vec<Axis> = (0..).zip(shape).map(|(name, &extent)| Axis { name, extent }).collect();
+        let axes = Axis::of_shape(shape);
         let indices: Vec<Index> = axes.iter().map(|&axis| axis.into()).collect();
         let body = if shape.contains(&0) { self.zero(kind) } else { body(self, &indices) };
         let name = format!("{}.{step}", self.node);
-        let tensor =
-            self.declare(Tensor { name, shape: shape.to_vec(), dtype: wide(kind), constant: false, frozen: false });
+        let tensor = self.declare(Tensor::new(name, shape.to_vec(), wide(kind)));
         self.program.definitions.push(Definition { tensor, axes, body });
         tensor
     }

@@ -179,7 +179,7 @@ impl Builder {
     /// A gather is only a view if its positions are index arithmetic, and certain to be in range.
     pub fn gather_by_formula(&mut self, x: TensorId, index: TensorId, axis: usize, shape: &[u64]) -> Option<TensorId> {
         let after = axis + self.shape(index).len();
-        let at = Vec::from_iter((0..).zip(shape).map(|(name, &extent)| Index::from(Axis { name, extent })));
+        let at = Vec::from_iter(Axis::of_shape(shape).into_iter().map(Index::from));
         let mut position = self.read(index, &at[axis..after]);
         let Program { terms, definitions, inputs, .. } = &mut self.program;
         for _ in 0..DEEPEST_FORMULA {

@@ -5,7 +5,7 @@ use crate::infer::with_extent;
 use crate::op::Binary;
 use crate::window::{Border, Interpolation, Pooling, Side, Windowed};
 use superopt_ir::dtype::{DType, Kind};
-use superopt_ir::index::{Atom, Index};
+use superopt_ir::index::{Atom, Axis, Index};
 use superopt_ir::scalar::{Func, Monoid, Scalar};
 use superopt_ir::term::{TensorId, TermId};
 
@@ -214,7 +214,7 @@ impl Builder {
                 b.map(Func::Mul, &[done, own])
             })
         };
-        let axes = (0..).zip(&shape[first..]).map(|(name, &extent)| superopt_ir::index::Axis { name, extent }.into());
+        let axes = Axis::of_shape(&shape[first..]).into_iter().map(Index::from);
         let everywhere = count(self, &Vec::from_iter(axes));
         if let Some(count) = self.program.terms.as_constant(everywhere) {
             return self.share(sums, count.to_i64() as u64);

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from .layout import sliced
 from .nodes import (
     Node,
     Number,
@@ -89,8 +90,7 @@ def _index_fill(out: Spec, x: Node, dim: int, index: Node, value: Operand) -> No
 
 def _cropped(x: Node, shape: Sequence[int]) -> Node:
     for axis, extent in enumerate(shape):
-        if x.shape[axis] != extent:
-            x = Node("slice", x, axis=axis, stop=extent).having([*shape[: axis + 1], *x.shape[axis + 1 :]], x.dtype)
+        x = sliced(x, axis, 0, extent)
     return x
 
 

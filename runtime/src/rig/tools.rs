@@ -161,7 +161,7 @@ mod tests {
     }
 
     fn tensor(shape: &[u64], dtype: DType) -> Tensor {
-        Tensor { name: String::new(), shape: shape.to_vec(), dtype, constant: false, frozen: false }
+        Tensor::new(String::new(), shape.to_vec(), dtype)
     }
 
     #[test]

@@ -3,12 +3,11 @@
 
 use super::needs::Folds;
 use super::sizes::{greatest, product, sum};
-use crate::floor::Floor;
+use crate::floor::{Floor, volume};
 use std::collections::{BTreeMap, BTreeSet};
 use superopt_ir::dtype::Kind;
 use superopt_ir::family::{Engine, Mapping};
 use superopt_ir::formula::Formula;
-use superopt_ir::index::Axis;
 use superopt_ir::scalar::Func;
 use superopt_ir::target::Target;
 use superopt_ir::term::{Term, TermId};
@@ -68,10 +67,6 @@ pub fn bounds_ns(pieces: &[Folds], mapping: &Mapping<Formula>, floor: Floor, tar
 /// A statement, and the phase that it is in.
 type Placed<'a> = (&'a Phase, &'a Statement);
 
-fn volume(axes: &[Axis]) -> f64 {
-    axes.iter().map(|axis| axis.extent as f64).product()
-}
-
 impl Folds<'_> {
     /// How many blocks load or compute the same values of a term.
     fn repeats_of(&self, term: TermId) -> Formula {
@@ -123,7 +118,7 @@ impl Folds<'_> {
     /// How many times a reduction combines two values.
     fn steps(&self, term: TermId) -> f64 {
         let terms = &self.fusion.terms;
-        volume(terms.free(term)) * terms[term].binder().map_or(0.0, |axis| axis.extent as f64 - 1.0)
+        volume(terms, term) * terms[term].binder().map_or(0.0, |axis| axis.extent as f64 - 1.0)
     }
 
     /// Each real operation that takes at least half an instruction, and how often it is done.
@@ -137,7 +132,7 @@ impl Folds<'_> {
                     if !matches!(func, Fit(_) | Cast(_) | Neg | Abs | Select) && args.iter().all(is_of_data))
         };
         let counted = |&(phase, statement): &Placed| match *statement {
-            Statement::Compute { tile, .. } if is_work(tile.term) => Some((tile.term, volume(terms.free(tile.term)))),
+            Statement::Compute { tile, .. } if is_work(tile.term) => Some((tile.term, volume(terms, tile.term))),
             Statement::Fold { pass, total } => {
                 let term = phase.passes[pass].totals[total].reduction.term;
                 Some((term, self.steps(term)))

@@ -46,11 +46,7 @@ impl Prologue {
                 let mut along = axes.ordered(original.terms.free(term));
                 along.sort_by_key(|&axis| Some(axis) == last);
                 let name = if last.is_some() { "operand" } else { "row_total" }.to_owned();
-                let (store, read) = fusion.name(
-                    Tensor { name, shape: Vec::new(), dtype, constant: false, frozen: false },
-                    &along,
-                    term,
-                );
+                let (store, read) = fusion.name(Tensor::new(name, Vec::new(), dtype), &along, term);
                 fusion.pieces[position].prologue.push(store);
                 reads.insert(term, read);
             }

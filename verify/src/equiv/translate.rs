@@ -76,5 +76,5 @@ impl Forms {
 }
 
 fn dimensions(program: &Program, tensor: TensorId) -> Vec<Axis> {
-    (0..).zip(&program.tensor(tensor).shape).map(|(name, &extent)| Axis { name, extent }).collect()
+    Axis::of_shape(&program.tensor(tensor).shape)
 }
