@@ -9,6 +9,7 @@ mod protocol;
 mod reference;
 mod serve;
 mod tools;
+mod turn;
 mod worker;
 
 pub use clock::Clock;

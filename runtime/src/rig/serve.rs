@@ -2,6 +2,7 @@
 
 use super::Trial;
 use super::protocol::{Failure, Findings, GREETING, Request, receive, send};
+use super::turn::Turns;
 use super::worker::Worker;
 use crate::driver::Context;
 use crate::error::{Error, Result};
@@ -29,8 +30,12 @@ pub fn serve() -> ! {
 pub(super) fn answer(requests: impl Iterator<Item = Request>, mut replies: impl Write) -> io::Result<()> {
     replies.write_all(GREETING.as_bytes())?;
     replies.flush()?;
-    let mut worker = None;
+    let (mut worker, mut turns) = (None, None);
     for request in requests {
+        if let Request::Reset(ordinal) = request {
+            turns = Turns::of(ordinal);
+        }
+        let _turn = turns.as_ref().filter(|_| !matches!(request, Request::Reset(_))).map(Turns::take);
         let reply = handle(&mut worker, request).map_err(|error| {
             let fatal = worker.as_ref().is_none_or(|worker| !worker.survives(&error));
             Failure { error, fatal }
