@@ -84,6 +84,7 @@ fn approximate(approx: Approx, value: f32) -> f32 {
     flush(match approx {
         Approx::Exp2 => flush(value).exp2(),
         Approx::Recip => flush(value).recip(),
+        Approx::Log2 => flush(value).log2(),
         Approx::Rsqrt => flush(value).sqrt().recip(),
     })
 }

@@ -12,11 +12,14 @@ use std::ops::Range;
 use superopt_ir::dtype::DType;
 use superopt_ir::thread::{SharedMatrix, WgmmaLeft};
 
-const DEPTH: usize = 16;
+/// The bytes of each line that an instruction contracts.
+const DEPTH_BYTES: usize = 32;
 const WARP_ROWS: usize = 16;
+/// The bits that a sum of 8-bit floats keeps below the leading one of its greatest term.
+const COARSE_BITS: i32 = 13;
 
 /// Eight rows of the left operand, or eight columns of the right one, by position along K.
-type Panel = [[f32; 8]; DEPTH];
+type Panel = Vec<[f32; 8]>;
 
 /// A warp's counts of `wgmma` events.
 #[derive(Default)]
@@ -42,14 +45,28 @@ impl Warpgroup {
     }
 }
 
-/// The panel in two words of each lane: lane 4i + j holds, of line i, positions 2j and 2j + 1 of each half of K.
+fn empty_panel(dtype: DType) -> Panel {
+    vec![[0.0; 8]; DEPTH_BYTES / dtype.bytes() as usize]
+}
+
+fn elements(dtype: DType, bytes: &[u8]) -> impl Iterator<Item = f32> {
+    bytes.chunks(dtype.bytes() as usize).map(move |own| match dtype {
+        DType::I8 => (own[0] as i8).into(),
+        DType::U8 => own[0].into(),
+        _ if dtype.is_f8() => dtype.decode(own[0].into()),
+        _ => from_half(dtype, u16::from_le_bytes([own[0], own[1]])),
+    })
+}
+
+/// The panel in two words of each lane: lane 4i + j holds, of line i, word j of each half of K.
 fn panel(dtype: DType, halves: [&Lanes; 2]) -> Panel {
-    let mut panel = [[0.0; 8]; DEPTH];
+    let mut panel = empty_panel(dtype);
+    let per_word = panel.len() / 8;
     for (half, words) in halves.into_iter().enumerate() {
         for (lane, word) in words.iter().enumerate() {
-            let k = 8 * half + lane % 4 * 2;
-            panel[k][lane / 4] = from_half(dtype, *word as u16);
-            panel[k + 1][lane / 4] = from_half(dtype, (word >> 16) as u16);
+            for (part, element) in elements(dtype, &word.to_le_bytes()[..4]).enumerate() {
+                panel[(4 * half + lane % 4) * per_word + part][lane / 4] = element;
+            }
         }
     }
     panel
@@ -59,27 +76,32 @@ fn left_panels(dtype: DType, words: [&Lanes; 4]) -> [Panel; 2] {
     [panel(dtype, [words[0], words[2]]), panel(dtype, [words[1], words[3]])]
 }
 
-/// A 16×8 product, as four registers: lane 4i + j holds columns 2j and 2j + 1 of rows i and i + 8.
-fn product(left: &[Panel], right: &Panel) -> [[f32; LANES]; 4] {
-    let mut registers = [[0.0; LANES]; 4];
-    for (half, left) in left.iter().enumerate() {
-        for row in 0..8 {
-            let mut sums = [0.0; 8];
-            for k in 0..DEPTH {
-                for column in 0..8 {
-                    sums[column] += left[k][row] * right[k][column];
-                }
-            }
-            for (column, sum) in sums.into_iter().enumerate() {
-                registers[2 * half + column % 2][4 * row + column / 2] = sum;
-            }
-        }
+/// Adds a 16×8 product to one of its four registers: lane 4i + j holds columns 2j and 2j + 1 of rows i and i + 8.
+fn add_product(dtype: DType, (left, right): (&[Panel], &Panel), register: usize, sums: &mut Lanes) {
+    for (lane, sum) in sums.iter_mut().enumerate() {
+        let pairs = left[register / 2].iter().zip(right).map(|(a, b)| [a[lane / 4], b[lane % 4 * 2 + register % 2]]);
+        let exact = || pairs.clone().fold(0.0, |sum, [a, b]| sum + a * b);
+        *sum = match dtype {
+            DType::I8 | DType::U8 => (*sum as i32).wrapping_add(exact() as i32) as u64,
+            _ if dtype.is_f8() && (real(*sum) + exact()).is_finite() => from_real(coarse_sum(dtype, real(*sum), pairs)),
+            _ => from_real(real(*sum) + exact()),
+        };
     }
-    registers
 }
 
-fn add(sum: &mut Lanes, addend: &[f32; LANES]) {
-    sum.iter_mut().zip(addend).for_each(|(sum, addend)| *sum = from_real(real(*sum) + addend));
+/// Each term is cut off below the greatest exponent among them, and so is their sum below its own.
+fn coarse_sum(dtype: DType, sum: f32, pairs: impl Iterator<Item = [f32; 2]> + Clone) -> f32 {
+    let exponent = |value: f64| ((value.to_bits() >> 52) & 0x7ff) as i32 - 1023;
+    let cut = |value: f64, top: i32| (value * 2f64.powi(COARSE_BITS - top)).trunc() * 2f64.powi(top - COARSE_BITS);
+    let least = if dtype == DType::F8e4m3 { -6 } else { -14 };
+    let products = pairs.filter(|[a, b]| a * b != 0.0).map(|pair| {
+        let [a, b] = pair.map(f64::from);
+        (a * b, exponent(a).max(least) + exponent(b).max(least))
+    });
+    let terms = products.chain((sum != 0.0).then(|| (sum.into(), exponent(sum.into()))));
+    let Some(top) = terms.clone().map(|(_, exponent)| exponent).max() else { return 0.0 };
+    let total: f64 = terms.map(|(value, _)| cut(value, top)).sum();
+    if total == 0.0 { 0.0 } else { cut(total, exponent(total)) as f32 }
 }
 
 impl Warp<'_> {
@@ -87,13 +109,13 @@ impl Warp<'_> {
     pub fn mma(&mut self, dtype: DType, operands: &[Slot]) -> Step {
         let word = |index: usize| self.read(operands[index]).map(|register| &register.lanes);
         let left = left_panels(dtype, [word(4)?, word(5)?, word(6)?, word(7)?]);
-        let addends = product(&left, &panel(dtype, [word(8)?, word(9)?]));
-        for (index, addend) in addends.iter().enumerate() {
+        let right = panel(dtype, [word(8)?, word(9)?]);
+        for index in 0..4 {
             if operands[..index].contains(&operands[index]) {
                 return trap(FaultKind::Race, ALL, "two of the sums are one register");
             }
             self.read(operands[index])?;
-            add(&mut self.write(operands[index])?.lanes, addend);
+            add_product(dtype, (&left, &right), index, &mut self.write(operands[index])?.lanes);
         }
         Ok(())
     }
@@ -140,18 +162,19 @@ impl Block {
             return trap(FaultKind::Misaligned, ALL, cause);
         }
         let (leading, stride) = (i64::from(matrix.leading), i64::from(matrix.stride));
-        let mut panels = vec![[[0.0; 8]; DEPTH]; lines.len() / 8];
+        let mut panels = vec![empty_panel(dtype); lines.len() / 8];
         for (panel, group) in panels.iter_mut().zip(lines.start as i64 / 8..) {
             // A chunk is eight lines at one k if the matrix is transposed, and else half of K on one line.
-            for (half, row) in (0..DEPTH).map(|chunk| (chunk / 8, chunk % 8)) {
+            for (half, row) in (0..16).map(|chunk| (chunk / 8, chunk % 8)) {
                 let core = match matrix.transposed {
                     true => group / 8 * leading + group % 8 * 16 + half as i64 * stride,
                     false => group * stride + half as i64 * 16,
                 };
                 let bytes = self.shared.read(swizzle(start + core + row as i64 * 128, 128), CHUNK, ALL, || *who)?;
-                for (position, bits) in bytes.as_chunks().0.iter().enumerate() {
+                let start = panel.len() / 2 * half;
+                for (position, element) in elements(dtype, bytes).enumerate() {
                     let (k, line) = if matrix.transposed { (row, position) } else { (position, row) };
-                    panel[8 * half + k][line] = from_half(dtype, u16::from_le_bytes(*bits));
+                    panel[start + k][line] = element;
                 }
             }
         }
@@ -189,12 +212,11 @@ impl Block {
         };
         let right = self.panels(dtype, right, right_start, 0..n as usize, &who)?;
         self.start(who.access(Effect::Read));
-        let addends = right.iter().flat_map(|right| product(&left, right));
-        for (register, addend) in warp.registers[sums].iter_mut().zip(addends) {
+        for (number, register) in warp.registers[sums].iter_mut().enumerate() {
             if accumulate == 0 {
                 register.lanes = [0; LANES];
             }
-            add(&mut register.lanes, &addend);
+            add_product(dtype, (&left, &right[number / 4]), number % 4, &mut register.lanes);
         }
         Ok(())
     }

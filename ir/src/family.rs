@@ -15,6 +15,9 @@ use std::sync::Arc;
 pub const OFF: u64 = 1;
 pub const ON: u64 = 2;
 
+/// The producer warps of a piece in which data picks the rows of a ring.
+pub const PICKING_WARPS: u64 = 4;
+
 /// The values of a switch that may or may not be turned on.
 pub fn switch(may_be_on: bool) -> &'static [u64] {
     if may_be_on { &[OFF, ON] } else { &[OFF] }
@@ -91,6 +94,9 @@ pub struct Split<S> {
 pub struct Ring<S> {
     pub reads: Vec<TermId>,
     pub stages: S,
+    /// Data picks their rows.
+    #[serde(default)]
+    pub is_picked: bool,
 }
 
 /// How one piece is spread over blocks and threads.
@@ -174,6 +180,13 @@ impl<S: From<u64>> Tiling<S> {
     }
 }
 
+impl Tiling<Formula> {
+    /// Elements that lie side by side in one thread.
+    pub fn run(&self) -> Formula {
+        if self.lanes.size == 1.into() { self.registers() } else { self.vector.clone() }
+    }
+}
+
 impl<S> Mapping<S> {
     pub fn is_asynchronous(&self) -> bool {
         self.schedules.iter().flatten().any(|schedule| schedule.engine.is_asynchronous())
@@ -193,7 +206,15 @@ impl<S> Schedule<S> {
     }
 
     pub fn producer_warps(&self) -> u64 {
-        if self.engine.is_asynchronous() { 4 } else { self.rings.len() as u64 }
+        match () {
+            _ if self.picks_rows() => PICKING_WARPS,
+            _ if self.engine.is_asynchronous() => 4,
+            _ => self.rings.len() as u64,
+        }
+    }
+
+    pub fn picks_rows(&self) -> bool {
+        self.rings.iter().any(|ring| ring.is_picked)
     }
 }
 
@@ -234,7 +255,11 @@ impl Family {
                 merge: split.merge,
                 defer_warps: split.defer_warps,
             }),
-            rings: schedule.rings.iter().map(|r| Ring { reads: r.reads.clone(), stages: size(&r.stages) }).collect(),
+            rings: schedule
+                .rings
+                .iter()
+                .map(|r| Ring { reads: r.reads.clone(), stages: size(&r.stages), is_picked: r.is_picked })
+                .collect(),
             align: schedule.align,
             staged_stores: schedule.staged_stores.clone(),
         };

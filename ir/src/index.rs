@@ -135,6 +135,17 @@ impl Index {
         })
     }
 
+    /// How much the index grows with a step along `axis` at which no remainder wraps around and no quotient changes.
+    pub fn slope(&self, axis: Axis) -> i64 {
+        let of_atom = |atom: &Atom| match atom {
+            Atom::Mod(inner, _) => inner.slope(axis),
+            _ => i64::from(*atom == Atom::Axis(axis)),
+        };
+        self.parts
+            .iter()
+            .fold(0, |sum, (atom, coefficient)| sum.saturating_add(of_atom(atom).saturating_mul(*coefficient)))
+    }
+
     /// Bounds on the value, both inclusive.
     pub fn range(&self) -> (i64, i64) {
         self.parts.iter().fold((self.constant, self.constant), |(low, high), (atom, coefficient)| {

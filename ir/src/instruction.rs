@@ -2,7 +2,7 @@
 //! An engine has one row for each type.
 //!
 //! All of them lay a warp's fragments out alike: rows across groups of four lanes, and columns and the contracted axis
-//! in pairs within a group.
+//! in words within a group.
 
 use crate::dtype::DType;
 use crate::family::Engine;
@@ -13,7 +13,7 @@ pub struct Matrix {
     pub engine: Engine,
     /// The first architecture that has it.
     pub since: Arch,
-    /// The types of its operands. It sums in f32.
+    /// The types of its operands. It sums in f32, or in i32.
     pub operands: &'static [DType],
     /// That issue it together, each for `rows` rows.
     pub warps: u64,
@@ -28,16 +28,30 @@ pub struct Matrix {
 
 const HALVES: &[DType] = &[DType::F16, DType::Bf16];
 
+const INTEGERS: &[DType] = &[DType::I8, DType::U8];
+const BYTES: &[DType] = &[DType::I8, DType::U8, DType::F8e4m3, DType::F8e5m2];
+
+/// Tensor cores add products of 8-bit floats with 14 bits. At most so many go into one sum before it is added in f32.
+pub const MOST_COARSE_TERMS: u64 = 256;
+/// The columns of such a sum that a warp holds at a time.
+pub const MOST_COARSE_COLUMNS: u64 = 128;
+
 #[rustfmt::skip]
-pub const MATRIX: [Matrix; 2] = [
-    Matrix { engine: Engine::Mma,   since: Arch::Sm80,  operands: HALVES, warps: 1, rows: 16, columns: 8, depth: 16, is_asynchronous: false },
-    Matrix { engine: Engine::Wgmma, since: Arch::Sm90a, operands: HALVES, warps: 4, rows: 16, columns: 8, depth: 16, is_asynchronous: true },
+pub const MATRIX: [Matrix; 4] = [
+    Matrix { engine: Engine::Mma,   since: Arch::Sm80,  operands: HALVES,   warps: 1, rows: 16, columns: 8, depth: 16, is_asynchronous: false },
+    Matrix { engine: Engine::Mma,   since: Arch::Sm80,  operands: INTEGERS, warps: 1, rows: 16, columns: 8, depth: 32, is_asynchronous: false },
+    Matrix { engine: Engine::Wgmma, since: Arch::Sm90a, operands: HALVES,   warps: 4, rows: 16, columns: 8, depth: 16, is_asynchronous: true },
+    Matrix { engine: Engine::Wgmma, since: Arch::Sm90a, operands: BYTES,    warps: 4, rows: 16, columns: 8, depth: 32, is_asynchronous: true },
 ];
 
 impl Matrix {
-    /// Of one warp, at the least columns.
+    pub fn operand_bytes(&self) -> u64 {
+        self.operands[0].bytes()
+    }
+
+    /// Of one warp, at the least columns. One on bytes counts half, as it takes half the time.
     pub fn flops(&self) -> u64 {
-        2 * self.rows * self.columns * self.depth
+        self.operand_bytes() * self.rows * self.columns * self.depth
     }
 }
 

@@ -9,6 +9,7 @@ pub mod error;
 pub mod family;
 pub mod formula;
 pub mod fusion;
+pub mod halo;
 pub mod index;
 pub mod instruction;
 pub mod launch;

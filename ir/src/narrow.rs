@@ -3,11 +3,13 @@
 use crate::dtype::{DType, Kind};
 use crate::fusion::Product;
 use crate::program::Tensor;
-use crate::scalar::Func;
+use crate::scalar::{Func, Monoid};
 use crate::term::{Term, TermId, Terms};
 
 /// bf16 has every integer up to this size, and so has f16.
 const EXACT_IN_BF16: i64 = 256;
+/// So many products of two bytes cannot overflow 32 bits.
+const MOST_INTEGER_TERMS: u64 = 1 << 15;
 /// How many operators below a term are looked at.
 const DEPTH: u32 = 10;
 
@@ -78,8 +80,33 @@ impl Values<'_> {
 }
 
 impl Product {
+    /// The forms of a sum that tensor cores may have an instruction for, the narrowest first.
+    pub fn forms(terms: &Terms, tensors: &[Tensor], term: TermId) -> Vec<Product> {
+        let (values, real) = (Values { terms, tensors }, Product::of(terms, term));
+        let Some(product) = real.or_else(|| Product::of_integers(terms, term)) else { return Vec::new() };
+        let holds = |dtype: DType, operand: TermId| match dtype.int_range() {
+            Some((least, most)) => {
+                real.is_none() && values.range(operand, DEPTH).is_some_and(|(low, high)| least <= low && high <= most)
+            }
+            None => real.is_some() && values.fits(operand, dtype, DEPTH),
+        };
+        let bytes = [DType::I8, DType::U8, DType::F8e4m3, DType::F8e5m2].into_iter();
+        let bytes = bytes.filter(|&dtype| product.operands.iter().all(|&operand| holds(dtype, operand))).take(1);
+        bytes.map(|dtype| Product { dtype, ..product }).chain(real.map(|own| own.narrowed(terms, tensors))).collect()
+    }
+
+    fn of_integers(terms: &Terms, term: TermId) -> Option<Product> {
+        let Term::Reduce(Monoid::Sum, axis, body) = terms[term] else { return None };
+        let Term::Map(Func::Mul, factors) = &terms[body] else { return None };
+        (terms.kind(term) == Kind::Int && axis.extent <= MOST_INTEGER_TERMS).then(|| Product {
+            axis,
+            dtype: DType::I64,
+            operands: [factors[0], factors[1]],
+        })
+    }
+
     /// The product in 16 bits, if it is one of f32 with an operand widened from a byte, and that changes no operand.
-    pub fn narrowed(self, terms: &Terms, tensors: &[Tensor]) -> Product {
+    fn narrowed(self, terms: &Terms, tensors: &[Tensor]) -> Product {
         if self.dtype != DType::F32 {
             return self;
         }

@@ -40,6 +40,16 @@ pub enum Approx {
     Exp2,
     Recip,
     Rsqrt,
+    /// Near 1 its error is absolute, and below 3e-7.
+    Log2,
+}
+
+/// Some bits of a byte as a number, less `zero`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Field {
+    pub shift: u32,
+    pub bits: u32,
+    pub zero: u32,
 }
 
 /// A value with no side effect. Operands of one operation have one type.
@@ -59,7 +69,7 @@ pub enum Expr {
     Dim(u32),
     Var(VarId),
     Element(VarId, Box<Expr>),
-    /// `I64` arithmetic wraps. `I32` is for addresses, where overflow is a bug.
+    /// `I64` arithmetic wraps. `I32` is for addresses and tensor cores' sums, where overflow is a bug.
     /// `Cast` takes any type but `Word` and gives `F32`, `I64` or `Bool`, after the type's kind.
     /// A product may fuse into an `Add` but never into a `Sub`, so that x - x is 0.
     Apply(Func, Vec<Expr>),
@@ -81,6 +91,14 @@ pub enum Expr {
     /// A `Word` holding these values (`F32`, `I64` or `Bool`, after the type's kind) cast to `dtype`,
     /// from the low end, with zeros above. The type is not f32 or i64.
     Pack(DType, Vec<Expr>),
+    /// A field of byte number `part` of a `Word`, as an `F32`.
+    Field {
+        field: Field,
+        word: Box<Expr>,
+        part: Box<Expr>,
+    },
+    /// `a * b + c` in both halves of three `Word`s of f16 or bf16. The sum may or may not be rounded to f32 first.
+    FusedPairs(DType, Vec<Expr>),
 }
 
 /// Consecutive registers of an array, from `index` on.
@@ -208,14 +226,14 @@ pub enum Stmt {
     /// Asks for the line at a global address to be brought into L2. It reads nothing.
     Prefetch(Address),
 
-    /// `mma.sync.m16n8k16` on f16 or bf16, adding into f32. Operands are `Word`s; all are in PTX's order.
+    /// `mma.sync.m16n8` over 32 bytes of each line, adding into `F32`, or `I32` for integers. Operands are `Word`s; all are in PTX's order.
     Mma {
         dtype: DType,
         sum: [Registers; 4],
         left: [Expr; 4],
         right: [Expr; 2],
     },
-    /// `wgmma.mma_async.m64nNk16` on `n / 2` registers, which are overwritten unless `accumulate` holds.
+    /// `wgmma.mma_async.m64nN`, likewise, on `n / 2` registers, which are overwritten unless `accumulate` holds.
     Wgmma {
         dtype: DType,
         n: u32,
@@ -382,6 +400,13 @@ pub struct Kernel {
     pub dependent: bool,
     pub vars: Vec<Var>,
     pub body: Vec<Stmt>,
+}
+
+impl Field {
+    /// Whether it lies within its byte, and is small enough for the low bits of a bf16.
+    pub fn is_proper(self) -> bool {
+        (1..8).contains(&self.bits) && self.shift <= 8 - self.bits && self.zero < 1 << self.bits
+    }
 }
 
 impl Expr {

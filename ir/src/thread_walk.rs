@@ -120,8 +120,10 @@ impl Expr {
     /// Visits every subexpression, operands first, apart from the indices of registers.
     pub fn change(&mut self, change: &mut impl FnMut(&mut Expr)) {
         match self {
-            Self::Apply(_, operands) | Self::Pack(_, operands) => operands.iter_mut().for_each(|a| a.change(change)),
-            Self::Xor(a, b) | Self::Unpack { word: a, part: b, .. } => {
+            Self::Apply(_, operands) | Self::Pack(_, operands) | Self::FusedPairs(_, operands) => {
+                operands.iter_mut().for_each(|a| a.change(change))
+            }
+            Self::Xor(a, b) | Self::Unpack { word: a, part: b, .. } | Self::Field { word: a, part: b, .. } => {
                 [a, b].into_iter().for_each(|a| a.change(change))
             }
             Self::Approx(_, a) | Self::Resize(_, a) | Self::Quotient(a, _) | Self::Remainder(a, _) => a.change(change),

@@ -9,6 +9,10 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use superopt::{ErrorKind, Graph, Options, Tensor, TensorSpec};
 
+// The search makes many small allocations on all cores.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// How often a search looks for Ctrl-C.
 const POLL: Duration = Duration::from_millis(50);
 

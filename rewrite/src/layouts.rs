@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 use superopt_ir::derivation::{Chain, Context, Step};
 use superopt_ir::dtype::DType;
 use superopt_ir::fusion::Product;
+use superopt_ir::halo::Halo;
 use superopt_ir::index::{Atom, Axis, Index};
 use superopt_ir::law::Law;
 use superopt_ir::layout::Layout;
@@ -63,6 +64,11 @@ pub fn laid_out(context: &mut Context, base: &Variant) -> Option<Variant> {
             definition.body = arranger.with_gathered_operands(definition.tensor, body)?;
             derivation.chains.push(Chain { tensor: definition.tensor, steps });
             turned.push(definition.tensor);
+        } else if let Some(dimensions) =
+            channels_of_depthwise(&written.terms, definition.body).filter(|_| original.is_some())
+        {
+            definition.body = arranger.with_innermost(definition.body, dimensions)?;
+            turned.push(definition.tensor);
         }
         arranger.program.definitions.push(definition);
     }
@@ -76,6 +82,20 @@ pub fn laid_out(context: &mut Context, base: &Variant) -> Option<Variant> {
 fn turn_of(terms: &Terms, body: TermId) -> Option<(u64, [usize; 2])> {
     let extent = terms[body].binder()?.extent;
     top_digit(terms, body).filter(|(by, _)| extent.is_multiple_of(by * SHORTEST_RUN))
+}
+
+/// Where each operand of a window's product has the channels, if those are many and none is summed over.
+fn channels_of_depthwise(terms: &Terms, body: TermId) -> Option<[usize; 2]> {
+    let [Term::Read(_, left, _), Term::Read(_, right, _)] = Product::of(terms, body)?.operands.map(|own| &terms[own])
+    else {
+        return None;
+    };
+    let is_channels = |index: &Index| {
+        index.as_axis().is_some_and(|axis| axis.extent >= SHORTEST_RUN && terms.free(body).contains(&axis))
+    };
+    let shared =
+        |(at, index): (usize, &Index)| Some([at, right.iter().position(|own| own == index && is_channels(own))?]);
+    left.iter().enumerate().find_map(shared).filter(|_| left.iter().any(|index| !Halo::all_in(index).is_empty()))
 }
 
 /// The steps for a window of few channels, whose operands are gathered into matrices. The sum follows the order in which

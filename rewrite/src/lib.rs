@@ -112,7 +112,7 @@ impl<'a> Rewriter<'a> {
     }
 
     fn unpacked(&mut self, must_stop: &dyn Fn() -> bool) -> Option<Variant> {
-        let found = Some(packed::dealt(&mut self.context, &self.readers)).filter(|all| !all.is_empty())?;
+        let found = Some(packed::unpacked(&mut self.context, &self.readers)).filter(|all| !all.is_empty())?;
         let derivation = self.derive(&[Goal::Delay], &found, must_stop)?;
         let program = build::build(&mut self.context, &derivation, self.rules).ok()?;
         Some(Variant { label: "unpacked".into(), program: packed::with_dealt_operands(program), derivation })

@@ -2,23 +2,27 @@
 //!
 //! There is then one product for each field. All read the integers as a plain matrix, so vectors and rings can fetch it,
 //! and each has a shift and a mask that are constants.
+//!
+//! A product of narrow values with a scale for each block becomes a sum over the blocks of their scaled products.
 
 use crate::restructure::Restructured;
 use crate::tensors_read;
 use rustc_hash::FxHashMap;
 use superopt_ir::derivation::{Context, Step};
-use superopt_ir::dtype::Kind;
+use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::fusion::Product;
-use superopt_ir::index::{Atom, Axis, Index};
-use superopt_ir::law::Law;
+use superopt_ir::index::{Atom, Axis, Index, gcd};
+use superopt_ir::law::{Contraction, Join, Law};
 use superopt_ir::program::{Definition, Program, Tensor};
 use superopt_ir::term::{TensorId, Term, TermId, Terms};
 
 /// Each field's product is a definition with an operand, and all have to fit one kernel.
 const MOST_FIELDS: u64 = 8;
+/// It fills a matrix instruction.
+const SHORTEST_BLOCK: u64 = 16;
 
 /// The steps for each such product. `readers` counts the definitions that read each tensor.
-pub fn dealt(context: &mut Context, readers: &[u32]) -> Restructured {
+pub fn unpacked(context: &mut Context, readers: &[u32]) -> Restructured {
     let program = context.program;
     let deal = |definition: &Definition| {
         let Product { operands, .. } = Product::of(&context.terms, definition.body)?;
@@ -31,25 +35,56 @@ pub fn dealt(context: &mut Context, readers: &[u32]) -> Restructured {
         openings.into_iter().find_map(|opening| {
             let mut steps = Vec::from_iter(opening.map(Step::at_root));
             let opened = steps.iter().try_fold(definition.body, |term, step| context.try_step(term, step, &[]))?;
-            steps.push(Step::at_root(Law::Deal(fields(&context.terms, opened)?)));
-            let result = context.try_step(opened, &steps[steps.len() - 1], &[])?;
+            let dealt = fields(&context.terms, opened).map(|by| vec![Law::Deal(by)]);
+            let laws = Vec::from_iter(dealt.or_else(|| by_blocks(context, opened))?.into_iter().map(Step::at_root));
+            let result = laws.iter().try_fold(opened, |term, step| context.try_step(term, step, &[]))?;
+            steps.extend(laws);
             Some((definition.tensor, (steps, result)))
         })
     };
     program.definitions.iter().filter_map(deal).collect()
 }
 
-/// How many consecutive summands share an integer that they read.
-fn fields(terms: &Terms, sum: TermId) -> Option<u64> {
-    let axis = terms[sum].binder()?;
-    let divisor = |(atom, _): &(Atom, i64)| match atom {
-        Atom::Div(inner, by) if inner.as_axis() == Some(axis) => Some(*by as u64),
+/// For each read of this kind that consecutive summands share, how many do.
+fn sharers(terms: &Terms, sum: TermId, kind: Kind) -> impl Iterator<Item = u64> {
+    let divisor = move |(atom, _): &(Atom, i64)| match atom {
+        Atom::Div(inner, by) if inner.as_axis() == terms[sum].binder() => Some(*by as u64),
         _ => None,
     };
-    let of_integers =
-        terms.reachable([sum]).into_iter().filter(|&part| matches!(terms[part], Term::Read(.., Kind::Int)));
-    let divisors = of_integers.flat_map(|read| terms[read].indices()).flat_map(Index::parts).filter_map(divisor);
-    divisors.filter(|&by| by <= MOST_FIELDS).min()
+    let reads = terms
+        .reachable([sum])
+        .into_iter()
+        .filter(move |&part| matches!(terms[part], Term::Read(.., own) if own == kind));
+    reads.flat_map(|read| terms[read].indices()).flat_map(Index::parts).filter_map(divisor)
+}
+
+fn fields(terms: &Terms, sum: TermId) -> Option<u64> {
+    sharers(terms, sum, Kind::Int).filter(|&by| by <= MOST_FIELDS).min()
+}
+
+/// The laws that take the scales out of a product of f32, if tensor cores can have what is left as it is.
+fn by_blocks(context: &mut Context, sum: TermId) -> Option<Vec<Law>> {
+    let Product { axis, .. } = Product::of(&context.terms, sum).filter(|own| own.dtype == DType::F32)?;
+    let length =
+        sharers(&context.terms, sum, Kind::Real).fold(axis.extent as i64, |all, by| gcd(all, by as i64)) as u64;
+    let mut laws = Vec::from_iter((length < axis.extent).then_some(Law::Split(length)));
+    let split = laws.iter().try_fold(sum, |term, law| law.apply(context, term).ok())?;
+    let Contraction { binders, factors, masks, .. } = Contraction::of(context, split);
+    let varies = |&at: &usize| binders.last().is_some_and(|inner| context.terms.free(factors[at]).contains(inner));
+    let (operands, scales): (Vec<usize>, Vec<usize>) = (0..factors.len()).partition(varies);
+    let mut joins = vec![Join { operands: operands.try_into().ok()?, is_product: true }];
+    let mut join = |operands| {
+        joins.push(Join { operands, is_product: false });
+        factors.len() + joins.len() - 1
+    };
+    // The scales come first, so that they are on their way while the product runs.
+    let scale = scales.into_iter().reduce(|done, next| join([done, next]))?;
+    join([scale, factors.len()]);
+    laws.push(Law::Order(joins));
+    let ordered = laws[laws.len() - 1].apply(context, split).ok()?;
+    let forms = |part: TermId| Product::forms(&context.terms, &context.program.tensors, part);
+    let is_narrow = context.terms.reachable([ordered]).into_iter().flat_map(forms).any(|own| own.dtype != DType::F32);
+    (is_narrow && masks.is_empty() && length >= SHORTEST_BLOCK).then_some(laws)
 }
 
 /// Each product of a field reads every so many elements of its other operand. They now come from a copy that has them

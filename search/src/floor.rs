@@ -3,6 +3,7 @@
 use crate::fuse::Liveness;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use superopt_ir::dtype::DType;
 use superopt_ir::fusion::{Fusion, Product, Store};
 use superopt_ir::index::{Atom, Axis, Index};
 use superopt_ir::masks;
@@ -19,7 +20,7 @@ pub struct Floor {
     pub bytes: f64,
     /// Those of them that are of `constant` tensors.
     pub constant_bytes: f64,
-    /// Of products of 16-bit floats, and of f32.
+    /// Of products of 16-bit floats, with half of those of bytes; and of f32.
     pub matrix_flops: f64,
     pub scalar_flops: f64,
     /// Of a fusion, the least share of a loop's steps that its masks leave.
@@ -88,9 +89,9 @@ impl Floor {
     pub fn of_products(terms: &Terms, tensors: &[Tensor], roots: impl IntoIterator<Item = TermId>) -> Floor {
         let mut floor = Floor::default();
         for term in terms.reachable(roots) {
-            if let Some(product) = Product::of(terms, term).map(|product| product.narrowed(terms, tensors)) {
-                let flops = if product.dtype.is_half() { &mut floor.matrix_flops } else { &mut floor.scalar_flops };
-                *flops += 2.0 * volume(terms, term) * product.axis.extent as f64;
+            if let Some(product) = Product::forms(terms, tensors, term).first() {
+                let flops = if product.dtype == DType::F32 { &mut floor.scalar_flops } else { &mut floor.matrix_flops };
+                *flops += product.dtype.bytes().min(2) as f64 * volume(terms, term) * product.axis.extent as f64;
             }
         }
         floor

@@ -121,7 +121,7 @@ impl Group {
     }
 
     fn within(limit_us: f64, fusion: Fusion, settings: &Settings) -> Group {
-        let (families, too_slow) = expand(&Arc::new(fusion), limit_us, &settings.target);
+        let (families, too_slow) = expand(&Arc::new(fusion), limit_us, settings);
         let families = families.into_iter().enumerate();
         let spaces: Vec<_> = families.map(|(number, own)| Space::new(own, number, settings.method.clone())).collect();
         let visited = vec![Visited::default(); spaces.len()];

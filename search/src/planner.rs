@@ -41,6 +41,8 @@ const PREPARING: f64 = 1e-3;
 pub struct Limits {
     /// The end of the time for finding any plan.
     pub grace: Deadline,
+    /// And that of the time for finding others that are worth timing.
+    pub exploring: Deadline,
     /// The bytes that may be live together. If no plan manages with these, those that need least are found.
     pub workspace: Option<u64>,
 }
@@ -333,9 +335,11 @@ impl<'a> Planner<'a> {
             edges.sort_by(|&a, &b| through(a).total_cmp(&through(b)));
             let open: Vec<usize> =
                 edges.iter().copied().filter(|&edge| self.is_open(edge)).take(budget.min(16)).collect();
-            if !open.is_empty() && settings.must_stop().is_none() {
+            let exploring = self.limits.exploring;
+            let must_stop = || settings.must_stop().is_some() || exploring.has_passed();
+            if !open.is_empty() && !must_stop() {
                 budget -= open.len();
-                self.solve(&open, groups, settings, || settings.must_stop().is_some());
+                self.solve(&open, groups, settings, must_stop);
                 continue;
             }
             let mut paths: Vec<Vec<usize>> = Vec::new();

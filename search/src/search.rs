@@ -98,9 +98,15 @@ impl<'a> Search<'a> {
 
     /// Finds the outlines, with ever less workspace until some are within the limit.
     fn plan(&mut self, only_best: bool, grace: Deadline) {
+        let exploring = self.settings.exploring();
         for workspace in self.settings.allowances() {
-            self.outlines =
-                outlines(&self.variants, &mut self.groups, self.settings, only_best, Limits { grace, workspace });
+            self.outlines = outlines(
+                &self.variants,
+                &mut self.groups,
+                self.settings,
+                only_best,
+                Limits { grace, exploring, workspace },
+            );
             if workspace.is_some() {
                 self.drop_oversized();
             }

@@ -95,6 +95,12 @@ impl Settings {
         self.deadline.filter(|&deadline| Instant::now() >= deadline).map(|_| StopReason::Budget)
     }
 
+    /// When to stop looking for further plans, so that most of what is left of the budget goes to timing them.
+    pub(crate) fn exploring(&self) -> Deadline {
+        let now = Instant::now();
+        Deadline(self.deadline.map(|end| now + end.saturating_duration_since(now) / 4))
+    }
+
     /// When to give up on needed work that begins now, in a search that began at `start`.
     pub(crate) fn grace(&self, start: Instant) -> Deadline {
         let grace = |end: Instant| GRACE.0.max(end.saturating_duration_since(start) / GRACE.1);

@@ -61,6 +61,44 @@ fn the_card_agrees_with_the_emulator() {
 }
 
 #[test]
+fn the_card_sums_bytes_and_cuts_out_fields_as_the_emulator_does() {
+    let Some(device) = gpu() else { return };
+    let product = |byte: &str, wide: &str, result: &str| {
+        format!(
+            r#"{{"inputs": [{{"name": "a", "shape": [128, 1024], "dtype": "{byte}"}}, {{"name": "b", "shape": [256, 1024], "dtype": "{byte}"}}],
+                "nodes": [{{"name": "v", "op": "cast", "inputs": ["a"], "dtype": "{wide}"}},
+                          {{"name": "w", "op": "cast", "inputs": ["b"], "dtype": "{wide}"}},
+                          {{"name": "p", "op": "linear", "inputs": ["v", "w"]}},
+                          {{"name": "y", "op": "cast", "inputs": ["p"], "dtype": "{result}"}}], "outputs": ["y"]}}"#
+        )
+    };
+    let fields = |result: &str| {
+        format!(
+            r#"{{"inputs": [{{"name": "q", "shape": [64, 1024], "dtype": "u8", "sample": {{"low": 0, "high": 256}}}},
+                            {{"name": "s", "shape": [64, 1], "dtype": "{result}"}}],
+                "nodes": [{{"name": "moved", "op": "shr", "inputs": ["q", 3]}}, {{"name": "code", "op": "and", "inputs": ["moved", 15]}},
+                          {{"name": "level", "op": "cast", "inputs": ["code"], "dtype": "{result}"}},
+                          {{"name": "centred", "op": "sub", "inputs": ["level", 7]}},
+                          {{"name": "y", "op": "mul", "inputs": ["centred", "s"]}}], "outputs": ["y"]}}"#
+        )
+    };
+    let texts = [product("f8e4m3", "f32", "f16"), product("f8e5m2", "f32", "f16"), product("i8", "i32", "i32")];
+    for text in texts.into_iter().chain(["f16", "bf16", "f32"].map(fields)) {
+        let case = Case::sampled(superopt_graph::parse(text.as_bytes(), "test").unwrap(), 0);
+        for target in [Arch::Sm80, Arch::Sm90a].into_iter().filter_map(|arch| device.target(arch).ok()) {
+            // With one multiprocessor, even these are worth tensor cores.
+            let plan = planned::plan(&text, Target { multiprocessors: 1, ..target });
+            let [on_card, emulated] =
+                [run(&device, &plan, &case.inputs), superopt_emulator::run(&plan, &case.inputs).unwrap()];
+            let differing = on_card[0].values().zip(emulated[0].values()).filter(|(a, b)| a != b).count();
+            // Those that widen add in an order of their own.
+            let is_widened = text.contains("f8") && plan.arch == Arch::Sm80;
+            assert!(differing == 0 || is_widened, "{differing} values differ on {}: {text}", plan.arch);
+        }
+    }
+}
+
+#[test]
 fn the_plain_kernels_that_tuning_trusts_pass_the_cases() {
     let Some(device) = gpu() else { return };
     let check = |case: &Case| {

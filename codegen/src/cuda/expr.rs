@@ -3,7 +3,7 @@
 use super::{Builtin, Printer};
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::scalar::Func;
-use superopt_ir::thread::{Approx, Expr, Ty};
+use superopt_ir::thread::{Approx, Expr, Field, Ty};
 
 /// How tightly an operator binds, loosest first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -100,6 +100,17 @@ impl Printer<'_> {
             Expr::Approx(Approx::Exp2, operand) => self.helper("approx_exp2", [&**operand]),
             Expr::Approx(Approx::Recip, operand) => self.helper("approx_recip", [&**operand]),
             Expr::Approx(Approx::Rsqrt, operand) => self.helper("approx_rsqrt", [&**operand]),
+            Expr::Approx(Approx::Log2, operand) => self.helper("approx_log2", [&**operand]),
+            Expr::Field { field, word, part } => self.fields("field_as_float", *field, [&**word, part]),
+            Expr::FusedPairs(dtype, words) => self.helper(&format!("fused_{dtype}"), words),
+            Expr::Pack(dtype, values)
+                if dtype.is_half()
+                    && let [Expr::Field { field, word: low, part: at }, Expr::Field { field: other, word, part }] =
+                        &values[..]
+                    && field == other =>
+            {
+                self.fields(&format!("fields_as_{dtype}"), *field, [&**low, at, word, part])
+            }
             Expr::Quotient(value, divisor) => self.divide(value, *divisor, "/", "div"),
             Expr::Remainder(value, divisor) => self.divide(value, *divisor, "%", "rem"),
             Expr::Xor(a, b) => self.infix(a, if self.kernel.type_of(a) == Ty::Bool { "!=" } else { "^" }, b),
@@ -131,6 +142,11 @@ impl Printer<'_> {
     fn helper<'e>(&mut self, name: &str, operands: impl IntoIterator<Item = &'e Expr>) -> Code {
         let function = self.helpers.fixed(name);
         Code::call(&function, operands.into_iter().map(|operand| self.expr(operand)))
+    }
+
+    fn fields<const N: usize>(&mut self, name: &str, Field { shift, bits, zero }: Field, operands: [&Expr; N]) -> Code {
+        let function = format!("{}<{shift}, {bits}, {zero}>", self.helpers.fixed(name));
+        Code::call(&function, operands.map(|operand| self.expr(operand)))
     }
 
     fn infix(&mut self, a: &Expr, operator: &'static str, b: &Expr) -> Code {

@@ -30,6 +30,12 @@ float approx_rsqrt(float a) {
   return r;
 }
 
+float approx_log2(float a) {
+  float r;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(a));
+  return r;
+}
+
 float real_floor_div(double a, double b) {
   if (b == 0) return a / b;
   const double rest = fmod(a, b);
@@ -169,6 +175,43 @@ float u8_as_float(unsigned word, int part) {
   return __fsub_rn(__uint_as_float(__byte_perm(word, 0x4b000000u, 0x7650 + part)), 8388608.0f);
 }
 
+// The field stays where it is, under the power of two at which its lowest bit counts 1.
+template <int Shift, int Bits, int Zero>
+float field_as_float(unsigned word, int part) {
+  const unsigned at = part % 2 * 8 + Shift, base = (150 - at) << 23;
+  unsigned r;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(r) : "r"(word >> part / 2 * 16), "r"(((1 << Bits) - 1) << at), "r"(base));
+  return __fsub_rn(__uint_as_float(r), __uint_as_float(base) + Zero);
+}
+
+// The fields become the low bits of two 1024s.
+template <int Shift, int Bits, int Zero>
+unsigned fields_as_f16(unsigned low, int low_part, unsigned high, int high_part) {
+  unsigned r = __byte_perm(low, high, low_part | (4 + high_part) << 8) >> Shift;
+  asm("lop3.b32 %0, %0, %1, 0x64006400, 0xea;" : "+r"(r) : "r"(((1 << Bits) - 1) * 0x10001));
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(r) : "r"(0x3c003c00), "r"((0xe400u + Zero) * 0x10001));
+  return r;
+}
+
+// The fields become the low bits of two 128s.
+template <int Shift, int Bits, int Zero>
+unsigned fields_as_bf16(unsigned low, int low_part, unsigned high, int high_part) {
+  unsigned r = __byte_perm(low, high, low_part | (4 + high_part) << 8) >> Shift;
+  asm("lop3.b32 %0, %0, %1, 0x43004300, 0xea;" : "+r"(r) : "r"(((1 << Bits) - 1) * 0x10001));
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(r) : "r"(0x3f803f80), "r"((0xc300u + Zero) * 0x10001));
+  return r;
+}
+
+unsigned fused_f16(unsigned a, unsigned b, unsigned c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+unsigned fused_bf16(unsigned a, unsigned b, unsigned c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 u64 i8_at(unsigned word, int part) { return (signed char)(word >> 8 * part); }
 
 u64 u8_at(unsigned word, int part) { return word >> 8 * part & 255; }
@@ -227,8 +270,8 @@ void pin(float (&array)[N]) {
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(array[i])::"memory");
 }
 
-template <int N>
-void pin(unsigned (&array)[N]) {
+template <class Integer, int N>
+void pin(Integer (&array)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) asm volatile("" : "+r"(array[i])::"memory");
 }

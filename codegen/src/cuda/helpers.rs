@@ -92,6 +92,18 @@ fn transfer(ty: Ty, bytes: u32) -> (String, char, u32) {
     (if count == 1 { element.to_owned() } else { format!("v{count}.{element}") }, constraint, count)
 }
 
+/// A matrix instruction's depth and types in PTX, and its sums' type and constraint in C++.
+fn matrix_types(dtype: DType, layouts: &str) -> (String, &'static str, &'static str) {
+    let (sum, operand) = match dtype {
+        DType::I8 => ("s32", "s8"),
+        DType::U8 => ("s32", "u8"),
+        _ => ("f32", dtype.name().trim_start_matches("f8")),
+    };
+    let (ty, constraint) = if sum == "f32" { ("float", "+f") } else { ("int", "+r") };
+    let last = if layouts.is_empty() { String::new() } else { format!(".{sum}") };
+    (format!("k{}{layouts}.{sum}.{operand}.{operand}{last}", 32 / dtype.bytes()), ty, constraint)
+}
+
 /// The parameters and the inputs for a box's coordinates.
 fn coordinates(rank: u32) -> (String, String) {
     (list(0..rank, |i| format!("int c{i}"), ""), list(0..rank, |i| format!("\"r\"(c{i})"), ""))
@@ -160,14 +172,15 @@ impl Helpers {
     pub fn mma(&mut self, dtype: DType) -> String {
         self.generate(format!("mma_{dtype}"), "", |name| {
             let (sum, left, right) = (vector(0, 4), vector(4, 4), vector(8, 2));
+            let (types, ty, constraint) = matrix_types(dtype, ".row.col");
             wrapper(
                 name,
-                "float& d0, float& d1, float& d2, float& d3,\n    \
-                 unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1",
                 &format!(
-                    "mma.sync.aligned.m16n8k16.row.col.f32.{dtype}.{dtype}.f32 \"\n      \"{sum}, {left}, {right}, {sum};"
+                    "{},\n    unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1",
+                    list(0..4, |i| format!("{ty}& d{i}"), "")
                 ),
-                &list(0..4, |i| format!("\"+f\"(d{i})"), ""),
+                &format!("mma.sync.aligned.m16n8{types} \"\n      \"{sum}, {left}, {right}, {sum};"),
+                &list(0..4, |i| format!("\"{constraint}\"(d{i})"), ""),
                 r#""r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1)"#,
             )
         })
@@ -185,19 +198,25 @@ impl Helpers {
                 }
                 None => ("const unsigned*", vector(sums, 4), operands("r", "left", 4), sums + 4, String::new()),
             };
+            let (types, ty, constraint) = matrix_types(dtype, "");
+            // Only floats have signs to flip, and only those of 16 bits can be transposed.
+            let flags = match dtype {
+                _ if dtype.is_half() => format!(", 1, 1, {left_flag}{}", u8::from(right_transposed)),
+                _ if dtype.is_f8() => ", 1, 1".to_owned(),
+                _ => String::new(),
+            };
             let code = format!(
                 "{{ .reg .pred keep; setp.ne.b32 keep, %{}, 0; \"\n      \
-                 \"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{dtype}.{dtype} \"\n      \
-                 \"{}, \"\n      \"{left}, %{right}, keep, 1, 1, {left_flag}{}; }}",
+                 \"wgmma.mma_async.sync.aligned.m64n{n}{types} \"\n      \
+                 \"{}, \"\n      \"{left}, %{right}, keep{flags}; }}",
                 right + 1,
                 vector(0, sums),
-                u8::from(right_transposed)
             );
             wrapper(
                 name,
-                &format!("float* sum, {left_type} left, u64 right, int accumulate"),
+                &format!("{ty}* sum, {left_type} left, u64 right, int accumulate"),
                 &code,
-                &operands("+f", "sum", sums),
+                &operands(constraint, "sum", sums),
                 &format!("{left_inputs}, \"l\"(right), \"r\"(accumulate)"),
             )
         })

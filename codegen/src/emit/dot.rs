@@ -9,7 +9,7 @@ use super::value::{Array, Value};
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::family::{Digit, Dot};
 use superopt_ir::index::{Axis, Index};
-use superopt_ir::instruction::Matrix;
+use superopt_ir::instruction::{MOST_COARSE_COLUMNS, Matrix};
 use superopt_ir::scalar::{Func, Scalar};
 use superopt_ir::term::{Term, TermId};
 use superopt_ir::thread::{Expr, Note, SharedMatrix, Stmt, Ty, WgmmaLeft};
@@ -19,11 +19,15 @@ use superopt_ir::tile::{Side, View};
 const LIMB_PAIRS: [(usize, usize); 6] = [(2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0)];
 const LARGEST_BF16: f64 = 3.3895313892515355e38;
 
-/// An operand as words of two elements each: `word` numbers them along the contracted axis.
+/// An operand as words, which `word` numbers along the contracted axis.
 #[derive(Clone)]
 pub struct Operand {
     pub array: Array,
     word: Axis,
+}
+
+fn zero_sum(dtype: DType) -> Expr {
+    if dtype.kind() == Kind::Int { Expr::I32(0) } else { Expr::float(0.0) }
 }
 
 impl Operand {
@@ -35,9 +39,9 @@ impl Operand {
 impl Emitter<'_, '_> {
     pub fn declare_accumulator(&mut self, dot: &Dot, is_looped: bool) -> Array {
         let ([row, _], [column, place]) = (self.registers_of(dot.rows), self.registers_of(dot.columns));
-        let var = self.builder.var("product", Ty::F32, Some(row.extent * column.extent * 2));
+        let var = self.builder.var("product", Ty::of_sums(dot.dtype), Some(row.extent * column.extent * 2));
         let is_overwritten = self.shared.engine.is_asynchronous() && !is_looped;
-        self.emit([Stmt::Declare(var, (!is_overwritten).then(|| Expr::float(0.0)))]);
+        self.emit([Stmt::Declare(var, (!is_overwritten).then(|| zero_sum(dot.dtype)))]);
         let (row, stacked) = (Index::from(row), row.extent.min(2) as i64);
         let slot = ((row.floor_div(2) * column.extent as i64 + column) * stacked + row.modulo(2)) * 2 + place;
         Array { var, slot }
@@ -54,9 +58,14 @@ impl Emitter<'_, '_> {
         (self.fusion().tensor(tensor).dtype == dot.dtype).then_some(operand)
     }
 
-    /// Whether `wgmma` takes both operands from shared memory.
+    fn per_word(&self, dot: &Dot) -> u64 {
+        4 / self.instruction(dot).operand_bytes()
+    }
+
+    /// Whether `wgmma` takes both operands from shared memory, and no thread needs the sums before the loop ends.
     pub fn runs_from_shared(&self, dot: &Dot) -> bool {
         self.shared.engine.is_asynchronous()
+            && !dot.dtype.is_f8()
             && self.plain(dot, dot.left).is_some_and(|read| self.ring_of(read).is_some())
     }
 
@@ -65,7 +74,7 @@ impl Emitter<'_, '_> {
         let value = self.value(term, view);
         match self.plain(dot, term) {
             Some(_) => value,
-            None => value.masked(&self.inside(&[dot.contracted], view), Scalar::real(0.0)),
+            None => value.masked(&self.inside(&[dot.contracted], view), Scalar::Int(0).cast(dot.dtype)),
         }
     }
 
@@ -73,7 +82,7 @@ impl Emitter<'_, '_> {
     pub fn declare_operand(&mut self, dot: &Dot, view: View) -> Operand {
         let [repeat, place] = self.registers_of(dot.contracted);
         let [group, _] = self.registers_of(view.unwrap_or(dot.rows));
-        let word = self.builder.axis("word", repeat.extent * place.extent / 2, Role::Register);
+        let word = self.builder.axis("word", repeat.extent * place.extent / self.per_word(dot), Role::Register);
         let axes = if view.is_some() { [group, word] } else { [word, group] };
         let zero = self.shared.overlap.then_some(Expr::Word(0));
         Operand { array: self.declare(if view.is_some() { "right" } else { "left" }, Ty::Word, &axes, zero), word }
@@ -81,9 +90,10 @@ impl Emitter<'_, '_> {
 
     pub fn fill_operand(&mut self, dot: &Dot, operand: &Operand, value: &Value, dtype: DType) {
         let [repeat, place] = self.registers_of(dot.contracted);
-        let (word, per_vector) = (Index::from(operand.word), place.extent as i64 / 2);
+        let (word, per_word) = (Index::from(operand.word), self.per_word(dot) as i64);
+        let per_vector = place.extent as i64 / per_word;
         let value = value.with(repeat, &word.floor_div(per_vector));
-        let packed = value.pack(self.builder, dtype, place, &(word.modulo(per_vector) * 2), 2);
+        let packed = value.pack(self.builder, dtype, place, &(word.modulo(per_vector) * per_word), per_word);
         let set = Stmt::Set(self.builder.registers(operand.array.var, &operand.array.slot), packed);
         self.emit_unrolled(&self.builder.register_axes([&operand.array.slot]), vec![set]);
     }
@@ -144,6 +154,9 @@ impl Emitter<'_, '_> {
         let dots: Vec<(Dot, Array)> = totals.iter().filter_map(dot).collect();
         match active.next_lefts.is_some() {
             true => {}
+            false if dots.iter().any(|(dot, _)| dot.dtype.is_f8() && self.is_looped(dot.contracted)) => {
+                dots.iter().for_each(|(dot, total)| self.wgmma_in_steps(dot, total))
+            }
             false if self.shared.engine.is_asynchronous() => self.wgmma(pass, &dots),
             false => dots.iter().for_each(|(dot, total)| self.mma(pass, dot, total)),
         }
@@ -166,12 +179,12 @@ impl Emitter<'_, '_> {
     fn add_products(&mut self, dot: &Dot, dtype: DType, total: &Array, pairs: &[(&Operand, &Operand)]) {
         let ([row, _], [column, place]) = (self.registers_of(dot.rows), self.registers_of(dot.columns));
         let &Matrix { rows, columns, depth, .. } = self.instruction(dot);
-        assert_eq!([rows, columns, depth], [16, 8, 16], "these are the fragments of m16n8k16");
+        assert_eq!([rows, columns, depth * dtype.bytes()], [16, 8, 32], "these are the fragments of m16n8");
         let step = self.builder.axis("k16", pairs[0].0.word.extent / 2, Role::Register);
         let tile = self.builder.axis("m16", row.extent.div_ceil(2), Role::Register);
         // A tile of eight rows leaves the instruction's other eight at zero.
-        let unused = (row.extent == 1).then(|| self.builder.var("unused_rows", Ty::F32, Some(2)));
-        self.emit(unused.map(|var| Stmt::Declare(var, Some(Expr::float(0.0)))));
+        let unused = (row.extent == 1).then(|| self.builder.var("unused_rows", Ty::of_sums(dtype), Some(2)));
+        self.emit(unused.map(|var| Stmt::Declare(var, Some(zero_sum(dtype)))));
         let word = |half: usize| Index::from(step) * 2 + half as i64;
         let row_of = |half: usize| Index::from(tile) * 2 + half as i64;
         for (left, right) in pairs {
@@ -211,6 +224,17 @@ impl Emitter<'_, '_> {
         adds: bool,
         previous: bool,
     ) -> Vec<Stmt> {
+        self.products_of_part(dots, lefts, (adds, previous), (0, 1))
+    }
+
+    /// As `products`, for one of so many equal parts of the columns.
+    fn products_of_part(
+        &mut self,
+        dots: &[(Dot, Array)],
+        lefts: &[Option<Operand>],
+        (adds, previous): (bool, bool),
+        (part, parts): (u64, u64),
+    ) -> Vec<Stmt> {
         let (contracted, &Matrix { warps, rows, depth, .. }) = (dots[0].0.contracted, self.instruction(&dots[0].0));
         let step = self.builder.axis("k16", self.layout(contracted).tiling.tile() / depth, Role::Register);
         let warpgroup = self.builder.digit(Digit { stride: 32 * warps, size: self.shared.threads / (32 * warps) });
@@ -226,17 +250,34 @@ impl Emitter<'_, '_> {
                     previous,
                 )),
             };
+            let columns = self.layout(dot.columns).tiling.tile() / parts;
             let later_step = apply(Func::Lt, [int(0), self.builder.narrow(&step.into())]);
             products.push(Stmt::Wgmma {
                 dtype: dot.dtype,
-                n: self.layout(dot.columns).tiling.tile() as u32,
+                n: columns as u32,
                 sum: self.builder.registers(total.var, &0.into()),
                 left,
-                right: self.describe(dot, dot.right, step, 0.into(), previous),
+                right: self.describe(dot, dot.right, step, ((part * columns) as i64).into(), previous),
                 accumulate: if adds { Expr::Bool(true) } else { later_step },
             });
         }
         [vec![Stmt::WgmmaFence], self.builder.unrolled(&[step], products)].concat()
+    }
+
+    /// Sums this step's products apart, and adds them to the total in f32. Wide tiles take turns, to spare registers.
+    fn wgmma_in_steps(&mut self, dot: &Dot, total: &Array) {
+        let columns = self.layout(dot.columns).tiling.tile();
+        let parts = columns.div_ceil(MOST_COARSE_COLUMNS);
+        let register = self.builder.axis("register", columns / parts / 2, Role::Register);
+        for part in 0..parts {
+            let step_sum = self.declare("step_sum", Ty::F32, &[register], None);
+            self.emit([Stmt::Note(Note::Total(step_sum.var, dot.contracted))]);
+            let products = self.products_of_part(&[(*dot, step_sum.clone())], &[None], (false, false), (part, parts));
+            self.emit(products.into_iter().chain([Stmt::WgmmaCommit, Stmt::WgmmaWait(0), Stmt::Pin(step_sum.var)]));
+            let own = Array { var: total.var, slot: Index::from(register) + (part * register.extent) as i64 };
+            let update = own.update(self.builder, Func::Add, Value::Array(step_sum).expr(self.builder));
+            self.emit_unrolled(&[register], vec![update]);
+        }
     }
 
     /// Starts the products as one group, which the caller waits for.

@@ -1,10 +1,10 @@
 //! Pointwise statements, and the registers that hold their results.
 
+use super::approximate::approximately;
 use super::builder::{position, volume};
 use super::scope::Emitter;
 use super::value::{Array, Value, register_type};
 use rustc_hash::FxHashMap;
-use std::f64::consts::LOG2_E;
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::fusion::Fusion;
 use superopt_ir::index::{Atom, Axis, Index};
@@ -32,16 +32,6 @@ fn at_least(terms: &Terms, term: TermId) -> f64 {
         bounds.insert(part, if bound >= 0.0 && terms.kind(part) == Kind::Real { bound } else { f64::NEG_INFINITY });
     }
     bounds[&term]
-}
-
-/// Within 3e-7, and within 4e-5 of the result. The instruction for it is too coarse where an exponential follows.
-fn approximate_tanh(x: Value) -> Value {
-    let of = |func, args: &[&Value]| Value::Apply(func, args.iter().copied().cloned().collect());
-    let [one, two, small] = [1.0, 2.0, 1.0 / 128.0].map(Value::real);
-    let growth = Value::Approx(Approx::Exp2, of(Func::Mul, &[&x, &Value::real(2.0 * LOG2_E)]).into());
-    let share = Value::Approx(Approx::Recip, of(Func::Add, &[&growth, &one]).into());
-    let far = of(Func::Sub, &[&one, &of(Func::Mul, &[&share, &two])]);
-    of(Func::Select, &[&of(Func::Lt, &[&of(Func::Abs, &[&x]), &small]), &x, &far])
 }
 
 /// The integer becomes the low bits of 1.5 * 2^23. The instruction that converts has an eighth of an addition's rate.
@@ -85,14 +75,16 @@ impl Emitter<'_, '_> {
                 match (func, self.fusion().terms.kind(args[0])) {
                     (Func::Cast(DType::F32), Kind::Real) | (Func::Cast(DType::I64), Kind::Int) => values[0].clone(),
                     (Func::Cast(to), Kind::Int) if to.kind() == Kind::Real && !to.is_f8() && self.is_field(args[0]) => {
-                        small_integer_as_real(values[0].clone())
+                        values[0].as_field().unwrap_or_else(|| small_integer_as_real(values[0].clone()))
                     }
                     // The exact function is this instruction with a detour for subnormal numbers.
                     (Func::Rsqrt, _) if at_least(&self.fusion().terms, args[0]) >= f32::MIN_POSITIVE.into() => {
                         Value::Approx(Approx::Rsqrt, values[0].clone().into())
                     }
-                    (Func::Tanh, _) if self.shared.approximate => {
-                        approximate_tanh(Value::Array(self.keep("angle", Kind::Real, &values[0])))
+                    (Func::Tanh | Func::Log1p, _) if self.shared.approximate => {
+                        let operand =
+                            self.keep(if *func == Func::Tanh { "angle" } else { "rise" }, Kind::Real, &values[0]);
+                        approximately(*func, &[Value::Array(operand)])
                     }
                     _ => self.apply(*func, values),
                 }
@@ -101,18 +93,8 @@ impl Emitter<'_, '_> {
         }
     }
 
-    pub fn apply(&self, func: Func, mut args: Vec<Value>) -> Value {
-        let approx = match func {
-            _ if !self.shared.approximate => return Value::apply(func, args),
-            Func::Recip => Approx::Recip,
-            Func::Rsqrt => Approx::Rsqrt,
-            Func::Exp => {
-                args = vec![Value::Apply(Func::Mul, vec![args.remove(0), Value::real(LOG2_E)])];
-                Approx::Exp2
-            }
-            _ => return Value::apply(func, args),
-        };
-        Value::Approx(approx, args.remove(0).into())
+    pub fn apply(&self, func: Func, args: Vec<Value>) -> Value {
+        if self.shared.approximate { approximately(func, &args) } else { Value::apply(func, args) }
     }
 
     pub fn hint(&self, term: TermId) -> String {

@@ -85,7 +85,7 @@ impl Emitter<'_, '_> {
             return None;
         }
 
-        let phase = Rc::new(crate::tile::of_value(fusion, data));
+        let phase = Rc::new(crate::tile::of_values(fusion, &[data]));
         let laid_out = LaidOut { phase: phase.clone(), layouts, fixed: Vec::new(), partial: Partial::default() };
         let mut context = Context::new(self.builder, self.shared, laid_out);
         let mut this = Emitter { builder: self.builder, shared: self.shared, context: &mut context };

@@ -3,10 +3,12 @@
 //! A tiling writes each axis as digits of the block's, the thread's and a register's number. That fixes where every
 //! value lives, so nothing is ever converted between layouts.
 
+mod approximate;
 mod bound;
 mod builder;
 mod dot;
 mod evaluate;
+mod fields;
 mod fragments;
 mod grid;
 mod limits;
@@ -15,6 +17,7 @@ mod merge;
 mod note;
 mod overlap;
 mod phase;
+mod picked;
 mod piece;
 mod producer;
 mod reduce;

@@ -21,8 +21,14 @@ pub struct Meaning {
 impl Meaning {
     pub fn in_window<'a>(window: &Window, position: impl IntoIterator<Item = &'a Index>) -> Meaning {
         let at = window.axes.iter().copied().zip(position.into_iter().cloned()).collect();
-        let view = window.view.dimensions.iter().map(|dimension| dimension.coordinate.clone()).collect();
+        let view = window.view().dimensions.iter().map(|dimension| dimension.coordinate.clone()).collect();
         Meaning { offset: window.source.offset.clone(), at, view, rest: 0.into(), along: Some(window.axes[0]) }
+    }
+
+    /// With a coordinate along an axis that only data carries into the offset.
+    pub fn also_at(mut self, axis: Axis, position: Index) -> Meaning {
+        self.at.extend(self.at.iter().all(|(own, _)| *own != axis).then_some((axis, position)));
+        self
     }
 
     pub fn with(&self, register: Axis, value: &Index) -> Meaning {

@@ -6,6 +6,7 @@ use super::grid::Grid;
 use super::limits::Limits;
 use super::memory::Home;
 use super::phase::{Phases, across_warps};
+use super::picked::Pickers;
 use super::producer::Producer;
 use super::ring::{Feed, RingState};
 use super::scope::{Context, Emitter, Shared};
@@ -42,7 +43,7 @@ pub fn emit_piece(
 ) -> (Vec<Stmt>, Vec<Phase>, Vec<Store>) {
     let (threads, can) = (settings.mapping.threads, settings.arch.abilities());
     let warps = schedule.split.as_ref().map_or(Digit::none(), |split| across_warps(schedule.tiling(split.axis)));
-    let (is_persistent, is_drained) = (grid.is_persistent(), !can.tma);
+    let (is_persistent, is_drained) = (grid.is_persistent(), !can.tma || schedule.picks_rows());
     let common = Setting { is_persistent, is_drained, ..Setting::new(Role::Main) };
     let phases = grid.block.phases(fusion, piece, schedule, builder.digit(warps), &common);
     let fusion = &*fusion;
@@ -105,8 +106,11 @@ pub fn emit_piece(
 
     let feeds: Vec<Feed> =
         contexts.iter_mut().flat_map(|context| std::mem::take(&mut context.scopes[0].feeds)).collect();
-    let (mut producers, limits) = (Vec::new(), shared.limits.body);
-    for (number, ring) in shared.rings.iter().enumerate() {
+    let (mut producers, limits) = (Vec::new(), std::mem::take(&mut shared.limits.body));
+    if schedule.picks_rows() {
+        producers = Pickers { builder, shared: &mut shared }.run(&feeds, &|builder, body| grid.per_tile(builder, body));
+    }
+    for (number, ring) in shared.rings.iter().enumerate().filter(|_| !schedule.picks_rows()) {
         let mut producer = Producer { builder, arch: settings.arch, ring, number, coordinates: &grid.coordinates };
         let is_its_warp = apply(Func::Eq, [Expr::Warp, int(threads / 32 + number as u64)]);
         if requests && !limits.is_empty() {
@@ -118,7 +122,12 @@ pub fn emit_piece(
     body.extend((can.dependent_launch && !limits.is_empty()).then_some(Stmt::WaitForPrevious));
     body.extend(limits);
     if schedule.engine.is_asynchronous() && settings.mapping.resident == 1 && threads > 128 {
-        let (consumers, spare) = if threads == 256 { (240, 24) } else { (160, 32) };
+        let (consumers, spare) = match (threads, schedule.picks_rows()) {
+            (256, false) => (240, 24),
+            (256, true) => (224, 56),
+            (_, false) => (160, 32),
+            (_, true) => (152, 56),
+        };
         consumer.insert(0, Stmt::SetRegisters { count: consumers, increase: true });
         producers.insert(0, Stmt::SetRegisters { count: spare, increase: false });
     }

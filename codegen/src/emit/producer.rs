@@ -36,23 +36,36 @@ impl Producer<'_> {
         }
         let fills = self.follow(feeds, false);
         body.extend(per_tile(self.builder, fills));
-        if self.arch.abilities().tma {
-            return self.in_one_lane(body);
+        body.extend(self.drain());
+        self.in_its_lanes(body)
+    }
+
+    /// A thread's copies must land before it exits.
+    pub fn drain(&mut self) -> Vec<Stmt> {
+        if self.ring.uses_tma(self.arch) {
+            return Vec::new();
         }
-        // A thread's copies must land before it exits.
         let step = self.builder.axis("drain", self.ring.stages, Role::Uniform);
         let drain = [vec![self.ring.wait_until_empty(self.builder)], self.ring.advance(self.builder)].concat();
-        body.push(Range { step, from: int(0), to: int(self.ring.stages), foreseen: None }.around(self.builder, drain));
-        body
+        vec![Range { step, from: int(0), to: int(self.ring.stages), foreseen: None }.around(self.builder, drain)]
+    }
+
+    /// One stage, for a warp that does other work as well. It does not advance.
+    pub fn fill_in_its_lanes(&mut self, corners: &[Vec<Index>]) -> Vec<Stmt> {
+        let fill = self.fill(corners, false);
+        self.in_its_lanes(fill)
     }
 
     /// Only the prefetch, for a kernel that must wait for data before it knows its loops.
     pub fn request(&mut self, feeds: &[Feed]) -> Vec<Stmt> {
         let requests = self.follow(feeds, true);
-        self.in_one_lane(requests)
+        self.in_its_lanes(requests)
     }
 
-    fn in_one_lane(&mut self, body: Vec<Stmt>) -> Vec<Stmt> {
+    fn in_its_lanes(&mut self, body: Vec<Stmt>) -> Vec<Stmt> {
+        if !self.ring.uses_tma(self.arch) {
+            return body;
+        }
         let lane = self.builder.digit(Digit { stride: 1, size: 32 });
         only_if(self.builder.all_hold(&[-Index::from(lane)]), body)
     }
@@ -62,7 +75,10 @@ impl Producer<'_> {
         let mut body = Vec::new();
         for feed in feeds {
             match feed {
-                Feed::Fill(number, corners) if *number == self.number => body.extend(self.fill(corners, prefetch)),
+                Feed::Fill(number, corners) if *number == self.number => {
+                    body.extend(self.fill(corners, prefetch));
+                    body.extend(self.ring.advance(self.builder).into_iter().filter(|_| !prefetch));
+                }
                 Feed::Fill(..) => {}
                 Feed::Loop(range, inner) => {
                     let mut range = range.clone();
@@ -102,7 +118,6 @@ impl Producer<'_> {
             body.extend(copies);
             body.push(Stmt::CopyAsyncArrive { barrier });
         }
-        body.extend(ring.advance(self.builder));
         body
     }
 
@@ -134,12 +149,13 @@ impl Producer<'_> {
         let element_bytes = window.source.element_bytes;
         let position = window.position(corner, &row, column.clone() * (16 / element_bytes) as i64);
         let coordinates = window.coordinates(&position);
-        let along = || window.view.dimensions.iter().zip(&coordinates);
+        let view = window.view();
+        let along = || view.dimensions.iter().zip(&coordinates);
         let lower = along().filter(|(own, _)| own.coordinate.range().0 < 0).map(|(_, at)| at.clone());
         let inside =
             Vec::from_iter(along().map(|(own, at)| Index::from(own.extent as i64 - 1) - at.clone()).chain(lower));
         let offset =
-            along().fold(Index::from(window.view.start as i64), |sum, (own, at)| sum + at.clone() * own.stride as i64);
+            along().fold(Index::from(view.start as i64), |sum, (own, at)| sum + at.clone() * own.stride as i64);
         let space = Space::Global(self.builder.buffer(window.source.tensor, false));
         let copy = Stmt::CopyAsync {
             to: window.panels.address(self.builder, &base, &row, &(column * 16)),

@@ -4,7 +4,7 @@ use super::builder::{apply, only_if, volume};
 use super::scope::Emitter;
 use super::value::{Array, Value, register_type};
 use rustc_hash::FxHashMap;
-use superopt_ir::dtype::Kind;
+use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::family::{Dot, Engine};
 use superopt_ir::passes::Reduction;
 use superopt_ir::scalar::{Func, Monoid, Scalar};
@@ -196,7 +196,11 @@ impl Emitter<'_, '_> {
             self.emit(of_dots);
         }
         self.merge(&sums, view);
-        pass.iter().for_each(|running| self.define(running.reduction.term, view, (&running.total).into()));
+        for Running { reduction, dot, total, .. } in pass {
+            let is_narrow = dot.is_some_and(|dot| dot.dtype.kind() == Kind::Int);
+            let widened = || Value::Apply(Func::Cast(DType::I64), vec![total.into()]);
+            self.define(reduction.term, view, if is_narrow { widened() } else { total.into() });
+        }
     }
 
     /// Waits until at most `running` groups of the pass's asynchronous products are unfinished.

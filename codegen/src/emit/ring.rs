@@ -6,7 +6,7 @@ use super::builder::{Builder, Role, apply, int, only_if};
 use super::memory::{Panels, Place};
 use super::scope::Emitter;
 use super::steps::Range;
-use superopt_ir::family::{Digit, Ring, Schedule};
+use superopt_ir::family::{Digit, PICKING_WARPS, Ring, Schedule};
 use superopt_ir::fusion::Fusion;
 use superopt_ir::index::{Atom, Axis, Index};
 use superopt_ir::scalar::Func;
@@ -19,7 +19,6 @@ use superopt_ir::tile::{self, RingSource, StridedView, View};
 #[derive(Clone, Debug)]
 pub struct Window {
     pub source: RingSource,
-    pub view: StridedView,
     /// The contiguous axis, then those of the rows from the fastest, then those of which the tile has one element.
     pub axes: Vec<Axis>,
     /// The tile along each axis of the rows.
@@ -36,6 +35,7 @@ pub struct RingState {
     /// The `full` barriers, then the `empty` ones.
     pub barriers: u64,
     pub constant: bool,
+    pub is_picked: bool,
     /// Each thread counts its own way round the ring.
     pub slot: Axis,
     parity: VarId,
@@ -63,9 +63,13 @@ impl Window {
             (axis != run, tile(axis) == 1, tile(axis) > 1 && !lanes(axis), source.offset.stride(axis))
         });
         let row_tiles = Vec::from_iter(axes[1..].iter().map(|&axis| tile(axis)).take_while(|&tile| tile > 1));
-        let view = source.view(&axes[1..=row_tiles.len()]).expect("a window's tiles are boxes");
         let panels = Panels::new(row_tiles.iter().product(), tile(run) * source.element_bytes, source.element_bytes);
-        Window { source, view, axes, row_tiles, panels }
+        Window { source, axes, row_tiles, panels }
+    }
+
+    /// Panics if data picks its rows.
+    pub fn view(&self) -> StridedView {
+        self.source.view(&self.axes[1..=self.row_tiles.len()]).expect("a window's tiles are boxes")
     }
 
     /// Each axis of the rows, and how many rows lie between its elements.
@@ -84,7 +88,7 @@ impl Window {
     pub fn coordinates(&self, position: &[Index]) -> Vec<Index> {
         let at =
             &mut |atom: &Atom| Some(position[self.axes.iter().position(|&axis| *atom == Atom::Axis(axis))?].clone());
-        self.view.dimensions.iter().map(|dimension| dimension.coordinate.substitute(at)).collect()
+        self.view().dimensions.iter().map(|dimension| dimension.coordinate.substitute(at)).collect()
     }
 
     pub fn panel_columns(&self) -> u64 {
@@ -93,13 +97,13 @@ impl Window {
 
     /// The tensor map whose box is one panel.
     pub fn map(&self, builder: &mut Builder, written: bool) -> u32 {
-        let (dimensions, element_bytes) = (&self.view.dimensions, self.source.element_bytes);
+        let (StridedView { start, dimensions }, element_bytes) = (self.view(), self.source.element_bytes);
         let tiles =
             [self.panel_columns()].into_iter().chain(self.row_tiles.iter().copied()).chain(std::iter::repeat(1));
         let buffer = builder.buffer(self.source.tensor, written);
         builder.map(TensorMap {
             buffer,
-            offset_bytes: self.view.start * element_bytes,
+            offset_bytes: start * element_bytes,
             element_bytes: element_bytes as u32,
             extents: dimensions.iter().map(|own| own.extent).collect(),
             stride_bytes: dimensions.iter().map(|own| own.stride * element_bytes).collect(),
@@ -126,6 +130,7 @@ impl RingState {
         let name = &fusion.tensor(tiles[0].1.source.tensor).name;
         RingState {
             constant: tiles.iter().all(|(_, window, _)| fusion.tensor(window.source.tensor).constant),
+            is_picked: ring.is_picked,
             tiles,
             stages: ring.stages,
             stage_bytes,
@@ -134,6 +139,10 @@ impl RingState {
             slot: builder.axis(&format!("{name}_slot"), ring.stages, Role::Uniform),
             parity: builder.var(&format!("{name}_parity"), Ty::I32, None),
         }
+    }
+
+    pub fn uses_tma(&self, arch: Arch) -> bool {
+        arch.abilities().tma && !self.is_picked
     }
 
     /// The start of a tile in the current stage, or in that of the `previous` step.
@@ -154,7 +163,8 @@ impl RingState {
     pub fn initialise(&self, builder: &mut Builder, arch: Arch, consumer_warps: u64) -> Vec<Stmt> {
         let slot = builder.axis("slot", self.stages, Role::Register);
         let full = builder.narrow(&(Index::from(slot) * 8 + self.barriers as i64));
-        let producers = if arch.abilities().tma { 1 } else { 32 };
+        let warps = if self.is_picked { PICKING_WARPS as u32 } else { 1 };
+        let producers = if self.uses_tma(arch) { 1 } else { 32 * warps };
         let body = vec![
             Stmt::MbarrierInit { barrier: full, arrivals: producers },
             Stmt::MbarrierInit { barrier: self.empty(builder, slot.into()), arrivals: consumer_warps as u32 },
@@ -209,8 +219,10 @@ impl Emitter<'_, '_> {
         let corner = |window: &Window| window.axes.iter().map(|&axis| self.tile_start(axis)).collect();
         let corners = ring.tiles.iter().map(|(_, window, _)| corner(window)).collect();
         let wait = Stmt::MbarrierWait { barrier: ring.full(self.builder), parity: Expr::Var(ring.parity) };
+        // The matrix instruction does not see what `cp.async` wrote without a fence.
+        let fence = (ring.is_picked && self.shared.engine.is_asynchronous()).then_some(Stmt::AsyncFence);
         self.scope().feeds.push(Feed::Fill(number, corners));
-        self.emit([wait]);
+        self.emit([wait].into_iter().chain(fence));
     }
 
     /// The place of the thread's elements of a read that comes through a ring.
@@ -239,9 +251,11 @@ impl Emitter<'_, '_> {
         };
         let arrivals = only_if(self.builder.all_hold(&[-Index::from(lane)]), rings.iter().map(arrive).collect());
         // An arrival does not keep TMA from overwriting a stage that loads are still reading.
-        let is_loaded =
-            rings.iter().flat_map(|&ring| &self.shared.rings[ring].tiles).any(|tile| self.context.phase.loads(tile.0));
-        let fence = (self.shared.arch.abilities().tma && is_loaded).then_some(Stmt::AsyncFence);
+        let by_tma = rings.iter().map(|&ring| &self.shared.rings[ring]).filter(|ring| ring.uses_tma(self.shared.arch));
+        let fence = by_tma
+            .flat_map(|ring| &ring.tiles)
+            .any(|tile| self.context.phase.loads(tile.0))
+            .then_some(Stmt::AsyncFence);
         [Vec::from_iter(fence), vec![Stmt::SyncWarp], arrivals].concat()
     }
 

@@ -17,10 +17,6 @@ fn values(tuple: &Tuple) -> Vec<Value> {
     tuple.iter().map(Value::from).collect()
 }
 
-fn combined(scan: &Scan, earlier: &[Value], later: &[Value]) -> Vec<Value> {
-    scan.combine.apply(earlier, later, |func, args| Value::Apply(func, args.to_vec()))
-}
-
 fn chosen(condition: &Value, then: &[Value], otherwise: &[Value]) -> Vec<Value> {
     let choose = |(a, b): (&Value, &Value)| Value::Apply(Func::Select, vec![condition.clone(), a.clone(), b.clone()]);
     then.iter().zip(otherwise).map(choose).collect()
@@ -36,6 +32,10 @@ impl<'f> Emitter<'_, 'f> {
     fn scan_of(&self, term: TermId) -> (&'f Scan, Kind) {
         let terms = &self.fusion().terms;
         (terms.as_scan(term).expect("a valid tile program scans only scans"), terms.kind(term))
+    }
+
+    fn combined(&self, scan: &Scan, earlier: &[Value], later: &[Value]) -> Vec<Value> {
+        scan.combine.apply(earlier, later, |func, args| self.apply(func, args.to_vec()))
     }
 
     /// The register axes of the lines that a thread scans side by side.
@@ -94,21 +94,21 @@ impl<'f> Emitter<'_, 'f> {
         let total = self.tuple(("total", term), &[], &element(0.into()), &mut body);
         if place.extent > 1 {
             let further = self.builder.axis("further", place.extent - 1, Role::Register);
-            let longer = combined(scan, &values(&total), &element(Index::from(further) + 1));
+            let longer = self.combined(scan, &values(&total), &element(Index::from(further) + 1));
             body.extend(self.builder.unrolled(&[further], assign(self.builder, &total, &longer)));
         }
         let start = match self.scan_lanes(term, &total, &mut body) {
-            Some(prefix) => combined(scan, &values(&carry), &values(&prefix)),
+            Some(prefix) => self.combined(scan, &values(&carry), &values(&prefix)),
             None => values(&carry),
         };
         let running = self.tuple(("running", term), &[], &start, &mut body);
         let (own, last) = ([in_turn(&result, place.into())], running.len() - 1);
-        let mut next = combined(scan, &values(&running), &element(place.into()));
+        let mut next = self.combined(scan, &values(&running), &element(place.into()));
         let given =
             if scan.exclusive { (&running[last]).into() } else { std::mem::replace(&mut next[last], (&own[0]).into()) };
         let steps = [assign(self.builder, &own, &[given]), assign(self.builder, &running, &next)].concat();
         body.extend(self.builder.unrolled(&[place], steps));
-        body.extend(assign(self.builder, &carry, &combined(scan, &values(&carry), &values(&total))));
+        body.extend(assign(self.builder, &carry, &self.combined(scan, &values(&carry), &values(&total))));
         self.emit_unrolled(&[vec![repeat], self.lines(term)].concat(), body);
         self.define(term, None, Value::Array(result));
     }
@@ -129,10 +129,12 @@ impl<'f> Emitter<'_, 'f> {
             let (other, own) = (Vec::from_iter(total.iter().map(shuffle)), values(total));
             let is_set = lane.floor_div(1 << bit).modulo(2);
             let is_later = Value::Test(vec![if scan.reversed { -is_set } else { is_set - 1 }]);
-            let longer = chosen(&is_later, &combined(scan, &other, &values(&prefix)), &values(&prefix));
+            let longer = chosen(&is_later, &self.combined(scan, &other, &values(&prefix)), &values(&prefix));
             let both = match scan.combine {
-                Combine::Linear => combined(scan, &chosen(&is_later, &other, &own), &chosen(&is_later, &own, &other)),
-                Combine::Monoid(_) | Combine::LogSumExp => combined(scan, &own, &other),
+                Combine::Linear => {
+                    self.combined(scan, &chosen(&is_later, &other, &own), &chosen(&is_later, &own, &other))
+                }
+                Combine::Monoid(_) | Combine::LogSumExp => self.combined(scan, &own, &other),
             };
             body.extend([assign(self.builder, &prefix, &longer), assign(self.builder, total, &both)].concat());
         }

@@ -7,8 +7,10 @@ use super::note::Meaning;
 use super::scope::Emitter;
 use super::value::{Array, Value, register_type, transfer_type};
 use superopt_ir::dtype::DType;
+use superopt_ir::family::Engine;
 use superopt_ir::fusion::{Access, Store};
-use superopt_ir::index::{Axis, Index};
+use superopt_ir::halo::merge_overlaps;
+use superopt_ir::index::{Atom, Axis, Index};
 use superopt_ir::term::TermId;
 use superopt_ir::thread::{Expr, Stmt, Ty};
 use superopt_ir::tile::{Tile, View};
@@ -26,6 +28,8 @@ struct Transfer {
     chunk: Axis,
     width: u64,
     meaning: Meaning,
+    /// Register axes that each stand for a sum of others.
+    halos: Vec<(Axis, Index)>,
 }
 
 impl Transfer {
@@ -79,7 +83,7 @@ impl Emitter<'_, '_> {
         }
         let chunk = self.builder.axis("chunk", along.extent / width, Role::Register);
         let meaning = self.meaning(element, &place, &outer, along);
-        Transfer { place, dtype, inside, outer, along, chunk, width, meaning }
+        Transfer { place, dtype, inside, outer, along, chunk, width, meaning, halos: Vec::new() }
     }
 
     /// `whole` where all of a vector is inside its tensor, and `single` for each element inside of a vector that is cut.
@@ -111,7 +115,38 @@ impl Emitter<'_, '_> {
                 (place, self.inside(self.free(read), view), data)
             }
         };
-        (self.plan_transfer(place, (&offset, view), self.fusion().tensor(tensor).dtype, inside, &data), data)
+        let tensor = self.fusion().tensor(tensor);
+        if let Place::Global { buffer, offset: placed } = &place
+            && self.shared.engine == Engine::Fma
+            && data.is_empty()
+            && let Some((merged, halos)) = self.with_halos(placed)
+        {
+            // An element has no one place along the axes of a halo. What lies beyond them is masked where it is used.
+            let mut inside = vec![Index::from(tensor.elements() as i64 - 1) - merged.clone(), merged.clone()];
+            inside.retain(|condition| !self.holds(condition));
+            let place = Place::Global { buffer: *buffer, offset: merged };
+            return (
+                Transfer { halos, ..self.plan_transfer(place, (&offset, view), tensor.dtype, inside, &data) },
+                data,
+            );
+        }
+        (self.plan_transfer(place, (&offset, view), tensor.dtype, inside, &data), data)
+    }
+
+    /// An offset with one register axis for each overlapping sum of them, and those sums, if that takes fewer loads.
+    fn with_halos(&mut self, offset: &Index) -> Option<(Index, Vec<(Axis, Index)>)> {
+        let (registers, mut halos) = (self.builder.register_axes([offset]), Vec::new());
+        let is_of_registers = |atom: &Atom| {
+            let axes = self.shared.fusion.terms.free_in(&[atom.clone().into()]);
+            axes.iter().all(|axis| registers.contains(axis))
+        };
+        let merged = merge_overlaps(offset, &is_of_registers, &mut |sum| {
+            let (low, high) = sum.range();
+            let axis = self.builder.axis("halo", (high - low + 1) as u64, Role::Register);
+            halos.push((axis, sum - low));
+            Index::from(axis) + low
+        });
+        (volume(&self.builder.register_axes([&merged])) < volume(&registers)).then_some((merged, halos))
     }
 
     /// What the phase's own body loads may have been loaded early.
@@ -123,7 +158,7 @@ impl Emitter<'_, '_> {
         }
     }
 
-    /// Elements outside the tensor read as 0.
+    /// Elements outside the tensor read as 0, but for those of a halo.
     fn load(&mut self, read: TermId, view: View) -> Value {
         if let Some(fragments) = self.load_fragments(read, view) {
             return fragments;
@@ -173,7 +208,8 @@ impl Emitter<'_, '_> {
             cut
         }));
         self.emit_unrolled(&transfer.loops(), body);
-        unpacked(Array { var, slot: position(&all) }, per_register)
+        let slot = transfer.halos.iter().fold(position(&all), |slot, (axis, sum)| slot.with(*axis, sum));
+        unpacked(Array { var, slot }, per_register)
     }
 
     /// Asks for the thread's elements of a read to be brought into L2.

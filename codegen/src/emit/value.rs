@@ -4,7 +4,7 @@ use super::builder::{Builder, apply};
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::index::{Axis, Index};
 use superopt_ir::scalar::{Func, Scalar};
-use superopt_ir::thread::{Approx, Expr, Ty, VarId};
+use superopt_ir::thread::{Approx, Expr, Field, Ty, VarId};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Value {
@@ -20,6 +20,12 @@ pub enum Value {
         dtype: DType,
         per_word: i64,
         ty: Ty,
+    },
+    /// A field of byte `slot` of an array of words that each hold `per_word` bytes, as a real.
+    Field {
+        array: Array,
+        per_word: i64,
+        field: Field,
     },
     Apply(Func, Vec<Value>),
     Approx(Approx, Box<Value>),
@@ -77,6 +83,8 @@ impl Value {
             {
                 Self::Packed { array: array.clone(), dtype: *dtype, per_word: *per_word, ty: Ty::F32 }
             }
+            (Func::Sub, [field, zero]) if let Some(less) = field.less(zero) => less,
+            (Func::Cast(to), [Self::Field { .. }]) if to.is_half() => args.remove(0),
             // Widening a NaN may change its payload.
             (Func::Bits(of), [Self::Packed { array, dtype, per_word, .. }]) if of == *dtype => {
                 let size = of.bytes() as i64;
@@ -104,7 +112,7 @@ impl Value {
             Self::Const(_) | Self::Scalar(_) => Vec::new(),
             Self::Index(index) => vec![index],
             Self::Test(indices) => indices.iter().collect(),
-            Self::Array(array) | Self::Packed { array, .. } => vec![&array.slot],
+            Self::Array(array) | Self::Packed { array, .. } | Self::Field { array, .. } => vec![&array.slot],
             Self::Apply(_, args) => args.iter().flat_map(Value::indices).collect(),
             Self::Approx(_, arg) => arg.indices(),
         }
@@ -121,6 +129,9 @@ impl Value {
             Self::Packed { array: own, dtype, per_word, ty } => {
                 Self::Packed { array: array(own), dtype: *dtype, per_word: *per_word, ty: *ty }
             }
+            Self::Field { array: own, per_word, field } => {
+                Self::Field { array: array(own), per_word: *per_word, field: *field }
+            }
             Self::Apply(func, args) => Self::Apply(*func, args.iter().map(|arg| arg.with(axis, index)).collect()),
             Self::Approx(approx, arg) => Self::Approx(*approx, arg.with(axis, index).into()),
         }
@@ -135,12 +146,14 @@ impl Value {
             Self::Test(conditions) => builder.all_hold(conditions),
             Self::Scalar(var) => Expr::Var(*var),
             Self::Array(array) => Expr::Element(array.var, builder.narrow(&array.slot).into()),
-            Self::Packed { array, dtype, per_word, ty } => Expr::Unpack {
-                dtype: *dtype,
-                ty: *ty,
-                word: Expr::Element(array.var, builder.narrow(&array.slot.floor_div(*per_word)).into()).into(),
-                part: builder.narrow(&array.slot.modulo(*per_word)).into(),
-            },
+            Self::Packed { array, dtype, per_word, ty } => {
+                let [word, part] = array.word_and_part(builder, *per_word);
+                Expr::Unpack { dtype: *dtype, ty: *ty, word, part }
+            }
+            Self::Field { array, per_word, field } => {
+                let [word, part] = array.word_and_part(builder, *per_word);
+                Expr::Field { field: *field, word, part }
+            }
             Self::Apply(func, args) => Expr::Apply(*func, args.iter().map(|arg| arg.expr(builder)).collect()),
             Self::Approx(approx, arg) => Expr::Approx(*approx, arg.expr(builder).into()),
         }
@@ -157,6 +170,16 @@ impl Value {
                     && *parts[parts.len() - 1].indices()[0] == array.slot.clone() + (count - 1) =>
             {
                 Expr::Element(array.var, builder.narrow(&array.slot.floor_div(count)).into())
+            }
+            _ if dtype.is_half()
+                && count == 2
+                && let Some(operands) = self.unrounded(dtype).as_fused(dtype) =>
+            {
+                let word = |operand: &Value| match operand {
+                    Self::Const(number) => Expr::Word(number.to_bits(dtype) as u32 * 0x1_0001),
+                    _ => operand.pack(builder, dtype, axis, first, count),
+                };
+                Expr::FusedPairs(dtype, operands.iter().map(word).collect())
             }
             _ => Expr::Pack(dtype, parts.iter().map(|part| part.unrounded(dtype).expr(builder)).collect()),
         }
@@ -178,13 +201,18 @@ impl Value {
             Self::Const(value) => value.kind() == Kind::Real,
             Self::Packed { ty, .. } => *ty == Ty::F32,
             Self::Apply(Func::Add | Func::Sub | Func::Mul, args) => args.iter().any(Value::is_real),
-            Self::Approx(..) => true,
+            Self::Approx(..) | Self::Field { .. } => true,
             _ => false,
         }
     }
 }
 
 impl Array {
+    fn word_and_part(&self, builder: &Builder, per_word: i64) -> [Box<Expr>; 2] {
+        let word = Expr::Element(self.var, builder.narrow(&self.slot.floor_div(per_word)).into());
+        [word.into(), builder.narrow(&self.slot.modulo(per_word)).into()]
+    }
+
     /// `array[slot] = func(array[slot], operand)`
     pub fn update(&self, builder: &Builder, func: Func, operand: Expr) -> superopt_ir::thread::Stmt {
         let updated = apply(func, [Value::from(self).expr(builder), operand]);

@@ -2,7 +2,7 @@
 
 mod phase;
 
-pub use phase::{Setting, build, of_value};
+pub use phase::{Setting, build, of_values};
 
 use superopt_ir::family::Schedule;
 use superopt_ir::fusion::{Fusion, Piece, Store};

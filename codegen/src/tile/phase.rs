@@ -104,11 +104,11 @@ pub fn build(fusion: &Fusion, setting: &Setting, stores: Vec<Store>, sink: impl 
     builder.finish(stores)
 }
 
-/// A phase that stores nothing, and leaves one value in registers.
-pub fn of_value(fusion: &Fusion, term: TermId) -> Phase {
+/// A phase that stores nothing, and leaves some values in registers.
+pub fn of_values(fusion: &Fusion, terms: &[TermId]) -> Phase {
     let setting = Setting::new(Role::Bound);
     let mut builder = Builder::new(fusion, &setting, &[]);
-    builder.evaluate(term, None);
+    terms.iter().for_each(|&term| builder.evaluate(term, None));
     builder.finish(Vec::new())
 }
 

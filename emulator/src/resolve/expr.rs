@@ -2,11 +2,29 @@
 
 use super::{BLOCK, Compute, Op, Resolver, Slot, THREAD, Value, WARP};
 use crate::arithmetic::{Guard, Operation};
+use superopt_ir::dtype::DType;
 use superopt_ir::scalar::Func;
-use superopt_ir::thread::{Expr, Ty};
+use superopt_ir::thread::{Expr, Field, Ty};
 
 pub(super) fn range_guard(ty: Ty) -> Guard {
     if ty == Ty::I32 { Guard::ResultFitsI32 } else { Guard::None }
+}
+
+fn spelled_field(Field { shift, bits, zero }: Field, word: &Expr, part: &Expr) -> Expr {
+    let byte = Expr::Unpack { dtype: DType::U8, ty: Ty::I64, word: word.clone().into(), part: part.clone().into() };
+    let steps = [(Func::Shr, shift), (Func::And, (1 << bits) - 1), (Func::Sub, zero)];
+    let number = steps.into_iter().fold(byte, |done, (func, by)| Expr::Apply(func, vec![done, Expr::I64(by.into())]));
+    Expr::Apply(Func::Cast(DType::F32), vec![number])
+}
+
+fn spelled_pairs(dtype: DType, words: &[Expr]) -> Expr {
+    let half = |part: i32| {
+        let unpacked =
+            |word: &Expr| Expr::Unpack { dtype, ty: Ty::F32, word: word.clone().into(), part: Expr::I32(part).into() };
+        let product = Expr::Apply(Func::Mul, words[..2].iter().map(unpacked).collect());
+        Expr::Apply(Func::Add, vec![product, unpacked(&words[2])])
+    };
+    Expr::Pack(dtype, vec![half(0), half(1)])
 }
 
 impl Resolver<'_> {
@@ -99,6 +117,8 @@ impl Resolver<'_> {
             Expr::Unpack { dtype, ty, word, part } => {
                 self.binary(Operation::Unpack(*dtype, *ty), Guard::SecondBelow(4 / dtype.bytes()), word, part)
             }
+            Expr::Field { field, word, part } => self.value(&spelled_field(*field, word, part)),
+            Expr::FusedPairs(dtype, words) => self.value(&spelled_pairs(*dtype, words)),
             Expr::Pack(dtype, values) => {
                 let mut word = None;
                 for (value, part) in values.iter().zip(0..) {

@@ -14,14 +14,21 @@ impl Ty {
             Kind::Real => Self::F32,
         }
     }
+
+    /// That of the registers in which tensor cores add up products of this type.
+    pub fn of_sums(dtype: DType) -> Self {
+        if dtype.kind() == Kind::Int { Self::I32 } else { Self::F32 }
+    }
 }
 
 impl Expr {
     /// The direct subexpressions.
     pub fn operands(&self) -> impl Iterator<Item = &Expr> {
         let (list, last): (&[Expr], Option<&Expr>) = match self {
-            Self::Apply(_, operands) | Self::Pack(_, operands) => (operands, None),
-            Self::Xor(a, b) | Self::Unpack { word: a, part: b, .. } => (std::slice::from_ref(a), Some(b)),
+            Self::Apply(_, operands) | Self::Pack(_, operands) | Self::FusedPairs(_, operands) => (operands, None),
+            Self::Xor(a, b) | Self::Unpack { word: a, part: b, .. } | Self::Field { word: a, part: b, .. } => {
+                (std::slice::from_ref(a), Some(b))
+            }
             Self::Element(_, a) | Self::Approx(_, a) | Self::Resize(_, a) => (&[], Some(a)),
             Self::Quotient(a, _) | Self::Remainder(a, _) => (&[], Some(a)),
             _ => (&[], None),
@@ -43,8 +50,8 @@ pub fn type_of(vars: &[Var], expr: &Expr) -> Ty {
         Expr::Bool(_) | Expr::Apply(Func::Eq | Func::Lt | Func::Le, _) => Ty::Bool,
         Expr::I32(_) | Expr::Thread | Expr::Block | Expr::Warp => Ty::I32,
         Expr::I64(_) | Expr::Dim(_) => Ty::I64,
-        Expr::F32(_) | Expr::Approx(..) => Ty::F32,
-        Expr::Word(_) | Expr::Pack(..) => Ty::Word,
+        Expr::F32(_) | Expr::Approx(..) | Expr::Field { .. } => Ty::F32,
+        Expr::Word(_) | Expr::Pack(..) | Expr::FusedPairs(..) => Ty::Word,
         Expr::Var(var) | Expr::Element(var, _) => vars[var.0 as usize].ty,
         Expr::Apply(Func::Cast(dtype), _) => Ty::of(dtype.kind()),
         Expr::Apply(Func::Bits(_), _) => Ty::I64,
@@ -126,6 +133,16 @@ impl Checker<'_> {
                 require(converts || *ty == Ty::of(dtype.kind()), || format!("{dtype} does not unpack to {ty:?}"))?;
                 self.expect(word, &[Ty::Word])?;
                 self.expect(part, &[Ty::I32])?;
+            }
+            Expr::Field { field, word, part } => {
+                require(field.is_proper(), || format!("a byte has no {field:?}"))?;
+                self.expect(word, &[Ty::Word]).and(self.expect(part, &[Ty::I32]))?;
+            }
+            Expr::FusedPairs(dtype, words) => {
+                require(dtype.is_half() && words.len() == 3, || {
+                    "pairs are fused from three words of 16-bit floats".into()
+                })?;
+                words.iter().try_for_each(|word| self.expect(word, &[Ty::Word]))?;
             }
             Expr::Pack(dtype, values) => {
                 packs(*dtype)?;

@@ -1,7 +1,8 @@
 //! The rules for each statement.
 
 use super::{Checked, Checker, Role, require};
-use crate::dtype::DType;
+use crate::dtype::{DType, Kind};
+use crate::family::Engine;
 use crate::target::Arch;
 use crate::thread::{Address, Expr, Note, Registers, SharedMatrix, Space, Stmt, Ty, VarId, WgmmaLeft};
 
@@ -24,8 +25,10 @@ fn mentions(expr: &Expr, var: VarId) -> bool {
     *expr == Expr::Var(var) || expr.operands().any(|operand| mentions(operand, var))
 }
 
-fn tensor_core_type(dtype: DType) -> Checked {
-    require(dtype.is_half(), || format!("matrix instructions do not take {dtype}"))
+fn tensor_core_type(engine: Engine, dtype: DType) -> Checked {
+    require(dtype != DType::F32 && engine.instruction(dtype).is_some(), || {
+        format!("matrix instructions do not take {dtype}")
+    })
 }
 
 impl<'a> Checker<'a> {
@@ -97,22 +100,27 @@ impl<'a> Checker<'a> {
             }
             Stmt::Prefetch(address) => self.global(address),
             Stmt::Mma { dtype, sum, left, right } => {
-                tensor_core_type(*dtype)?;
-                sum.iter().try_for_each(|register| self.registers(register, Ty::F32))?;
+                tensor_core_type(Engine::Mma, *dtype)?;
+                sum.iter().try_for_each(|register| self.registers(register, Ty::of_sums(*dtype)))?;
                 left.iter().chain(right).try_for_each(|word| self.expect(word, &[Ty::Word]))
             }
             Stmt::Wgmma { dtype, n, sum, left, right, accumulate } => {
-                tensor_core_type(*dtype)?;
-                require((8..=256).contains(n) && n % 8 == 0, || format!("wgmma cannot be {n} wide"))?;
+                tensor_core_type(Engine::Wgmma, *dtype)?;
+                let unit = if dtype.kind() == Kind::Int && *n > 24 { 16 } else { 8 };
+                require((8..=256).contains(n) && n % unit == 0, || format!("wgmma cannot be {n} wide"))?;
+                let is_transposed = right.transposed || matches!(left, WgmmaLeft::Shared(own) if own.transposed);
+                require(dtype.is_half() || !is_transposed, || format!("wgmma cannot transpose {dtype}"))?;
                 match left {
                     WgmmaLeft::Shared(matrix) => self.matrix(matrix)?,
                     WgmmaLeft::Registers(registers) => self.registers(registers, Ty::Word)?,
                 }
-                self.registers(sum, Ty::F32).and(self.matrix(right)).and(self.expect(accumulate, &[Ty::Bool]))
+                self.registers(sum, Ty::of_sums(*dtype))
+                    .and(self.matrix(right))
+                    .and(self.expect(accumulate, &[Ty::Bool]))
             }
             Stmt::Pin(array) => {
                 let ty = self.in_scope(*array, true)?.ty;
-                require(matches!(ty, Ty::F32 | Ty::Word), || format!("cannot pin {ty:?} registers"))
+                require(matches!(ty, Ty::F32 | Ty::I32 | Ty::Word), || format!("cannot pin {ty:?} registers"))
             }
             Stmt::SetRegisters { count, .. } => {
                 require((24..=256).contains(count) && count % 8 == 0, || format!("cannot have {count} registers"))

@@ -55,7 +55,7 @@ pub struct Phase {
 /// The schedule tiles the main phase, and a fixed rule the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// Works out where a loop ends, from data.
+    /// Works out from data where a loop ends, or which rows a ring gets.
     Bound,
     Prologue,
     Main,

@@ -2,12 +2,14 @@
 //!
 //! A rectangle of a matrix is the plain case. A convolution's window is another: its contracted axis runs along the
 //! channels and jumps from tap to tap, and its padding is what a box gets beyond the view's edges.
+//!
+//! It can also fetch rows that data picks, such as pages or tokens, one by one.
 
 use crate::fusion::{Access, Fusion};
 use crate::index::{Atom, Axis, Index, gcd};
 use crate::law::conjuncts;
 use crate::scalar::{Func, Scalar};
-use crate::term::{TensorId, Term, TermId};
+use crate::term::{TensorId, Term, TermId, Terms};
 
 #[derive(Clone, Debug)]
 pub struct RingSource {
@@ -16,6 +18,8 @@ pub struct RingSource {
     pub element_bytes: u64,
     /// The value is 0 wherever one of these is out of its range, and the offset has it modulo its extent.
     edges: Vec<Dimension>,
+    /// If data picks its rows, the value is 0 in those for which one of these fails.
+    pub conditions: Vec<TermId>,
 }
 
 /// One axis of a view.
@@ -49,16 +53,20 @@ impl Dimension {
 }
 
 impl RingSource {
-    /// Nothing unless the term is a read whose place no data decides, or such a read with zeros around it.
+    /// Nothing unless the term is a read, or a read with zeros around it or in the place of some rows.
     pub fn of(fusion: &Fusion, term: TermId) -> Option<RingSource> {
-        let terms = &fusion.terms;
-        let (read, tests) = match &terms[term] {
-            Term::Map(Func::Select, args) if terms.as_constant(args[2]) == Some(Scalar::real(0.0)) => {
-                (args[1], conjuncts(terms, args[0]))
-            }
-            _ => (term, Vec::new()),
-        };
+        let (terms, mut read, mut tests) = (&fusion.terms, term, Vec::new());
+        while let Term::Map(Func::Select, args) = &terms[read]
+            && [Scalar::real(0.0), Scalar::Int(0)].map(Some).contains(&terms.as_constant(args[2]))
+        {
+            tests.extend(conjuncts(terms, args[0]));
+            read = args[1];
+        }
         let Term::Read(tensor, offset, _) = &terms[read] else { return None };
+        if !terms[read].operands().is_empty() {
+            let source = RingSource { conditions: tests, ..RingSource::at(fusion, *tensor, &offset[0]) };
+            return (terms.free(term) == terms.free(read) && source.has_whole_rows(terms)).then_some(source);
+        }
         let margin = |&test: &TermId| if let Term::Test(margin) = &terms[test] { Some(margin.clone()) } else { None };
         let margins = tests.iter().map(margin).collect::<Option<Vec<Index>>>()?;
         let edge = |(atom, stride): &(Atom, i64)| {
@@ -72,8 +80,7 @@ impl RingSource {
         let is_all_edges = margins.iter().all(|margin| edges.iter().any(|edge| edge.margins().contains(margin)));
         // A window has the axes of its offset, and a step of a whole extent leaves no trace there.
         let has_all_axes = terms.free_in(&margins).iter().all(|&axis| offset[0].mentions(axis));
-        (is_all_edges && has_all_axes && terms[read].operands().is_empty())
-            .then(|| RingSource { edges, ..RingSource::at(fusion, *tensor, &offset[0]) })
+        (is_all_edges && has_all_axes).then(|| RingSource { edges, ..RingSource::at(fusion, *tensor, &offset[0]) })
     }
 
     /// With no border.
@@ -83,7 +90,28 @@ impl RingSource {
             offset: offset.clone(),
             element_bytes: fusion.tensor(tensor).dtype.bytes(),
             edges: Vec::new(),
+            conditions: Vec::new(),
         }
+    }
+
+    /// The terms that pick its rows.
+    pub fn data(&self) -> Vec<TermId> {
+        Term::Index(self.offset.clone()).operands()
+    }
+
+    pub fn is_picked(&self) -> bool {
+        !self.data().is_empty()
+    }
+
+    /// Whether data decides only on whole rows of aligned chunks, and takes no reduction to do so.
+    fn has_whole_rows(&self, terms: &Terms) -> bool {
+        let Some((axis, length)) = self.run() else { return false };
+        let is_plain = |part: TermId| terms[part].binder().is_none() && !terms.free(part).contains(&axis);
+        let chunk = 16 / self.element_bytes;
+        length == axis.extent
+            && length.is_multiple_of(chunk)
+            && (self.offset.clone() - axis).is_multiple_of(chunk as i64)
+            && terms.reachable(self.data().into_iter().chain(self.conditions.clone())).into_iter().all(is_plain)
     }
 
     /// The axis along which elements are consecutive, and how many are before it jumps.
@@ -106,7 +134,7 @@ impl RingSource {
 
     /// The view in which a tile is a box, given the tile's axes but for that of the runs. Its tile must divide a run.
     pub fn view(&self, tiled: &[Axis]) -> Option<StridedView> {
-        let (axis, length) = self.run()?;
+        let (axis, length) = self.run().filter(|_| !self.is_picked())?;
         let mut edges = self.edges.clone();
         let run = Dimension { coordinate: Index::from(axis).modulo(length as i64), extent: length, stride: 1 };
         let mut rest = edges.iter().chain([&run]).fold(self.offset.clone(), |rest, own| rest - own.part());

@@ -5,6 +5,7 @@ use super::rates::Rates;
 use super::work::{Action, Effort, Move, Nest, Operation, Place, Work};
 use superopt_codegen::emit::Panels;
 use superopt_ir::family::{Digit, Engine, Ring, Schedule, Tiling};
+use superopt_ir::formula::Formula;
 use superopt_ir::fusion::Fusion;
 use superopt_ir::index::Axis;
 use superopt_ir::instruction::Matrix;
@@ -127,7 +128,12 @@ impl Tiles<'_> {
             true => self.tiling(axis).repeats,
             false => self.tiling(axis).registers(),
         };
-        operation.axes.iter().map(|axis| own(axis) as f64).product()
+        let run = |axis| {
+            let tiling = self.schedule.tiling(axis);
+            Formula::from(if tiling.lanes.size == 1 { tiling.registers() } else { tiling.vector })
+        };
+        let all = Formula::from(operation.axes.iter().map(own).fold(1, u64::saturating_mul));
+        operation.halos.iter().fold(all, |all, halo| halo.distinct(all, run)).evaluate(&[]) as f64
     }
 
     pub fn demand(&self, work: &Work) -> Demand {
@@ -227,8 +233,9 @@ impl Tiles<'_> {
         demand.matrix_flops += times * warps * instructions * instruction.flops() as f64;
         if self.schedule.engine.is_asynchronous() {
             let wide = columns.tile() + if left_is_shared { 64 } else { 0 };
-            demand.shared_cycles += times * warps / 4.0 * (wide * contracted.tile()) as f64 / 64.0;
-            demand.slots += times * contracted.tile() as f64 / 4.0;
+            demand.shared_cycles +=
+                times * warps / 4.0 * (wide * contracted.tile() * instruction.operand_bytes()) as f64 / 128.0;
+            demand.slots += times * 4.0 * turns;
             demand.stalls += times * if left_is_shared { 10.0 } else { self.rates.wgmma_cycles };
         } else {
             demand.slots += times * instructions;
@@ -275,8 +282,11 @@ impl Tiles<'_> {
     fn issue(&self, operation: &Operation, movement: &Move, vectors: &Vectors, times: f64, demand: &mut Demand) {
         let (rates, warps, bytes) = (self.rates, (self.threads / 32) as f64, movement.element_bytes as f64);
         let stays_packed = self.schedule.engine != Engine::Fma && bytes == 2.0;
-        let unpacking =
-            if bytes < 4.0 && !stays_packed { vectors.elements * (3.0 - bytes) * rates.unpack_slots } else { 0.0 };
+        let unpacking = if bytes < 4.0 && !stays_packed && !movement.stays_packed {
+            vectors.elements * (3.0 - bytes) * rates.unpack_slots
+        } else {
+            0.0
+        };
         if matches!(movement.place, Place::Global | Place::Output) {
             let is_ragged = |&axis: &usize| !self.tiling(axis).axis.extent.is_multiple_of(self.tiling(axis).tile());
             let lines = vectors.distinct / vectors.neighbours * (vectors.run_bytes * vectors.neighbours / 128.0).ceil();
@@ -297,7 +307,10 @@ impl Tiles<'_> {
     fn traffic(&self, operation: &Operation, movement: &Move, vectors: &Vectors, times: f64, demand: &mut Demand) {
         let (bytes, along) = (movement.element_bytes as f64, movement.contiguous.map(|axis| self.tiling(axis)));
         let tile: f64 = operation.axes.iter().map(|&axis| self.span(axis)).product();
-        let block_bytes = times * bytes * tile / self.sharing(movement, |axis| self.span(axis));
+        let whole = |axis| self.schedule.tiling(axis).tile().into();
+        let distinct = operation.halos.iter().fold(Formula::from(tile as u64), |all, halo| halo.distinct(all, whole));
+        let block_bytes =
+            times * bytes * distinct.evaluate(&[]) as f64 / self.sharing(movement, |axis| self.span(axis));
         let mut width = bytes * movement.contiguous.map_or(1.0, |axis| self.span(axis));
         if along.is_some_and(|tiling| tiling.tile() >= tiling.axis.extent) || tile == 1.0 || movement.divided.is_some()
         {

@@ -1,11 +1,13 @@
 //! A tile program's statements as a flat list of operations, each with the loops around it.
 
 use super::rates::Rates;
+use crate::family::halos;
 use crate::floor::{LIMB_PRODUCTS, unmasked_share};
-use rustc_hash::FxHashSet;
-use superopt_ir::dtype::Kind;
-use superopt_ir::family::Schedule;
+use rustc_hash::{FxHashMap, FxHashSet};
+use superopt_ir::dtype::{DType, Kind};
+use superopt_ir::family::{Dot, Schedule};
 use superopt_ir::fusion::{Access, Fusion};
+use superopt_ir::halo::Halo;
 use superopt_ir::index::{Atom, Axis, Index};
 use superopt_ir::instruction::Matrix;
 use superopt_ir::scalar::{Func, Monoid};
@@ -45,6 +47,7 @@ pub struct Operation {
     pub axes: Vec<usize>,
     /// The axis that a right operand holds across groups of lanes.
     pub view: Option<usize>,
+    pub halos: Vec<Halo>,
     pub action: Action,
 }
 
@@ -75,6 +78,8 @@ pub struct Move {
     pub is_aligned: bool,
     /// Tensor cores read it, and no thread does.
     pub is_bypassed: bool,
+    /// Its words are used as they are: as fields, or as bytes for tensor cores.
+    pub stays_packed: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -102,12 +107,31 @@ fn is_product(fusion: &Fusion, term: TermId) -> bool {
     matches!(fusion.terms[term], Term::Map(Func::Mul, _))
 }
 
+/// Whether a term is some bits of a read, perhaps converted or less a constant.
+fn is_field(fusion: &Fusion, term: TermId) -> bool {
+    let terms = &fusion.terms;
+    let is_constant = |at: TermId| terms.as_constant(at).is_some();
+    match &terms[term] {
+        Term::Map(Func::Shr | Func::And, args) if terms.kind(term) == Kind::Int && is_constant(args[1]) => {
+            matches!(terms[args[0]], Term::Read(..)) || is_field(fusion, args[0])
+        }
+        Term::Map(Func::Cast(_) | Func::Sub, args) => {
+            is_field(fusion, args[0]) && args[1..].iter().all(|&own| is_constant(own))
+        }
+        _ => false,
+    }
+}
+
 impl Effort {
     pub fn of(fusion: &Fusion, term: TermId, approximate: bool) -> Effort {
         let wide = if fusion.terms.kind(term) == Kind::Int { 2.0 } else { 1.0 };
         match &fusion.terms[term] {
             Term::Const(_) | Term::Map(Func::Fit(_) | Func::Neg | Func::Abs, _) => Effort::Plain(0.0),
+            // A field is cut out and converted by one instruction for each, or for each pair.
+            Term::Map(func, _) if is_field(fusion, term) => Effort::Plain(if *func == Func::Shr { 0.25 } else { 0.5 }),
             Term::Map(Func::Mul, _) => Effort::Multiply(wide),
+            Term::Map(Func::Log1p, _) if approximate => Effort::Series(0.5),
+            Term::Scan(scan) if scan.combine == Combine::LogSumExp && approximate => Effort::Series(1.0),
             Term::Map(Func::Add | Func::Sub, operands)
                 if operands
                     .iter()
@@ -147,6 +171,7 @@ struct Listing<'a> {
     fusion: &'a Fusion,
     schedule: &'a Schedule<u64>,
     phase: &'a Phase,
+    halos: FxHashMap<TermId, Vec<Halo>>,
     /// The reads so far, and in which nests they were made.
     read: FxHashSet<TermId>,
     moved: FxHashSet<(usize, Tile)>,
@@ -164,7 +189,7 @@ impl Work {
         let (prologue, epilogue) = (terms_of(Role::Prologue), terms_of(Role::Epilogue));
         let work = Work { nests: vec![whole], stores: phase.stores.len(), prologue, epilogue, ..Work::default() };
         let (schedule, read, moved) = (&program.schedule, FxHashSet::default(), FxHashSet::default());
-        let mut listing = Listing { fusion, schedule, phase, read, moved, work };
+        let mut listing = Listing { fusion, schedule, phase, halos: halos(fusion, program), read, moved, work };
         let approximate = superopt_codegen::emit::tolerates_approximation(fusion);
         phase.body.iter().for_each(|statement| listing.add(statement, 0, approximate));
         listing.work
@@ -178,7 +203,13 @@ impl Listing<'_> {
 
     fn push(&mut self, nest: usize, axes: &[Axis], view: View, action: Action) {
         let (axes, view) = (axes.iter().map(|&axis| self.position(axis)).collect(), view.map(|own| self.position(own)));
-        self.work.operations.push(Operation { nest, axes, view, action });
+        self.work.operations.push(Operation { nest, axes, view, halos: Vec::new(), action });
+    }
+
+    fn push_tile(&mut self, nest: usize, axes: &[Axis], tile: Tile, action: Action) {
+        self.push(nest, axes, tile.view, action);
+        let (own, halos) = (self.work.operations.last_mut(), self.halos.get(&tile.term));
+        own.into_iter().zip(halos).for_each(|(own, halos)| own.halos = halos.clone());
     }
 
     fn add(&mut self, statement: &Statement, nest: usize, approximate: bool) {
@@ -191,10 +222,10 @@ impl Listing<'_> {
             Statement::Load { tile, from: Source::Global } => self.load(nest, tile, Place::Global),
             Statement::Load { tile, from: Source::Shared | Source::Partials } => self.load(nest, tile, Place::Shared),
             Statement::Compute { tile, .. } => {
-                self.push(
+                self.push_tile(
                     nest,
                     terms.free(tile.term),
-                    tile.view,
+                    tile,
                     Action::Arithmetic(Effort::of(fusion, tile.term, approximate)),
                 );
             }
@@ -220,12 +251,12 @@ impl Listing<'_> {
             Statement::Pack { pass, total, side } => {
                 let dot = phase.dot(pass, total);
                 let Tile { term, view } = dot.operand(terms, side);
-                if !dot.dtype.is_half() || !(matches!(terms[term], Term::Read(..)) || phase.loads(term)) {
+                if dot.dtype == DType::F32 || !(matches!(terms[term], Term::Read(..)) || phase.loads(term)) {
                     self.push(
                         nest,
                         terms.free(term),
                         view,
-                        plain(if dot.dtype.is_half() { ROUNDING } else { CUTTING }),
+                        plain(if dot.dtype == DType::F32 { CUTTING } else { ROUNDING }),
                     );
                 }
             }
@@ -233,7 +264,10 @@ impl Listing<'_> {
                 for dot in totals.iter().map(|&total| phase.dot(pass, total)) {
                     let Some(instruction) = self.schedule.engine.instruction(dot.dtype) else { continue };
                     let axes = [dot.rows, dot.columns, dot.contracted].map(|axis| self.position(axis));
-                    for _ in 0..if dot.dtype.is_half() { 1 } else { LIMB_PRODUCTS as usize } {
+                    if dot.dtype.is_f8() && phase.looped.contains(&dot.contracted) {
+                        self.push(nest, terms.free(dot.term), None, plain(1.0));
+                    }
+                    for _ in 0..if dot.dtype == DType::F32 { LIMB_PRODUCTS as usize } else { 1 } {
                         self.push(
                             nest,
                             &[],
@@ -282,20 +316,14 @@ impl Listing<'_> {
             && self.moved.insert((nest, tile))
         {
             let action = self.movement(&access, place);
-            self.push(nest, &access.axes, tile.view, action);
+            self.push_tile(nest, &access.axes, tile, action);
         }
     }
 
     fn movement(&mut self, access: &Access, place: Place) -> Action {
         let element_bytes = self.fusion.tensor(access.tensor).dtype.bytes();
         // An offset that is not affine in an axis often still runs along it.
-        let runs_along = |&axis: &Axis| {
-            let at = |step: i64| {
-                let offset = access.offset.with(axis, &step.into());
-                offset.evaluate(&mut |_| 0)
-            };
-            access.offset.stride(axis).is_none() && at(1) - at(0) == 1
-        };
+        let runs_along = |&axis: &Axis| access.offset.slope(axis) == 1;
         let contiguous = access.contiguous().or_else(|| access.axes.iter().copied().find(runs_along));
         let is_aligned = contiguous.is_some_and(|axis| {
             let is_shifted = self.schedule.align.is_some_and(|(shifted, _)| shifted == axis);
@@ -314,13 +342,20 @@ impl Listing<'_> {
         });
         Action::Move(Move {
             is_repeat: access.read.is_some_and(|read| !self.read.insert(read)),
-            is_constant: self.fusion.tensor(access.tensor).constant,
+            is_constant: self.fusion.tensor(access.tensor).constant && !self.schedule.picks_rows(),
             place,
             element_bytes,
             bytes: self.fusion.bytes(access),
             contiguous: contiguous.map(|axis| self.position(axis)),
             divided,
             is_aligned,
+            stays_packed: access.read.is_some_and(|read| {
+                let is_cut = |(tile, _): (Tile, _)| {
+                    is_field(self.fusion, tile.term) && self.fusion.terms[tile.term].arguments()[0] == read
+                };
+                let takes_bytes = |dot: &Dot| dot.dtype.bytes() == 1 && [dot.left, dot.right].contains(&read);
+                self.phase.tiles().any(is_cut) || self.schedule.dots.iter().any(takes_bytes)
+            }),
             is_bypassed: access.read.is_some_and(|read| self.phase.takes(read)),
         })
     }

@@ -4,9 +4,9 @@
 use super::needs::Folds;
 use super::sizes::{greatest, product, sum};
 use crate::floor::{Floor, volume};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use superopt_ir::dtype::Kind;
-use superopt_ir::family::{Engine, Mapping};
+use superopt_ir::family::{Dot, Engine, Mapping};
 use superopt_ir::formula::Formula;
 use superopt_ir::scalar::Func;
 use superopt_ir::target::Target;
@@ -56,7 +56,7 @@ pub fn bounds_ns(pieces: &[Folds], mapping: &Mapping<Formula>, floor: Floor, tar
                 piece.dots(&statements).map(|(dot, flops)| cycles(flops / per_cycle) * piece.repeats_of(dot));
             bounds.push(sum(products).ceil_div(busy));
         }
-        // An operation shares its instruction with at most one other.
+        // An operation shares its instruction with at most one other, or with three where it unpacks a pair of fields.
         let work = piece.arithmetic(&statements).map(|(term, count)| cycles(count / 2.0) * piece.repeats_of(term));
         let lanes = (piece.blocks() * mapping.threads.clone().min(LANES)).min(LANES * target.multiprocessors);
         bounds.push(sum(work).ceil_div(lanes) + (LEAST_GAP * target.launch_us * 1000.0) as u64);
@@ -105,14 +105,14 @@ impl Folds<'_> {
         })
     }
 
-    /// Each dot, and its flops.
+    /// Each dot, and its flops. Those on bytes count half.
     fn dots(&self, statements: &[Placed]) -> impl Iterator<Item = (TermId, f64)> {
         let of_statement = |&(phase, statement): &Placed| match statement {
-            Statement::Multiply { pass, totals } => totals.iter().map(|&total| phase.dot(*pass, total).term).collect(),
+            Statement::Multiply { pass, totals } => totals.iter().map(|&total| phase.dot(*pass, total)).collect(),
             _ => Vec::new(),
         };
-        let dots = BTreeSet::from_iter(statements.iter().flat_map(of_statement));
-        dots.into_iter().map(|dot| (dot, 2.0 * self.steps(dot)))
+        let dots = BTreeMap::from_iter(statements.iter().flat_map(of_statement).map(|dot: Dot| (dot.term, dot.dtype)));
+        dots.into_iter().map(|(term, dtype)| (term, dtype.bytes().min(2) as f64 * self.steps(term)))
     }
 
     /// How many times a reduction combines two values.
@@ -128,11 +128,15 @@ impl Folds<'_> {
         let is_of_data = |arg: &TermId| terms.reachable([*arg]).iter().any(|&own| matches!(terms[own], Term::Read(..)));
         let is_work = |term: TermId| {
             terms.kind(term) == Kind::Real
+                && !self.halos.contains_key(&term)
                 && matches!(&terms[term], Term::Map(func, args)
                     if !matches!(func, Fit(_) | Cast(_) | Neg | Abs | Select) && args.iter().all(is_of_data))
         };
         let counted = |&(phase, statement): &Placed| match *statement {
-            Statement::Compute { tile, .. } if is_work(tile.term) => Some((tile.term, volume(terms, tile.term))),
+            Statement::Compute { tile, .. } if is_work(tile.term) => {
+                let is_of_integers = terms.reachable([tile.term]).into_iter().any(|own| terms.kind(own) == Kind::Int);
+                Some((tile.term, volume(terms, tile.term) / if is_of_integers { 2.0 } else { 1.0 }))
+            }
             Statement::Fold { pass, total } => {
                 let term = phase.passes[pass].totals[total].reduction.term;
                 Some((term, self.steps(term)))

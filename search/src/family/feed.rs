@@ -6,7 +6,8 @@ use superopt_ir::family::{Ring, Schedule, Tiling, switch};
 use superopt_ir::formula::Formula;
 use superopt_ir::fusion::{Access, Fusion, Piece, Store};
 use superopt_ir::index::Axis;
-use superopt_ir::term::TermId;
+use superopt_ir::scalar::Func;
+use superopt_ir::term::{Term, TermId};
 use superopt_ir::tile::RingSource;
 
 /// The symbol for the depth of the rings, and its values.
@@ -29,28 +30,47 @@ fn box_axes(fusion: &Fusion, schedule: &Schedule<Formula>, source: &RingSource) 
     (is_box && is_tiled(contiguous) && has_rows).then(|| [vec![contiguous], others].concat())
 }
 
+/// The tiled axes of a source whose rows data picks: the contiguous one, and that of the rows.
+fn picked_axes(fusion: &Fusion, schedule: &Schedule<Formula>, source: &RingSource) -> Option<Vec<Axis>> {
+    let (contiguous, _) = source.run()?;
+    let mut tiled = fusion.terms.free_in(std::slice::from_ref(&source.offset));
+    tiled.retain(|&axis| *schedule.tiling(axis) != Tiling::single(axis));
+    tiled.sort_by_key(|&axis| axis != contiguous);
+    (tiled.len() == 2 && tiled[0] == contiguous).then_some(tiled)
+}
+
 /// Rings for those of the `wanted` reads that can have one. Reads that advance together share a ring, unless
-/// only one of them may start before the previous kernel ends.
+/// only one of them may start before the previous kernel ends, or has its rows picked. With `picks_rows`, some
+/// must.
 pub fn rings(
     (fusion, piece, stores): (&Fusion, &Piece, &[Store]),
     schedule: &Schedule<Formula>,
+    picks_rows: bool,
     sizes: &mut Sizes,
     wanted: impl Fn(&Access) -> bool,
 ) -> Option<Vec<Ring<Formula>>> {
     let inner = fusion.axes(&piece.stores).inner;
-    let mut groups: BTreeMap<(Vec<Axis>, bool), Vec<_>> = BTreeMap::new();
-    for access in fusion.accesses(stores).iter().filter(|access| wanted(access)) {
-        let is_global = piece.prologue.iter().all(|store| store.tensor != access.tensor);
-        let Some(read) = access.read.filter(|_| is_global) else { continue };
-        // An operand's border of zeros comes with it, if it can.
-        let operands = || schedule.dots.iter().flat_map(|dot| [dot.left, dot.right]);
-        let bordered = operands().filter(|&operand| fusion.terms[operand].arguments().get(1) == Some(&read));
-        let fetch = |term: TermId| {
-            // A window holds the tiles to its runs, which pays only for a whole operand.
-            let source = RingSource::of(fusion, term)
-                .filter(|own| own.offset.is_affine() || operands().any(|own| own == term))?;
-            Some((term, box_axes(fusion, schedule, &source)?, source))
+    let mut groups: BTreeMap<(Vec<Axis>, bool, bool), Vec<_>> = BTreeMap::new();
+    let operands = || schedule.dots.iter().flat_map(|dot| [dot.left, dot.right]);
+    let is_global = |tensor| piece.prologue.iter().all(|store| store.tensor != tensor);
+    let fetch = |term: TermId| {
+        // A window holds the tiles to its runs, which pays only for a whole operand.
+        let source =
+            RingSource::of(fusion, term).filter(|own| own.offset.is_affine() || operands().any(|own| own == term))?;
+        let is_off_chip = |part: TermId| !matches!(fusion.terms[part], Term::Read(tensor, ..) if !is_global(tensor));
+        let tiled = match source.is_picked() {
+            false => box_axes(fusion, schedule, &source),
+            true => picked_axes(fusion, schedule, &source).filter(|_| picks_rows),
         };
+        Some((term, tiled.filter(|_| fusion.terms.reachable([term]).into_iter().all(is_off_chip))?, source))
+    };
+    // Only the producers read what picks the rows.
+    let picked = operands().filter(|_| picks_rows).filter_map(fetch).filter(|(.., source)| source.is_picked());
+    let picking = fusion.terms.reachable(picked.flat_map(|(.., own)| [own.data(), own.conditions].concat()));
+    for access in fusion.accesses(stores).iter().filter(|access| wanted(access)) {
+        let Some(read) = access.read.filter(|read| !picking.contains(read)) else { continue };
+        // An operand's zeros come with it, if they can.
+        let bordered = operands().filter(|&operand| operand != read && unmasked(fusion, operand) == read);
         let Some((read, tiled, source)) = bordered.chain([read]).find_map(fetch) else { continue };
         if !source.offset.is_affine() {
             // No tile lies across a jump, and none lies beyond the last.
@@ -68,20 +88,29 @@ pub fn rings(
             sizes.require("box size", schedule.tiling(rows).tile(), 256);
         }
         let along = access.axes.iter().copied().filter(|axis| inner.contains(axis)).collect();
-        groups.entry((along, tensor.constant)).or_default().push(read);
+        groups.entry((along, tensor.constant && !source.is_picked(), source.is_picked())).or_default().push(read);
     }
-    if groups.is_empty() || groups.len() > MOST_RINGS {
+    if groups.is_empty() || groups.len() > MOST_RINGS || picks_rows != groups.keys().any(|&(.., is_picked)| is_picked) {
         return None;
     }
     let stages = sizes.symbol(STAGES, &DEPTHS);
     // A persistent block has the next tile to load as well.
     let tiles = sizes.symbol("persistent", switch(false));
     let steps = |axis: Axis| Formula::from(axis.extent).ceil_div(schedule.tiling(axis).tile() * schedule.parts(axis));
-    let ring = |((along, _), reads): ((Vec<Axis>, bool), _)| Ring {
+    let ring = |((along, _, is_picked), reads): ((Vec<Axis>, bool, bool), _)| Ring {
         reads,
+        is_picked,
         stages: stages.clone().min(product(along.into_iter().map(steps)) * tiles.clone()),
     };
     Some(groups.into_iter().map(ring).collect())
+}
+
+/// What a term is wherever the masks around it hold.
+fn unmasked(fusion: &Fusion, term: TermId) -> TermId {
+    match &fusion.terms[term] {
+        Term::Map(Func::Select, args) => unmasked(fusion, args[1]),
+        _ => term,
+    }
 }
 
 /// The positions of the stores that can leave through `stmatrix` and TMA.

@@ -4,21 +4,23 @@
 use super::sizes::{Sizes, up_to};
 use super::split::{fit_parts, main_stores};
 use super::{Sketch, Structure, feed};
+use crate::Settings;
 use rustc_hash::FxHashSet;
-use superopt_ir::dtype::DType;
+use superopt_ir::Numerics;
+use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::family::{Digit, Dot, Merge, Schedule, Split, Tiling};
 use superopt_ir::formula::Formula;
 use superopt_ir::fusion::{Access, Fusion, Piece, Product, Store};
 use superopt_ir::index::Axis;
+use superopt_ir::instruction::MOST_COARSE_TERMS;
 use superopt_ir::scalar::Monoid;
-use superopt_ir::target::Target;
 use superopt_ir::term::{Term, TermId};
 use superopt_ir::tile::RingSource;
 
 const WARPS: [u64; 7] = [1, 2, 3, 4, 6, 8, 16];
-/// Repeats are counted in groups of eight elements, and an instruction contracts two of them.
+/// Repeats are counted in groups of eight elements, and an instruction contracts two of them, or four of bytes.
 const COLUMN_REPEATS: [u64; 14] = [1, 2, 3, 4, 5, 6, 8, 9, 10, 12, 16, 20, 24, 32];
-const CONTRACTED_REPEATS: [u64; 10] = [2, 4, 6, 8, 10, 12, 16, 20, 24, 32];
+const CONTRACTED_REPEATS: [u64; 10] = [2, 4, 6, 8, 10, 12, 16, 20, 24, MOST_COARSE_TERMS / 8];
 
 pub fn sketch(
     fusion: &Fusion,
@@ -26,16 +28,33 @@ pub fn sketch(
     structure: Structure,
     split: Option<Split<Formula>>,
     sizes: &mut Sizes,
-    target: &Target,
+    Settings { target, numerics, .. }: &Settings,
 ) -> Option<Sketch> {
     let stores = main_stores(fusion, piece, split.as_ref());
     let axes = fusion.axes(&piece.stores);
     let splits_f32 = !structure.engine.is_asynchronous() && target.is_checked;
-    let runs = |dtype: DType| {
+    let is_narrow =
+        |store: &Store| [DType::F16, DType::Bf16].iter().any(|own| own.holds(fusion.tensor(store.tensor).dtype));
+    let is_rounded = |term| {
+        let users = || piece.stores.iter().filter(move |store| fusion.terms.contains(store.value, term));
+        users().all(|store| is_narrow(store) && fusion.tensor(store.tensor).dtype.kind() == Kind::Real)
+    };
+    let runs = |term: TermId, dtype: DType| {
         structure.engine.instruction(dtype).is_some_and(|row| row.since <= target.arch)
             && (dtype != DType::F32 || splits_f32)
+            && (!dtype.is_f8() || (*numerics == Numerics::Stable && is_rounded(term)))
     };
-    let candidates = axes.outer.iter().map(|&rows| dots(fusion, &stores, rows, runs));
+    let candidates = axes.outer.iter().map(|&rows| {
+        // One kernel's tiles suit one depth of instruction.
+        let narrowest = dots(fusion, &stores, rows, runs);
+        let is_mixed =
+            narrowest.iter().any(|dot| dot.dtype.bytes() == 1) && narrowest.iter().any(|dot| dot.dtype.bytes() > 1);
+        if is_mixed {
+            dots(fusion, &stores, rows, |term, dtype| dtype.bytes() > 1 && runs(term, dtype))
+        } else {
+            narrowest
+        }
+    });
     let dots =
         candidates.filter(|dots| !dots.is_empty() && layouts_agree(fusion, &stores, dots)).nth(structure.lead)?;
     let rows = dots[0].rows;
@@ -48,7 +67,10 @@ pub fn sketch(
     }
 
     let instruction = structure.engine.instruction(dots[0].dtype)?;
-    let is_asynchronous = instruction.is_asynchronous;
+    let (is_asynchronous, per_word) = (instruction.is_asynchronous, 4 / instruction.operand_bytes());
+    // `wgmma` may need its tiles padded to whole swizzled rows.
+    let cover =
+        |axis: Axis| axis.extent.next_multiple_of(if is_asynchronous { 32 * per_word } else { 4 * per_word }) / 8;
     let mut warps = |name, allowed: bool, enough| sizes.symbol(name, up_to(&WARPS, if allowed { enough } else { 1 }));
     let depth_warps = warps("depth_warps", !is_asynchronous && split.is_some(), depths[0].extent / instruction.depth);
     let column_warps =
@@ -86,8 +108,7 @@ pub fn sketch(
             tiling.warps = Digit::new(row_stride.clone(), row_warps.clone());
         } else if let Some(number) = columns.iter().position(|&other| other == axis) {
             let name = numbered("column", number);
-            tiling.repeats =
-                sizes.symbol(&format!("{name}_repeats"), up_to(&COLUMN_REPEATS, cover(axis, is_asynchronous)));
+            tiling.repeats = sizes.symbol(&format!("{name}_repeats"), up_to(&COLUMN_REPEATS, cover(axis)));
             (tiling.vector, tiling.lanes) = (2.into(), Digit::new(1, 4));
             tiling.warps = Digit::new(column_stride.clone(), column_warps.clone());
         } else if let Some(number) = depths.iter().position(|&other| other == axis) {
@@ -97,9 +118,11 @@ pub fn sketch(
             let is_free = !is_asynchronous
                 && dots.iter().all(|dot| dot.columns != axis)
                 && along.all(|access| access.offset.stride(axis).is_none_or(|stride| stride == 1));
-            tiling.vector = sizes.symbol(&format!("{name}_vector"), if is_free { &[2, 4, 8, 16] } else { &[2] });
-            let repeats: &[u64] = if is_free { &COLUMN_REPEATS } else { &CONTRACTED_REPEATS };
-            tiling.repeats = sizes.symbol(&format!("{name}_repeats"), up_to(repeats, cover(axis, is_asynchronous)));
+            let vectors = [2, 4, 8, 16].into_iter().filter(|&own| is_asynchronous || own >= per_word);
+            let vectors = Vec::from_iter(vectors.take(if is_free { usize::MAX } else { 1 }));
+            tiling.vector = sizes.symbol(&format!("{name}_vector"), &vectors);
+            let repeats: &[u64] = if is_free || vectors[0] > 2 { &COLUMN_REPEATS } else { &CONTRACTED_REPEATS };
+            tiling.repeats = sizes.symbol(&format!("{name}_repeats"), up_to(repeats, cover(axis)));
             tiling.lanes = Digit::new(1, 4);
             tiling.warps = if number == 0 { Digit::new(32, depth_warps.clone()) } else { Digit::none() };
             sizes.require_multiple("instruction shape", tiling.registers(), instruction.depth / 4);
@@ -107,12 +130,18 @@ pub fn sketch(
     }
     for tiling in tilings.iter().filter(|tiling| dots.iter().any(|dot| dot.columns == tiling.axis)) {
         sizes.require("instruction shape", tiling.vector.clone(), 2);
+        // Wide tiles of 8-bit floats are summed in halves, and integers have no instruction for the other widths.
+        if is_asynchronous && per_word == 4 {
+            sizes.require_multiple("instruction shape", tiling.repeats.clone(), 2);
+        }
     }
     let mut schedule = Schedule { engine: structure.engine, dots, split, ..Schedule::scalar(tilings) };
     fit_parts(piece, &mut schedule, sizes);
     if structure.rings {
         let is_streamed = |access: &Access| access.axes.iter().any(|axis| depths.contains(axis));
-        schedule.rings = feed::rings((fusion, piece, &stores), &schedule, sizes, |a| is_operand(a) && is_streamed(a))?;
+        schedule.rings = feed::rings((fusion, piece, &stores), &schedule, structure.picks_rows, sizes, |a| {
+            is_operand(a) && is_streamed(a)
+        })?;
     }
     if is_asynchronous {
         constrain_descriptors(fusion, &schedule, sizes)?;
@@ -127,7 +156,8 @@ pub fn sketch(
 
 /// Another axis that only left operands have, for the warps to take. It serves windows, whose axes cannot be merged.
 fn second_of_rows(fusion: &Fusion, outer: &[Axis], dots: &[Dot]) -> Option<Axis> {
-    let is_window = |dot: &Dot| RingSource::of(fusion, dot.left).is_some_and(|own| !own.offset.is_affine());
+    let is_window =
+        |dot: &Dot| RingSource::of(fusion, dot.left).is_some_and(|own| !own.offset.is_affine() && !own.is_picked());
     let is_of_rows = |axis: &Axis| dots.iter().all(|dot| dot.groups(&fusion.terms).rows[1..].contains(axis));
     let waste = |axis: &Axis| (axis.extent.next_multiple_of(8) * 16 / axis.extent, std::cmp::Reverse(axis.extent));
     outer.iter().rev().copied().filter(|axis| is_of_rows(axis) && dots.iter().all(is_window)).min_by_key(waste)
@@ -137,34 +167,29 @@ fn numbered(name: &str, number: usize) -> String {
     if number == 0 { name.to_owned() } else { format!("{name}{}", number + 1) }
 }
 
-/// The repeats that cover an axis; `wgmma` may need its tiles padded to whole swizzled rows.
-fn cover(axis: Axis, is_asynchronous: bool) -> u64 {
-    axis.extent.next_multiple_of(if is_asynchronous { 64 } else { 8 }) / 8
-}
-
 fn is_paired(dots: &[Dot], axis: Axis) -> bool {
     dots.iter().any(|dot| dot.columns == axis || dot.contracted == axis)
 }
 
 /// The products in which just one operand depends on `rows`.
-fn dots(fusion: &Fusion, stores: &[Store], rows: Axis, runs: impl Fn(DType) -> bool) -> Vec<Dot> {
+fn dots(fusion: &Fusion, stores: &[Store], rows: Axis, runs: impl Fn(TermId, DType) -> bool) -> Vec<Dot> {
     let free = |term| fusion.terms.free(term);
-    let needed = fusion.needed(stores);
-    let contracted = Vec::from_iter(needed.iter().filter_map(|&term| Some(Product::of(&fusion.terms, term)?.axis)));
-    let dot = |term| {
-        let product = Product::of(&fusion.terms, term)?.narrowed(&fusion.terms, &fusion.tensors);
+    let forms = |term| (term, Product::forms(&fusion.terms, &fusion.tensors, term));
+    let products = Vec::from_iter(fusion.needed(stores).into_iter().map(forms).filter(|(_, forms)| !forms.is_empty()));
+    let contracted = Vec::from_iter(products.iter().map(|(_, forms)| forms[0].axis));
+    let dot = |(term, forms): (TermId, Vec<Product>)| {
+        let product = forms.into_iter().find(|form| runs(term, form.dtype))?;
         let [a, b] = product.operands;
         let (left, right) = if free(a).contains(&rows) { (a, b) } else { (b, a) };
         // What a later dot contracts has to lie as columns do.
         let own = free(right).iter().copied().filter(|axis| !free(left).contains(axis));
         let columns = own.max_by_key(|axis| (contracted.contains(axis), axis.extent))?;
-        let fits = runs(product.dtype)
-            && free(left).contains(&rows)
+        let fits = free(left).contains(&rows)
             && !free(right).contains(&rows)
             && [left, right].iter().all(|&operand| free(operand).contains(&product.axis));
         fits.then_some(Dot { term, dtype: product.dtype, left, right, rows, columns, contracted: product.axis })
     };
-    needed.into_iter().filter_map(dot).collect()
+    products.into_iter().filter_map(dot).collect()
 }
 
 /// Whether every value has at most one axis across groups of lanes and one within them.
@@ -201,15 +226,18 @@ fn layouts_agree(fusion: &Fusion, stores: &[Store], dots: &[Dot]) -> bool {
     stores.iter().all(|store| fits(&terms.free_in(std::slice::from_ref(&store.offset)), None))
 }
 
-/// `wgmma` takes right operands, and plain left ones, from shared memory in rows of 128 bytes.
+/// `wgmma` takes right operands, and plain left ones, from shared memory in rows of 128 bytes. Bytes must
+/// all come from there, and run along the contracted axis.
 fn constrain_descriptors(fusion: &Fusion, schedule: &Schedule<Formula>, sizes: &mut Sizes) -> Option<()> {
     for dot in &schedule.dots {
         let staged = |operand: TermId| {
             let in_ring = schedule.rings.iter().any(|ring| ring.reads.contains(&operand));
             RingSource::of(fusion, operand).filter(|own| in_ring && fusion.tensor(own.tensor).dtype == dot.dtype)
         };
-        for source in [Some(staged(dot.right)?), staged(dot.left)].into_iter().flatten() {
-            sizes.require_multiple("swizzle width", schedule.tiling(source.run()?.0).tile(), 64);
+        let left = if dot.dtype.is_half() { staged(dot.left) } else { Some(staged(dot.left)?) };
+        for source in [Some(staged(dot.right)?), left].into_iter().flatten() {
+            let (run, _) = source.run().filter(|(run, _)| dot.dtype.is_half() || *run == dot.contracted)?;
+            sizes.require_multiple("swizzle width", schedule.tiling(run).tile(), 128 / dot.dtype.bytes());
         }
     }
     Some(())

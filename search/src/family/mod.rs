@@ -12,8 +12,10 @@ mod split;
 
 pub use feed::STAGES;
 pub use limits::{Needs, SHARED_MEMORY};
+pub use needs::halos;
 pub use split::partial_bytes;
 
+use crate::Settings;
 use crate::floor::Floor;
 use needs::Folds;
 use prologue::Prologue;
@@ -24,6 +26,7 @@ use superopt_codegen::tile;
 use superopt_ir::family::{Engine, Family, Mapping, Merge, OFF, Schedule, switch};
 use superopt_ir::formula::Formula;
 use superopt_ir::fusion::{Fusion, Piece};
+use superopt_ir::halo::Halo;
 use superopt_ir::target::{Arch, Target};
 
 /// A piece that moves less than this share of the first piece's bytes is spread by the fixed rule.
@@ -41,6 +44,10 @@ struct Structure {
     pairs_rows: bool,
     merge: Option<Merge>,
     rings: bool,
+    /// Rings also fetch rows that data picks.
+    picks_rows: bool,
+    /// Each thread holds neighbouring windows, which share their loads.
+    has_halos: bool,
     staged_stores: bool,
 }
 
@@ -69,17 +76,22 @@ pub struct Expanded {
 
 /// The first family spreads every piece by the fixed rule, which suits any fusion. An engine that cannot finish within
 /// `limit_us` gets no others, and is listed apart.
-pub fn expand(fusion: &Arc<Fusion>, limit_us: f64, target: &Target) -> (Vec<Expanded>, Vec<Engine>) {
-    let floor = Floor::of_fusion(fusion);
+pub fn expand(fusion: &Arc<Fusion>, limit_us: f64, settings: &Settings) -> (Vec<Expanded>, Vec<Engine>) {
+    let (floor, target) = (Floor::of_fusion(fusion), &settings.target);
     let mut too_slow = Engine::of(target.arch);
     too_slow.retain(|&engine| !floor.is_up_to_data && floor.least_us(Some(engine), target) > limit_us);
     let mut families = vec![plain(fusion).finish(fusion, floor, target)];
     for prologue in Prologue::ALL.into_iter().filter(|_| fusion.terms.len() <= MOST_TERMS) {
         let Some(fusion) = prologue.apply(fusion) else { continue };
         let structures = structures(target.arch).filter(|s| prologue == Prologue::None || s.engine != Engine::Fma);
+        let accesses = fusion.accesses(&fusion.pieces[0].stores);
+        let is_picked =
+            accesses.iter().any(|own| own.read.is_some_and(|read| !fusion.terms[read].operands().is_empty()));
+        let has_halos = accesses.iter().any(|own| !Halo::all_in(&own.offset).is_empty());
+        let structures = structures.filter(|s| (is_picked || !s.picks_rows) && (has_halos || !s.has_halos));
         let drafts = Vec::from_iter(structures.filter(|s| !too_slow.contains(&s.engine)))
             .into_par_iter()
-            .filter_map(|structure| draft(&fusion, prologue, structure, floor, target));
+            .filter_map(|structure| draft(&fusion, prologue, structure, floor, settings));
         families.par_extend(drafts.map(|draft| draft.finish(&fusion, floor, target)));
     }
     (families, too_slow)
@@ -97,6 +109,8 @@ fn structures(arch: Arch) -> impl Iterator<Item = Structure> {
                     pairs_rows: false,
                     merge,
                     rings,
+                    picks_rows: false,
+                    has_halos: false,
                     staged_stores,
                 }));
             }
@@ -104,6 +118,10 @@ fn structures(arch: Arch) -> impl Iterator<Item = Structure> {
     }
     let may_pair = |s: &&Structure| s.engine != Engine::Fma && s.rings && s.merge.is_none();
     all.extend(Vec::from_iter(all.iter().filter(may_pair).map(|&s| Structure { pairs_rows: true, ..s })));
+    let may_pick = |s: &&Structure| s.engine != Engine::Fma && s.rings && !s.pairs_rows;
+    all.extend(Vec::from_iter(all.iter().filter(may_pick).map(|&s| Structure { picks_rows: true, ..s })));
+    let may_share = |s: &&Structure| s.engine == Engine::Fma && !s.rings && s.merge.is_none();
+    all.extend(Vec::from_iter(all.iter().filter(may_share).map(|&s| Structure { has_halos: true, ..s })));
     all.into_iter().filter(move |s| {
         let is_everywhere = s.merge == Some(Merge::Everywhere);
         (arch.abilities().clusters || !is_everywhere)
@@ -127,7 +145,14 @@ fn plain(fusion: &Fusion) -> Draft {
     Draft { label: "fma, spread by the fixed rule".to_owned(), sizes, mapping }
 }
 
-fn draft(fusion: &Fusion, prologue: Prologue, structure: Structure, floor: Floor, target: &Target) -> Option<Draft> {
+fn draft(
+    fusion: &Fusion,
+    prologue: Prologue,
+    structure: Structure,
+    floor: Floor,
+    settings: &Settings,
+) -> Option<Draft> {
+    let target = &settings.target;
     let sketch = |piece: &Piece, sizes: &mut Sizes| {
         let split = match structure.merge {
             Some(merge) => Some(split::split(fusion, piece, merge, sizes, target)?),
@@ -136,7 +161,7 @@ fn draft(fusion: &Fusion, prologue: Prologue, structure: Structure, floor: Floor
         let sketch = match structure.engine {
             Engine::Fma => scalar::sketch(fusion, piece, structure, split, sizes),
             _ if fusion.course(&piece.stores).is_some() => None,
-            _ => matrix::sketch(fusion, piece, structure, split, sizes, target),
+            _ => matrix::sketch(fusion, piece, structure, split, sizes, settings),
         };
         sketch.filter(|own| !structure.rings || rings_can_serve(fusion, piece, &own.schedule))
     };
@@ -192,7 +217,7 @@ impl Draft {
             tile::open(fusion, piece, schedule.as_ref().unwrap_or(&minor), &fusion.axes(&piece.stores).inner)
         };
         let programs: Vec<_> = fusion.pieces.iter().zip(&mapping.schedules).map(program).collect();
-        let pieces: Vec<Folds> = programs.iter().map(|program| Folds { fusion, program }).collect();
+        let pieces: Vec<Folds> = programs.iter().map(|program| Folds::new(fusion, program)).collect();
         let needs = limits::constrain(&pieces, &mapping, &mut sizes, target);
         let bounds_ns = bound::bounds_ns(&pieces, &mapping, floor, target);
         let bound_ns = greatest(bounds_ns.iter().cloned());
@@ -209,8 +234,9 @@ impl Structure {
             Merge::Slices => "split on chip",
             Merge::NextKernel => "split with a second kernel",
         });
-        let options =
-            [self.rings.then_some("ring"), merge, prologue.label(), self.staged_stores.then_some("TMA stores")];
+        let feed = [(self.picks_rows, "ring of picked rows"), (self.rings, "ring"), (self.has_halos, "halos")];
+        let feed = feed.into_iter().find_map(|(applies, words)| applies.then_some(words));
+        let options = [feed, merge, prologue.label(), self.staged_stores.then_some("TMA stores")];
         [self.engine.name(), lead].into_iter().chain(options.into_iter().flatten()).collect::<Vec<_>>().join(", ")
     }
 }

@@ -1,12 +1,16 @@
 //! What a block needs of a multiprocessor: folds over its tile program, as formulas in the family's symbols.
 
 use super::sizes::{greatest, product, rounded_up, sum};
+use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use superopt_codegen::emit::staging_bytes;
+use superopt_ir::dtype::DType;
 use superopt_ir::family::{Dot, Engine, Merge};
 use superopt_ir::formula::Formula;
 use superopt_ir::fusion::{Access, Fusion, Store};
+use superopt_ir::halo::Halo;
 use superopt_ir::index::Axis;
+use superopt_ir::instruction::MOST_COARSE_COLUMNS;
 use superopt_ir::scalar::Func;
 use superopt_ir::term::{Term, TermId};
 use superopt_ir::tile::{Program, Role, Side, Sink, Source, Statement, Tile, View};
@@ -20,9 +24,21 @@ const BARRIER_BYTES: u64 = 16;
 pub struct Folds<'a> {
     pub fusion: &'a Fusion,
     pub program: &'a Program<Formula>,
+    /// Those of the main phase's terms, where threads share their loads.
+    pub halos: FxHashMap<TermId, Vec<Halo>>,
 }
 
-impl Folds<'_> {
+/// The halos of a main phase's terms. Tensor cores' fragments have none.
+pub fn halos<S>(fusion: &Fusion, program: &Program<S>) -> FxHashMap<TermId, Vec<Halo>> {
+    let is_scalar = program.schedule.engine == Engine::Fma && program.schedule.rings.is_empty();
+    Halo::of_terms(&fusion.terms, &fusion.needed(if is_scalar { &program.main().stores } else { &[] }))
+}
+
+impl<'a> Folds<'a> {
+    pub fn new(fusion: &'a Fusion, program: &'a Program<Formula>) -> Self {
+        Folds { fusion, program, halos: halos(fusion, program) }
+    }
+
     pub fn tile_of(&self, axis: Axis) -> Formula {
         self.program.schedule.tiling(axis).tile()
     }
@@ -44,17 +60,22 @@ impl Folds<'_> {
 
     /// A thread's elements. A right operand has one column where other values have two.
     fn elements(&self, tile: Tile) -> Formula {
-        product(self.fusion.terms.free(tile.term).iter().map(|&axis| {
-            let tiling = self.program.schedule.tiling(axis);
-            if Some(axis) == tile.view { tiling.repeats.clone() } else { tiling.registers() }
-        }))
+        let tiling = |axis| self.program.schedule.tiling(axis);
+        let along = |&axis: &Axis| {
+            if Some(axis) == tile.view { tiling(axis).repeats.clone() } else { tiling(axis).registers() }
+        };
+        let (all, halos) = (product(self.fusion.terms.free(tile.term).iter().map(along)), self.halos.get(&tile.term));
+        halos.into_iter().flatten().fold(all, |all, halo| halo.distinct(all, |axis| tiling(axis).run()))
     }
 
     /// The elements of each shape among some tiles, and how many have it.
     fn by_shape(&self, tiles: impl Iterator<Item = Tile>) -> impl Iterator<Item = (Formula, u64)> {
-        let mut shapes: BTreeMap<(&[Axis], View), (Tile, u64)> = BTreeMap::new();
+        let mut shapes: BTreeMap<(&[Axis], View, bool), (Tile, u64)> = BTreeMap::new();
         for tile in tiles {
-            shapes.entry((self.fusion.terms.free(tile.term), tile.view)).or_insert((tile, 0)).1 += 1;
+            shapes
+                .entry((self.fusion.terms.free(tile.term), tile.view, self.halos.contains_key(&tile.term)))
+                .or_insert((tile, 0))
+                .1 += 1;
         }
         shapes.into_values().map(|(tile, count)| (self.elements(tile), count))
     }
@@ -103,9 +124,15 @@ impl Folds<'_> {
             let [left, right] = [Side::Left, Side::Right].map(|side| self.elements(dot.operand(terms, side)));
             // A product of f32 has three limbs of each operand, and a sum for the tile.
             let tile_sum = self.elements(Tile { term: dot.term, view: None });
-            if dot.dtype.is_half() { left.ceil_div(2) } else { tile_sum + ((left + right) * 3).ceil_div(2) }
+            match dot.dtype {
+                DType::F32 => tile_sum + ((left + right) * 3).ceil_div(2),
+                // One of 8-bit floats has a sum for the step, unless it takes only one.
+                dtype if dtype.is_f8() && dot.contracted.extent > 128 => tile_sum.min(MOST_COARSE_COLUMNS / 2),
+                _ if main.takes(dot.left) => 0.into(),
+                dtype => left.ceil_div(4 / dtype.bytes()),
+            }
         };
-        greatest(self.program.schedule.dots.iter().filter(|dot| !main.takes(dot.left)).map(operands))
+        greatest(self.program.schedule.dots.iter().map(operands))
     }
 
     /// Those of one step, unrolled.

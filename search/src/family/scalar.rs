@@ -6,6 +6,7 @@ use super::{Sketch, Structure, feed};
 use superopt_ir::family::{Digit, Schedule, Split, Tiling};
 use superopt_ir::formula::Formula;
 use superopt_ir::fusion::{Access, Axes, Fusion, Piece};
+use superopt_ir::halo::Halo;
 use superopt_ir::index::Axis;
 use superopt_ir::scan::Course;
 use superopt_ir::term::{Term, TermId};
@@ -14,6 +15,9 @@ const LANES: [u64; 11] = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024];
 const REPEATS: [u64; 13] = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32];
 /// An access of less than this share of the largest one's bytes does not shape the tiles.
 const MINOR_SHARE: u64 = 8;
+/// Along an axis of a halo, the most neighbours that a lane holds, and the most taps.
+const LONGEST_RUN: u64 = 8;
+const MOST_TAPS: u64 = 64;
 
 pub fn sketch(
     fusion: &Fusion,
@@ -31,7 +35,13 @@ pub fn sketch(
     accesses.sort_by_key(|access| std::cmp::Reverse(fusion.bytes(access)));
     let is_major = |access: &Access| fusion.bytes(access) * MINOR_SHARE >= fusion.bytes(&accesses[0]);
 
-    let mut left = by_importance(&fusion.axes(&stores), &accesses);
+    let halos =
+        accesses.iter().filter(|own| structure.has_halos && is_major(own)).flat_map(|own| Halo::all_in(&own.offset));
+    let in_halos = Vec::from_iter(halos.flat_map(|halo| Vec::from_iter(halo.axes())));
+    if structure.has_halos && in_halos.is_empty() {
+        return None;
+    }
+    let mut left = by_importance(&fusion.axes(&stores), &accesses, structure.has_halos);
     let first = *left.first()?;
     let is_contiguous = |axis| accesses.iter().any(|access| access.contiguous() == Some(axis));
     let fast = take_class(&axes, &mut left, first, is_contiguous);
@@ -41,7 +51,10 @@ pub fn sketch(
         None => return None,
     };
     // Registers along a further axis pay if they unroll a loop, or if some read is shared along it.
-    left.retain(|axis| axes.inner.contains(axis) || accesses.iter().any(|a| is_major(a) && !a.axes.contains(axis)));
+    let is_shared =
+        |axis: &Axis| in_halos.contains(axis) || accesses.iter().any(|a| is_major(a) && !a.axes.contains(axis));
+    left.retain(|axis| axes.inner.contains(axis) || is_shared(axis));
+    left.sort_by_key(|axis| !(in_halos.contains(axis) && axes.inner.contains(axis)));
     left.truncate(2);
 
     let longest = |class: &[Axis]| class.iter().map(|axis| axis.extent).max().unwrap_or(1);
@@ -66,8 +79,16 @@ pub fn sketch(
         };
         let along = accesses.iter().filter(|a| a.contiguous() == Some(axis) && (is_major(a) || fast.contains(&axis)));
         let widest = along.map(|access| 16 / fusion.tensor(access.tensor).dtype.bytes()).max().unwrap_or(1);
+        let (mut repeats, is_in_halo) = (up_to(&REPEATS, axis.extent).to_vec(), in_halos.contains(&axis));
+        let widest = if is_in_halo && lanes.size != 1.into() { widest.max(LONGEST_RUN) } else { widest };
+        if is_in_halo {
+            // Whole rows of taps, or all of them.
+            repeats.extend((2..=MOST_TAPS).filter(|&own| axis.extent.is_multiple_of(own)));
+            repeats.sort_unstable();
+            repeats.dedup();
+        }
         tiling.vector = sizes.symbol(&format!("{name}_vector"), up_to(&LANES, widest.min(axis.extent)));
-        tiling.repeats = sizes.symbol(&format!("{name}_repeats"), up_to(&REPEATS, axis.extent));
+        tiling.repeats = sizes.symbol(&format!("{name}_repeats"), &repeats);
         tiling.lanes = lanes.clone();
     }
     let align = alignment(fusion, piece, &accesses[0]).filter(|(axis, _)| *axis == first && !structure.rings);
@@ -78,7 +99,8 @@ pub fn sketch(
     fit_parts(piece, &mut schedule, sizes);
     if structure.rings {
         let is_reduced = |access: &Access| access.axes.iter().any(|axis| axes.inner.contains(axis));
-        schedule.rings = feed::rings((fusion, piece, &stores), &schedule, sizes, |a| is_major(a) && is_reduced(a))?;
+        schedule.rings =
+            feed::rings((fusion, piece, &stores), &schedule, false, sizes, |a| is_major(a) && is_reduced(a))?;
     }
     let lead = match slow.first() {
         Some(slow) => format!("threads over {slow} x {first}"),
@@ -103,11 +125,21 @@ fn fit_scans(course: &Course, tilings: &[Tiling<Formula>], sizes: &mut Sizes) {
 }
 
 /// The axes of the largest access from the most contiguous on, then those of the next, and so on.
-fn by_importance(axes: &Axes, accesses: &[Access]) -> Vec<Axis> {
+/// With `sees_borders`, an axis of a padded window counts by its stride inside the border.
+fn by_importance(axes: &Axes, accesses: &[Access], sees_borders: bool) -> Vec<Axis> {
     let ordered = accesses.iter().flat_map(|access| {
         let mut own = access.axes.clone();
         own.sort_by_key(|&axis| {
-            access.offset.stride(axis).map_or(2, |stride| if stride == 0 { i64::MAX } else { stride.abs() })
+            // Lanes along the taps would have to merge their totals.
+            let inside = || {
+                if axes.inner.contains(&axis) && access.offset.stride(axis).is_none() {
+                    0
+                } else {
+                    access.offset.slope(axis)
+                }
+            };
+            let stride = if sees_borders { Some(inside()) } else { access.offset.stride(axis) };
+            stride.map_or(2, |stride| if stride == 0 { i64::MAX } else { stride.abs() })
         });
         own
     });

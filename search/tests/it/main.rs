@@ -4,6 +4,7 @@ mod instances;
 mod limits;
 mod order;
 mod packed;
+mod picked;
 mod proofs;
 mod recompute;
 mod regressions;

@@ -2,10 +2,15 @@
 
 use crate::algebra::graph;
 use crate::bounded::{case, check_samples, settings};
+use crate::windows::{planned, with_slow_plans};
 use serde_json::{Value, json};
 use std::sync::Arc;
+use superopt_ir::Numerics;
 use superopt_ir::dtype::DType;
-use superopt_search::{Builtin, Outcome, Search};
+use superopt_ir::family::Engine;
+use superopt_ir::recipe::Recipe;
+use superopt_ir::target::Arch;
+use superopt_search::{Builtin, Search, Settings};
 
 /// Fields of so many bits along the contracted axis, with a zero point and a scale for each 64 of them.
 fn packed(rows: u64, [width, depth]: [u64; 2], (word, word_bits): (&str, u64), bits: u64) -> Value {
@@ -27,11 +32,6 @@ fn packed(rows: u64, [width, depth]: [u64; 2], (word, word_bits): (&str, u64), b
     file
 }
 
-fn planned(file: Value) -> Outcome {
-    let graph = superopt_graph::parse(file.to_string().as_bytes(), "graph").unwrap();
-    Search::new(&graph, &settings(), true).finish(None)
-}
-
 #[test]
 fn each_field_has_a_product_of_its_own_that_is_right_and_proved() {
     let mut settings = settings();
@@ -44,7 +44,7 @@ fn each_field_has_a_product_of_its_own_that_is_right_and_proved() {
 #[test]
 fn large_weights_are_never_stored_unpacked() {
     for rows in [1, 16] {
-        let outcome = planned(packed(rows, [8192, 4096], ("u8", 8), 4));
+        let outcome = planned(&packed(rows, [8192, 4096], ("u8", 8), 4));
         assert!(outcome.plan.workspace_bytes < 8192 * 4096 / 8 && outcome.predicted_us < 3.0 * outcome.floor_us);
     }
 }
@@ -56,8 +56,68 @@ fn a_product_of_8_bit_floats_runs_on_tensor_cores_and_loses_nothing() {
         "w cast b {'dtype': 'f32'}
         v cast a {'dtype': 'f32'}\n y matmul v w",
     );
-    check_samples(&case(file), &settings(), 3, |recipe| {
-        let schedules = recipe.instances.iter().flat_map(|own| own.mapping.schedules.iter().flatten());
-        schedules.flat_map(|own| &own.dots).any(|dot| dot.dtype == DType::Bf16)
-    });
+    check_samples(&case(file), &settings(), 3, |recipe| has_dot(recipe, Engine::Mma, DType::Bf16));
+}
+
+fn has_dot(recipe: &Recipe, engine: Engine, dtype: DType) -> bool {
+    let schedules = recipe.instances.iter().flat_map(|own| own.mapping.schedules.iter().flatten());
+    schedules.filter(|own| own.engine == engine).flat_map(|own| &own.dots).any(|dot| dot.dtype == dtype)
+}
+
+/// The product of two matrices of bytes, which are first widened to `wide`.
+fn of_bytes([rows, columns, depth]: [u64; 3], [byte, wide, result]: [&str; 3]) -> Value {
+    let lines = format!(
+        "v cast a {{'dtype': '{wide}'}}\n w cast b {{'dtype': '{wide}'}}\n p linear v w\n y cast p {{'dtype': '{result}'}}"
+    );
+    let mut file = graph(&[("a", &[rows, depth], byte), ("b", &[columns, depth], byte)], &lines);
+    for at in (0..2).filter(|_| wide == "i32") {
+        file["inputs"][at]["sample"] =
+            if byte == "u8" { json!({"low": 0, "high": 256}) } else { json!({"low": -128, "high": 128}) };
+    }
+    file
+}
+
+#[test]
+fn products_of_bytes_use_their_own_instructions() {
+    for (types, dtype, arch, engine) in [
+        (["i8", "i32", "i32"], DType::I8, Arch::Sm90a, Engine::Wgmma),
+        (["u8", "i32", "i32"], DType::U8, Arch::Sm90a, Engine::Mma),
+        (["i8", "i32", "f32"], DType::I8, Arch::Sm80, Engine::Mma),
+        (["f8e4m3", "f32", "bf16"], DType::F8e4m3, Arch::Sm90a, Engine::Wgmma),
+        (["f8e5m2", "f32", "bf16"], DType::F8e5m2, Arch::Sm90a, Engine::Wgmma),
+    ] {
+        let file = of_bytes([70, 168, 400], types);
+        check_samples(&case(file), &with_slow_plans(arch), 4, |recipe| has_dot(recipe, engine, dtype));
+    }
+}
+
+#[test]
+fn only_a_stable_product_that_is_rounded_to_16_bits_is_summed_coarsely() {
+    let is_coarse = |result, numerics| {
+        let file = of_bytes([2048; 3], ["f8e4m3", "f32", result]).to_string();
+        let graph = superopt_graph::parse(file.as_bytes(), "graph").unwrap();
+        let recipe = Search::new(&graph, &Settings { numerics, ..settings() }, true).finish(None).recipe;
+        has_dot(&recipe, Engine::Wgmma, DType::F8e4m3)
+    };
+    assert!(is_coarse("bf16", Numerics::Stable));
+    assert!(!is_coarse("f32", Numerics::Stable) && !is_coarse("bf16", Numerics::Strict));
+}
+
+#[test]
+fn a_scale_for_each_block_leaves_the_inner_sum() {
+    let file = |rows: u64, blocks: u64| {
+        let (values, scales): (&[u64], &[u64]) = (&[rows, blocks, 128], &[rows, blocks, 1]);
+        let side = |side: &str| {
+            format!(
+                "w{side} cast {side} {{'dtype': 'f32'}}\n m{side} mul w{side} s{side}
+                r{side} reshape m{side} {{'shape': [{rows}, -1]}}\n"
+            )
+        };
+        let inputs = [("a", values, "f8e4m3"), ("b", values, "f8e4m3"), ("sa", scales, "f32"), ("sb", scales, "f32")];
+        graph(&inputs, &format!("{}{}p linear ra rb\n y cast p {{'dtype': 'bf16'}}", side("a"), side("b")))
+    };
+    let is_coarse = |recipe: &Recipe| has_dot(recipe, Engine::Wgmma, DType::F8e4m3);
+    check_samples(&case(file(72, 3)), &with_slow_plans(Arch::Sm90a), 3, is_coarse);
+    let large = planned(&file(2048, 32));
+    assert!(is_coarse(&large.recipe) && large.plan.workspace_bytes == 0);
 }

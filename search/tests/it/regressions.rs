@@ -28,7 +28,8 @@ fn vectors_of_rows_are_not_loaded_as_fragments() {
             Tiling { vector: 2, lanes: Digit { stride: 1, size: 4 }, ..Tiling::single(depth) },
         ];
         let accesses = instance.fusion.accesses(stores).into_iter().filter(|access| access.axes.contains(&columns));
-        let rings = vec![Ring { reads: accesses.filter_map(|access| access.read).collect(), stages: 2 }];
+        let rings =
+            vec![Ring { reads: accesses.filter_map(|access| access.read).collect(), stages: 2, is_picked: false }];
         let (engine, dots, staged_stores) = (Engine::Fma, Vec::new(), Vec::new());
         let schedule = Schedule { engine, dots, tilings, split: None, rings, align: None, staged_stores };
         instance.mapping = Mapping { threads: 32, schedules: vec![Some(schedule)], ..instance.mapping.clone() };

@@ -91,7 +91,30 @@ fn a_window_of_few_channels_is_gathered_into_a_matrix() {
     }
 }
 
-fn planned(file: &Value) -> Outcome {
+fn has_halos(recipe: &Recipe) -> bool {
+    recipe.instances.iter().any(|own| own.description.contains("halos"))
+}
+
+#[test]
+fn windows_that_share_their_loads_are_right_and_proved() {
+    let pool = graph(&[("x", &[2, 3, 13, 18], "f16")], "y max_pool2d x {'kernel': 3, 'stride': 2, 'padding': 1}");
+    let cases = [
+        convolution("conv2d", &[2, 16, 9, 11], &[16, 1, 3, 5], "'padding': [1, 2], 'groups': 16", true),
+        convolution("conv2d", &[1, 3, 10, 21], &[6, 1, 3, 3], "'dilation': 2, 'groups': 3", false),
+        convolution("conv1d", &[2, 2, 70], &[3, 2, 4], "'padding': 3", false),
+        pool,
+    ];
+    cases.into_par_iter().for_each(|file| check_samples(&case(file), &settings(), 6, has_halos));
+}
+
+#[test]
+fn a_depthwise_window_is_not_loaded_again_for_each_tap() {
+    let outcome =
+        planned(&convolution("conv2d", &[32, 256, 30, 30], &[256, 1, 5, 5], "'padding': 2, 'groups': 256", true));
+    assert!(has_halos(&outcome.recipe) && outcome.predicted_us < 4.0 * outcome.floor_us, "{}", outcome.predicted_us);
+}
+
+pub fn planned(file: &Value) -> Outcome {
     let graph = superopt_graph::parse(file.to_string().as_bytes(), "graph").unwrap();
     Search::new(&graph, &settings(), true).finish(None)
 }
@@ -135,7 +158,7 @@ fn random_convolution(rng: &mut fastrand::Rng) -> Value {
 }
 
 /// The search with the plans that pay only at larger sizes.
-fn with_slow_plans(arch: Arch) -> Settings {
+pub fn with_slow_plans(arch: Arch) -> Settings {
     let mut settings = Settings::new(Target { launch_us: 0.0, multiprocessors: 2, ..Target::typical(arch) });
     Arc::make_mut(&mut settings.method).disabled.push(Builtin::SLOW_PLANS);
     settings

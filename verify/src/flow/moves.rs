@@ -33,6 +33,8 @@ pub(super) enum Action {
     Carry { into: Cell, from: Cell },
     /// A load, a store or a copy of the statement's kind, with a cell for each grain of its registers.
     Transfer(Vec<Cell>),
+    /// A `cp.async`, with the cells that decide what it copies.
+    Copy(Vec<Cell>),
     /// An operand without cells is in shared memory.
     Product { sum: Vec<Cell>, left: Vec<Cell>, right: Vec<Cell> },
 }
@@ -112,6 +114,7 @@ pub(super) fn moves(kernel: &Kernel) -> Checked<'_, Moves<'_>> {
     let is_bytewise = |stmt: &Stmt| match stmt {
         Stmt::Load { bytes, .. } | Stmt::Store { bytes, .. } => *bytes == 1,
         Stmt::Note(Note::Element(element)) => element.bytes == 1,
+        Stmt::Mma { dtype, .. } | Stmt::Wgmma { dtype, .. } => dtype.bytes() == 1,
         _ => false,
     };
     let grain = if statements(&kernel.body).any(is_bytewise) { 1 } else { 2 };
@@ -202,9 +205,15 @@ impl<'k> Unroller<'k> {
                 let mut held = parts.iter().skip((byte / size) as usize).take(grain.div_ceil(size) as usize);
                 return held.try_for_each(|part| self.sources(stmt, part, None, into));
             }
-            (Expr::Unpack { dtype, word, part, .. }, _) => {
-                let first = self.constant(stmt, part)? as u32 % 4 * dtype.bytes() as u32;
-                let mut bytes = (first..first + dtype.bytes() as u32).step_by(grain as usize);
+            (Expr::FusedPairs(_, words), Some(byte)) => {
+                let mut bytes = (byte / 2 * 2..byte / 2 * 2 + 2).step_by(grain as usize);
+                return bytes
+                    .try_for_each(|at| words.iter().try_for_each(|own| self.sources(stmt, own, Some(at), into)));
+            }
+            (Expr::Unpack { word, part, .. } | Expr::Field { word, part, .. }, _) => {
+                let size = if let Expr::Unpack { dtype, .. } = expr { dtype.bytes() as u32 } else { 1 };
+                let first = self.constant(stmt, part)? as u32 % 4 * size;
+                let mut bytes = (first..first + size).step_by(grain as usize);
                 return bytes.try_for_each(|byte| self.sources(stmt, word, Some(byte % 4), into));
             }
             _ => return expr.operands().try_for_each(|operand| self.sources(stmt, operand, None, into)),
@@ -320,8 +329,11 @@ impl<'k> Unroller<'k> {
             Stmt::LoadMatrix { into: registers, count, .. } | Stmt::StoreMatrix { from: registers, count, .. } => {
                 self.push(stmt, Action::Transfer(self.payload(stmt, registers, 4 * count)?), None);
             }
-            Stmt::TmaLoad { .. } | Stmt::TmaStore { .. } | Stmt::CopyAsync { .. } => {
-                self.push(stmt, Action::Transfer(Vec::new()), note)
+            Stmt::TmaLoad { .. } | Stmt::TmaStore { .. } => self.push(stmt, Action::Transfer(Vec::new()), note),
+            Stmt::CopyAsync { from, valid, .. } => {
+                let mut cells = Vec::new();
+                [&from.offset, valid].into_iter().try_for_each(|own| self.sources(stmt, own, None, &mut cells))?;
+                self.push(stmt, Action::Copy(cells), note);
             }
             Stmt::Mma { sum, left, right, .. } => {
                 let sum = sum

@@ -2,6 +2,7 @@
 
 use crate::error::ensure;
 use crate::lemmas::Lemma;
+use superopt_ir::dtype::DType;
 use superopt_ir::family::{Digit, Dot, Engine, Mapping, Merge, Schedule, Split, Tiling};
 use superopt_ir::fusion::{Fusion, Piece, Product};
 use superopt_ir::passes::{deferrable, reductions};
@@ -113,13 +114,16 @@ impl Check<'_> {
 
     fn dot(&self, dot: &Dot) -> Result<(), String> {
         let terms = &self.fusion.terms;
-        let product = self.needed.contains(&dot.term).then(|| Product::of(terms, dot.term)).flatten();
-        let is_product = product.is_some_and(|product @ Product { axis, dtype, operands }| {
-            axis == dot.contracted
-                && [dtype, product.narrowed(terms, &self.fusion.tensors).dtype].contains(&dot.dtype)
-                && [[dot.left, dot.right], [dot.right, dot.left]].contains(&operands)
-        });
-        ensure(is_product && (dot.dtype.is_half() || self.schedule.engine == Engine::Mma), || {
+        let is_needed = self.needed.contains(&dot.term);
+        let forms = is_needed.then(|| Product::forms(terms, &self.fusion.tensors, dot.term)).unwrap_or_default();
+        let is_product =
+            forms.into_iter().chain(is_needed.then(|| Product::of(terms, dot.term)).flatten()).any(|own| {
+                (own.axis, own.dtype) == (dot.contracted, dot.dtype)
+                    && [[dot.left, dot.right], [dot.right, dot.left]].contains(&own.operands)
+            });
+        let instruction = self.schedule.engine.instruction(dot.dtype);
+        let depth = instruction.filter(|own| dot.dtype != DType::F32 || !own.is_asynchronous).map(|own| own.depth);
+        ensure(is_product && depth.is_some(), || {
             format!("the dot {} is not that product, of a type that its engine takes", dot.term)
         })?;
         let has = |operand, own, other| terms.free(operand).contains(&own) && !terms.free(operand).contains(&other);
@@ -129,7 +133,7 @@ impl Check<'_> {
         let lanes = [dot.rows, dot.columns, dot.contracted].map(|axis| self.schedule.tiling(axis).lanes);
         let has_shape = lanes
             == [Digit { stride: 4, size: 8 }, Digit { stride: 1, size: 4 }, Digit { stride: 1, size: 4 }]
-            && self.schedule.tiling(dot.contracted).registers().is_multiple_of(4);
+            && depth.is_some_and(|depth| self.schedule.tiling(dot.contracted).registers().is_multiple_of(depth / 4));
         ensure(has_shape, || format!("the tiles of the dot {} do not have the instruction's shape", dot.term))
     }
 
@@ -164,12 +168,16 @@ impl Check<'_> {
             }
             _ => None,
         };
-        let is_box = |read: &TermId| {
-            let source = RingSource::of(self.fusion, *read).filter(|_| self.needed.contains(read))?;
+        let is_box = |read: &TermId, is_picked: bool| {
+            let source = self.needed.contains(read).then(|| RingSource::of(self.fusion, *read))?;
+            let source = source.filter(|own| own.is_picked() == is_picked)?;
             let (run, length) = source.run()?;
             let (tile, parts) = (self.schedule.tiling(run).tile(), self.schedule.parts(run));
             let mut tiled = self.fusion.terms.free(*read).to_vec();
             tiled.retain(|&axis| axis != run && self.schedule.tiling(axis).tile() > 1);
+            if is_picked {
+                return (tiled.len() == 1 && (tile * source.element_bytes).is_multiple_of(16)).then_some(());
+            }
             source.view(&tiled)?;
             (length == run.extent || (length.is_multiple_of(tile) && run.extent.is_multiple_of(tile * parts)))
                 .then_some(())
@@ -177,9 +185,11 @@ impl Check<'_> {
         let are_rings = rings.iter().all(|ring| {
             (1..=MOST_STAGES).contains(&ring.stages)
                 && !ring.reads.is_empty()
-                && ring.reads.iter().all(|r| is_box(r).is_some())
+                && ring.reads.iter().all(|r| is_box(r, ring.is_picked).is_some())
         });
-        ensure(are_rings, || "a ring has no stages, or holds something other than boxes of views of tensors".into())?;
+        ensure(are_rings, || {
+            "a ring has no stages, or holds something other than boxes of views of tensors, or picked rows".into()
+        })?;
         let is_row =
             align.is_none_or(|(axis, read)| offset(&read).is_some_and(|offset| offset.stride(axis) == Some(1)));
         ensure(is_row, || "the aligned axis is not a row of the aligned read".into())?;

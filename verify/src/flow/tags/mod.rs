@@ -198,6 +198,18 @@ impl<'a, 'k> Follower<'a, 'k> {
         Some(Claim { column: self.tags.column(coordinate), constant: coordinate.constant(), period, extent })
     }
 
+    /// The cells have the coordinates that the note gives to the access's bytes, `apart` bytes for each.
+    fn hold_to_claim(&mut self, step: &'a Move<'k>, cells: &[Cell], apart: usize) {
+        let Some(claim) = self.claim(step) else { return };
+        for (at, column) in self.read_all(cells).into_iter().enumerate().filter_map(|(at, column)| Some((at, column?)))
+        {
+            for thread in (0..self.threads()).filter(|&thread| step.context.threads[thread]) {
+                let tag = self.tags.join(column[thread], claim.at(thread, at * apart), step.stmt, thread);
+                self.forbid_clash(tag, step.stmt);
+            }
+        }
+    }
+
     fn follow(&mut self, step: &'a Move<'k>) {
         let (threads, grain) = (self.threads(), self.grain());
         match (&step.action, step.stmt) {
@@ -221,24 +233,18 @@ impl<'a, 'k> Follower<'a, 'k> {
                 };
                 self.write(step, *into, aged);
             }
-            (Action::Product { sum, left, right }, _) => self.multiply(step, sum, [left, right]),
+            (Action::Product { sum, left, right }, Stmt::Mma { dtype, .. } | Stmt::Wgmma { dtype, .. }) => {
+                let multiply = if dtype.bytes() == 1 { Self::multiply::<32> } else { Self::multiply::<16> };
+                multiply(self, step, sum, [left, right]);
+            }
             (Action::Transfer(cells), Stmt::Load { from: Address { space: Space::Global(_), .. }, .. }) => {
                 let Some(claim) = self.claim(step) else { return };
                 for (at, &cell) in cells.iter().enumerate().filter(|(at, cell)| *at == 0 || cells[at - 1] != **cell) {
                     self.write(step, cell, (0..threads).map(|thread| claim.at(thread, at * grain)).collect());
                 }
             }
-            (Action::Transfer(cells), Stmt::Store { .. }) => {
-                let Some(claim) = self.claim(step) else { return };
-                for (at, column) in
-                    self.read_all(cells).into_iter().enumerate().filter_map(|(at, column)| Some((at, column?)))
-                {
-                    for thread in (0..threads).filter(|&thread| step.context.threads[thread]) {
-                        let tag = self.tags.join(column[thread], claim.at(thread, at * grain), step.stmt, thread);
-                        self.forbid_clash(tag, step.stmt);
-                    }
-                }
-            }
+            (Action::Transfer(cells), Stmt::Store { .. }) => self.hold_to_claim(step, cells, grain),
+            (Action::Copy(cells), _) => self.hold_to_claim(step, cells, 0),
             (Action::Transfer(cells), Stmt::Load { .. } | Stmt::TmaStore { .. }) if step.meant.is_some() => {
                 self.confirm(step, cells)
             }

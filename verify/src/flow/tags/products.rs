@@ -9,21 +9,21 @@ use crate::flow::tag::{Column, Tag};
 use crate::flow::verdict::Failure;
 use superopt_ir::thread::Stmt;
 
-/// The length of a matrix instruction's contraction.
-const DEPTH: usize = 16;
+/// The bytes of each line that a matrix instruction contracts.
+const DEPTH_BYTES: usize = 32;
 
-/// The rows of a left operand or the columns of a right one.
-type Lines = Vec<[Tag; DEPTH]>;
+/// The rows of a left operand or the columns of a right one, each of `DEPTH` elements.
+type Lines<const DEPTH: usize> = Vec<[Tag; DEPTH]>;
 
 impl<'a, 'k> Follower<'a, 'k> {
     /// For each warp, or for each warpgroup if it is the right one, a `wgmma` operand in shared memory.
-    fn shared_operand(&mut self, step: &Move<'k>, operand: u8, lines: usize) -> Vec<Lines> {
+    fn shared_operand<const DEPTH: usize>(&mut self, step: &Move<'k>, operand: u8, lines: usize) -> Vec<Lines<DEPTH>> {
         let warps = if operand == 1 { 4 } else { 1 };
         let mut seen = vec![vec![[None; DEPTH]; lines]; self.threads().div_ceil(LANES * warps)];
         self.each_arriving((step.site.0, step.site.1, operand), |tags, read, (run, byte), tag| {
             let transposed = matches!(read.shape, Shape::Operand { matrix, .. } if matrix.transposed);
-            let (line, k) = if transposed { (byte / 2, run % 8) } else { (run % 8, byte / 2) };
-            let element = &mut seen[read.warp as usize / warps][run / 16 * 8 + line][run / 8 % 2 * 8 + k];
+            let (line, k) = if transposed { (byte / 2, run % 8) } else { (run % 8, byte * DEPTH / DEPTH_BYTES) };
+            let element = &mut seen[read.warp as usize / warps][run / 16 * 8 + line][run / 8 % 2 * DEPTH / 2 + k];
             agree(tags, element, tag, step.stmt, read.thread(run));
         });
         let finish = |lines: Vec<[Option<Tag>; DEPTH]>| {
@@ -32,27 +32,33 @@ impl<'a, 'k> Follower<'a, 'k> {
         seen.into_iter().map(finish).collect()
     }
 
-    /// A warp's operand in registers. Lane 4i + j holds positions 2j and 2j + 1 of line i of each 8×8 matrix.
-    fn fragments(&mut self, stmt: &'k Stmt, columns: &[Option<Column>], warp: usize) -> Lines {
+    /// A warp's operand in registers. Lane 4i + j holds word j of line i of each matrix of 16-byte lines.
+    fn fragments<const DEPTH: usize>(
+        &mut self,
+        stmt: &'k Stmt,
+        columns: &[Option<Column>],
+        warp: usize,
+    ) -> Lines<DEPTH> {
         let grain = self.grain();
         let groups = columns.len() * grain / 8;
         let mut lines = vec![[Tag::Free; DEPTH]; 8 * groups];
         for (at, column) in columns.iter().enumerate().filter_map(|(at, column)| Some((at * grain, column.as_ref()?))) {
-            let (word, half) = (at / 4, at % 4 / 2);
+            let word = at / 4;
             for (lane, thread) in (warp * LANES..).take(LANES).enumerate() {
-                let element = &mut lines[word % groups * 8 + lane / 4][word / groups * 8 + lane % 4 * 2 + half];
+                let byte = word / groups * 16 + lane % 4 * 4 + at % 4;
+                let element = &mut lines[word % groups * 8 + lane / 4][byte * DEPTH / DEPTH_BYTES];
                 *element = self.tags.join(*element, column[thread], stmt, thread);
             }
         }
         lines
     }
 
-    pub(super) fn multiply(&mut self, step: &'a Move<'k>, sum: &[Cell], operands: [&[Cell]; 2]) {
+    pub(super) fn multiply<const DEPTH: usize>(&mut self, step: &'a Move<'k>, sum: &[Cell], operands: [&[Cell]; 2]) {
         let (stmt, threads) = (step.stmt, self.threads());
         let is_contracted = self.paths.moves.cells[sum[0]].total == Some(self.axis);
         let columns = operands.map(|cells| self.read_all(cells));
         let shared = [(0, 16), (1, 2 * sum.len())]
-            .map(|(at, lines)| operands[at].is_empty().then(|| self.shared_operand(step, at as u8, lines)));
+            .map(|(at, lines)| operands[at].is_empty().then(|| self.shared_operand::<DEPTH>(step, at as u8, lines)));
         let mut results = vec![vec![Tag::Free; threads]; sum.len()];
         for warp in (0..threads / LANES).filter(|warp| step.context.threads[warp * LANES]) {
             let first = warp * LANES;
@@ -88,7 +94,7 @@ impl<'a, 'k> Follower<'a, 'k> {
     }
 
     /// All elements at one position of the contraction have one coordinate, in both operands.
-    fn contract(&mut self, stmt: &'k Stmt, first_thread: usize, operands: [&Lines; 2]) {
+    fn contract<const DEPTH: usize>(&mut self, stmt: &'k Stmt, first_thread: usize, operands: [&Lines<DEPTH>; 2]) {
         for k in 0..DEPTH {
             let [left, right] = operands.map(|lines| lines.iter().map(move |line| line[k]));
             if left.clone().all(|tag| tag == Tag::Padding) || right.clone().all(|tag| tag == Tag::Padding) {
@@ -96,7 +102,7 @@ impl<'a, 'k> Follower<'a, 'k> {
             }
             let mut all = Tag::Padding;
             for (line, tag) in left.enumerate().chain(right.enumerate()) {
-                let (thread, axis) = (first_thread + line % 8 * 4 + k % 8 / 2, self.axis);
+                let (thread, axis) = (first_thread + line % 8 * 4 + k * 8 / DEPTH % 4, self.axis);
                 all = self.tags.join(all, tag, stmt, thread);
                 if tag == Tag::Free {
                     let cause =

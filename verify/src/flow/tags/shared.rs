@@ -18,7 +18,11 @@ impl<'a, 'k> Follower<'a, 'k> {
             let Some(step) = paths.by_site.get(&write.site).filter(|_| from_peers || write.rank == reader.rank) else {
                 continue;
             };
-            let Action::Transfer(cells) = &step.action else { continue };
+            let cells: &[Cell] = match &step.action {
+                Action::Transfer(cells) => cells,
+                Action::Copy(_) => &[],
+                _ => continue,
+            };
             let (columns, claim) = (self.read_all(cells), if cells.is_empty() { self.claim(step) } else { None });
             if claim.is_none() && columns.iter().all(Option::is_none) {
                 continue;

@@ -1,0 +1,70 @@
+//! Rows that data picks come through rings, and are right and proved there.
+
+use crate::algebra::graph;
+use crate::bounded::{case, check_samples, settings};
+use crate::windows::{planned, with_slow_plans};
+use rayon::prelude::*;
+use serde_json::{Value, json};
+use superopt_ir::family::Engine;
+use superopt_ir::recipe::Recipe;
+use superopt_ir::target::Arch;
+
+fn picks_rows(recipe: &Recipe, engine: Engine) -> bool {
+    let mut schedules = recipe.instances.iter().flat_map(|own| own.mapping.schedules.iter().flatten());
+    schedules.any(|schedule| schedule.engine == engine && schedule.picks_rows())
+}
+
+/// Its first input is an index into so many rows. Some of its values lie outside them.
+fn indexed(rows: i64, inputs: &[(&str, &[u64], &str)], lines: &str) -> Value {
+    let mut file = graph(inputs, lines);
+    file["inputs"][0]["sample"] = json!({"low": -rows - 2, "high": rows + 2});
+    file
+}
+
+fn tokens(count: u64, [width, depth]: [u64; 2]) -> Value {
+    let inputs: [(_, &[u64], _); 3] =
+        [("at", &[count], "i64"), ("x", &[count + 7, depth], "bf16"), ("w", &[width, depth], "bf16")];
+    indexed(count as i64 + 7, &inputs, "rows gather x at {'axis': 0}\n y linear rows w")
+}
+
+fn experts() -> Value {
+    let inputs: [(_, &[u64], _); 3] = [("at", &[3], "i32"), ("x", &[3, 40, 72], "f16"), ("w", &[5, 72, 64], "f16")];
+    indexed(5, &inputs, "chosen gather w at {'axis': 0}\n y matmul x chosen")
+}
+
+fn pages(batch: u64, pages: u64) -> Value {
+    let pool: &[u64] = &[batch * pages, 8, 64];
+    let inputs: [(_, &[u64], _); 4] = [
+        ("table", &[batch, pages], "i32"),
+        ("q", &[batch, 1, 4, 64], "bf16"),
+        ("keys", pool, "bf16"),
+        ("values", pool, "bf16"),
+    ];
+    let lines = format!(
+        "a gather keys table {{'axis': 0}}\n k reshape a {{'shape': [{batch}, 1, -1, 64]}}
+        b gather values table {{'axis': 0}}\n v reshape b {{'shape': [{batch}, 1, -1, 64]}}\n y attention q k v"
+    );
+    indexed((batch * pages) as i64, &inputs, &lines)
+}
+
+#[test]
+fn picked_rows_are_right_and_proved() {
+    let engines = [(Arch::Sm90a, Engine::Wgmma), (Arch::Sm90a, Engine::Mma), (Arch::Sm80, Engine::Mma)];
+    let files = [tokens(90, [24, 136]), experts(), pages(2, 11)];
+    files.into_par_iter().for_each(|file| {
+        for (arch, engine) in engines {
+            let mut settings = with_slow_plans(arch);
+            settings.target.multiprocessors = 2;
+            check_samples(&case(file.clone()), &settings, 1, |recipe| picks_rows(recipe, engine));
+        }
+    });
+}
+
+#[test]
+fn many_picked_rows_are_never_stored() {
+    for file in [tokens(8192, [512, 2048]), pages(256, 256)] {
+        let outcome = planned(&file);
+        assert!(Engine::of(settings().target.arch).into_iter().any(|engine| picks_rows(&outcome.recipe, engine)));
+        assert!(outcome.plan.workspace_bytes < 1 << 24, "{}", outcome.plan.workspace_bytes);
+    }
+}
