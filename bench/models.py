@@ -4,6 +4,7 @@
 
 llama qwen3 gpt2 bert vit  are checked against PyTorch, with nothing left to it.
 decode                     also times a Qwen3-0.6B step at batch 1, with a static cache of 1024 that starts half full.
+decode_int4                the same with each layer's weights in 4 bits, and a scale for each 128 of them.
 encode                     also times BERT-base on 32 sequences of 128 tokens, with no padding.
 
 A result is right if it is as close to the model in f32 as the yardstick demands. Times are the yardstick's: replays
@@ -36,7 +37,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "bert": ("BertModel", {}),
     "vit": ("ViTModel", {}),
 }
-TIMED = {"decode": "qwen3", "encode": "bert"}
+TIMED = {"decode": "qwen3", "decode_int4": "qwen3", "encode": "bert"}
 MODES = {"max-autotune": "max-autotune-no-cudagraphs", "compile": "default"}
 CACHE, FILLED = 1024, 512
 # Marks the lines of a task's log that are results.
@@ -47,6 +48,7 @@ Call = Callable[[], Any]
 
 def caller(task: str, args: argparse.Namespace) -> Callable[[Callable[[Any], Any], bool], Call]:
     """Makes calls of one model on the same inputs, given how to compile it and whether to widen it to f32."""
+    import int4
     import torch
     import transformers
 
@@ -55,6 +57,9 @@ def caller(task: str, args: argparse.Namespace) -> Callable[[Callable[[Any], Any
     config = architecture.config_class(**sizes | ({"num_hidden_layers": args.layers} if args.layers else {}))
     with torch.device(args.device):
         model = architecture(config).to(torch.bfloat16).eval().requires_grad_(False)
+        if task == "decode_int4":
+            int4.quantize(model.model)
+        task = task.removesuffix("_int4")
         tokens = torch.randint(0, 30000, {"decode": (1, FILLED + 1), "encode": (32, 128)}.get(task, (2, 64)))
         mask = (torch.arange(64) < torch.tensor([[64], [50]])).long()
         pixels = torch.randn(2, 3, 224, 224).bfloat16()
@@ -125,7 +130,7 @@ def supervise(task: str, args: argparse.Namespace) -> bool:
     lines = [
         line.removeprefix(RESULT) for line in log.read_text(errors="replace").splitlines() if line.startswith(RESULT)
     ]
-    print("\n".join(f"{task:8}{line}" for line in lines + [f"FAILED {failure}"] * bool(failure)), flush=True)
+    print("\n".join(f"{task:12}{line}" for line in lines + [f"FAILED {failure}"] * bool(failure)), flush=True)
     return not failure
 
 

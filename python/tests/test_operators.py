@@ -201,6 +201,37 @@ def test_products_of_8_bits_and_of_groups(compiled):
     assert_close(got, tuple(one.bfloat16() for one in wanted))
 
 
+@pytest.mark.parametrize(("rows", "ends"), [(5, [1, 1, 4]), (70, [0, 33, 33, 49, 66]), (200, [130, 200])])
+def test_groups_may_be_empty_uneven_or_end_early(compiled, rows, ends):
+    x, experts = torch.randn(rows, 16).bfloat16(), torch.randn(len(ends), 16, 8).bfloat16()
+    got = compiled(lambda *inputs: torch._grouped_mm(*inputs))(x, experts, torch.tensor(ends, dtype=torch.int32))
+    wanted = torch.zeros(rows, 8)
+    for expert, start, end in zip(experts, [0, *ends], ends, strict=False):
+        wanted[start:end] = x[start:end].float() @ expert.float()
+    assert_close(got, wanted.bfloat16())
+
+
+def packed_for_tensor_cores(codes, inner):
+    if codes.is_cuda:
+        return torch._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).to(torch.uint8), inner)
+    words = torch.zeros(len(codes) // 8, codes.shape[1] // (16 * inner), 32, inner // 2, dtype=torch.int64)
+    for tile, step, lane, run in itertools.product(*map(range, words.shape)):
+        start = (step * inner + 2 * run) * 16 + lane % 4 * 2
+        fields = (codes[tile * 8 + lane // 4, start + offset] for offset in (0, 8, 16, 24, 1, 9, 17, 25))
+        words[tile, step, lane, run] = sum(field << 4 * at for at, field in enumerate(fields))
+    return words.int()
+
+
+@pytest.mark.parametrize(("group", "inner"), [(32, 4), (128, 2)])
+def test_int4_weights_packed_by_pytorch(compiled, group, inner):
+    x, codes = torch.randint(-3, 4, (3, 256)).bfloat16(), torch.randint(16, (16, 256))
+    pairs = torch.randint(-4, 5, (256 // group, 16, 2)).bfloat16() / 4
+    run = compiled(lambda x, packed, pairs: torch._weight_int4pack_mm(x, packed, group, pairs))
+    scale, zero = pairs.float().repeat_interleave(group, 0).unbind(-1)
+    wanted = x.float() @ ((codes.T - 8) * scale + zero)
+    assert_close(run(x, packed_for_tensor_cores(codes, inner), pairs), wanted.bfloat16())
+
+
 ELEMENTWISE = unary, activations, binary, selections, constants, bits
 ALONG_AXES = reductions, scans, norms, products, windows, layouts, indexing, orders, scatters
 

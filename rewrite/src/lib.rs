@@ -18,7 +18,7 @@ pub use work::Work;
 
 use cost::Goal;
 use neighbourhood::{Neighbourhood, Shape};
-use restructure::{Restructured, restructure};
+use restructure::{Restructured, directed, restructure};
 use rustc_hash::FxHashMap;
 use superopt_ir::Numerics;
 use superopt_ir::derivation::{Chain, Context, Derivation, Step};
@@ -48,11 +48,14 @@ const VARIANTS: [(&str, &[Goal]); 3] = [
 /// A restructured variant must cost at most this share of the cheapest other.
 const RESTRUCTURED_SHARE: f64 = 0.9;
 
+/// So many of the rules that name laws get a variant each.
+const MOST_DIRECTED: usize = 4;
+
 pub fn builtin_rules() -> Vec<Rule> {
     parse_rules(include_str!("../rules.txt"), &[]).expect("the built-in rules parse")
 }
 
-/// The normalised program as written, then up to seven distinct rewritings of it.
+/// The normalised program as written, then its distinct rewritings.
 pub fn variants(program: &Program, rules: &[Rule], numerics: Numerics) -> Vec<Variant> {
     variants_until(program, rules, numerics, &|| false)
 }
@@ -87,7 +90,9 @@ pub fn variants_until(
     let bases = variants.first().into_iter().chain(variants[1..].last()).filter(|_| !must_stop());
     let laid_out = Vec::from_iter(bases.filter_map(|base| layouts::laid_out(&mut rewriter.context, base)));
     let unpacked = (numerics == Numerics::Stable).then(|| rewriter.unpacked(must_stop)).flatten();
-    [variants, laid_out, Vec::from_iter(unpacked)].concat()
+    let with_laws = rules.iter().filter(|rule| !rule.moves.is_empty());
+    let directed = with_laws.filter_map(|rule| rewriter.directed(rule, must_stop)).take(MOST_DIRECTED);
+    variants.into_iter().chain(laid_out).chain(unpacked).chain(directed).collect()
 }
 
 struct Rewriter<'a> {
@@ -116,6 +121,14 @@ impl<'a> Rewriter<'a> {
         let derivation = self.derive(&[Goal::Delay], &found, must_stop)?;
         let program = build::build(&mut self.context, &derivation, self.rules).ok()?;
         Some(Variant { label: "unpacked".into(), program: packed::with_dealt_operands(program), derivation })
+    }
+
+    fn directed(&mut self, rule: &Rule, must_stop: &dyn Fn() -> bool) -> Option<Variant> {
+        let found =
+            (!must_stop()).then(|| directed(&mut self.context, self.rules, rule)).filter(|all| !all.is_empty())?;
+        let derivation = self.derive(&[Goal::Delay], &found, must_stop)?;
+        let program = build::build(&mut self.context, &derivation, self.rules).ok()?;
+        Some(Variant { label: format!("by {}", rule.name), program, derivation })
     }
 
     /// Goes from last to first, so that a definition which a rewriting has absorbed is skipped.

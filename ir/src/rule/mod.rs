@@ -12,6 +12,7 @@ pub use parse::{load_rules, parse_rules};
 use crate::Numerics;
 use crate::dtype::{DType, Kind};
 use crate::index::Axis;
+use crate::law::Law;
 use crate::scalar::{Func, Monoid, Scalar};
 use crate::term::{Term, TermId, Terms};
 use std::fmt;
@@ -49,6 +50,16 @@ pub enum Condition {
     NoPeak(usize),
 }
 
+/// A law that a rule names. The search fills in what the rule leaves open.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Move {
+    Law(Law),
+    /// Puts in the largest definition that the term reads.
+    Inline,
+    /// Multiplies out in the cheapest order.
+    Order,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rule {
     pub name: String,
@@ -56,6 +67,8 @@ pub struct Rule {
     pub from: Pattern,
     pub to: Pattern,
     pub conditions: Vec<Condition>,
+    /// What is done to the right side next.
+    pub moves: Vec<Move>,
     pub values: Vec<String>,
     pub types: Vec<String>,
     pub axes: Vec<String>,

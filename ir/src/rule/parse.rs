@@ -1,7 +1,8 @@
 //! Reads rule files. `docs/rules.md` gives the syntax.
 
-use super::{Condition, Pattern, Rule, Tier, numbers};
+use super::{Condition, Move, Pattern, Rule, Tier, numbers};
 use crate::error::{Error, ErrorKind, Result, fail, nearest, quoted};
+use crate::law::Law;
 use crate::scalar::{Func, Monoid, Scalar};
 use std::io::Read;
 use std::path::Path;
@@ -33,6 +34,10 @@ const FUNCTIONS: [(&str, Func); 15] = [
     ("minimum", Func::Min),
 ];
 const CONDITIONS: [&str; 5] = ["free", "positive", "nonnegative", "fits", "no_peak"];
+const LAWS: [&str; 8] = ["inline", "split", "pick", "order", "chunk", "turn", "extend", "deal"];
+/// The largest number in a law, and the most laws in a rule.
+const LARGEST_IN_LAW: u64 = 1 << 30;
+const MOST_MOVES: usize = 16;
 
 /// Reads a rule file of UTF-8 or UTF-16.
 pub fn load_rules(path: &Path, known: &[Rule]) -> Result<Vec<Rule>> {
@@ -98,8 +103,12 @@ fn parse_rule<'a>(text: &str, mut earlier: impl Iterator<Item = &'a Rule>) -> Re
     let read = || {
         let mut parser = Parser { tokens: tokens(body)?, ..Parser::default() };
         let (from, to, conditions) = parser.equation()?;
+        let moves = parser.moves()?;
+        if tier == Tier::Strict && moves.iter().any(|own| !matches!(own, Move::Law(law) if !law.moves_roundings())) {
+            fail!(Name, "`inline`, `pick`, `order` and `chunk` move roundings, so the rule must be `stable`");
+        }
         let [values, types, axes] = parser.names;
-        Ok(Rule { name: name.into(), tier, from, to, conditions, values, types, axes, text: text.into() })
+        Ok(Rule { name: name.into(), tier, from, to, conditions, moves, values, types, axes, text: text.into() })
     };
     read().map_err(|error: Error| error.about("rule", name))
 }
@@ -180,15 +189,49 @@ impl Parser<'_> {
             fail!(Limit, "a rule may have at most {MOST_AXES} axes");
         }
         self.is_closed = true;
-        self.expect("=>")?;
-        let (to, mut conditions) = (self.sum()?, Vec::new());
+        let has_only_laws = !self.tokens.contains(&"=>") && self.tokens.contains(&"then");
+        let to = if has_only_laws { from.clone() } else { self.expect("=>").and_then(|()| self.sum())? };
+        let mut conditions = Vec::new();
         while self.accept(if conditions.is_empty() { "if" } else { "," }) {
             conditions.push(self.condition()?);
+        }
+        Ok((from, to, conditions))
+    }
+
+    /// The rest of the rule.
+    fn moves(&mut self) -> Result<Vec<Move>> {
+        let mut moves = Vec::new();
+        while self.accept(if moves.is_empty() { "then" } else { "," }) {
+            let (found, word) = (self.found(), self.tokens.pop().unwrap_or_default());
+            moves.push(match word {
+                "inline" => Move::Inline,
+                "order" => Move::Order,
+                "pick" => Move::Law(Law::Pick),
+                "split" => Move::Law(Law::Split(self.count()?)),
+                "chunk" => Move::Law(Law::Chunk(self.count()?)),
+                "turn" => Move::Law(Law::Turn(self.count()?)),
+                "extend" => Move::Law(Law::Extend(self.count()?)),
+                "deal" => Move::Law(Law::Deal(self.count()?)),
+                _ => fail!(Name, "expected a law, found {found}{}", nearest(word, LAWS)),
+            });
+        }
+        if moves.len() > MOST_MOVES {
+            fail!(Limit, "a rule may name at most {MOST_MOVES} laws");
         }
         if !self.tokens.is_empty() {
             fail!(Syntax, "expected the end of the rule, found {}", self.found());
         }
-        Ok((from, to, conditions))
+        Ok(moves)
+    }
+
+    /// A law's number, in brackets.
+    fn count(&mut self) -> Result<u64> {
+        self.expect("(")?;
+        let (found, count) = (self.found(), self.tokens.pop().and_then(|token| token.parse().ok()));
+        let Some(count @ 1..=LARGEST_IN_LAW) = count else {
+            fail!(Syntax, "expected a whole number from 1 to {LARGEST_IN_LAW}, found {found}")
+        };
+        self.expect(")").map(|()| count)
     }
 
     fn found(&self) -> String {

@@ -1,10 +1,10 @@
-"""Rules for products of 8-bit types with their scales, as plain arithmetic."""
+"""Rules for products of narrow types with their scales, as plain arithmetic."""
 
 import math
 
 import torch
 
-from .nodes import Node, Spec, Unsupported, broadcast, cast, reshape, transposed
+from .nodes import Node, Spec, Unsupported, broadcast, cast, permute, positions, reshape, transposed
 from .translate import rule
 
 # How many elements of an axis share a scale, where it is not one or all of them.
@@ -52,3 +52,24 @@ def _scaled_mm(
 def _int8_weights(out: Spec, x: Node, weights: Node, scales: Node) -> Node:
     sums = Node("matmul", x, transposed(cast(weights, x.dtype)), dtype="f32")
     return cast(sums * cast(scales, torch.float32), out.dtype)
+
+
+@rule("_weight_int4pack_mm")
+def _int4_weights(out: Spec, x: Node, packed: Node, group: int, scales_and_zeros: Node) -> Node:
+    """The words lie as `mma.sync` wants them. The sum follows their order, so that only `x` is rearranged.
+
+    Four lanes share a row of weights. A word holds two neighbours from each of the four eights in a run of 32.
+    """
+    if len(packed.shape) != 4:
+        raise Unsupported("its weights are not packed as on an NVIDIA GPU")
+    (rows, depth), (tiles, steps, _, runs) = x.shape, packed.shape
+    columns = out.shape[1]
+    by_lane = permute(reshape(packed, [tiles, steps, 8, 4, runs]), [0, 2, 1, 3, 4])
+    words = reshape(by_lane, [columns, steps, 4, runs, 1])
+    codes = Node("and", Node("shr", words, cast(positions([8], 0), torch.int32) * 4), 15)
+    by_run = broadcast(reshape(scales_and_zeros, [depth // group, 1, columns, 2]), [depth // group, group // 32, columns, 2])
+    by_word = permute(reshape(by_run, [steps, 1, runs, columns, 2]), [3, 0, 1, 2, 4])
+    scale, zero = (Node("slice", by_word, axis=4, start=at, stop=at + 1) for at in (0, 1))
+    weights = ((cast(codes, x.dtype) - 8) * scale + zero).having([columns, steps, 4, runs, 8], x.dtype)
+    ordered = permute(reshape(x, [rows, steps, runs, 4, 4, 2]), [0, 1, 4, 2, 5, 3])
+    return Node("linear", reshape(ordered, [rows, depth]), reshape(weights, [columns, depth]))

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from .nodes import Node, Number, Operand, Spec, Unsupported, cast, filled, permute, positions, reshape, where
+from .nodes import Node, Number, Operand, Spec, Unsupported, cast, reshape, where
 from .translate import rule
 
 
@@ -54,25 +54,3 @@ def _histc(out: Spec, x: Node, bins: int = 100, min: Number = 0, max: Number = 0
         steps = Node("floor_div", (cast(line, torch.int64) - int(min)) * bins, int(max - min))
     is_inside = Node("and", Node("ge", line, min), Node("le", line, max))
     return cast(Node("bincount", where(is_inside, Node("minimum", steps, bins - 1), -1), size=bins), out.dtype)
-
-
-@rule("_grouped_mm")
-def _grouped_mm(
-    out: Spec, a: Node, b: Node, offs: Node | None = None, bias: Node | None = None, out_dtype: object = None
-) -> Node:
-    """Each group ends at its entry of `offs`. What lies beyond the last gives zeros."""
-    if bias or out.dtype != a.dtype:
-        raise Unsupported("it has a bias, or a wider result")
-    if not offs:
-        return a @ b
-
-    def group_of(count: int) -> Node:
-        return Node("searchsorted", offs, positions([count], 0), right=True).having([count], torch.int64)
-
-    if len(b.shape) == 3:
-        return Node("einsum", a, Node("gather", permute(b, [0, 2, 1]), group_of(a.shape[0])), equation="mk,mnk->mn")
-    if len(a.shape) == 3:
-        return Node("einsum", Node("gather", a, group_of(b.shape[1])), b, equation="nmk,kn->mn")
-    is_own = Node("eq", positions(out.shape, 0), group_of(a.shape[1])).having([out.shape[0], 1, a.shape[1]], torch.bool)
-    zero = filled(Spec((), a.dtype), 0)
-    return where(is_own, a, zero) @ where(permute(is_own, [0, 2, 1]), b, zero)

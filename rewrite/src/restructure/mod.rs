@@ -3,8 +3,11 @@
 //! A definition takes in those that it reads, one at a time, and each result is searched for its cheapest form. The
 //! definitions go from first to last, so that none takes the credit for what an earlier one saves by itself.
 
+mod directed;
 mod moves;
 mod order;
+
+pub use directed::directed;
 
 use crate::build::can_cut;
 use crate::digits::Dependence;

@@ -157,6 +157,20 @@ impl Mover<'_, '_> {
         form
     }
 
+    /// Applies a law to the innermost sum that admits it.
+    pub fn at_first_sum(&mut self, form: &Form, law: &Law) -> Option<Form> {
+        let sums = sums(&self.context.terms, form.term);
+        sums.into_iter().find_map(|sum| self.step(form, &sum.path, Reason::Law(law.clone())))
+    }
+
+    /// Orders each contraction that has a sum, cheaper or not.
+    pub fn ordered_everywhere(&mut self, form: &Form) -> Option<Form> {
+        let terms = &self.context.terms;
+        let mut roots = places(terms, form.term);
+        roots.retain(|own| own.is_root && !sums(terms, own.term).is_empty());
+        roots.into_iter().try_fold(form.clone(), |form, root| self.ordered_at(&form, &root.path))
+    }
+
     fn ordered_at(&mut self, form: &Form, path: &[usize]) -> Option<Form> {
         let split = self.everywhere(form.clone(), path, |terms, sum| divisor(terms, sum).map(Law::Split));
         let term =

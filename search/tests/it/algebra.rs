@@ -7,6 +7,7 @@ use superopt_graph::{Precision, evaluate, lower, parse};
 use superopt_ir::derivation::{Context, Reason, Step};
 use superopt_ir::law::{Join, Law};
 use superopt_ir::program::Program;
+use superopt_ir::rule::parse_rules;
 use superopt_ir::{Numerics, normalise};
 use superopt_rewrite::{Variant, Work, builtin_rules, variants};
 use superopt_search::{Builtin, Search};
@@ -223,4 +224,35 @@ fn a_law_refuses_what_its_premises_do_not_cover() {
     {
         assert!(!applies(&causal, order(joins)), "{joins:?}");
     }
+}
+
+#[test]
+fn a_rule_can_name_laws_that_the_search_would_not_choose() {
+    let inputs: [(_, &[u64], _); 3] = [("q", &[24, 16], "bf16"), ("k", &[24, 16], "bf16"), ("v", &[24, 16], "bf16")];
+    let lines = "s linear q k\n j iota {'size': 24}\n i reshape j {'shape': [24, 1]}\n seen le j i
+        p where seen s 0\n y matmul p v";
+    let text = "stable in-threes: sum(j, fit(T, a) * fit(T, b)) then inline, inline, chunk(3), order
+        strict in-halves: sum(j, a * b) => sum(j, b * a) then deal(2)";
+    let mut settings = settings();
+    settings.rules.extend(parse_rules(text, &[]).unwrap());
+    Arc::make_mut(&mut settings.method).disabled.push(Builtin::SLOW_PLANS);
+    for law in [Law::Chunk(3), Law::Deal(2)] {
+        check_samples(&case(graph(&inputs, lines)), &settings, 2, |own| own.derivation.laws().any(|used| *used == law));
+    }
+}
+
+#[test]
+fn a_rule_that_names_a_law_wrongly_says_why() {
+    for (rule, cause) in [
+        ("strict r: sum(i, a) then order", "must be `stable`"),
+        ("stable r: sum(i, a) then chunks(4)", "chunk"),
+        ("stable r: sum(i, a) then split(0)", "a whole number"),
+        ("stable r: sum(i, a) then split", "expected `(`"),
+        ("stable r: sum(i, a) then", "expected a law"),
+        ("stable r: sum(i, a)", "expected `=>`"),
+    ] {
+        let error = parse_rules(rule, &[]).unwrap_err().to_string();
+        assert!(error.contains(cause), "{rule}: {error}");
+    }
+    assert_eq!(parse_rules("strict r: then * a => a * then", &[]).unwrap()[0].moves, []);
 }
