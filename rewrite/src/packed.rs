@@ -18,6 +18,8 @@ use superopt_ir::term::{TensorId, Term, TermId, Terms};
 
 /// Each field's product is a definition with an operand, and all have to fit one kernel.
 const MOST_FIELDS: u64 = 8;
+/// The fields of one integer are at most so far apart in the other operand.
+const MOST_ROWS: i64 = 64;
 /// It fills a matrix instruction.
 const SHORTEST_BLOCK: u64 = 16;
 
@@ -47,15 +49,15 @@ pub fn unpacked(context: &mut Context, readers: &[u32]) -> Restructured {
 
 /// For each read of this kind that consecutive summands share, how many do.
 fn sharers(terms: &Terms, sum: TermId, kind: Kind) -> impl Iterator<Item = u64> {
-    let divisor = move |(atom, _): &(Atom, i64)| match atom {
-        Atom::Div(inner, by) if inner.as_axis() == terms[sum].binder() => Some(*by as u64),
-        _ => None,
+    let mut divisors = Vec::new();
+    let mut note = |atom: &Atom| match atom {
+        Atom::Div(inner, by) if inner.as_axis() == terms[sum].binder() => divisors.push(*by as u64),
+        _ => {}
     };
-    let reads = terms
-        .reachable([sum])
-        .into_iter()
-        .filter(move |&part| matches!(terms[part], Term::Read(.., own) if own == kind));
-    reads.flat_map(|read| terms[read].indices()).flat_map(Index::parts).filter_map(divisor)
+    let is_of_kind = |&part: &TermId| matches!(terms[part], Term::Read(.., own) if own == kind);
+    let reads = terms.reachable([sum]).into_iter().filter(is_of_kind);
+    reads.flat_map(|read| terms[read].indices()).for_each(|index| index.walk(&mut note));
+    divisors.into_iter()
 }
 
 fn fields(terms: &Terms, sum: TermId) -> Option<u64> {
@@ -99,11 +101,21 @@ pub fn with_dealt_operands(written: Program) -> Program {
             else {
                 continue;
             };
-            let Some(by) = last.stride(axis).filter(|&by| by > 1 && axis.extent * by as u64 == extent) else {
+            let (row, along) = (last.constant(), last.clone() - last.constant());
+            let (first, reach) = along.range();
+            let rows = (extent as i64).saturating_sub(reach);
+            let is_dealt = program.terms.free_in(std::slice::from_ref(last)) == [axis]
+                && first == 0
+                && (0..rows).contains(&row)
+                && extent.is_multiple_of(axis.extent.max(1))
+                && (2..=MOST_ROWS).contains(&rows);
+            if !is_dealt {
                 continue;
-            };
-            let copy = *copies.entry((tensor, by)).or_insert_with(|| define_copy(&mut program, tensor, by));
-            let read = Term::Read(copy, [front, &[last.modulo(by), last.floor_div(by)]].concat(), kind);
+            }
+            let copy = *copies
+                .entry((tensor, along.clone()))
+                .or_insert_with(|| define_copy(&mut program, tensor, rows as u64, (axis, &along)));
+            let read = Term::Read(copy, [front, &[row.into(), axis.into()]].concat(), kind);
             let replacement = FxHashMap::from_iter([(operand, program.terms.add(read))]);
             definition.body = program.terms.replace(definition.body, &replacement);
         }
@@ -112,13 +124,14 @@ pub fn with_dealt_operands(written: Program) -> Program {
     program
 }
 
-/// `copy[.., r, q] = tensor[.., q * by + r]`
-fn define_copy(program: &mut Program, tensor: TensorId, by: i64) -> TensorId {
+/// `copy[.., r, q] = tensor[.., along(q) + r]`
+fn define_copy(program: &mut Program, tensor: TensorId, rows: u64, (axis, along): (Axis, &Index)) -> TensorId {
     let Tensor { name, mut shape, dtype, .. } = program.tensor(tensor).clone();
     let last = shape.len() - 1;
-    shape.splice(last.., [by as u64, shape[last] / by as u64]);
+    shape.splice(last.., [rows, axis.extent]);
     let axes = Axis::of_shape(&shape);
-    let indices = axes[..last].iter().map(|&axis| axis.into()).chain([Index::from(axes[last + 1]) * by + axes[last]]);
+    let dealt = along.with(axis, &axes[last + 1].into()) + axes[last];
+    let indices = axes[..last].iter().map(|&axis| axis.into()).chain([dealt]);
     let body = program.terms.add(Term::Read(tensor, indices.collect(), dtype.kind()));
     let copy = TensorId(program.tensors.len() as u32);
     program.tensors.push(Tensor::new(format!("{name}.dealt"), shape, dtype));

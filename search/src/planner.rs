@@ -33,6 +33,8 @@ const MOST_PATHS: usize = 200;
 const MOST_ALIKE: usize = 2;
 /// How many detours from the best path are solved, in the search for other plans.
 const MOST_DETOURS: usize = 48;
+/// A kernel that is predicted at this many times its floor is also tried as two.
+const FAR_FROM_FLOOR: f64 = 1.75;
 
 /// The share of its time that a kernel counts for if it only prepares: enough to prefer fewer and faster ones.
 const PREPARING: f64 = 1e-3;
@@ -319,9 +321,28 @@ impl<'a> Planner<'a> {
         }
     }
 
+    /// The most promising two edges in place of each slow one of the best path. A detour has only one open edge.
+    fn halves(&self, limit: f64, groups: &Groups) -> Vec<usize> {
+        let us = |edge: usize| self.us(edge, groups);
+        let distances = self.distances(false, |edge| if self.is_open(edge) { f64::INFINITY } else { us(edge) });
+        let end = distances.len() - 1;
+        let edge_of: FxHashMap<_, _> = self.edges.iter().map(|edge| edge.run.clone()).zip(0..).collect();
+        let halves = |whole: usize| {
+            let run = &self.edges[whole].run;
+            let at = |middle| Some([*edge_of.get(&(run.start..middle))?, *edge_of.get(&(middle..run.end))?]);
+            let total = |&[first, second]: &[usize; 2]| distances[end].0 - us(whole) + us(first) + us(second);
+            run.clone().filter_map(at).filter(|pair| total(pair) < limit).min_by(|a, b| total(a).total_cmp(&total(b)))
+        };
+        let is_slow = |&edge: &usize| us(edge) > FAR_FROM_FLOOR * self.edges[edge].floor_us;
+        self.trace(&distances, end, false).into_iter().filter(is_slow).filter_map(halves).flatten().collect()
+    }
+
     /// The best path through each edge, for those edges where that takes less than `limit`.
     fn detours(&mut self, limit: f64, groups: &mut Groups, settings: &Settings) -> Vec<Vec<usize>> {
         let (mut budget, keeps_all) = (MOST_DETOURS, !settings.method.uses(Builtin::SLOW_PLANS));
+        let exploring = self.limits.exploring;
+        let must_stop = || settings.must_stop().is_some() || exploring.has_passed();
+        self.solve(&self.halves(limit, groups), groups, settings, must_stop);
         loop {
             let cost = |edge| if self.is_open(edge) { f64::INFINITY } else { self.us(edge, groups) };
             let (before, after) = (self.distances(false, cost), self.distances(true, cost));
@@ -335,8 +356,6 @@ impl<'a> Planner<'a> {
             edges.sort_by(|&a, &b| through(a).total_cmp(&through(b)));
             let open: Vec<usize> =
                 edges.iter().copied().filter(|&edge| self.is_open(edge)).take(budget.min(16)).collect();
-            let exploring = self.limits.exploring;
-            let must_stop = || settings.must_stop().is_some() || exploring.has_passed();
             if !open.is_empty() && !must_stop() {
                 budget -= open.len();
                 self.solve(&open, groups, settings, must_stop);

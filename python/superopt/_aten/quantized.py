@@ -67,7 +67,9 @@ def _int4_weights(out: Spec, x: Node, packed: Node, group: int, scales_and_zeros
     by_lane = permute(reshape(packed, [tiles, steps, 8, 4, runs]), [0, 2, 1, 3, 4])
     words = reshape(by_lane, [columns, steps, 4, runs, 1])
     codes = Node("and", Node("shr", words, cast(positions([8], 0), torch.int32) * 4), 15)
-    by_run = broadcast(reshape(scales_and_zeros, [depth // group, 1, columns, 2]), [depth // group, group // 32, columns, 2])
+    by_run = broadcast(
+        reshape(scales_and_zeros, [depth // group, 1, columns, 2]), [depth // group, group // 32, columns, 2]
+    )
     by_word = permute(reshape(by_run, [steps, 1, runs, columns, 2]), [3, 0, 1, 2, 4])
     scale, zero = (Node("slice", by_word, axis=4, start=at, stop=at + 1) for at in (0, 1))
     weights = ((cast(codes, x.dtype) - 8) * scale + zero).having([columns, steps, 4, runs, 8], x.dtype)

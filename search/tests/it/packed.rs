@@ -42,6 +42,17 @@ fn each_field_has_a_product_of_its_own_that_is_right_and_proved() {
 }
 
 #[test]
+fn fields_may_pair_with_the_other_operand_in_any_fixed_order() {
+    let lines = "at iota {'size': 4, 'dtype': 'i32'}\n shifts mul at 8\n moved shr q shifts\n codes and moved 15
+        levels cast codes {'dtype': 'bf16'}\n w reshape levels {'shape': [24, 256]}
+        digits reshape x {'shape': [9, 8, 2, 8, 2]}\n turned transpose digits {'perm': [0, 1, 3, 4, 2]}
+        paired reshape turned {'shape': [9, 256]}\n y linear paired w";
+    let file = graph(&[("q", &[24, 64, 1], "i32"), ("x", &[9, 256], "bf16")], lines);
+    let has_copy = |own: &Recipe| own.program.tensors.iter().any(|tensor| tensor.name == "x.dealt");
+    check_samples(&case(file), &with_slow_plans(Arch::Sm90a), 3, has_copy);
+}
+
+#[test]
 fn large_weights_are_never_stored_unpacked() {
     for rows in [1, 16] {
         let outcome = planned(&packed(rows, [8192, 4096], ("u8", 8), 4));

@@ -114,10 +114,12 @@ impl Check<'_> {
 
     fn dot(&self, dot: &Dot) -> Result<(), String> {
         let terms = &self.fusion.terms;
-        let is_needed = self.needed.contains(&dot.term);
-        let forms = is_needed.then(|| Product::forms(terms, &self.fusion.tensors, dot.term)).unwrap_or_default();
-        let is_product =
-            forms.into_iter().chain(is_needed.then(|| Product::of(terms, dot.term)).flatten()).any(|own| {
+        let forms = || {
+            let narrow = Product::forms(terms, &self.fusion.tensors, dot.term);
+            narrow.into_iter().chain(Product::of(terms, dot.term))
+        };
+        let is_product = self.needed.contains(&dot.term)
+            && forms().any(|own| {
                 (own.axis, own.dtype) == (dot.contracted, dot.dtype)
                     && [[dot.left, dot.right], [dot.right, dot.left]].contains(&own.operands)
             });
