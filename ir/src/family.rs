@@ -67,6 +67,15 @@ pub struct Dot {
     pub contracted: Axis,
 }
 
+impl Dot {
+    /// The `columns` of a product with a vector. All the instruction's columns get that vector, and the same result.
+    pub const NO_COLUMNS: Axis = Axis { name: u32::MAX, extent: 1 };
+
+    pub fn column_axis(&self) -> Option<Axis> {
+        (self.columns != Dot::NO_COLUMNS).then_some(self.columns)
+    }
+}
+
 /// How the blocks that share an inner axis combine their results.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Merge {

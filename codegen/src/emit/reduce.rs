@@ -198,8 +198,12 @@ impl Emitter<'_, '_> {
         self.merge(&sums, view);
         for Running { reduction, dot, total, .. } in pass {
             let is_narrow = dot.is_some_and(|dot| dot.dtype.kind() == Kind::Int);
-            let widened = || Value::Apply(Func::Cast(DType::I64), vec![total.into()]);
-            self.define(reduction.term, view, if is_narrow { widened() } else { total.into() });
+            let mut total = Value::from(total);
+            if dot.is_some_and(|dot| dot.column_axis().is_none()) {
+                total = total.with(self.registers_of(Dot::NO_COLUMNS)[1], &0.into());
+            }
+            let value = if is_narrow { Value::Apply(Func::Cast(DType::I64), vec![total]) } else { total };
+            self.define(reduction.term, view, value);
         }
     }
 

@@ -90,14 +90,17 @@ pub struct Emitter<'a, 'f> {
 
 impl Context {
     pub fn new(builder: &mut Builder, shared: &Shared, LaidOut { phase, layouts, fixed, partial }: LaidOut) -> Self {
-        let registers = (layouts.iter().enumerate())
+        let mut registers: FxHashMap<Axis, [Axis; 2]> = (layouts.iter().enumerate())
             .map(|(number, (&axis, Layout { tiling, .. }))| {
                 let letter = axis_letter(number);
                 let repeat = builder.axis(&format!("{letter}r"), tiling.repeats, Role::Register);
                 (axis, [repeat, builder.axis(&format!("{letter}v"), tiling.vector, Role::Register)])
             })
             .collect();
-        let (dots, scopes) = (phase.passes.iter().flat_map(Pass::dots).collect(), vec![Scope::default()]);
+        let (dots, scopes) = (Vec::from_iter(phase.passes.iter().flat_map(Pass::dots)), vec![Scope::default()]);
+        if dots.iter().any(|dot| dot.column_axis().is_none()) {
+            registers.insert(Dot::NO_COLUMNS, [1, 2].map(|extent| builder.axis("copy", extent, Role::Register)));
+        }
         let captions = Captions::new(shared.fusion, &phase, shared.engine);
         Context {
             phase,

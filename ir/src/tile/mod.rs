@@ -212,7 +212,7 @@ impl Dot {
         Groups {
             batch: group(None, (true, true)),
             rows: group(Some(self.rows), (true, false)),
-            columns: group(Some(self.columns), (false, true)),
+            columns: group(self.column_axis(), (false, true)),
             contracted: vec![self.contracted],
         }
     }

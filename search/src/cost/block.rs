@@ -164,8 +164,8 @@ impl Tiles<'_> {
                     demand.specials += count * f64::from(effort.is_special());
                 }
                 &Action::Merge(axis) => self.merge(axis, self.elements(operation), times, &mut demand),
-                &Action::Dot { instruction, axes, left_is_shared } => {
-                    self.dot(instruction, axes, left_is_shared, times, &mut demand);
+                &Action::Dot { instruction, axes, columns, left_is_shared } => {
+                    self.dot(instruction, (axes, columns), left_is_shared, times, &mut demand);
                 }
                 Action::Move(movement) => {
                     let instructions = self.transfer(operation, movement, times, &mut demand);
@@ -224,15 +224,16 @@ impl Tiles<'_> {
         }
     }
 
-    fn dot(&self, instruction: &Matrix, axes: [usize; 3], left_is_shared: bool, times: f64, demand: &mut Demand) {
-        let [rows, columns, contracted] = axes.map(|axis| self.tiling(axis));
+    fn dot(&self, instruction: &Matrix, (axes, columns): ([usize; 2], Option<usize>), left_is_shared: bool, times: f64, demand: &mut Demand) {
+        let [rows, contracted] = axes.map(|axis| self.tiling(axis));
+ let column_groups = columns.map_or(1, |axis| self.tiling(axis).repeats);
         let warps = (self.threads / 32) as f64;
         // Four lanes share an instruction's depth.
         let turns = (4 * contracted.registers()) as f64 / instruction.depth as f64;
-        let instructions = (rows.repeats.div_ceil(2) * columns.repeats) as f64 * turns;
+        let instructions = (rows.repeats.div_ceil(2) * column_groups) as f64 * turns;
         demand.matrix_flops += times * warps * instructions * instruction.flops() as f64;
         if self.schedule.engine.is_asynchronous() {
-            let wide = columns.tile() + if left_is_shared { 64 } else { 0 };
+            let wide = column_groups * instruction.columns + if left_is_shared { 64 } else { 0 };
             demand.shared_cycles +=
                 times * warps / 4.0 * (wide * contracted.tile() * instruction.operand_bytes()) as f64 / 128.0;
             demand.slots += times * 4.0 * turns;

@@ -5,7 +5,7 @@ use crate::family::halos;
 use crate::floor::{LIMB_PRODUCTS, unmasked_share};
 use rustc_hash::{FxHashMap, FxHashSet};
 use superopt_ir::dtype::{DType, Kind};
-use superopt_ir::family::{Dot, Schedule};
+use superopt_ir::family::{Dot, Engine, Schedule};
 use superopt_ir::fusion::{Access, Fusion};
 use superopt_ir::halo::Halo;
 use superopt_ir::index::{Atom, Axis, Index};
@@ -57,8 +57,9 @@ pub enum Action {
     Merge(usize),
     Dot {
         instruction: &'static Matrix,
-        /// Its rows, columns and contracted axis.
-        axes: [usize; 3],
+        /// Its rows and contracted axis.
+        axes: [usize; 2],
+        columns: Option<usize>,
         left_is_shared: bool,
     },
     Move(Move),
@@ -120,6 +121,15 @@ fn is_field(fusion: &Fusion, term: TermId) -> bool {
         }
         _ => false,
     }
+}
+
+/// Whether a term is a field with perhaps a scale and an offset, which 16-bit instructions make two at a time.
+fn is_paired(fusion: &Fusion, term: TermId) -> bool {
+    let operands = |term: TermId, func: Func| match &fusion.terms[term] {
+        Term::Map(own, args) if *own == func => args.to_vec(),
+        _ => vec![term],
+    };
+    operands(term, Func::Add).into_iter().flat_map(|own| operands(own, Func::Mul)).any(|own| is_field(fusion, own))
 }
 
 impl Effort {
@@ -222,12 +232,13 @@ impl Listing<'_> {
             Statement::Load { tile, from: Source::Global } => self.load(nest, tile, Place::Global),
             Statement::Load { tile, from: Source::Shared | Source::Partials } => self.load(nest, tile, Place::Shared),
             Statement::Compute { tile, .. } => {
-                self.push_tile(
-                    nest,
-                    terms.free(tile.term),
-                    tile,
-                    Action::Arithmetic(Effort::of(fusion, tile.term, approximate)),
-                );
+                let effort = match Effort::of(fusion, tile.term, approximate) {
+                    Effort::Multiply(_) if self.schedule.engine != Engine::Fma && is_paired(fusion, tile.term) => {
+                        Effort::Plain(0.5)
+                    }
+                    effort => effort,
+                };
+                self.push_tile(nest, terms.free(tile.term), tile, Action::Arithmetic(effort));
             }
             Statement::Loop { axis, pass, ref body } => {
                 let (mut inner, number) = (self.work.nests[nest].clone(), self.work.nests.len());
@@ -251,7 +262,8 @@ impl Listing<'_> {
             Statement::Pack { pass, total, side } => {
                 let dot = phase.dot(pass, total);
                 let Tile { term, view } = dot.operand(terms, side);
-                if dot.dtype == DType::F32 || !(matches!(terms[term], Term::Read(..)) || phase.loads(term)) {
+                let is_packed = matches!(terms[term], Term::Read(..)) || phase.loads(term) || is_paired(fusion, term);
+ if dot.dtype == DType::F32 || !is_packed {
                     self.push(
                         nest,
                         terms.free(term),
@@ -263,7 +275,8 @@ impl Listing<'_> {
             Statement::Multiply { pass, ref totals } => {
                 for dot in totals.iter().map(|&total| phase.dot(pass, total)) {
                     let Some(instruction) = self.schedule.engine.instruction(dot.dtype) else { continue };
-                    let axes = [dot.rows, dot.columns, dot.contracted].map(|axis| self.position(axis));
+                    let axes = [dot.rows, dot.contracted].map(|axis| self.position(axis));
+ let columns = dot.column_axis().map(|axis| self.position(axis));
                     if dot.dtype.is_f8() && phase.looped.contains(&dot.contracted) {
                         self.push(nest, terms.free(dot.term), None, plain(1.0));
                     }
@@ -272,7 +285,7 @@ impl Listing<'_> {
                             nest,
                             &[],
                             None,
-                            Action::Dot { instruction, axes, left_is_shared: phase.takes(dot.left) },
+                            Action::Dot { instruction, axes, columns, left_is_shared: phase.takes(dot.left) },
                         );
                     }
                 }

@@ -55,6 +55,10 @@ pub fn sketch(
             narrowest
         }
     });
+    let (with_columns, with_vectors): (Vec<Vec<Dot>>, Vec<Vec<Dot>>) =
+        candidates.map(|dots| dots.into_iter().partition(|dot| dot.column_axis().is_some())).unzip();
+    let has_only_vectors = with_columns.iter().all(Vec::is_empty) && !structure.engine.is_asynchronous();
+    let candidates = if has_only_vectors { with_vectors } else { with_columns }.into_iter();
     let dots =
         candidates.filter(|dots| !dots.is_empty() && layouts_agree(fusion, &stores, dots)).nth(structure.lead)?;
     let rows = dots[0].rows;
@@ -183,7 +187,10 @@ fn dots(fusion: &Fusion, stores: &[Store], rows: Axis, runs: impl Fn(TermId, DTy
         let (left, right) = if free(a).contains(&rows) { (a, b) } else { (b, a) };
         // What a later dot contracts has to lie as columns do.
         let own = free(right).iter().copied().filter(|axis| !free(left).contains(axis));
-        let columns = own.max_by_key(|axis| (contracted.contains(axis), axis.extent))?;
+        // A matrix that is only read gains nothing from tensor cores. One that is computed in pairs need not be widened.
+        let is_computed = product.dtype.is_half() && fusion.loaded(left).is_none();
+        let columns = own.max_by_key(|axis| (contracted.contains(axis), axis.extent));
+        let columns = columns.or(is_computed.then_some(Dot::NO_COLUMNS))?;
         let fits = free(left).contains(&rows)
             && !free(right).contains(&rows)
             && [left, right].iter().all(|&operand| free(operand).contains(&product.axis));

@@ -42,6 +42,19 @@ fn each_field_has_a_product_of_its_own_that_is_right_and_proved() {
 }
 
 #[test]
+fn a_computed_matrix_meets_a_vector_on_tensor_cores() {
+    let has_vector = |recipe: &Recipe| {
+        let schedules = recipe.instances.iter().flat_map(|own| own.mapping.schedules.iter().flatten());
+        schedules.flat_map(|own| &own.dots).any(|dot| dot.column_axis().is_none())
+    };
+    let inputs: [(_, &[u64], _); 2] = [("s", &[3, 21, 72], "f16"), ("v", &[3, 72, 1], "f16")];
+    let streamed = graph(&inputs, "p softmax s\n y matmul p v");
+    for (file, arch) in [(packed(1, [40, 256], ("u8", 8), 4), Arch::Sm90a), (streamed, Arch::Sm80)] {
+        check_samples(&case(file), &with_slow_plans(arch), 12, has_vector);
+    }
+}
+
+#[test]
 fn fields_may_pair_with_the_other_operand_in_any_fixed_order() {
     let lines = "at iota {'size': 4, 'dtype': 'i32'}\n shifts mul at 8\n moved shr q shifts\n codes and moved 15
         levels cast codes {'dtype': 'bf16'}\n w reshape levels {'shape': [24, 256]}

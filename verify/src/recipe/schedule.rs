@@ -128,13 +128,18 @@ impl Check<'_> {
         ensure(is_product && depth.is_some(), || {
             format!("the dot {} is not that product, of a type that its engine takes", dot.term)
         })?;
-        let has = |operand, own, other| terms.free(operand).contains(&own) && !terms.free(operand).contains(&other);
-        ensure(has(dot.left, dot.rows, dot.columns) && has(dot.right, dot.columns, dot.rows), || {
+        let has = |operand, axis| terms.free(operand).contains(&axis);
+        let has_columns = match dot.column_axis() {
+            Some(columns) => has(dot.right, columns) && !has(dot.left, columns),
+            None => self.schedule.engine == Engine::Mma && dot.dtype.is_half(),
+        };
+        ensure(has_columns && has(dot.left, dot.rows) && !has(dot.right, dot.rows), || {
             format!("the operands of the dot {} do not have the rows and the columns apart", dot.term)
         })?;
-        let lanes = [dot.rows, dot.columns, dot.contracted].map(|axis| self.schedule.tiling(axis).lanes);
-        let has_shape = lanes
-            == [Digit { stride: 4, size: 8 }, Digit { stride: 1, size: 4 }, Digit { stride: 1, size: 4 }]
+        let lanes = |axis| self.schedule.tiling(axis).lanes;
+        let is_in_groups = |axis| lanes(axis) == Digit { stride: 1, size: 4 };
+        let has_shape = lanes(dot.rows) == Digit { stride: 4, size: 8 }
+            && dot.column_axis().into_iter().chain([dot.contracted]).all(is_in_groups)
             && depth.is_some_and(|depth| self.schedule.tiling(dot.contracted).registers().is_multiple_of(depth / 4));
         ensure(has_shape, || format!("the tiles of the dot {} do not have the instruction's shape", dot.term))
     }
