@@ -32,7 +32,18 @@ pub enum Sample {
     /// For float types.
     Normal { mean: f64, std: f64 },
     /// Uniform on `low..high`, for the other types.
-    Integers { low: i64, high: i64 },
+    Integers { low: i64, high: i64, order: Order },
+}
+
+/// How a tensor's integers relate to each other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum Order {
+    #[default]
+    Random,
+    /// They never fall along the last axis.
+    Sorted,
+    /// None comes twice before all of the range have come once.
+    Permutation,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -105,8 +116,12 @@ impl Sample {
     pub fn standard(dtype: DType) -> Self {
         match dtype.kind() {
             Kind::Real => Self::Normal { mean: 0.0, std: 1.0 },
-            _ => Self::Integers { low: 0, high: 2 },
+            _ => Self::integers(0, 2),
         }
+    }
+
+    pub fn integers(low: i64, high: i64) -> Self {
+        Self::Integers { low, high, order: Order::Random }
     }
 
     fn check(self, dtype: DType) -> Result<()> {
@@ -114,8 +129,8 @@ impl Sample {
         match (self, dtype.kind() == Kind::Real) {
             (Self::Normal { mean, std }, true) if mean.is_finite() && std.is_finite() && std >= 0.0 => Ok(()),
             (Self::Normal { .. }, true) => fail!(Syntax, "a sample needs a finite mean and a finite std of 0 or more"),
-            (Self::Integers { low, high }, false) if least <= low && low < high && high - 1 <= most => Ok(()),
-            (Self::Integers { low, high }, false) => {
+            (Self::Integers { low, high, .. }, false) if least <= low && low < high && high - 1 <= most => Ok(()),
+            (Self::Integers { low, high, .. }, false) => {
                 fail!(Syntax, "the sample range from {low} up to but excluding {high} is empty or does not fit {dtype}")
             }
             (_, true) => fail!(Type, "a sample of {dtype} takes \"mean\" and \"std\""),

@@ -1,10 +1,11 @@
 //! Random inputs.
 
-use crate::graph::{Graph, Sample, Value};
+use crate::graph::{Graph, Order, Sample, Value};
 use fastrand::Rng;
 use rayon::prelude::*;
 use superopt_ir::array::Array;
 use superopt_ir::error::Result;
+use superopt_ir::index::gcd;
 use superopt_ir::memory::allocate;
 use superopt_ir::scalar::Scalar;
 
@@ -26,14 +27,31 @@ fn draw(value: &Value, sample: Sample, rng: &mut Rng) -> Result<Array> {
     // Quantised data fill their type's range, so the tails of a draw would overflow.
     let limit = value.dtype.f8_limit().unwrap_or(f64::INFINITY);
     let generators: Vec<Rng> = bytes.chunks(CHUNK * size).map(|_| rng.fork()).collect();
-    bytes.par_chunks_mut(CHUNK * size).zip(generators).for_each(|(chunk, mut rng)| {
-        let values = (0..chunk.len() / size).map(|_| match sample {
+    let (row, start) = (i128::from(*value.shape.last().unwrap_or(&1)), rng.clone().u32(..));
+    let cycle = if let Sample::Integers { low, high, .. } = sample { cycle(high.abs_diff(low)) } else { [1; 2] };
+    bytes.par_chunks_mut(CHUNK * size).zip(generators).enumerate().for_each(|(number, (chunk, mut rng))| {
+        let values = (number as i128 * CHUNK as i128..).take(chunk.len() / size).map(|at| match sample {
             Sample::Normal { mean, std } => Scalar::real((mean + std * normal(&mut rng)).clamp(-limit, limit)),
-            Sample::Integers { low, high } => Scalar::Int(rng.i64(low..high)),
+            Sample::Integers { low, high, order } => {
+                let (range, drawn) = (i128::from(high.abs_diff(low)), rng.i64(low..high));
+                let above = match order {
+                    Order::Random => return Scalar::Int(drawn),
+                    Order::Sorted => (at % row * range + i128::from(drawn.abs_diff(low))) / row,
+                    Order::Permutation => (at + i128::from(start)) * i128::from(cycle[1]) % i128::from(cycle[0]),
+                };
+                Scalar::Int(low.wrapping_add(above as i64))
+            }
         });
         chunk.copy_from_slice(&Array::from_values(Vec::new(), value.dtype, values).bytes);
     });
     Ok(Array { shape: value.shape.clone(), dtype: value.dtype, bytes })
+}
+
+/// The length of a permutation of a range, and a step that visits all of it. Neighbours land far apart.
+pub fn cycle(range: u64) -> [u64; 2] {
+    let length = range.clamp(1, 1 << 32);
+    let golden = (length as f64 * 0.618) as u64;
+    [length, (golden..length).find(|&step| gcd(step as i64, length as i64) == 1).unwrap_or(1)]
 }
 
 /// The Box-Muller transform.

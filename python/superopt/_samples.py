@@ -11,6 +11,16 @@ _MOST_ELEMENTS = 1 << 11
 _LEAST_SPREAD = 0.1
 # Draws around a mean of this many deviations stay positive.
 _POSITIVE = 6
+# Fewer integers may be in order by chance, and those of a wider range are seldom indices.
+_LEAST_ORDERED, _WIDEST_ORDERED = 16, 1 << 26
+
+
+def _order(indices: torch.Tensor, span: int) -> dict[str, str]:
+    if indices.numel() < _LEAST_ORDERED or not 1 < span <= _WIDEST_ORDERED:
+        return {}
+    if indices.shape[-1] >= _LEAST_ORDERED and bool((indices[..., 1:] >= indices[..., :-1]).all()):
+        return {"order": "sorted"}
+    return {"order": "permutation"} if span >= indices.numel() == len(indices.unique()) else {}
 
 
 def sample_like(tensor: torch.Tensor) -> dict[str, Any]:
@@ -19,7 +29,8 @@ def sample_like(tensor: torch.Tensor) -> dict[str, Any]:
         return {}
     if not tensor.is_floating_point():
         most = torch.iinfo(torch.int64).max - 1
-        return {"sample": {"low": min(int(tensor.min()), most), "high": min(int(tensor.max()), most) + 1}}
+        low, high = min(int(tensor.min()), most), min(int(tensor.max()), most) + 1
+        return {"sample": {"low": low, "high": high} | _order(tensor, high - low)}
     # In Python: on a busy host, PyTorch's threads take far longer to meet than this takes to compute.
     drawn = tensor.detach().flatten()[:: tensor.numel() // _MOST_ELEMENTS | 1].tolist()
     # Zeros are mostly padding, and huge values masks.

@@ -3,6 +3,7 @@
 //! Each definition is rewritten in an e-graph of its own, which holds a bounded neighbourhood of it. The laws of index
 //! algebra are searched apart. Both yield only a chain of steps; the variant is then built by following the chain.
 
+mod bounded;
 mod build;
 mod cost;
 mod digits;
@@ -90,9 +91,10 @@ pub fn variants_until(
     let bases = variants.first().into_iter().chain(variants[1..].last()).filter(|_| !must_stop());
     let laid_out = Vec::from_iter(bases.filter_map(|base| layouts::laid_out(&mut rewriter.context, base)));
     let unpacked = (numerics == Numerics::Stable).then(|| rewriter.unpacked(must_stop)).flatten();
+    let bounded = rewriter.bounded(must_stop);
     let with_laws = rules.iter().filter(|rule| !rule.moves.is_empty());
     let directed = with_laws.filter_map(|rule| rewriter.directed(rule, must_stop)).take(MOST_DIRECTED);
-    variants.into_iter().chain(laid_out).chain(unpacked).chain(directed).collect()
+    variants.into_iter().chain(laid_out).chain(unpacked).chain(bounded).chain(directed).collect()
 }
 
 struct Rewriter<'a> {
@@ -117,18 +119,26 @@ impl<'a> Rewriter<'a> {
     }
 
     fn unpacked(&mut self, must_stop: &dyn Fn() -> bool) -> Option<Variant> {
-        let found = Some(packed::unpacked(&mut self.context, &self.readers)).filter(|all| !all.is_empty())?;
-        let derivation = self.derive(&[Goal::Delay], &found, must_stop)?;
-        let program = build::build(&mut self.context, &derivation, self.rules).ok()?;
-        Some(Variant { label: "unpacked".into(), program: packed::with_dealt_operands(program), derivation })
+        let found = packed::unpacked(&mut self.context, &self.readers);
+        let variant = self.delayed_around("unpacked", &found, must_stop)?;
+        Some(Variant { program: packed::with_dealt_operands(variant.program), ..variant })
+    }
+
+    fn bounded(&mut self, must_stop: &dyn Fn() -> bool) -> Option<Variant> {
+        let found = (!must_stop()).then(|| bounded::bounded(&mut self.context))?;
+        self.delayed_around("bounded", &found, must_stop)
     }
 
     fn directed(&mut self, rule: &Rule, must_stop: &dyn Fn() -> bool) -> Option<Variant> {
-        let found =
-            (!must_stop()).then(|| directed(&mut self.context, self.rules, rule)).filter(|all| !all.is_empty())?;
-        let derivation = self.derive(&[Goal::Delay], &found, must_stop)?;
+        let found = (!must_stop()).then(|| directed(&mut self.context, self.rules, rule))?;
+        self.delayed_around(&format!("by {}", rule.name), &found, must_stop)
+    }
+
+    /// The variant with what laws have `found`, if that is anything, and with the other definitions delayed.
+    fn delayed_around(&mut self, label: &str, found: &Restructured, must_stop: &dyn Fn() -> bool) -> Option<Variant> {
+        let derivation = (!found.is_empty()).then(|| self.derive(&[Goal::Delay], found, must_stop))??;
         let program = build::build(&mut self.context, &derivation, self.rules).ok()?;
-        Some(Variant { label: format!("by {}", rule.name), program, derivation })
+        Some(Variant { label: label.into(), program, derivation })
     }
 
     /// Goes from last to first, so that a definition which a rewriting has absorbed is skipped.

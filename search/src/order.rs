@@ -9,6 +9,7 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cmp::Reverse;
 use std::hash::Hash;
+use superopt_ir::dtype::Kind;
 use superopt_ir::fusion::Product;
 use superopt_ir::program::{Definition, Program};
 use superopt_ir::term::{TensorId, Term, TermId, Terms};
@@ -35,6 +36,8 @@ struct Node {
     /// The longest ways to it from an input, and from it to an output.
     depth: usize,
     height: usize,
+    /// It is made of integers and truth values alone, as a mask is.
+    is_discrete: bool,
 }
 
 /// An edge leads from a tensor to one that must come before it.
@@ -98,7 +101,8 @@ impl Dag {
     fn new(program: &Program, waits: &[(usize, usize)]) -> Dag {
         let mut graph = DiGraph::new();
         for tensor in &program.tensors {
-            graph.add_node(Node { elements: tensor.elements(), ..Node::default() });
+            let is_discrete = tensor.dtype.kind() != Kind::Real;
+            graph.add_node(Node { elements: tensor.elements(), is_discrete, ..Node::default() });
         }
         for &Definition { tensor, body, .. } in &program.definitions {
             graph[node(tensor)].role = match program.terms[body] {
@@ -129,12 +133,13 @@ impl Dag {
         }
         for &own in readers_first.iter().rev() {
             graph[own].depth = graph.neighbors(own).map(|operand| graph[operand].depth + 1).max().unwrap_or(0);
+            graph[own].is_discrete &= graph.neighbors(own).all(|operand| graph[operand].is_discrete);
         }
         Dag(graph)
     }
 
-    /// Depth first. An early output goes first, so that it stays with its layer. Of the operands, copies and then the
-    /// deepest go first, so that the others are computed just before they are read.
+    /// Depth first. An early output goes first, so that it stays with its layer. Of the operands, copies, reductions
+    /// of masks and then the deepest go first, so that the others are computed just before they are read.
     fn walk(&self, outputs: &[TensorId]) -> Vec<NodeIndex> {
         let mut outputs = Vec::from_iter(outputs.iter().copied().map(node));
         outputs.sort_by_key(|&output| self.0[output].depth);
@@ -143,8 +148,8 @@ impl Dag {
             let mut operands = Vec::from_iter(self.0.neighbors(own));
             operands.reverse();
             operands.sort_by_key(|&operand| {
-                let Node { role, depth, elements, .. } = self.0[operand];
-                (role != Role::Copy, Reverse(depth), elements)
+                let Node { role, depth, elements, is_discrete, .. } = self.0[operand];
+                (role != Role::Copy, !(is_discrete && role == Role::Reduction), Reverse(depth), elements)
             });
             operands
         })

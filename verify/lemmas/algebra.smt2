@@ -41,3 +41,7 @@
 ; lemma: the state at one position is the state at an earlier one, decayed, after one more summand too
 (assert (and (= (h i j) (* (h i m) (h m j))) (= t (* (h i m) s))))
 (assert (not (= (+ t (* (h i j) x)) (* (h i m) (+ s (* (h m j) x))))))
+
+; lemma: the first and the last place that a test admits enclose every such place, after one more too
+(assert (and (<= 0 j) (<= j m) (=> (< j m) (and (<= f j) (<= j n))) (=> (= j m) holds)))
+(assert (not (and (<= (ite (and holds (< m f)) m f) j) (<= j (ite (and holds (> m n)) m n)))))

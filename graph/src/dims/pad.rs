@@ -123,7 +123,7 @@ impl Padder<'_> {
         }
         let top = size.at(&self.bounds.iter().map(|&(_, high)| high).collect::<Vec<_>>());
         sizes.push(size.clone());
-        let sample = Sample::Integers { low: top, high: top + 1 };
+        let sample = Sample::integers(top, top + 1);
         graph.add_input(Value::new(name, &[], DType::I64), false, Some(sample)).map(Operand::from)
     }
 

@@ -145,7 +145,7 @@ fn sample_like(array: &Array) -> Option<Sample> {
     const LOOKED_AT: usize = 4099;
     if array.dtype.kind() != Kind::Real {
         let values = || array.values().map(|value| value.to_i64());
-        return Some(Sample::Integers { low: values().min()?, high: values().max()?.checked_add(1)? });
+        return Some(Sample::integers(values().min()?, values().max()?.checked_add(1)?));
     }
     let some = (0..array.len()).step_by(array.len().div_ceil(LOOKED_AT) | 1).map(|at| array.get(at).to_f64());
     let values: Vec<f64> = some.filter(|value| value.is_finite()).collect();

@@ -9,7 +9,7 @@ mod window;
 mod write;
 
 use crate::dims::infer;
-use crate::graph::{Graph, Operand, Sample, Value};
+use crate::graph::{Graph, Operand, Order, Sample, Value};
 use crate::limits;
 use fields::{Field, Object};
 use json::Data;
@@ -210,10 +210,16 @@ fn sample(object: &Object, standard: Sample) -> Result<Sample> {
             object.allow(&["mean", "std"])?;
             Sample::Normal { mean: object.or("mean", mean, Field::real)?, std: object.or("std", std, Field::real)? }
         }
-        Sample::Integers { low, high } => {
-            object.allow(&["low", "high"])?;
+        Sample::Integers { low, high, order } => {
+            object.allow(&["low", "high", "order"])?;
             let (low, high) = (object.or("low", low, Field::integer)?, object.or("high", high, Field::integer)?);
-            Sample::Integers { low, high }
+            let order = object.or("order", order, |field| match field.keyword().as_deref() {
+                Ok("random") => Ok(Order::Random),
+                Ok("sorted") => Ok(Order::Sorted),
+                Ok("permutation") => Ok(Order::Permutation),
+                _ => field.expected("\"random\", \"sorted\" or \"permutation\""),
+            })?;
+            Sample::Integers { low, high, order }
         }
     })
 }

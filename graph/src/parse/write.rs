@@ -1,6 +1,6 @@
 //! Writes a graph as a file, with one line for each input and node.
 
-use crate::graph::{Graph, Input, Node, Operand, Sample, ValueId};
+use crate::graph::{Graph, Input, Node, Operand, Order, Sample, ValueId};
 use crate::op::{Op, Unary};
 use crate::window::{Side, Windowed};
 use std::fmt::Debug;
@@ -177,7 +177,10 @@ impl Graph {
         if input.sample != Sample::standard(value.dtype) {
             let sample = match input.sample {
                 Sample::Normal { mean, std } => vec![("mean", real(mean)), ("std", real(std))],
-                Sample::Integers { low, high } => vec![("low", plain(low)), ("high", plain(high))],
+                Sample::Integers { low, high, order } => {
+                    let order = (order != Order::Random).then(|| ("order", text(&plain(order).to_lowercase())));
+                    [("low", plain(low)), ("high", plain(high))].into_iter().chain(order).collect()
+                }
             };
             members.push(("sample", object(&sample)));
         }

@@ -139,7 +139,7 @@ impl Generator {
     }
 
     pub fn integers(&mut self, shape: &[u64], dtype: DType, low: i64, high: i64) -> Result<ValueId> {
-        self.input(shape, dtype, Sample::Integers { low, high })
+        self.input(shape, dtype, Sample::integers(low, high))
     }
 
     fn add(&mut self, op: Op, operands: &[Operand]) -> Result<ValueId> {

@@ -25,6 +25,23 @@ fn samples_follow_their_description_and_their_seed() {
 }
 
 #[test]
+fn integers_may_be_sorted_or_a_permutation() {
+    let graph = graph(
+        "{name: 'rows', shape: [2, 20000], dtype: 'i32', sample: {low: -3, high: 4, order: 'sorted'}},
+        {name: 'table', shape: [150, 120], dtype: 'i64', sample: {low: 5, high: 18005, order: ' Permutation'}},
+        {name: 'y', shape: [9], dtype: 'i64', sample: {low: -9e18, high: 9e18, order: 'sorted'}}",
+        "",
+    );
+    assert!(graph.to_json().contains(r#""order": "permutation""#));
+    let drawn = sample(&graph, 3).unwrap();
+    let [rows, mut table, wide] = [0, 1, 2].map(|at| Vec::from_iter(drawn[at].values().map(Scalar::to_i64)));
+    assert!(rows.chunks(20_000).all(|row| row.is_sorted() && (row[0], row[19_999]) == (-3, 3)));
+    assert!(wide.is_sorted() && wide[0] < 0 && wide[8] > 0 && !table.is_sorted());
+    table.sort_unstable();
+    assert_eq!(table, Vec::from_iter(5..18_005));
+}
+
+#[test]
 fn a_tensor_too_large_for_the_host_is_an_error() {
     let graph = graph("", "{name: 'y', op: 'iota', size: 1e12}");
     assert_eq!(interpret(&graph, &[], Precision::Exact).unwrap_err().kind, ErrorKind::Limit);

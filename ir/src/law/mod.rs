@@ -8,6 +8,7 @@ mod pick;
 pub use contraction::{Contraction, Join, Mask, conjuncts, is_link};
 
 use crate::derivation::Context;
+use crate::dtype::{DType, Kind};
 use crate::fusion::Product;
 use crate::index::{Axis, Index};
 use crate::normalise::inline;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use std::fmt;
 
 const MOST_DEALT: u64 = 64;
+const NO_TEST: &str = "no test along that axis is";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -38,12 +40,16 @@ pub enum Law {
     Deal(u64),
     /// A matrix product's axis grows to this extent, with zeros in both operands.
     Extend(u64),
+    /// A test also demands that this axis is at least the first value at which the test holds.
+    FromFirst(Axis),
+    /// Or that it is at most the last.
+    UpToLast(Axis),
 }
 
 impl Law {
-    /// The others change only the order of a sum.
+    /// The others change at most the order of a sum.
     pub fn moves_roundings(&self) -> bool {
-        !matches!(self, Self::Split(_) | Self::Turn(_) | Self::Deal(_) | Self::Extend(_))
+        matches!(self, Self::Inline(_) | Self::Pick | Self::Order(_) | Self::Chunk(_))
     }
 
     /// The equal term, or the premise that fails.
@@ -57,6 +63,8 @@ impl Law {
             Self::Turn(by) => turn(&mut context.terms, term, *by).ok_or("the number does not divide an axis of"),
             Self::Deal(by) => deal(&mut context.terms, term, *by).ok_or("the number does not divide a sum's axis in"),
             Self::Extend(to) => extend(&mut context.terms, term, *to).ok_or("no shorter product is"),
+            Self::FromFirst(axis) => bound(&mut context.terms, term, *axis, Monoid::Min).ok_or(NO_TEST),
+            Self::UpToLast(axis) => bound(&mut context.terms, term, *axis, Monoid::Max).ok_or(NO_TEST),
             Self::Pick => pick::pick(context, term).ok_or("no mask picks one summand of"),
             Self::Order(joins) => {
                 Contraction::of(context, term).ordered(context, joins).ok_or("that is no order of the factors of")
@@ -112,6 +120,20 @@ fn extend(terms: &mut Terms, term: TermId, extent: u64) -> Option<TermId> {
     Some(terms.reduce(Monoid::Sum, longer, body))
 }
 
+fn bound(terms: &mut Terms, test: TermId, axis: Axis, extreme: Monoid) -> Option<TermId> {
+    (terms.kind(test) == Kind::Bool && terms.free(test).contains(&axis) && axis.extent < 1 << 31).then_some(())?;
+    let other = Names::above(terms, test).axis(axis.extent);
+    let holds = terms.substitute(test, &[(axis, other.into())]);
+    let [here, there] = [axis, other].map(|own| terms.add(Term::Index(own.into())));
+    let nowhere = terms.int(if extreme == Monoid::Min { axis.extent as i64 } else { -1 });
+    let place = terms.map(Func::Select, &[holds, there, nowhere]);
+    let end = terms.reduce(extreme, other, place);
+    // Every element is compared with it, which 32 bits make cheaper.
+    let end = terms.map(Func::Cast(DType::I32), &[end]);
+    let is_within = terms.map(Func::Le, &if extreme == Monoid::Min { [end, here] } else { [here, end] });
+    Some(terms.map(Func::And, &[test, is_within]))
+}
+
 /// A supply of axes that a term neither binds nor depends on.
 #[derive(Clone, Copy)]
 struct Names(u32);
@@ -136,6 +158,8 @@ impl fmt::Display for Law {
             Self::Turn(by) => write!(f, "sum with the quotient by {by} innermost"),
             Self::Deal(by) => write!(f, "sum each remainder by {by} apart"),
             Self::Extend(to) => write!(f, "add zeros up to {to} summands"),
+            Self::FromFirst(_) => f.write_str("start where the mask first holds"),
+            Self::UpToLast(_) => f.write_str("end where the mask last holds"),
             Self::Pick => f.write_str("read the one summand that the mask leaves"),
             Self::Order(_) => f.write_str("order the products"),
             Self::Chunk(1) => f.write_str("carry the sum as a scan"),

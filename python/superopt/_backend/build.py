@@ -103,7 +103,7 @@ class Build:
         lines = [f"superopt: {'backward' if self._role == 'backward' else 'forward'} graph" + "".join(ranges)]
         for number, region in enumerate(regions, 1):
             lines.append(f"region {number}: {region.verdict}")
-            lines += [f"  {line}" for line in region.details if LOG.isEnabledFor(logging.INFO)]
+            lines += [f"  {line}" for line in region.proof + region.details if LOG.isEnabledFor(logging.INFO)]
         lines += [f"left to PyTorch: {line}" for line in _counted(list(partition.left.values()))]
         LOG.log(logging.INFO if is_fine else logging.WARNING, "%s", "\n  ".join(lines + _counted(warnings)))
 

@@ -33,6 +33,7 @@ class Region:
         self.is_given_up = self.deserves_warning = False
         self.verdict = f"{sum(node.target is not operator.getitem for node in part.members)} operators"
         self.details: list[str] = []
+        self.proof: list[str] = []
         self.warnings: list[str] = []
 
     def __call__(self, *args: Any) -> Sequence[Any]:
@@ -60,6 +61,7 @@ class Region:
         if faults := optimized.faults():
             self.verdict += f", after {faults} candidates failed their checks (a bug of superopt)"
         self.details = [] if was_solved else optimized.kernel_lines()
+        self.proof = [line for line in optimized.summary().splitlines() if line.startswith("proof:") and not was_solved]
         self.warnings = optimized.warnings()
         self.deserves_warning = bool(faults)
         if self._options.save:

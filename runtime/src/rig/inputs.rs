@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use superopt_graph::compare::Errors;
-use superopt_graph::graph::Sample;
+use superopt_graph::graph::{Order, Sample};
 use superopt_ir::dtype::{DType, Kind};
 
 /// Squares of values this large overflow f16, and their exponentials f32.
@@ -34,6 +34,7 @@ pub(super) struct Distribution {
     pub deviation: f64,
     pub low: i64,
     pub range: u64,
+    pub order: Order,
     pub infinite_prefixes: bool,
 }
 
@@ -41,7 +42,9 @@ impl From<Sample> for Distribution {
     fn from(sample: Sample) -> Self {
         match sample {
             Sample::Normal { mean, std } => Distribution { mean, deviation: std, ..Self::default() },
-            Sample::Integers { low, high } => Distribution { low, range: high.abs_diff(low), ..Self::default() },
+            Sample::Integers { low, high, order } => {
+                Distribution { low, range: high.abs_diff(low), order, ..Self::default() }
+            }
         }
     }
 }

@@ -42,15 +42,28 @@ __device__ float widen(unsigned short bits, Type type) {
 
 __device__ float round_to(float value, Type type) { return type == F32 ? value : widen(narrow(value, type), type); }
 
+enum Order : u64 { RANDOM, SORTED, PERMUTATION };
+
 struct Sample {
   char* data;
   Type type;
   u64 elements, copies, stride_bytes, seed;
   double mean, deviation;
   u64 low, range;
+  Order order;
+  u64 cycle_length, cycle_step;
   // Each row of floats starts with this many -inf.
   u64 row_length, prefix;
 };
+
+// How far an integer lies above `low`, given a uniform draw from the range.
+__device__ u64 ordered(const Sample& s, u64 copy, u64 i, u64 drawn) {
+  if (s.order == RANDOM) return drawn;
+  if (s.order == PERMUTATION) return (i + (unsigned)draw(~s.seed, copy)) % s.cycle_length * s.cycle_step % s.cycle_length;
+  // (at * range + drawn) / row, in parts that fit 64 bits.
+  const u64 row = s.row_length, at = i % row;
+  return at * (s.range / row) + drawn / row + (at * (s.range % row) + drawn % row) / row;
+}
 
 extern "C" __global__ void __launch_bounds__(1024) sample(const Sample s) {
   for (u64 copy = 0; copy < s.copies; copy++) {
@@ -62,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(1024) sample(const Sample s) {
       if (s.type == F8E4M3) real = fminf(fmaxf(real, -448.0f), 448.0f);
       if (s.type == F8E5M2) real = fminf(fmaxf(real, -57344.0f), 57344.0f);
       if (s.prefix && i % s.row_length < s.prefix) real = __uint_as_float(0xff800000);
-      const u64 integer = s.low + __umul64hi(bits, s.range);
+      const u64 integer = s.low + ordered(s, copy, i, __umul64hi(bits, s.range));
       if (s.type == F32) ((float*)data)[i] = real;
       else if (s.type <= BF16) ((unsigned short*)data)[i] = narrow(real, s.type);
       else if (s.type <= F8E5M2) data[i] = (char)narrow(real, s.type);

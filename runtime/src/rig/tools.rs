@@ -6,6 +6,7 @@ use crate::driver::{Context, Memory, Stream};
 use crate::error::Result;
 use crate::launch::Function;
 use superopt_graph::compare::Errors;
+use superopt_graph::sample::cycle;
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::program::Tensor;
 
@@ -67,7 +68,11 @@ impl Tools {
         let (dtype, elements, row) = (code(tensor.dtype), tensor.elements(), *tensor.shape.last().unwrap_or(&1));
         let (mean, deviation, low) = (law.mean.to_bits(), law.deviation.to_bits(), law.low as u64);
         let prefix = if law.infinite_prefixes { row / 2 } else { 0 };
-        let fields = [address, dtype, elements, copies, stride, seed, mean, deviation, low, law.range, row, prefix];
+        let (order, [length, step]) = (law.order as u64, cycle(law.range));
+        let fields = [
+            address, dtype, elements, copies, stride, seed, mean, deviation, low, law.range, order, length, step, row,
+            prefix,
+        ];
         // SAFETY: the fields are those of `Sample`, and the caller vouches for the memory.
         unsafe { launch(self.sample, fields, stream) }
     }
@@ -146,7 +151,7 @@ mod tests {
     use crate::{Compiler, Device};
     use std::io::Write;
     use superopt_graph::compare;
-    use superopt_graph::graph::Sample;
+    use superopt_graph::graph::{Order, Sample};
     use superopt_ir::array::Array;
     use superopt_ir::scalar::Scalar;
 
@@ -201,8 +206,27 @@ mod tests {
     }
 
     #[test]
+    fn integers_may_be_sorted_or_a_permutation() {
+        on_gpu(|tools, stream| {
+            let tensor = tensor(&[3, 5000], DType::I32);
+            let memory = Memory::new(tensor.bytes()).unwrap();
+            let [sorted, mut shuffled] = [Order::Sorted, Order::Permutation].map(|order| {
+                let law = Sample::Integers { low: -7, high: 14_993, order }.into();
+                // SAFETY: there is room for one copy.
+                unsafe { tools.sample(stream, &tensor, [memory.address, 1, 0], law, 1) }.unwrap();
+                let array = Array { shape: vec![15_000], dtype: DType::I32, bytes: stream.download(&memory).unwrap() };
+                Vec::from_iter(array.values().map(|value| value.to_i64()))
+            });
+            assert!(sorted.chunks(5000).all(|row| row.is_sorted() && row[0] < 0 && row[4999] > 14_980));
+            assert!(!shuffled.is_sorted());
+            shuffled.sort_unstable();
+            assert_eq!(shuffled, Vec::from_iter(-7..14_993));
+        });
+    }
+
+    #[test]
     fn samples_follow_their_distribution_and_differ_between_copies() {
-        let (normal, integers) = (Sample::Normal { mean: 3.0, std: 0.5 }, Sample::Integers { low: -5, high: 3 });
+        let (normal, integers) = (Sample::Normal { mean: 3.0, std: 0.5 }, Sample::integers(-5, 3));
         on_gpu(|tools, stream| {
             for dtype in [DType::F32, DType::F16, DType::Bf16, DType::F8e4m3, DType::I64, DType::I32, DType::I8] {
                 let (law, mean, variance) = if dtype.kind() == Kind::Real {

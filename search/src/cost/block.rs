@@ -224,9 +224,16 @@ impl Tiles<'_> {
         }
     }
 
-    fn dot(&self, instruction: &Matrix, (axes, columns): ([usize; 2], Option<usize>), left_is_shared: bool, times: f64, demand: &mut Demand) {
+    fn dot(
+        &self,
+        instruction: &Matrix,
+        (axes, columns): ([usize; 2], Option<usize>),
+        left_is_shared: bool,
+        times: f64,
+        demand: &mut Demand,
+    ) {
         let [rows, contracted] = axes.map(|axis| self.tiling(axis));
- let column_groups = columns.map_or(1, |axis| self.tiling(axis).repeats);
+        let column_groups = columns.map_or(1, |axis| self.tiling(axis).repeats);
         let warps = (self.threads / 32) as f64;
         // Four lanes share an instruction's depth.
         let turns = (4 * contracted.registers()) as f64 / instruction.depth as f64;

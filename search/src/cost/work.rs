@@ -263,7 +263,7 @@ impl Listing<'_> {
                 let dot = phase.dot(pass, total);
                 let Tile { term, view } = dot.operand(terms, side);
                 let is_packed = matches!(terms[term], Term::Read(..)) || phase.loads(term) || is_paired(fusion, term);
- if dot.dtype == DType::F32 || !is_packed {
+                if dot.dtype == DType::F32 || !is_packed {
                     self.push(
                         nest,
                         terms.free(term),
@@ -276,7 +276,7 @@ impl Listing<'_> {
                 for dot in totals.iter().map(|&total| phase.dot(pass, total)) {
                     let Some(instruction) = self.schedule.engine.instruction(dot.dtype) else { continue };
                     let axes = [dot.rows, dot.contracted].map(|axis| self.position(axis));
- let columns = dot.column_axis().map(|axis| self.position(axis));
+                    let columns = dot.column_axis().map(|axis| self.position(axis));
                     if dot.dtype.is_f8() && phase.looped.contains(&dot.contracted) {
                         self.push(nest, terms.free(dot.term), None, plain(1.0));
                     }

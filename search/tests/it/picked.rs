@@ -6,7 +6,9 @@ use crate::windows::{planned, with_slow_plans};
 use rayon::prelude::*;
 use serde_json::{Value, json};
 use superopt_ir::family::Engine;
-use superopt_ir::recipe::Recipe;
+use superopt_ir::masks::limits;
+use superopt_ir::passes::reductions;
+use superopt_ir::recipe::{Instance, Recipe};
 use superopt_ir::target::Arch;
 
 fn picks_rows(recipe: &Recipe, engine: Engine) -> bool {
@@ -66,5 +68,41 @@ fn many_picked_rows_are_never_stored() {
         let outcome = planned(&file);
         assert!(Engine::of(settings().target.arch).into_iter().any(|engine| picks_rows(&outcome.recipe, engine)));
         assert!(outcome.plan.workspace_bytes < 1 << 24, "{}", outcome.plan.workspace_bytes);
+    }
+}
+
+/// Attention within documents, each of which is the tokens with one number.
+fn within_documents(length: u64, order: &str, [more, mask]: [&str; 2]) -> Value {
+    let lines = format!(
+        "own reshape e {{'shape': [-1, 1]}}\n same eq own d\n {more}
+        s linear q k\n masked where {mask} s -inf\n p softmax masked\n y matmul p v"
+    );
+    let inputs: [(_, &[u64], _); 5] = [
+        ("d", &[length], "i32"),
+        ("e", &[40], "i32"),
+        ("q", &[40, 16], "bf16"),
+        ("k", &[length, 16], "bf16"),
+        ("v", &[length, 16], "bf16"),
+    ];
+    let mut file = graph(&inputs, &lines);
+    file["inputs"][0]["sample"] = json!({"high": 5, "order": order});
+    file["inputs"][1]["sample"] = json!({"low": 1, "high": 4, "order": order});
+    file
+}
+
+#[test]
+fn a_mask_from_data_ends_loops_where_it_first_and_last_holds() {
+    let below = "j iota {'size': 520}\n early lt j 400\n both and same early";
+    for (order, mask, ends) in
+        [("sorted", ["", "same"], 2), ("random", ["", "same"], 2), ("sorted", [below, "both"], 1)]
+    {
+        let is_narrowed = |recipe: &Recipe| {
+            let limits = |own: &Instance| {
+                let all = reductions(&own.fusion, &own.fusion.pieces[0].stores, |_, _| true);
+                all.iter().map(|sum| limits(&own.fusion.terms, &[*sum]).len()).max().unwrap_or(0)
+            };
+            recipe.derivation.laws().count() == ends && recipe.instances.iter().any(|own| limits(own) == ends)
+        };
+        check_samples(&case(within_documents(520, order, mask)), &with_slow_plans(Arch::Sm90a), 4, is_narrowed);
     }
 }

@@ -162,7 +162,7 @@ fn drawn(inputs: &Graph, draw: usize, seed: u64) -> Result<Vec<Array>, Error> {
             }
             (_, Some((least, most))) if !draw.is_multiple_of(3) => {
                 let reach = if draw % 3 == 1 { 8 } else { 1 << 20 };
-                Sample::Integers { low: least.max(-reach), high: most.min(reach) + 1 }
+                Sample::integers(least.max(-reach), most.min(reach) + 1)
             }
             (given, _) => given,
         };
