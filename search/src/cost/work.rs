@@ -17,6 +17,8 @@ use superopt_ir::tile::{Phase, Program, Role, Sink, Source, Statement, Tile, Vie
 
 /// The instructions that round one element into a fragment, and that cut one of f32 into three limbs.
 const ROUNDING: f64 = 0.5;
+/// A look-up in so many bytes stays in a few lines of L1, and costs what one in shared memory does.
+const LARGEST_TABLE: u64 = 512;
 const CUTTING: f64 = 7.5;
 
 /// Axes are positions among the schedule's tilings.
@@ -353,6 +355,9 @@ impl Listing<'_> {
             };
             inner.as_axis().filter(is_only).map(|axis| (self.position(axis), *by as u64))
         });
+        let is_gather = access.read.is_some_and(|read| !self.fusion.terms[read].operands().is_empty());
+        let is_table = is_gather && self.fusion.tensor(access.tensor).bytes() <= LARGEST_TABLE;
+        let place = if is_table && place == Place::Global { Place::Shared } else { place };
         Action::Move(Move {
             is_repeat: access.read.is_some_and(|read| !self.read.insert(read)),
             is_constant: self.fusion.tensor(access.tensor).constant && !self.schedule.picks_rows(),
