@@ -105,6 +105,7 @@ pub fn with_dealt_operands(written: Program) -> Program {
             let (first, reach) = along.range();
             let rows = (extent as i64).saturating_sub(reach);
             let is_dealt = program.terms.free_in(std::slice::from_ref(last)) == [axis]
+                && program.terms[operand].operands().is_empty()
                 && first == 0
                 && (0..rows).contains(&row)
                 && extent.is_multiple_of(axis.extent.max(1))

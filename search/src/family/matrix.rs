@@ -13,7 +13,7 @@ use superopt_ir::formula::Formula;
 use superopt_ir::fusion::{Access, Fusion, Piece, Product, Store};
 use superopt_ir::index::Axis;
 use superopt_ir::instruction::MOST_COARSE_TERMS;
-use superopt_ir::scalar::Monoid;
+use superopt_ir::scalar::{Func, Monoid};
 use superopt_ir::term::{Term, TermId};
 use superopt_ir::tile::RingSource;
 
@@ -33,22 +33,16 @@ pub fn sketch(
     let stores = main_stores(fusion, piece, split.as_ref());
     let axes = fusion.axes(&piece.stores);
     let splits_f32 = !structure.engine.is_asynchronous() && target.is_checked;
-    let is_narrow =
-        |store: &Store| [DType::F16, DType::Bf16].iter().any(|own| own.holds(fusion.tensor(store.tensor).dtype));
-    let is_rounded = |term| {
-        let users = || piece.stores.iter().filter(move |store| fusion.terms.contains(store.value, term));
-        users().all(|store| is_narrow(store) && fusion.tensor(store.tensor).dtype.kind() == Kind::Real)
-    };
     let runs = |term: TermId, dtype: DType| {
         structure.engine.instruction(dtype).is_some_and(|row| row.since <= target.arch)
             && (dtype != DType::F32 || splits_f32)
-            && (!dtype.is_f8() || (*numerics == Numerics::Stable && is_rounded(term)))
+            && (!dtype.is_f8() || (*numerics == Numerics::Stable && is_next_rounded(fusion, piece, term)))
     };
     let candidates = axes.outer.iter().map(|&rows| {
-        // One kernel's tiles suit one depth of instruction.
+        // One kernel's tiles suit one depth of instruction, and its steps one way of summing.
         let narrowest = dots(fusion, &stores, rows, runs);
-        let is_mixed =
-            narrowest.iter().any(|dot| dot.dtype.bytes() == 1) && narrowest.iter().any(|dot| dot.dtype.bytes() > 1);
+        let class = |dot: &Dot| (dot.dtype.bytes() == 1).then(|| dot.dtype.is_f8());
+        let is_mixed = narrowest.iter().any(|dot| class(dot) != class(&narrowest[0]));
         if is_mixed {
             dots(fusion, &stores, rows, |term, dtype| dtype.bytes() > 1 && runs(term, dtype))
         } else {
@@ -156,6 +150,26 @@ pub fn sketch(
     }
     let lead = format!("rows along {rows}") + &over_warps.map_or(String::new(), |axis| format!(" and {axis}"));
     Some(Sketch { schedule, threads, lead })
+}
+
+/// Whether a product is only scaled and added to, until it is rounded to 16 bits or fewer.
+fn is_next_rounded(fusion: &Fusion, piece: &Piece, product: TermId) -> bool {
+    let is_narrow = |dtype: DType| dtype.kind() == Kind::Real && dtype.bytes() <= 2;
+    let root = |store: &Store| (store.value, is_narrow(fusion.tensor(store.tensor).dtype));
+    let (mut open, mut seen) = (Vec::from_iter(piece.stores.iter().map(root)), FxHashSet::default());
+    while let Some((term, is_rounded)) = open.pop() {
+        let below = match fusion.terms[term] {
+            Term::Map(Func::Cast(dtype), _) if is_narrow(dtype) => true,
+            Term::Map(Func::Cast(DType::F32) | Func::Mul | Func::Add | Func::Neg, _) => is_rounded,
+            Term::Reduce(Monoid::Sum, ..) => is_rounded,
+            _ => false,
+        };
+        open.extend(fusion.terms[term].operands().into_iter().map(|own| (own, below)).filter(|&own| seen.insert(own)));
+        if term == product && !is_rounded {
+            return false;
+        }
+    }
+    true
 }
 
 /// Another axis that only left operands have, for the warps to take. It serves windows, whose axes cannot be merged.

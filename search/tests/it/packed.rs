@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use std::sync::Arc;
 use superopt_ir::Numerics;
 use superopt_ir::dtype::DType;
-use superopt_ir::family::Engine;
+use superopt_ir::family::{Engine, Schedule};
 use superopt_ir::recipe::Recipe;
 use superopt_ir::target::Arch;
 use superopt_search::{Builtin, Search, Settings};
@@ -117,14 +117,48 @@ fn products_of_bytes_use_their_own_instructions() {
 
 #[test]
 fn only_a_stable_product_that_is_rounded_to_16_bits_is_summed_coarsely() {
-    let is_coarse = |result, numerics| {
-        let file = of_bytes([2048; 3], ["f8e4m3", "f32", result]).to_string();
+    let is_coarse = |then: &str, numerics| {
+        let lines = format!("v cast a {{'dtype': 'f32'}}\n w cast b {{'dtype': 'f32'}}\n p linear v w\n {then}");
+        let file = graph(&[("a", &[2048; 2], "f8e4m3"), ("b", &[2048; 2], "f8e4m3")], &lines).to_string();
         let graph = superopt_graph::parse(file.as_bytes(), "graph").unwrap();
         let recipe = Search::new(&graph, &Settings { numerics, ..settings() }, true).finish(None).recipe;
         has_dot(&recipe, Engine::Wgmma, DType::F8e4m3)
     };
-    assert!(is_coarse("bf16", Numerics::Stable));
-    assert!(!is_coarse("f32", Numerics::Stable) && !is_coarse("bf16", Numerics::Strict));
+    let rounded = "s mul p 3\n r cast s {'dtype': 'bf16'}\n y sin r";
+    assert!(is_coarse(rounded, Numerics::Stable) && !is_coarse(rounded, Numerics::Strict));
+    for exposed in ["y mul p 3", "s sin p\n y cast s {'dtype': 'f16'}", "s floor p\n y cast s {'dtype': 'bf16'}"] {
+        assert!(!is_coarse(exposed, Numerics::Stable), "{exposed}");
+    }
+}
+
+#[test]
+fn products_of_integers_and_of_8_bit_floats_may_share_a_pass() {
+    let inputs: [(_, &[u64], _); 4] =
+        [("a", &[64, 512], "i8"), ("b", &[32, 512], "i8"), ("c", &[64, 512], "f8e4m3"), ("d", &[32, 512], "f8e4m3")];
+    let lines = "ai cast a {'dtype': 'i32'}\n bi cast b {'dtype': 'i32'}\n p linear ai bi\n pf cast p {'dtype': 'f32'}
+        cf cast c {'dtype': 'f32'}\n df cast d {'dtype': 'f32'}\n q linear cf df\n af cast a {'dtype': 'f32'}
+        m mul af cf\n r sum m {'axes': [1], 'keepdims': true}\n s mul pf q\n t add s r\n y cast t {'dtype': 'bf16'}";
+    let case = case(graph(&inputs, lines));
+    let search_settings = with_slow_plans(Arch::Sm90a);
+    let search = Search::new(&case.graph, &search_settings, false);
+    for recipe in (0..300).map(|seed| search.sample(&mut fastrand::Rng::with_seed(seed))) {
+        let is_mixed = |own: &Schedule<u64>| {
+            own.dots.iter().any(|dot| dot.dtype == DType::I8) && own.dots.iter().any(|dot| dot.dtype.is_f8())
+        };
+        assert!(!recipe.instances.iter().flat_map(|own| own.mapping.schedules.iter().flatten()).any(is_mixed));
+    }
+    check_samples(&case, &search_settings, 4, |own| own.instances.len() == 1);
+}
+
+#[test]
+fn a_product_beside_packed_weights_keeps_an_operand_whose_index_is_computed() {
+    let inputs: [(_, &[u64], _); 4] =
+        [("q", &[24, 64, 1], "u8"), ("x", &[9, 128], "bf16"), ("u", &[9, 128], "bf16"), ("v", &[3, 128, 24], "bf16")];
+    let lines = "at iota {'size': 2, 'dtype': 'u8'}\n shifts mul at 4\n moved shr q shifts\n codes and moved 15
+        levels cast codes {'dtype': 'bf16'}\n w reshape levels {'shape': [-1, 128]}\n z linear u w
+        front slice x {'axis': 1, 'stop': 100}\n padded pad front {'pads': [[0, 0], [0, 28]], 'mode': 'replicate'}
+        s sum z {'axes': [1], 'keepdims': true}\n scaled mul padded s\n p matmul scaled v\n y add p z";
+    assert_eq!(planned(&graph(&inputs, lines)).search.faults, [""; 0]);
 }
 
 #[test]
