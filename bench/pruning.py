@@ -2,10 +2,11 @@
 
 python bench/pruning.py SUPEROPT OUT
 
-The cost model is judged on every bench/recordings/paper-*.json, and all else on the first of them.
+The cost model and the pruners are judged on the recording that the model is fitted to, and on one that it is not.
 """
 
 import csv
+import json
 import re
 import statistics
 import subprocess
@@ -18,7 +19,7 @@ Row = dict[str, str]
 BENCH = Path(__file__).parent
 GRAPHS = sorted(map(str, (BENCH / "workloads/paper").glob("*.json")))
 SUITE = sorted(map(str, BENCH.glob("workloads/*/*.json")))
-RECORDINGS = sorted(BENCH.glob("recordings/paper-*.json"))
+FITTED, HELD_OUT = BENCH / "recordings/paper-h200.json", BENCH / "recordings/held-out/paper-h100.json"
 PAGE = BENCH.parent / "docs/pruning.md"
 PRUNERS = ["infeasible", "dominated", "floor", "slow-plans", "slow-families", "slow-instances"]
 GROUNDS = ["plan", "engine", "intervals", "core", "solver"]
@@ -86,7 +87,7 @@ def sound_removals(rows: list[Row]) -> None:
     table("Sound pruners with a known best time", head, [*lines, line("all", rows)])
 
 
-def recorded_space(rows: list[Row]) -> None:
+def recorded_space(title: str, rows: list[Row]) -> None:
     def line(label: str) -> list[str]:
         own = where(rows, pruners=label)
         removed = sum(float(row[f"recorded_removed:{name}"]) for row in own for name in PRUNERS)
@@ -96,17 +97,17 @@ def recorded_space(rows: list[Row]) -> None:
 
     labels = ["none", *(f"only:{name}" for name in PRUNERS), "sound", "all"]
     head = "pruners | candidates removed | worst regret of those left | timed | search's mean regret | worst"
-    table("Pruners on the recording", head, map(line, labels))
+    table(title, head, map(line, labels))
 
 
-def cost_model(by_card: dict[str, list[Row]]) -> None:
-    def line(card: str, row: Row) -> list[str]:
+def cost_model(by_recording: dict[str, list[Row]]) -> None:
+    def line(recording: str, row: Row) -> list[str]:
         counts = [row["recorded"], row["stale"], row["below_bound"], total([row], "recorded_best_us", 2)]
         regrets = [share([row], column) for column in ("top1_regret", "top10_regret", "top30_regret", "regret")]
-        return [card, row["graph"], *counts, *regrets]
+        return [recording, row["graph"], *counts, *regrets]
 
-    head = "card | workload | candidates | stale | below their bound | best µs | top 1 | top 10 | top 30 | tuned"
-    table("The cost model's regret", head, (line(card, row) for card, rows in by_card.items() for row in rows))
+    head = "recording | workload | candidates | stale | below their bound | best µs | top 1 | top 10 | top 30 | tuned"
+    table("The cost model's regret", head, (line(name, row) for name, rows in by_recording.items() for row in rows))
 
 
 def concrete(recorded: list[list[Row]], whole: list[list[Row]]) -> None:
@@ -150,8 +151,11 @@ def main() -> None:
     without = ",".join(f"without:{name}" for name in BEFORE_TIMING)
     whole = study("whole", "--no-tune", "--pruners", f"all,{without}", "--budget", "600")
     only = ",".join(f"only:{name}" for name in PRUNERS)
-    replay = ["--replay", str(RECORDINGS[0])]
-    replayed = study("replay", *replay, "--pruners", f"all,sound,none,{only}", "--budget", "600")
+    replay = ["--replay", str(FITTED)]
+    each = ["--pruners", f"all,sound,none,{only}", "--budget", "600"]
+    replayed = study("replay", *replay, *each)
+    names = {sweep["graph"]["name"] for sweep in json.loads(HELD_OUT.read_text())["sweeps"]}
+    held_out = study("held-out", "--replay", str(HELD_OUT), *each, graphs=[g for g in GRAPHS if Path(g).stem in names])
     listed = study("concrete-replay", *replay, "--strategies", "concrete", "--budget", "600")
     unbounded = study("concrete", "--no-tune", "--strategies", "concrete", "--budget", "10")
     enumerated = study(
@@ -160,9 +164,9 @@ def main() -> None:
     best = ["--best-from", str(BENCH / "recordings/tuning/suite-h200.json")]
     sound_removals(study("sound", *best, "--pruners", "none,sound", "--budget", "600", graphs=SUITE))
     whole_space(whole)
-    recorded_space(replayed)
-    cards = {path.stem.removeprefix("paper-").upper(): str(path) for path in RECORDINGS}
-    cost_model({card: study(card, "--replay", path, "--budget", "600") for card, path in cards.items()})
+    recorded_space("Pruners on the fitted recording", replayed)
+    recorded_space("Pruners on the held-out recording", held_out)
+    cost_model({"fitted": where(replayed, pruners="all"), "held out": where(held_out, pruners="all")})
     concrete([where(replayed, pruners="all"), listed], [where(whole, pruners="all"), unbounded])
     enumeration(enumerated)
 

@@ -33,7 +33,7 @@ pub fn optimize(graph: &Graph, options: &Options) -> Result<Optimized> {
     if let Some(found) = entry.as_ref().and_then(Entry::read) {
         return Ok(Optimized::new(graph, found, true));
     }
-    // Only now, since asking takes a context.
+    // Only now, since asking may take a context.
     if let (Ok(device), Arch::Sm90a) = (Device::open(options.device), settings.target.arch)
         && device.arch() == Arch::Sm90a
     {

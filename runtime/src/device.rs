@@ -10,6 +10,8 @@ use superopt_ir::target::{Arch, Target};
 
 /// The share of the memory bus's peak rate that a kernel which only reads reaches.
 const REACHABLE_BANDWIDTH: f64 = 0.94;
+/// A cluster lies within one of a card's groups of multiprocessors.
+const MOST_GROUPS: u64 = 8;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Device {
@@ -78,12 +80,18 @@ impl Device {
         }
     }
 
-    /// The most blocks in a cluster when each fills a multiprocessor. Asking needs sm_90a, NVRTC and a context.
+    /// The most blocks in a cluster when each fills a multiprocessor. It needs sm_90a, and on a part of a card also
+    /// NVRTC and a context.
     pub fn largest_cluster(&self) -> Result<u64> {
+        let largest = Target::typical(Arch::Sm90a).max_cluster;
+        // Multiprocessors come in pairs, so with this many some group of them holds the largest cluster.
+        if self.multiprocessors > MOST_GROUPS * (largest - 2) {
+            return Ok(largest);
+        }
         let context = Context::primary(self.ordinal)?;
         let _entered = context.enter()?;
         let cubin = Compiler::new(&self.chip())?.cubin("extern \"C\" __global__ void probe() {}")?;
-        let (cluster, shared_bytes) = (Target::typical(Arch::Sm90a).max_cluster as u32, self.shared_bytes as u32);
+        let (cluster, shared_bytes) = (largest as u32, self.shared_bytes as u32);
         let grid = Grid { blocks: cluster, threads: 128, cluster, shared_bytes, dependent: false };
         Function::load(context, &cubin, "probe", grid)?.largest_cluster(grid)
     }

@@ -13,6 +13,6 @@ int cuDeviceGetUuid_v2(char* uuid, int device) { return memset(uuid, 0, 16), 0; 
 int cuDevicePrimaryCtxRetain(void** context, int device) { return DEVICE_UNAVAILABLE; }
 
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
-  static const int values[256] = {[16] = 128, [38] = 1 << 25, [75] = MAJOR, [76] = MINOR, [97] = SHARED};
+  static const int values[256] = {[16] = 64, [38] = 1 << 25, [75] = MAJOR, [76] = MINOR, [97] = SHARED};
   return *value = values[attribute], 0;
 }
