@@ -2,9 +2,10 @@
 
     python3 bench/models.py [TASK]... [--jobs N] [--timeout SECONDS] [--budget SECONDS] [--no-tune]
 
-llama qwen3 gpt2 bert vit  are checked against PyTorch, with nothing left to it.
+llama qwen3 qwen3_moe gpt2 bert vit are checked against PyTorch, with nothing left to it.
 decode                     also times a Qwen3-0.6B step at batch 1, with a static cache of 1024 that starts half full.
 decode_int4                the same with each layer's weights in 4 bits, and a scale for each 128 of them.
+decode_moe                 the same with four layers of Qwen3-30B-A3B, and with a token drawn from the top 50.
 encode                     also times BERT-base on 32 sequences of 128 tokens, with no padding.
 
 A result is right if it is as close to the model in f32 as the yardstick demands. Times are the yardstick's: replays
@@ -28,22 +29,35 @@ from suite import BENCH, run
 
 QWEN3 = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16}
 LLAMA = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
+EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+MOE = {"hidden_size": 2048, "num_hidden_layers": 4, "num_attention_heads": 32, "num_key_value_heads": 4}
 DECODER = {"num_key_value_heads": 8, "tie_word_embeddings": True}
-# Llama 3.2 1B, Qwen3 0.6B, GPT-2 124M, BERT-base and ViT-B/16.
+# Llama 3.2 1B, Qwen3 0.6B, a part of Qwen3 30B-A3B, GPT-2 124M, BERT-base and ViT-B/16.
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("LlamaForCausalLM", LLAMA | DECODER | {"vocab_size": 128256}),
     "qwen3": ("Qwen3ForCausalLM", QWEN3 | DECODER | {"vocab_size": 151936, "head_dim": 128}),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", MOE | EXPERTS | {"vocab_size": 151936, "head_dim": 128}),
     "gpt2": ("GPT2LMHeadModel", {}),
     "bert": ("BertModel", {}),
     "vit": ("ViTModel", {}),
 }
-TIMED = {"decode": "qwen3", "decode_int4": "qwen3", "encode": "bert"}
+TIMED = {"decode": "qwen3", "decode_int4": "qwen3", "decode_moe": "qwen3_moe", "encode": "bert"}
 MODES = {"max-autotune": "max-autotune-no-cudagraphs", "compile": "default"}
-CACHE, FILLED = 1024, 512
+CACHE, FILLED, TOP = 1024, 512, 50
 # Marks the lines of a task's log that are results.
 RESULT = "result: "
 
 Call = Callable[[], Any]
+
+
+def sampling(model: Any, noise: Any) -> Callable[..., Any]:
+    """A step that gives the top scores, which are judged, and the token that `noise` draws from them."""
+
+    def step(**inputs: Any) -> Any:
+        scores, likeliest = model(**inputs).logits[:, 0].topk(TOP)
+        return scores, likeliest.gather(-1, (scores.float().softmax(-1) / noise).argmax(-1, keepdim=True))
+
+    return step
 
 
 def caller(task: str, args: argparse.Namespace) -> Callable[[Callable[[Any], Any], bool], Call]:
@@ -59,7 +73,8 @@ def caller(task: str, args: argparse.Namespace) -> Callable[[Callable[[Any], Any
         model = architecture(config).to(torch.bfloat16).eval().requires_grad_(False)
         if task == "decode_int4":
             int4.quantize(model.model)
-        task = task.removesuffix("_int4")
+        noise = torch.empty(1, TOP).exponential_() if task == "decode_moe" else None
+        task = "decode" if task.startswith("decode") else task
         tokens = torch.randint(0, 30000, {"decode": (1, FILLED + 1), "encode": (32, 128)}.get(task, (2, 64)))
         mask = (torch.arange(64) < torch.tensor([[64], [50]])).long()
         pixels = torch.randn(2, 3, 224, 224).bfloat16()
@@ -75,7 +90,7 @@ def caller(task: str, args: argparse.Namespace) -> Callable[[Callable[[Any], Any
             inputs = {"input_ids": tokens[:, FILLED:].clone(), "past_key_values": cache}
         elif task != "encode":
             inputs |= {"attention_mask": mask, "use_cache": False}
-        compiled = compile(own)
+        compiled = compile(own if noise is None else sampling(own, noise))
         return lambda: compiled(**inputs)[0]
 
     return make

@@ -51,6 +51,25 @@ def test_decoding_with_a_static_cache_compiles_once(compiled, caplog):
 
 
 @torch.no_grad()
+def test_a_step_of_a_mixture_of_experts_is_one_region_with_its_sampling(compiled, caplog):
+    experts = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "num_hidden_layers": 1}
+    # Only in bf16 does the model use PyTorch's grouped product when it is traced.
+    model = hf.Qwen3MoeForCausalLM(hf.Qwen3MoeConfig(**DECODER | experts)).bfloat16().eval().requires_grad_(False)
+    prompt, noise = torch.randint(0, 50, (1, 4)), torch.empty(1, 5).exponential_()
+    ours, theirs = (hf.StaticCache(model.config, max_cache_len=8) for _ in range(2))
+    for cache in (ours, theirs):
+        model(prompt[:, :3], past_key_values=cache)
+
+    def step(token, cache):
+        scores, likeliest = model(token, past_key_values=cache).logits[:, 0].topk(5)
+        return scores, likeliest.gather(-1, (scores.softmax(-1) / noise).argmax(-1, keepdim=True))
+
+    token = prompt[:, 3:].clone()
+    assert_close(compiled(step, budget=0)(token, ours), step(token, theirs), rtol=2e-2, atol=0)
+    assert "region 1" in caplog.text and "region 2" not in caplog.text
+
+
+@torch.no_grad()
 def test_a_growing_cache_needs_no_build_for_each_length(compiled, caplog):
     model, prompt = MODELS["llama"]().eval(), torch.randint(0, 50, (1, 13))
     ours, theirs = (model(prompt[:, :9]).past_key_values for _ in range(2))
