@@ -50,6 +50,8 @@ def graph_of(module: torch.nn.Module, examples: Sequence[Any] | Mapping[str, Any
 
     problems: dict[str, None] = {}
     for node in exported.graph.nodes:
+        if node.op == "get_attr":
+            values[node] = operator.attrgetter(str(node.target))(exported.graph_module)
         if node.op in ("placeholder", "get_attr", "output") or is_bookkeeping(node):
             continue
         try:

@@ -19,7 +19,11 @@ const SHORTEST: u64 = 512;
 pub fn bounded(context: &mut Context) -> Restructured {
     let program = context.program;
     let bound = |definition: &Definition| {
-        let test = mask_of_product(context, definition.body)?;
+        let (above, masked) = match &program.terms[definition.body] {
+            Term::Map(Func::Cast(_), args) => (1, args[0]),
+            _ => (0, definition.body),
+        };
+        let test = mask_of_product(context, masked)?;
         let axis = reduced_axis(program, definition).filter(|axis| axis.extent >= SHORTEST)?;
         let is_pointwise =
             |tensor| context.definition(tensor).is_some_and(|own| program.terms[own.body].binder().is_none());
@@ -27,8 +31,9 @@ pub fn bounded(context: &mut Context) -> Restructured {
         let opened = if is_stored { context.unfold(test)? } else { test };
         let ends = Some(missing_ends(&context.terms, opened, axis)).filter(|all| !all.is_empty())?;
         // The second end is also that of the test as written, so that neither has to wait for the other.
-        let ends = ends.into_iter().zip(1..).map(|(law, depth)| Step { path: vec![0; depth], by: Reason::Law(law) });
-        let unfolding = is_stored.then(|| Step { path: vec![0], by: Reason::Unfold });
+        let ends =
+            ends.into_iter().zip(1..).map(|(law, depth)| Step { path: vec![0; above + depth], by: Reason::Law(law) });
+        let unfolding = is_stored.then(|| Step { path: vec![0; above + 1], by: Reason::Unfold });
         let steps = Vec::from_iter(unfolding.into_iter().chain(ends));
         let result = steps.iter().try_fold(definition.body, |term, step| context.try_step(term, step, &[]))?;
         Some((definition.tensor, (steps, result)))

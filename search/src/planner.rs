@@ -15,6 +15,7 @@ use crate::{Builtin, Settings, ledger, recompute};
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
+use superopt_ir::law::Law;
 use superopt_ir::recipe::Cut;
 use superopt_ir::target::Target;
 use superopt_rewrite::Variant;
@@ -160,7 +161,13 @@ fn attempt(
         found.sort_by(|a, b| a.predicted_us(groups).total_cmp(&b.predicted_us(groups)));
         let mut seen = FxHashSet::default();
         found.retain(|outline| seen.insert(outline.groups_in_order()));
-        let kept = found.partition_point(|outline| outline.predicted_us(groups) < limit).min(most);
+        let mut kept = found.partition_point(|outline| outline.predicted_us(groups) < limit).min(most);
+        // Only a timing shows what loops save that end where data says.
+        let is_bounded = |own: &Outline| variants[own.variant].derivation.laws().any(Law::bounds);
+        if let Some(bounded) = found.iter().position(is_bounded).filter(|&at| at >= kept && !only_best) {
+            found[kept..=bounded].rotate_right(1);
+            kept += 1;
+        }
         found.drain(kept..).for_each(|outline| settings.trace(|| ledger::plan(&outline, groups, None)));
     };
     rank(&mut found, groups, 2 * MOST_OUTLINES);

@@ -52,6 +52,10 @@ impl Law {
         matches!(self, Self::Inline(_) | Self::Pick | Self::Order(_) | Self::Chunk(_))
     }
 
+    pub fn bounds(&self) -> bool {
+        matches!(self, Self::FromFirst(_) | Self::UpToLast(_))
+    }
+
     /// The equal term, or the premise that fails.
     pub fn apply(&self, context: &mut Context, term: TermId) -> Result<TermId, &'static str> {
         match self {

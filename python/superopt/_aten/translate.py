@@ -49,19 +49,29 @@ def translate(node: torch.fx.Node, args: Any, kwargs: Any, out: Any) -> Any:
         return args[0][args[1]]
     if node.target is torch.ops.aten.as_strided.default and _keeps_places(node):
         return reshape(args[0].usable(), out.shape)
-    is_scan = isinstance(node.target, HigherOrderOperator) and node.target.name() == "associative_scan"
-    if not is_scan and not isinstance(node.target, OpOverload):
+    higher_order = isinstance(node.target, HigherOrderOperator) and _RULES.get(f"aten.{node.target.name()}")
+    if not higher_order and not isinstance(node.target, OpOverload):
         raise Unsupported("it is no ATen operator")
     try:
-        if not isinstance(node.target, OpOverload):
-            combine = getattr(node.graph.owning_module, str(node.all_input_nodes[0].target))
-            return _stamped(_RULES["aten.associative_scan"][0](out, combine, *args[1:]), out)
+        if higher_order:
+            return _stamped(higher_order[0](out, *args), out)
+        assert isinstance(node.target, OpOverload)
         return _apply(node.target, args, kwargs, out, ())
     except Unsupported:
         raise
     except Exception as cause:
         # PyTorch can still run it. Ordering run-time sizes raises a TypeError on purpose.
         raise Unsupported(f"its translation failed with {type(cause).__name__}: {cause}") from cause
+
+
+def traced(function: Callable[..., torch.Tensor], *operands: Any) -> Node:
+    """What a function of tensors makes of nodes."""
+    tracer = _Tracer(())
+    tensors = [tracer.tensor(operand) for operand in operands]
+    with tracer:
+        result = function(*tensors)
+    node: Node = tracer.node(result)
+    return node
 
 
 def _keeps_places(view: torch.fx.Node) -> bool:

@@ -80,8 +80,11 @@ class Part:
     def _from_outside(self, node: fx.Node) -> Any:
         if (number := self.whole.sizes.number(node)) is not None:
             return number
+        if node in self.whole.repeated and node.op == "get_attr":
+            attribute = self.whole.attribute(node)
+            return attribute if isinstance(attribute, fx.GraphModule) else constant(attribute)
         if node in self.whole.repeated:
-            return constant(self.whole.attribute(node)) if node.op == "get_attr" else self.translated(node)
+            return self.translated(node)
         example = self.whole.sizes.example(node)
         if not isinstance(example, torch.Tensor):
             raise Unsupported("an operand depends on data, or is no tensor")

@@ -9,7 +9,8 @@ use superopt_ir::family::Engine;
 use superopt_ir::masks::limits;
 use superopt_ir::passes::reductions;
 use superopt_ir::recipe::{Instance, Recipe};
-use superopt_ir::target::Arch;
+use superopt_ir::target::{Arch, Target};
+use superopt_search::{Search, Settings};
 
 fn picks_rows(recipe: &Recipe, engine: Engine) -> bool {
     let mut schedules = recipe.instances.iter().flat_map(|own| own.mapping.schedules.iter().flatten());
@@ -105,4 +106,13 @@ fn a_mask_from_data_ends_loops_where_it_first_and_last_holds() {
         };
         check_samples(&case(within_documents(520, order, mask)), &with_slow_plans(Arch::Sm90a), 4, is_narrowed);
     }
+}
+
+#[test]
+fn a_plan_with_bounded_masks_is_always_among_those_to_time() {
+    let graph = case(within_documents(520, "sorted", ["", "same"])).graph;
+    let settings = Settings::new(Target::typical(Arch::Sm90a));
+    let search = Search::new(&graph, &settings, false);
+    let mut sampled = (0..200).map(|seed| search.sample(&mut fastrand::Rng::with_seed(seed)));
+    assert!(sampled.any(|recipe| recipe.derivation.uses_laws()));
 }
