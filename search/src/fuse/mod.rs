@@ -1,10 +1,12 @@
 //! Turns a run of consecutive definitions into the mathematics of one kernel.
 
 mod axes;
+mod compared;
 mod inline;
 
 use crate::floor::Floor;
 use crate::order;
+use compared::{compared_totals, is_inexact_total};
 use inline::Inliner;
 use std::ops::Range;
 use superopt_ir::dtype::Kind;
@@ -30,6 +32,7 @@ pub struct Liveness<'a> {
     defined_at: Vec<Option<usize>>,
     last_read: Vec<usize>,
     pub is_recomputed: Vec<bool>,
+    is_compared: Vec<bool>,
     /// For each definition, the positions of the recomputed ones that are part of it.
     includes: Vec<Vec<usize>>,
     /// For each definition, its terms as `order::parts` gives them.
@@ -59,6 +62,11 @@ impl<'a> Liveness<'a> {
         let direct_reads = |position: usize| crate::floor::reads(&program.terms, program.definitions[position].body);
         for (position, definition) in program.definitions.iter().enumerate() {
             defined_at[definition.tensor.0 as usize] = Some(position);
+        }
+        let bodies = || program.definitions.iter().map(|definition| definition.body);
+        let parts = Vec::from_iter(bodies().map(|body| order::parts(&program.terms, body)));
+        let is_compared = compared_totals(program, &parts, &defined_at);
+        for position in 0..program.definitions.len() {
             let recomputed = |tensor: TensorId| defined_at[tensor.0 as usize].filter(|&at| is_recomputed[at]);
             let mut read = direct_reads(position);
             let operands = read.iter().filter_map(|&(tensor, _)| recomputed(tensor));
@@ -67,7 +75,7 @@ impl<'a> Liveness<'a> {
             included.dedup();
             read.extend(included.iter().flat_map(|&at| direct_reads(at)));
             read.retain(|&(tensor, _)| recomputed(tensor).is_none());
-            is_recomputed[position] &= included.len() < MOST_RECOMPUTED;
+            is_recomputed[position] &= included.len() < MOST_RECOMPUTED && !is_compared[position];
             if is_recomputed[position] {
                 read.clear();
             }
@@ -76,12 +84,21 @@ impl<'a> Liveness<'a> {
             includes.push(included);
         }
         program.outputs.iter().for_each(|output| last_read[output.0 as usize] = usize::MAX);
-        let bodies = || program.definitions.iter().map(|definition| definition.body);
         let products = bodies().map(|body| Floor::of_products(&program.terms, &program.tensors, [body])).collect();
-        let parts = Vec::from_iter(bodies().map(|body| order::parts(&program.terms, body)));
         let masked = parts.iter().map(|own| own.iter().any(|&part| matches!(program.terms[part], Term::Test(_))));
         let masked = masked.collect();
-        Liveness { program, defined_at, last_read, is_recomputed, includes, parts, reads, products, masked }
+        Liveness {
+            program,
+            defined_at,
+            last_read,
+            is_recomputed,
+            is_compared,
+            includes,
+            parts,
+            reads,
+            products,
+            masked,
+        }
     }
 
     pub fn defined_at(&self, tensor: TensorId) -> Option<usize> {
@@ -165,8 +182,21 @@ impl<'a> Liveness<'a> {
                 return None;
             }
         }
+        if self.repeats_compared(run, &fusion, &pieces) {
+            return None;
+        }
         fusion.pieces = pieces.into_iter().map(|stores| Piece { prologue: Vec::new(), stores }).collect();
         Some(Fused { fusion: compacted(fusion), tensors })
+    }
+
+    /// Whether the run has a total that must be computed in one place, and its pieces compute some total in several.
+    fn repeats_compared(&self, run: &Range<usize>, fusion: &Fusion, pieces: &[Vec<Store>]) -> bool {
+        let (members, Program { terms, definitions, .. }) = (self.members(run), self.program);
+        let defined = members.iter().filter(|&&at| is_inexact_total(terms, definitions[at].body));
+        let computed = pieces.iter().flat_map(|stores| fusion.needed(stores));
+        members.len() > 1
+            && members.iter().any(|&at| self.is_compared[at])
+            && computed.filter(|&term| is_inexact_total(&fusion.terms, term)).count() > defined.count()
     }
 }
 

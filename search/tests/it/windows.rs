@@ -180,3 +180,18 @@ fn a_stride_may_be_as_long_as_a_padded_axis() {
         check_samples(&case(file.clone()), &with_slow_plans(arch), 6, |recipe| recipe.derivation.uses_laws());
     }
 }
+
+#[test]
+fn a_sum_equals_its_own_maximum_somewhere_in_every_plan() {
+    let lines = "p linear a b\n image reshape p {'shape': [1, 1, 12, 9]}
+        top max_pool2d image {'kernel': 3, 'stride': 2}\n column reshape top {'shape': [-1, 1, 1]}
+        hit eq column p\n number cast hit {'dtype': 'f32'}\n found max number {'axes': [1, 2]}";
+    let case = case(graph(&[("a", &[12, 40], "f32"), ("b", &[9, 40], "f32")], lines));
+    let settings = with_slow_plans(Arch::Sm90a);
+    let search = Search::new(&case.graph, &settings, false);
+    let recipes = (0..150).map(|seed| search.sample(&mut fastrand::Rng::with_seed(seed)));
+    for plan in recipes.filter_map(|recipe| superopt_codegen::generate::generate(&recipe, &settings.target).ok()) {
+        let outputs = superopt_emulator::run(&plan, &case.inputs).unwrap();
+        assert!(outputs[0].values().all(|found| found.to_f64() == 1.0));
+    }
+}
