@@ -189,9 +189,9 @@ impl<S: From<u64>> Tiling<S> {
     }
 }
 
-impl Tiling<Formula> {
+impl<S: Clone + Mul<Output = S> + From<u64> + PartialEq> Tiling<S> {
     /// Elements that lie side by side in one thread.
-    pub fn run(&self) -> Formula {
+    pub fn run(&self) -> S {
         if self.lanes.size == 1.into() { self.registers() } else { self.vector.clone() }
     }
 }

@@ -35,7 +35,7 @@ pub fn bounded(context: &mut Context) -> Restructured {
             ends.into_iter().zip(1..).map(|(law, depth)| Step { path: vec![0; above + depth], by: Reason::Law(law) });
         let unfolding = is_stored.then(|| Step { path: vec![0; above + 1], by: Reason::Unfold });
         let steps = Vec::from_iter(unfolding.into_iter().chain(ends));
-        let result = steps.iter().try_fold(definition.body, |term, step| context.try_step(term, step, &[]))?;
+        let result = context.follow(definition.body, &steps, &[]).ok()?.pop()?;
         Some((definition.tensor, (steps, result)))
     };
     program.definitions.iter().filter_map(bound).collect()

@@ -58,7 +58,7 @@ pub fn laid_out(context: &mut Context, base: &Variant) -> Option<Variant> {
             turned.push(definition.tensor);
         } else if let Some(original) = original
             && let Some(steps) = gathering(&context.terms, original.body, context.program)
-            && let Some(body) = steps.iter().try_fold(original.body, |body, step| context.try_step(body, step, &[]))
+            && let Ok(&[.., body]) = context.follow(original.body, &steps, &[]).as_deref()
         {
             let body = arranger.program.terms.import(&context.terms, body);
             definition.body = arranger.with_gathered_operands(definition.tensor, body)?;

@@ -36,10 +36,10 @@ pub fn unpacked(context: &mut Context, readers: &[u32]) -> Restructured {
         let openings = Vec::from_iter([None].into_iter().chain(decoded.map(|tensor| Some(Law::Inline(tensor)))));
         openings.into_iter().find_map(|opening| {
             let mut steps = Vec::from_iter(opening.map(Step::at_root));
-            let opened = steps.iter().try_fold(definition.body, |term, step| context.try_step(term, step, &[]))?;
+            let opened = context.follow(definition.body, &steps, &[]).ok()?.pop()?;
             let dealt = fields(&context.terms, opened).map(|by| vec![Law::Deal(by)]);
             let laws = Vec::from_iter(dealt.or_else(|| by_blocks(context, opened))?.into_iter().map(Step::at_root));
-            let result = laws.iter().try_fold(opened, |term, step| context.try_step(term, step, &[]))?;
+            let result = context.follow(opened, &laws, &[]).ok()?.pop()?;
             steps.extend(laws);
             Some((definition.tensor, (steps, result)))
         })

@@ -109,15 +109,17 @@ pub fn emit_piece(
     let (mut producers, limits) = (Vec::new(), std::mem::take(&mut shared.limits.body));
     if schedule.picks_rows() {
         producers = Pickers { builder, shared: &mut shared }.run(&feeds, &|builder, body| grid.per_tile(builder, body));
-    }
-    for (number, ring) in shared.rings.iter().enumerate().filter(|_| !schedule.picks_rows()) {
-        let mut producer = Producer { builder, arch: settings.arch, ring, number, coordinates: &grid.coordinates };
-        let is_its_warp = apply(Func::Eq, [Expr::Warp, int(threads / 32 + number as u64)]);
-        if requests && !limits.is_empty() {
-            body.extend(only_if(is_its_warp.clone(), producer.request(&feeds)));
+    } else {
+        for (number, ring) in shared.rings.iter().enumerate() {
+            let mut producer = Producer { builder, arch: settings.arch, ring, number, coordinates: &grid.coordinates };
+            let is_its_warp = apply(Func::Eq, [Expr::Warp, int(threads / 32 + number as u64)]);
+            if requests && !limits.is_empty() {
+                body.extend(only_if(is_its_warp.clone(), producer.request(&feeds)));
+            }
+            let feed =
+                producer.run(&feeds, requests && limits.is_empty(), &|builder, body| grid.per_tile(builder, body));
+            producers.extend(only_if(is_its_warp, feed));
         }
-        let feed = producer.run(&feeds, requests && limits.is_empty(), &|builder, body| grid.per_tile(builder, body));
-        producers.extend(only_if(is_its_warp, feed));
     }
     body.extend((can.dependent_launch && !limits.is_empty()).then_some(Stmt::WaitForPrevious));
     body.extend(limits);

@@ -128,10 +128,7 @@ impl Tiles<'_> {
             true => self.tiling(axis).repeats,
             false => self.tiling(axis).registers(),
         };
-        let run = |axis| {
-            let tiling = self.schedule.tiling(axis);
-            Formula::from(if tiling.lanes.size == 1 { tiling.registers() } else { tiling.vector })
-        };
+        let run = |axis| self.schedule.tiling(axis).run().into();
         let all = Formula::from(operation.axes.iter().map(own).fold(1, u64::saturating_mul));
         operation.halos.iter().fold(all, |all, halo| halo.distinct(all, run)).evaluate(&[]) as f64
     }

@@ -17,9 +17,9 @@ use superopt_ir::tile::{Phase, Program, Role, Sink, Source, Statement, Tile, Vie
 
 /// The instructions that round one element into a fragment, and that cut one of f32 into three limbs.
 const ROUNDING: f64 = 0.5;
+const CUTTING: f64 = 7.5;
 /// A look-up in so many bytes stays in a few lines of L1, and costs what one in shared memory does.
 const LARGEST_TABLE: u64 = 512;
-const CUTTING: f64 = 7.5;
 
 /// Axes are positions among the schedule's tilings.
 #[derive(Default)]
