@@ -3,7 +3,6 @@
 use crate::error::{Error, Result};
 use crate::nvrtc::Nvrtc;
 use crate::resources::Resources;
-use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
@@ -99,8 +98,16 @@ impl Compiler {
         let mut seen = FxHashSet::default();
         let kernels = plans.into_iter().flat_map(|plan| plan.launches.iter().map(|launch| (&launch.kernel, plan.arch)));
         let distinct: Vec<_> = kernels.filter(|&kernel| seen.insert(kernel)).collect();
+        let threads = rayon::current_num_threads().min(distinct.len());
         let wanted = distinct.into_iter().take_while(|_| are_wanted());
-        wanted.par_bridge().for_each(|(kernel, arch)| drop(self.binary(kernel, arch)));
+        // Not on rayon's threads: these mostly wait for NVRTC's parser, and would keep a search from running.
+        let queue = Mutex::new(wanted);
+        let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
+        std::thread::scope(|scope| {
+            for _ in 0..threads {
+                scope.spawn(|| std::iter::from_fn(next).for_each(|(kernel, arch)| drop(self.binary(kernel, arch))));
+            }
+        });
     }
 
     /// Compiles on this thread whatever no other has begun, and waits for the rest.

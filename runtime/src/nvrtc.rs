@@ -73,14 +73,16 @@ impl Nvrtc {
     pub fn compile(&self, source: &str, chip: &str) -> Result<Vec<u8>> {
         let text = |text: &str| CString::new(text).map_err(|cause| Error::Compile(cause.to_string()));
         let (source, chip) = (text(source)?, text(&format!("--gpu-architecture={chip}"))?);
-        let mut program = null_mut();
+        // NVRTC parses one source at a time, and this leaves out the declarations that take half of that.
+        let minimal = (self.version >= (12, 4)).then_some(c"--minimal".as_ptr());
+        let (options, mut program) = (Vec::from_iter([chip.as_ptr()].into_iter().chain(minimal)), null_mut());
         // SAFETY: the strings outlive the calls, each buffer has the size that NVRTC asks for, and the program is
         // used only between its creation and its destruction.
         unsafe {
             if (self.create)(&mut program, source.as_ptr(), c"kernel.cu".as_ptr(), 0, null(), null()) != 0 {
                 return Err(Error::Compile("it could not create a program".into()));
             }
-            let status = (self.compile)(program, 1, [chip.as_ptr()].as_ptr());
+            let status = (self.compile)(program, options.len() as c_int, options.as_ptr());
             let (measure, fetch) = if status == 0 { self.cubin } else { self.log };
             let mut size = 0;
             measure(program, &mut size);

@@ -41,6 +41,10 @@ pub trait Timer {
     fn screen(&mut self, plans: &[Plan]) -> Vec<Trial>;
     /// Carefully, to choose among a few and report the time.
     fn race(&mut self, plans: &[Plan]) -> Vec<Trial>;
+    /// Each launch's part of the time that a plan was screened at, if the timer can tell.
+    fn profile(&mut self, _plan: &Plan, _us: f64) -> Option<Vec<f64>> {
+        None
+    }
 }
 
 impl Timer for Rig {
@@ -50,6 +54,10 @@ impl Timer for Rig {
 
     fn race(&mut self, plans: &[Plan]) -> Vec<Trial> {
         Rig::race(self, plans)
+    }
+
+    fn profile(&mut self, plan: &Plan, us: f64) -> Option<Vec<f64>> {
+        self.kernel_us(plan, us).ok()
     }
 }
 

@@ -98,4 +98,8 @@ impl Timer for Limited<'_> {
     fn race(&mut self, plans: &[Plan]) -> Vec<Trial> {
         self.trials(plans, |timer, plans| timer.race(plans))
     }
+
+    fn profile(&mut self, plan: &Plan, us: f64) -> Option<Vec<f64>> {
+        self.timer.profile(plan, us)
+    }
 }

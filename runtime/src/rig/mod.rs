@@ -71,7 +71,10 @@ impl Rig {
         let starting = std::thread::spawn(move || {
             let mut link = Link::open(ordinal)?;
             let Reference { exact, op_by_op, .. } = &reference;
-            let (tools, ()) = rayon::join(|| shared.cubin(tools::SOURCE), || shared.prepare([exact, op_by_op]));
+            let tools = std::thread::scope(|scope| {
+                scope.spawn(|| shared.prepare([exact, op_by_op]));
+                shared.cubin(tools::SOURCE)
+            });
             let (exact, op_by_op) = (shared.collect(exact)?, shared.collect(op_by_op)?);
             let (tools, allowance) = (tools?, reference.allowance);
             let setup = Setup { ordinal, l2_bytes, seed, tools, distributions, exact, op_by_op, allowance };

@@ -25,6 +25,8 @@ const MOST_ROUNDS: usize = 16;
 const MOST_CHANGES: usize = 96;
 /// Tuning ends after two rounds that gain less than this share.
 const NEGLIGIBLE: f64 = 0.005;
+/// Events between kernels that are shorter in the mean would distort their times.
+const SHORTEST_PROFILED_US: f64 = 15.0;
 const FINALISTS: usize = 5;
 const MOST_RACES: usize = 4;
 /// A candidate does not race against one that screening found this many times as fast.
@@ -189,6 +191,8 @@ impl Tuner<'_> {
             let Some(us) = us else { continue };
             let outline = &self.outlines[candidate.outline];
             let scale = us / outline.us(&candidate.choices);
+            let is_new = changed.is_none() && progress.outline_us(candidate.outline).is_none();
+            let profile = is_new.then(|| self.profile(candidate, us, timer)).flatten();
             for (at, (slot, choice)) in outline.slots.iter().zip(&candidate.choices).enumerate() {
                 let history = progress.histories.entry(slot.group).or_default();
                 let from_base =
@@ -198,8 +202,11 @@ impl Tuner<'_> {
                 match from_base {
                     _ if outline.cuts.len() == 1 => history.record(choice, us),
                     Some(own) => history.record(choice, own.max(0.05 * choice.predicted_us)),
-                    // With nothing to compare it with, a kernel gets its predicted share of the plan's time.
-                    None if history.us(choice).is_none() => history.record(choice, choice.predicted_us * scale),
+                    // With nothing to compare it with, a kernel gets its share of the plan's time.
+                    None if history.us(choice).is_none() => {
+                        let profiled = profile.as_ref().map(|all| all[at]).filter(|&own| own > 0.0);
+                        history.record(choice, profiled.unwrap_or(choice.predicted_us * scale))
+                    }
                     None => {}
                 }
             }
@@ -213,6 +220,22 @@ impl Tuner<'_> {
             progress.timed.insert(progress.timed.partition_point(|&(_, other)| other <= us), (candidate.clone(), us));
         }
         self.statistics.timed = progress.timed.len();
+    }
+
+    /// What one use of each slot takes, so that a kernel which the cost model misjudged gets the changes.
+    fn profile(&self, candidate: &Candidate, us: f64, timer: &mut dyn Timer) -> Option<Vec<f64>> {
+        let outline = &self.outlines[candidate.outline];
+        let has_long_kernels = outline.cuts.len() > 1 && us > SHORTEST_PROFILED_US * outline.cuts.len() as f64;
+        (has_long_kernels && self.settings.method.replay.is_none()).then_some(())?;
+        let emit = |slot| self.emit_slot(candidate, slot);
+        let emitted: Vec<Emitted> = (0..outline.slots.len()).into_par_iter().map(emit).collect::<Option<_>>()?;
+        let program = &self.variants[outline.variant].program;
+        let plan = link(program, &outline.cuts, &Vec::from_iter(&emitted), self.settings.target.arch);
+        let (mut launches, mut totals) = (timer.profile(&plan, us)?.into_iter(), vec![0.0; emitted.len()]);
+        for cut in &outline.cuts {
+            totals[cut.instance] += launches.by_ref().take(emitted[cut.instance].kernels.len()).sum::<f64>();
+        }
+        Some(totals.iter().zip(&outline.slots).map(|(total, slot)| total / slot.uses.max(1) as f64).collect())
     }
 
     /// Discards the families that cannot beat the best plan even with the other kernels taking no time.

@@ -29,7 +29,9 @@ pub use verdict::{Claim, Finding, Verdict};
 
 use crate::deadline::{Deadline, OUT_OF_TIME};
 use crate::obligation::Obligation;
+use rayon::prelude::*;
 use rustc_hash::FxHashSet;
+use std::sync::Arc;
 use superopt_ir::launch::Plan;
 use superopt_ir::thread::Kernel;
 use verdict::Failure;
@@ -56,23 +58,19 @@ fn prove(plan: &Plan, deadline: Deadline, asked: &mut Vec<Obligation>) -> Verdic
         Err(verdict) => return verdict,
     };
     let mut seen = FxHashSet::default();
-    let mut verdict = Verdict::Proved;
-    for (number, (launch, sizes)) in plan.launches.iter().zip(&sizes).enumerate() {
+    let launches = plan.launches.iter().map(|launch| &launch.kernel).zip(&sizes).enumerate();
+    let distinct = Vec::from_iter(launches.filter(|(_, own)| seen.insert(*own)));
+    let check = |(number, (kernel, sizes)): (usize, (&Arc<Kernel>, &Vec<u64>))| {
+        let mut asked = Vec::new();
         if deadline.has_passed() {
-            return cut_off;
+            return (vec![cut_off.clone()], asked);
         }
-        if !seen.insert((&launch.kernel, sizes)) {
-            continue;
-        }
-        for (claim, failure) in failures(&launch.kernel, sizes, deadline, asked) {
-            match failure.verdict(claim, number, &launch.kernel) {
-                refuted @ Verdict::Refuted(_) => return refuted,
-                unknown if verdict == Verdict::Proved => verdict = unknown,
-                _ => {}
-            }
-        }
-    }
-    verdict
+        let failures = failures(kernel, sizes, deadline, &mut asked).into_iter();
+        (failures.map(|(claim, failure)| failure.verdict(claim, number, kernel)).collect(), asked)
+    };
+    let (verdicts, obligations): (Vec<Vec<_>>, Vec<Vec<_>>) = distinct.into_par_iter().map(check).unzip();
+    asked.extend(obligations.into_iter().flatten());
+    verdicts.into_iter().flatten().min_by_key(|own| !matches!(own, Verdict::Refuted(_))).unwrap_or(Verdict::Proved)
 }
 
 /// The claims that a valid kernel is not proved to meet, given the bytes of each of its buffers.

@@ -1,22 +1,26 @@
 //! Each byte of a written buffer has exactly one writer, by visiting every store of every block.
 
 use super::lanes::{Lanes, each_lane};
-use super::slice::slice;
+use super::slice::{Node, slice};
 use super::verdict::{Checked, refuted, unknown};
 use super::walk::Walker;
 use crate::deadline::Deadline;
+use rayon::prelude::*;
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use superopt_ir::thread::{Address, Expr, Kernel, Space, Stmt, TensorMap};
 use superopt_ir::thread_walk::statements;
 
 /// The most bits kept for one buffer: 256 MB.
 const MOST_UNITS: u64 = 1 << 31;
+/// The grid is visited in so many parts, each with a walker's limit on work. That must not depend on the machine.
+const PARTS: u32 = 16;
 
 /// Which units of a buffer have been written. A unit is as large as the narrowest store allows.
 struct Coverage {
     unit_bits: u32,
     units: u64,
-    words: Vec<u64>,
+    words: Vec<AtomicU64>,
 }
 
 /// The buffer that a statement writes, the bytes that its addresses and lengths are multiples of, and its operands.
@@ -44,12 +48,37 @@ pub(super) fn check<'k>(kernel: &'k Kernel, sizes: &[u64], deadline: Deadline) -
         if units > MOST_UNITS {
             return unknown(None, format!("`{}` is too large to count the writers of", parameter.name));
         }
-        coverage.push(Coverage { unit_bits, units, words: vec![0; units.div_ceil(64) as usize] });
+        let words = (0..units.div_ceil(64)).map(|_| 0.into()).collect();
+        coverage.push(Coverage { unit_bits, units, words });
     }
     let stores = slice(kernel, &|stmt| written(kernel, stmt).map(|(.., operands)| operands), &[])?;
+    let size = kernel.blocks.div_ceil(PARTS);
+    let part = |number: u32| visit(kernel, &stores, number * size..kernel.blocks.min((number + 1) * size), &coverage, deadline);
+    let outcomes = Vec::from_par_iter((0..PARTS).into_par_iter().map(part));
+    if outcomes.iter().any(|own| own.as_ref().is_err_and(|failure| failure.is_refuted)) {
+        // Which of two writers comes second is a matter of chance, unless the parts take turns.
+        coverage.iter().flat_map(|own| &own.words).for_each(|word| word.store(0, Relaxed));
+        (0..PARTS).try_for_each(part)?;
+    }
+    outcomes.into_iter().collect::<Checked>()?;
+    for (parameter, coverage) in kernel.buffers.iter().zip(&coverage) {
+        if let Some(offset) = coverage.first_gap() {
+            return refuted(None, format!("no thread writes byte {offset} of `{}`", parameter.name));
+        }
+    }
+    Ok(())
+}
+
+fn visit<'k>(
+    kernel: &'k Kernel,
+    stores: &[Node<'k>],
+    blocks: Range<u32>,
+    coverage: &[Coverage],
+    deadline: Deadline,
+) -> Checked<'k> {
     let mut walker = Walker::new(kernel, deadline);
-    for block in 0..kernel.blocks {
-        walker.run(&stores, block, &mut |walker, node, operands| {
+    for block in blocks {
+        walker.run(stores, block, &mut |walker, node, operands| {
             let (buffer, outcome) = match node.stmt {
                 Stmt::Store { to: Address { space: Space::Global(buffer), .. }, bytes, .. } => {
                     (*buffer, coverage[*buffer as usize].store(walker.active, &operands[0], *bytes))
@@ -71,11 +100,6 @@ pub(super) fn check<'k>(kernel: &'k Kernel, sizes: &[u64], deadline: Deadline) -
             })
         })?;
     }
-    for (parameter, coverage) in kernel.buffers.iter().zip(&coverage) {
-        if let Some(offset) = coverage.first_gap() {
-            return refuted(None, format!("no thread writes byte {offset} of `{}`", parameter.name));
-        }
-    }
     Ok(())
 }
 
@@ -83,7 +107,7 @@ pub(super) fn check<'k>(kernel: &'k Kernel, sizes: &[u64], deadline: Deadline) -
 type Marked = Result<(), (usize, i64, &'static str)>;
 
 impl Coverage {
-    fn store(&mut self, lanes: u32, offsets: &Lanes, bytes: u32) -> Marked {
+    fn store(&self, lanes: u32, offsets: &Lanes, bytes: u32) -> Marked {
         // Neighbouring lanes usually write one run.
         let mut run = (0, 0..0);
         for lane in each_lane(lanes) {
@@ -97,14 +121,14 @@ impl Coverage {
     }
 
     /// Marks the run that the lanes from `first` on write.
-    fn mark_lanes(&mut self, lanes: u32, (first, run): (usize, Range<i64>), bytes: u32) -> Marked {
+    fn mark_lanes(&self, lanes: u32, (first, run): (usize, Range<i64>), bytes: u32) -> Marked {
         self.mark(run.clone()).map_err(|(offset, complaint)| {
             let lane = each_lane(lanes >> first << first).nth(((offset - run.start) / i64::from(bytes)) as usize);
             (lane.unwrap_or(first), offset, complaint)
         })
     }
 
-    fn store_boxes(&mut self, lanes: u32, map: &TensorMap, corner: &[Lanes]) -> Marked {
+    fn store_boxes(&self, lanes: u32, map: &TensorMap, corner: &[Lanes]) -> Marked {
         let rows: u32 = map.box_extents[1..].iter().product();
         for lane in each_lane(lanes) {
             if corner.iter().any(|at| at.at(lane) < 0) {
@@ -130,7 +154,7 @@ impl Coverage {
         Ok(())
     }
 
-    fn mark(&mut self, bytes: Range<i64>) -> Result<(), (i64, &'static str)> {
+    fn mark(&self, bytes: Range<i64>) -> Result<(), (i64, &'static str)> {
         let size = (self.units << self.unit_bits) as i64;
         if bytes.is_empty() {
             return Ok(());
@@ -142,20 +166,20 @@ impl Coverage {
         let (mut unit, end) = (bytes.start as u64 >> self.unit_bits, bytes.end as u64 >> self.unit_bits);
         while unit < end {
             let count = (64 - unit % 64).min(end - unit);
-            let (word, bits) = (&mut self.words[unit as usize / 64], u64::MAX >> (64 - count) << (unit % 64));
-            if *word & bits != 0 {
-                let twice = unit / 64 * 64 + u64::from((*word & bits).trailing_zeros());
+            let bits = u64::MAX >> (64 - count) << (unit % 64);
+            let taken = self.words[unit as usize / 64].fetch_or(bits, Relaxed) & bits;
+            if taken != 0 {
+                let twice = unit / 64 * 64 + u64::from(taken.trailing_zeros());
                 return Err(((twice << self.unit_bits) as i64, "is written a second time"));
             }
-            *word |= bits;
             unit += count;
         }
         Ok(())
     }
 
     fn first_gap(&self) -> Option<u64> {
-        let word = self.words.iter().position(|word| *word != u64::MAX)?;
-        let unit = word as u64 * 64 + u64::from(self.words[word].trailing_ones());
+        let word = self.words.iter().position(|word| word.load(Relaxed) != u64::MAX)?;
+        let unit = word as u64 * 64 + u64::from(self.words[word].load(Relaxed).trailing_ones());
         (unit < self.units).then_some(unit << self.unit_bits)
     }
 }
