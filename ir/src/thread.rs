@@ -99,6 +99,8 @@ pub enum Expr {
     },
     /// `a * b + c` in both halves of three `Word`s of f16 or bf16. The sum may or may not be rounded to f32 first.
     FusedPairs(DType, Vec<Expr>),
+    /// A value out of a halo, with a note for each element in it. The notes are neither printed nor run.
+    Noted(Box<Expr>, Box<[Taken]>),
 }
 
 /// Consecutive registers of an array, from `index` on.
@@ -148,13 +150,22 @@ pub struct Element {
     pub offset: Index,
     /// For TMA, the tiled ones come first, in the order of the tensor map's axes.
     pub at: Vec<(Axis, Expr)>,
+    /// Each says that the element also serves so many coordinates of an axis, this far apart, from the one in `at` on.
+    pub serves: Vec<(Axis, u64, i64)>,
     /// For TMA, the coordinate along each of the map's axes.
     pub view: Vec<Index>,
-    /// What depends on data, or on axes along which the thread uses this one element many times.
+    /// What depends on data. For an element of a halo, which has coordinates only where it is used, the whole offset.
     pub rest: Expr,
     /// The axis along which the access's further elements lie.
     pub along: Option<Axis>,
     pub bytes: u32,
+}
+
+/// One use of an element of a halo: its offset in its tensor, and the coordinates that it has in this use.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Taken {
+    pub offset: Expr,
+    pub element: Element,
 }
 
 /// What a thread program means. A note is neither printed nor run: the data-flow proof holds the code to it.

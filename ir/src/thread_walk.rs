@@ -127,6 +127,7 @@ impl Expr {
                 [a, b].into_iter().for_each(|a| a.change(change))
             }
             Self::Approx(_, a) | Self::Resize(_, a) | Self::Quotient(a, _) | Self::Remainder(a, _) => a.change(change),
+            Self::Noted(value, _) => value.change(change),
             _ => {}
         }
         change(self);

@@ -203,6 +203,95 @@ fn a_product_without_notes_is_not_proved() {
     }
 }
 
+/// Some proved instances of one kernel, with halos or without, that keep several registers under this name.
+fn with_array(inputs: &str, nodes: &str, has_halos: bool, name: &str) -> Vec<Plan> {
+    let text = format!("{{'outputs': ['y'], 'inputs': [{inputs}], 'nodes': [{nodes}]}}");
+    let graph = superopt_graph::parse(text.as_bytes(), "graph").unwrap();
+    let settings = Settings::new(small_target(Arch::Sm80));
+    let recipes = instances(&graph, &settings, 48, |recipe| recipe.instances.len() == 1).1;
+    let suits = |plan: &Plan| {
+        let mut is_noted = false;
+        in_expressions(plan, |expr| is_noted |= matches!(expr, Expr::Noted(..)));
+        is_noted == has_halos
+    };
+    let has_several =
+        |plan: &Plan| plan.launches[0].kernel.vars.iter().any(|own| own.name == name && own.len > Some(1));
+    let plans = recipes.iter().filter_map(|recipe| generate(recipe, &settings.target).ok());
+    let plans = Vec::from_iter(plans.filter(suits).filter(has_several).take(2));
+    assert!(!plans.is_empty() && plans.iter().all(|plan| data_flow(plan) == Verdict::Proved), "{nodes}");
+    plans
+}
+
+fn in_expressions(plan: &Plan, mut change: impl FnMut(&mut Expr)) -> Plan {
+    everywhere(plan, |stmt| stmt.operands_mut().into_iter().for_each(|expr| expr.change(&mut change)))
+}
+
+/// Whatever reads an array of this name takes its registers from the other end.
+fn reversed(plan: &Plan, name: &str) -> Plan {
+    in_expressions(plan, |expr| {
+        if let Expr::Element(array, index) = expr
+            && let var = plan.launches[0].kernel.var(*array)
+            && var.name == name
+        {
+            **index = Expr::Apply(Func::Sub, vec![Expr::I32(var.len.unwrap() as i32 - 1), (**index).clone()]);
+        }
+    })
+}
+
+#[test]
+fn a_window_that_takes_the_wrong_taps_is_refuted() {
+    let inputs =
+        "{'name': 'x', 'shape': [2, 3, 24, 64], 'dtype': 'f16'}, {'name': 'w', 'shape': [3, 1, 3, 3], 'dtype': 'f16'}";
+    let convolution = "{'name': 'y', 'op': 'conv2d', 'inputs': ['x', 'w'], 'padding': 1, 'groups': 3}";
+    let pool = "{'name': 'y', 'op': 'max_pool2d', 'inputs': ['x'], 'kernel': 3, 'stride': 1}";
+    for plan in [convolution, pool].into_iter().flat_map(|node| with_array(inputs, node, true, "x_tile")) {
+        refutation(&reversed(&plan, "x_tile"), Claim::Tags, &["is taken for"]);
+        let shifted = in_expressions(&plan, |expr| {
+            if let Expr::Noted(_, notes) = expr {
+                notes[0].element.at.iter_mut().for_each(|(_, at)| _ = add(at, Expr::I32(1)));
+            }
+        });
+        refutation(&shifted, Claim::Bounds, &["not that of the element meant"]);
+        let bare = in_expressions(&plan, |expr| {
+            if let Expr::Noted(value, _) = expr {
+                *expr = (**value).clone();
+            }
+        });
+        assert_unknown(&bare, "which element of a halo");
+    }
+}
+
+#[test]
+fn a_wrong_factor_scale_or_index_is_refuted() {
+    let inputs =
+        "{'name': 'x', 'shape': [8, 512], 'dtype': 'f32'}, {'name': 's', 'shape': [64, 32, 1], 'dtype': 'f32'},
+        {'name': 'v', 'shape': [512], 'dtype': 'f32'}, {'name': 'at', 'shape': [4096], 'dtype': 'i64'}";
+    let summed = "{'name': 'y', 'op': 'matmul', 'inputs': ['x', 'v']}";
+    let scaled = "{'name': 'wide', 'op': 'broadcast', 'inputs': ['s'], 'shape': [64, 32, 16]},
+        {'name': 'flat', 'op': 'reshape', 'inputs': ['wide'], 'shape': [64, 512]},
+        {'name': 'y', 'op': 'linear', 'inputs': ['x', 'flat']}";
+    let gathered = "{'name': 'y', 'op': 'gather', 'inputs': ['v', 'at']}";
+    for (nodes, name) in [(summed, "v_tile"), (scaled, "s_tile"), (gathered, "at_tile")] {
+        for plan in with_array(inputs, nodes, false, name) {
+            refutation(&reversed(&plan, name), Claim::Tags, &["meet in thread"]);
+        }
+    }
+}
+
+#[test]
+fn an_element_serves_no_coordinates_beyond_its_own() {
+    let inputs = "{'name': 's', 'shape': [64, 32, 1], 'dtype': 'f32'}";
+    let nodes = "{'name': 'wide', 'op': 'broadcast', 'inputs': ['s'], 'shape': [64, 32, 4]},
+        {'name': 'flat', 'op': 'reshape', 'inputs': ['wide'], 'shape': [64, 128]},
+        {'name': 'y', 'op': 'cumsum', 'inputs': ['flat']}";
+    let widened = |stmt: &mut Stmt| {
+        let Stmt::Note(Note::Element(note)) = stmt else { return false };
+        note.serves.first_mut().map(|(_, count, _)| *count += 1).is_some()
+    };
+    let plan = &with_array(inputs, nodes, false, "s_tile")[0];
+    refutation(&changed(plan, widened).0, Claim::Bounds, &["not that of the element meant"]);
+}
+
 const LOOKUP: &[u8] = br#"{"version": 1, "outputs": ["z"], "inputs": [{"name": "x", "shape": [9, 8], "dtype": "f32"},
     {"name": "at", "shape": [9, 1], "dtype": "i64", "sample": {"low": 0, "high": 8}}], "nodes": [
     {"name": "y", "op": "take_along", "inputs": ["x", "at"]}, {"name": "z", "op": "exp", "inputs": ["y"]}]}"#;

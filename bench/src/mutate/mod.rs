@@ -219,12 +219,15 @@ mod tests {
 
     #[test]
     fn no_fault_is_missed() {
-        let graph = |name| PathBuf::from(format!("{}/../search/tests/graphs/{name}.json", env!("CARGO_MANIFEST_DIR")));
-        let graphs = ["causal_ragged", "gated_pair", "odd_rows"].map(graph).into();
+        let folder = PathBuf::from(env!("CARGO_MANIFEST_DIR"));
+        let graph = |name| folder.join(format!("../search/tests/graphs/{name}.json"));
+        let mut graphs = Vec::from(["causal_ragged", "gated_pair", "odd_rows"].map(graph));
+        graphs.push(folder.join("src/mutate/halos.json"));
         let rows = rows(&Options { graphs, each: 2, samples: 6, seed: 0, verbose: false }).unwrap();
         for (_, kind, judgements) in &rows {
             for Judgement { layers, is_missed, remarks } in judgements {
                 assert!(!is_missed, "{kind}: {remarks:?}");
+                assert!(*kind != "wrong tap" || layers.contains(&Layer::DataFlow(Claim::Tags)), "{remarks:?}");
                 // What the data-flow proof claims, the emulator must never contradict.
                 let says = |words: &str| remarks.iter().any(|remark| remark.contains(words));
                 let is_claimed =
@@ -232,6 +235,7 @@ mod tests {
                 assert!(!(says("data flow: proved") && layers.contains(&Layer::Emulator) && is_claimed), "{remarks:?}");
             }
         }
+        assert!(rows.iter().any(|(_, kind, all)| *kind == "wrong tap" && !all.is_empty()));
         let has_caught = |layer| rows.iter().flat_map(|(.., all)| all).any(|own| own.layers.contains(&layer));
         let idle: Vec<&str> = COLUMNS.iter().filter(|(_, layer)| !has_caught(*layer)).map(|(name, _)| *name).collect();
         assert!(idle.is_empty(), "{idle:?}");

@@ -6,7 +6,7 @@ use superopt_ir::thread::{Expr, Kernel, Stmt, Ty, WgmmaLeft};
 /// What a statement becomes, if the kind applies to it.
 pub type Change = fn(&Kernel, &Stmt) -> Option<Stmt>;
 
-pub const KINDS: [(&str, Change); 21] = [
+pub const KINDS: [(&str, Change); 22] = [
     ("off-by-one guard", loosen_guard),
     ("off-by-one loop bound", shorten_loop),
     ("dropped guard", drop_guard),
@@ -28,6 +28,7 @@ pub const KINDS: [(&str, Change); 21] = [
     ("missing rescale", drop_rescale),
     ("wrong shuffle", wrong_shuffle),
     ("wrong register", wrong_register),
+    ("wrong tap", wrong_tap),
 ];
 
 fn removed(applies: bool) -> Option<Stmt> {
@@ -196,5 +197,19 @@ fn wrong_register(kernel: &Kernel, stmt: &Stmt) -> Option<Stmt> {
         let Expr::Element(array, index) = expr else { return None };
         let len = kernel.var(*array).len.filter(|&len| len > 1)?;
         Some(Expr::Element(*array, Expr::Remainder(plus(kernel, index, 1).into(), len.into()).into()))
+    })
+}
+
+/// A window takes the registers of its halo from the other end.
+fn wrong_tap(kernel: &Kernel, stmt: &Stmt) -> Option<Stmt> {
+    first_changed(matches!(stmt, Stmt::Set(..)).then_some(stmt)?, |expr| {
+        let mut noted = matches!(expr, Expr::Noted(..)).then(|| expr.clone())?;
+        noted.change(&mut |part| {
+            if let Expr::Element(array, index) = part {
+                let last = kernel.var(*array).len.unwrap_or(1) as i32 - 1;
+                **index = Expr::Apply(Func::Sub, vec![Expr::I32(last), (**index).clone()]);
+            }
+        });
+        Some(noted)
     })
 }

@@ -96,6 +96,7 @@ impl Printer<'_> {
                 let index = self.text_of(index);
                 Code::atom(format!("{}[{index}]", self.names.get(*array)))
             }
+            Expr::Noted(value, _) => self.expr(value),
             Expr::Apply(func, operands) => self.apply(*func, operands),
             Expr::Approx(Approx::Exp2, operand) => self.helper("approx_exp2", [&**operand]),
             Expr::Approx(Approx::Recip, operand) => self.helper("approx_recip", [&**operand]),

@@ -44,7 +44,7 @@ impl Emitter<'_, '_> {
         self.emit([Stmt::Declare(var, (!is_overwritten).then(|| zero_sum(dot.dtype)))]);
         let (row, stacked) = (Index::from(row), row.extent.min(2) as i64);
         let slot = ((row.floor_div(2) * column.extent as i64 + column) * stacked + row.modulo(2)) * 2 + place;
-        Array { var, slot }
+        Array::new(var, slot)
     }
 
     fn instruction(&self, dot: &Dot) -> &'static Matrix {
@@ -118,7 +118,7 @@ impl Emitter<'_, '_> {
         for taken in 0..2 {
             let Operand { array, word } = &limbs[taken];
             let own = Index::from(repeat) * (place.extent as i64 / 2) + Index::from(place).floor_div(2);
-            let array = Array { var: array.var, slot: array.slot.with(*word, &own) * 2 + Index::from(place).modulo(2) };
+            let array = array.at(array.slot.with(*word, &own) * 2 + Index::from(place).modulo(2));
             let rounded = Value::Packed { array, dtype: DType::Bf16, per_word: 2, ty: Ty::F32 };
             rest = Value::Array(self.keep("rest", Kind::Real, &Value::Apply(Func::Sub, vec![rest, rounded])));
             limbs.push(self.declare_operand(dot, view));
@@ -274,7 +274,7 @@ impl Emitter<'_, '_> {
             self.emit([Stmt::Note(Note::Total(step_sum.var, dot.contracted))]);
             let products = self.products_of_part(&[(*dot, step_sum.clone())], &[None], (false, false), (part, parts));
             self.emit(products.into_iter().chain([Stmt::WgmmaCommit, Stmt::WgmmaWait(0), Stmt::Pin(step_sum.var)]));
-            let own = Array { var: total.var, slot: Index::from(register) + (part * register.extent) as i64 };
+            let own = total.at(Index::from(register) + (part * register.extent) as i64);
             let update = own.update(self.builder, Func::Add, Value::Array(step_sum).expr(self.builder));
             self.emit_unrolled(&[register], vec![update]);
         }

@@ -112,7 +112,7 @@ impl Emitter<'_, '_> {
     pub fn declare(&mut self, name: &str, ty: Ty, axes: &[Axis], initial: Option<Expr>) -> Array {
         let var = self.builder.var(name, ty, Some(volume(axes)));
         self.emit([Stmt::Declare(var, initial)]);
-        Array { var, slot: position(axes) }
+        Array::new(var, position(axes))
     }
 
     /// Computes a value into registers.

@@ -1,7 +1,7 @@
 //! Turns fields of packed integers into reals with no shift or conversion of their own, two at a time where it can.
 //! The values are those that the plain arithmetic gives.
 
-use super::value::{Array, Value};
+use super::value::Value;
 use superopt_ir::dtype::DType;
 use superopt_ir::scalar::Func;
 use superopt_ir::thread::Field;
@@ -37,7 +37,7 @@ impl Value {
             return None;
         };
         let (size, byte) = (dtype.bytes() as i64, i64::from(start / 8));
-        let array = Array { var: array.var, slot: array.slot.clone() * size + byte };
+        let array = array.at(array.slot.clone() * size + byte);
         let field = Field { shift: start % 8, bits, zero: 0 };
         (byte < size && field.is_proper()).then_some(Self::Field { array, per_word: per_word * size, field })
     }

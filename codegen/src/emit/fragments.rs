@@ -58,7 +58,7 @@ impl Emitter<'_, '_> {
         let group = Index::from(group);
         let matrix = (group.floor_div(stacked as i64) * pair.extent as i64 + pair) * stacked as i64
             + group.modulo(stacked as i64);
-        Some(Value::Packed { array: Array { var, slot: matrix * 2 + place }, dtype, per_word: 2, ty: Ty::F32 })
+        Some(Value::Packed { array: Array::new(var, matrix * 2 + place), dtype, per_word: 2, ty: Ty::F32 })
     }
 
     /// Stores a 16-bit tile through `stmatrix` and TMA. Each warp fills two buffers of its own in turn.

@@ -111,7 +111,7 @@ impl Emitter<'_, '_> {
         let offset = self.builder.narrow(&(start.clone() + Index::from(vector) * (width * bytes) as i64));
         let into = self.builder.registers(posted, &(Index::from(vector) * width as i64));
         let load = Stmt::Load { into, from: Address { space: Space::Shared, offset }, bytes: (width * bytes) as u32 };
-        let contribution = |slot: Index| Value::Array(Array { var: posted, slot }).expr(self.builder);
+        let contribution = |slot: Index| Value::Array(Array::new(posted, slot)).expr(self.builder);
         let add =
             running.total.update(self.builder, running.reduction.monoid.func(), contribution(Index::from(sender) + 1));
 

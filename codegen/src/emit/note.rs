@@ -5,24 +5,48 @@ use super::memory::Place;
 use super::ring::Window;
 use super::scope::Emitter;
 use superopt_ir::index::{Atom, Axis, Index};
-use superopt_ir::thread::{Element, Note, Stmt};
+use superopt_ir::thread::{Element, Note, Stmt, Taken};
 use superopt_ir::tile::View;
 
 /// An `Element` whose coordinates are still indices.
-#[derive(Clone)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Meaning {
     offset: Index,
     at: Vec<(Axis, Index)>,
+    serves: Vec<(Axis, u64, i64)>,
     view: Vec<Index>,
     rest: Index,
     along: Option<Axis>,
 }
 
+/// A `Taken` whose coordinates are still indices.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Use {
+    pub offset: Index,
+    pub meaning: Meaning,
+    pub element_bytes: u64,
+}
+
+impl Use {
+    pub fn with(&self, register: Axis, value: &Index) -> Use {
+        Use { offset: self.offset.with(register, value), meaning: self.meaning.with(register, value), ..*self }
+    }
+
+    pub fn note(&self, builder: &Builder) -> Taken {
+        Taken { offset: builder.offset(&self.offset), element: self.meaning.element(builder, self.element_bytes) }
+    }
+}
+
 impl Meaning {
+    /// An element that has coordinates only where it is used.
+    pub fn of_halo(offset: Index) -> Meaning {
+        Meaning { rest: offset, ..Meaning::default() }
+    }
+
     pub fn in_window<'a>(window: &Window, position: impl IntoIterator<Item = &'a Index>) -> Meaning {
         let at = window.axes.iter().copied().zip(position.into_iter().cloned()).collect();
         let view = window.view().dimensions.iter().map(|dimension| dimension.coordinate.clone()).collect();
-        Meaning { offset: window.source.offset.clone(), at, view, rest: 0.into(), along: Some(window.axes[0]) }
+        Meaning { offset: window.source.offset.clone(), at, view, along: Some(window.axes[0]), ..Meaning::default() }
     }
 
     /// With a coordinate along an axis that only data carries into the offset.
@@ -37,28 +61,37 @@ impl Meaning {
     }
 
     pub fn note(&self, builder: &Builder, element_bytes: u64) -> Stmt {
-        Stmt::Note(Note::Element(Box::new(Element {
+        Stmt::Note(Note::Element(self.element(builder, element_bytes).into()))
+    }
+
+    fn element(&self, builder: &Builder, element_bytes: u64) -> Element {
+        Element {
             offset: self.offset.clone(),
             at: self.at.iter().map(|(axis, at)| (*axis, builder.offset(at))).collect(),
+            serves: self.serves.clone(),
             view: self.view.clone(),
             rest: builder.offset(&self.rest),
             along: self.along,
             bytes: element_bytes as u32,
-        })))
+        }
     }
 }
 
 impl Emitter<'_, '_> {
     /// The meaning of an access to `place` for each value of the register axes `outer`, in vectors along `vector`.
     pub fn meaning(&mut self, (offset, view): (&Index, View), place: &Place, outer: &[Axis], vector: Axis) -> Meaning {
-        let (mut at, mut along) = (Vec::new(), None);
+        let (mut at, mut serves, mut along) = (Vec::new(), Vec::new(), None);
         for axis in self.fusion().terms.free_in(std::slice::from_ref(offset)) {
             let position = self.place(&axis.into(), view);
             let is_along = position.stride(vector) == Some(1);
-            let is_looped = |register: &Axis| outer.contains(register) || (is_along && *register == vector);
-            if offset.mentions(axis) && self.builder.register_axes([&position]).iter().all(is_looped) {
+            // One element serves every value of the registers that the access does not loop over.
+            let mut others = self.builder.register_axes([&position]);
+            others.retain(|register| !(outer.contains(register) || (is_along && *register == vector)));
+            let runs = others.iter().map(|&register| Some((axis, register.extent, position.stride(register)?)));
+            if let Some(runs) = runs.collect::<Option<Vec<_>>>().filter(|_| offset.mentions(axis)) {
                 along = if is_along { Some(axis) } else { along };
-                at.push((axis, position));
+                at.push((axis, others.iter().fold(position, |first, &register| first.with(register, &0.into()))));
+                serves.extend(runs);
             }
         }
         let mut named = Index::from(offset.constant());
@@ -75,6 +108,6 @@ impl Emitter<'_, '_> {
             Place::Global { offset: placed, .. } if named != *offset => placed.clone() - self.place(&named, view),
             _ => 0.into(),
         };
-        Meaning { offset: named, at, view: Vec::new(), rest, along }
+        Meaning { offset: named, at, serves, view: Vec::new(), rest, along }
     }
 }

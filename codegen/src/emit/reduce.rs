@@ -152,7 +152,9 @@ impl Emitter<'_, '_> {
         let is_blocked = is_looped && (monoid, kind) == (Monoid::Sum, Kind::Real) && volume(&kept) <= BLOCKED_REGISTERS;
         let tile_sum = (is_blocked && !along.is_empty() && self.shared.engine == Engine::Fma).then(|| {
             let zero = Value::Const(Scalar::real(0.0)).expr(self.builder);
-            self.declare("tile_sum", register_type(kind), &kept, Some(zero))
+            let tile_sum = self.declare("tile_sum", register_type(kind), &kept, Some(zero));
+            self.emit([Stmt::Note(Note::Total(tile_sum.var, axis))]);
+            tile_sum
         });
         let update =
             tile_sum.as_ref().unwrap_or(&running.total).update(self.builder, monoid.func(), body.expr(self.builder));

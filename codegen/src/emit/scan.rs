@@ -53,7 +53,7 @@ impl<'f> Emitter<'_, 'f> {
                 Stmt::Declare(var, Some(value.expr(self.builder))),
                 Stmt::Note(Note::Total(var, scan.binder)),
             ]);
-            Array { var, slot: position(axes) }
+            Array::new(var, position(axes))
         };
         initial.iter().map(declare).collect()
     }
@@ -86,7 +86,7 @@ impl<'f> Emitter<'_, 'f> {
             |axis: Axis, step: Index| if scan.reversed { Index::from(axis.extent as i64 - 1) - step } else { step };
         let in_turn = |array: &Array, step: Index| {
             let slot = array.slot.with(repeat, &turned(repeat, repeat.into())).with(place, &turned(place, step));
-            Array { slot, ..*array }
+            array.at(slot)
         };
         let element = |step: Index| Vec::from_iter(elements.iter().map(|own| Value::Array(in_turn(own, step.clone()))));
 

@@ -3,7 +3,7 @@
 use super::builder::{Role, only_if, position, volume};
 use super::evaluate::DataAxes;
 use super::memory::Place;
-use super::note::Meaning;
+use super::note::{Meaning, Use};
 use super::scope::Emitter;
 use super::value::{Array, Value, register_type, transfer_type};
 use superopt_ir::dtype::DType;
@@ -30,6 +30,8 @@ struct Transfer {
     meaning: Meaning,
     /// Register axes that each stand for a sum of others.
     halos: Vec<(Axis, Index)>,
+    /// With halos, which element each use of the registers means.
+    uses: Option<Box<Use>>,
 }
 
 impl Transfer {
@@ -83,7 +85,7 @@ impl Emitter<'_, '_> {
         }
         let chunk = self.builder.axis("chunk", along.extent / width, Role::Register);
         let meaning = self.meaning(element, &place, &outer, along);
-        Transfer { place, dtype, inside, outer, along, chunk, width, meaning, halos: Vec::new() }
+        Transfer { place, dtype, inside, outer, along, chunk, width, meaning, halos: Vec::new(), uses: None }
     }
 
     /// `whole` where all of a vector is inside its tensor, and `single` for each element inside of a vector that is cut.
@@ -124,11 +126,13 @@ impl Emitter<'_, '_> {
             // An element has no one place along the axes of a halo. What lies beyond them is masked where it is used.
             let mut inside = vec![Index::from(tensor.elements() as i64 - 1) - merged.clone(), merged.clone()];
             inside.retain(|condition| !self.holds(condition));
-            let place = Place::Global { buffer: *buffer, offset: merged };
-            return (
-                Transfer { halos, ..self.plan_transfer(place, (&offset, view), tensor.dtype, inside, &data) },
-                data,
-            );
+            let (registers, only) = (self.builder.register_axes([placed]), Axis { name: 0, extent: 1 });
+            let meaning = self.meaning((&offset, view), &place, &registers, only);
+            let uses = Some(Use { offset: placed.clone(), meaning, element_bytes: tensor.dtype.bytes() }.into());
+            let (meaning, place) =
+                (Meaning::of_halo(merged.clone()), Place::Global { buffer: *buffer, offset: merged });
+            let transfer = self.plan_transfer(place, (&offset, view), tensor.dtype, inside, &data);
+            return (Transfer { halos, uses, meaning, ..transfer }, data);
         }
         (self.plan_transfer(place, (&offset, view), tensor.dtype, inside, &data), data)
     }
@@ -200,7 +204,7 @@ impl Emitter<'_, '_> {
                     vec![self.note(&transfer, number), load],
                 ));
             }
-            let loaded = unpacked(Array { var: singles, slot: transfer.along.into() }, 1);
+            let loaded = unpacked(Array::new(singles, transfer.along.into()), 1);
             cut.extend((0..transfer.width).step_by(per_register as usize).map(|number| {
                 let packed = loaded.pack(builder, dtype, transfer.along, &(number as i64).into(), per_register as i64);
                 Stmt::Set(register(number), packed)
@@ -209,7 +213,7 @@ impl Emitter<'_, '_> {
         }));
         self.emit_unrolled(&transfer.loops(), body);
         let slot = transfer.halos.iter().fold(position(&all), |slot, (axis, sum)| slot.with(*axis, sum));
-        unpacked(Array { var, slot }, per_register)
+        unpacked(Array { var, slot, uses: transfer.uses }, per_register)
     }
 
     /// Asks for the thread's elements of a read to be brought into L2.

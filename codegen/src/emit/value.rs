@@ -1,6 +1,7 @@
 //! A tile of values as one thread sees it: an expression in the variables of unrolled loops.
 
 use super::builder::{Builder, apply};
+use super::note::Use;
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::index::{Axis, Index};
 use superopt_ir::scalar::{Func, Scalar};
@@ -36,6 +37,8 @@ pub enum Value {
 pub struct Array {
     pub var: VarId,
     pub slot: Index,
+    /// For a halo, which element the slot is meant to hold.
+    pub uses: Option<Box<Use>>,
 }
 
 pub fn register_type(kind: Kind) -> Ty {
@@ -89,7 +92,7 @@ impl Value {
             (Func::Bits(of), [Self::Packed { array, dtype, per_word, .. }]) if of == *dtype => {
                 let size = of.bytes() as i64;
                 let byte = |number: i64| {
-                    let array = Array { var: array.var, slot: array.slot.clone() * size + number };
+                    let array = array.at(array.slot.clone() * size + number);
                     Self::Packed { array, dtype: DType::U8, per_word: per_word * size, ty: Ty::I64 }
                 };
                 let high = || Self::Apply(Func::Mul, vec![byte(1), Self::Const(Scalar::Int(256))]);
@@ -120,7 +123,11 @@ impl Value {
 
     /// The value with a register axis replaced.
     pub fn with(&self, axis: Axis, index: &Index) -> Value {
-        let array = |array: &Array| Array { var: array.var, slot: array.slot.with(axis, index) };
+        let array = |array: &Array| Array {
+            var: array.var,
+            slot: array.slot.with(axis, index),
+            uses: array.uses.as_ref().map(|own| own.with(axis, index).into()),
+        };
         match self {
             Self::Const(_) | Self::Scalar(_) => self.clone(),
             Self::Index(own) => Self::Index(own.with(axis, index)),
@@ -137,8 +144,22 @@ impl Value {
         }
     }
 
+    /// An expression that holds these values, with their notes if they come out of a halo.
+    fn noted(values: &[Value], expr: Expr, builder: &Builder) -> Expr {
+        let note = |value: &Value| match value {
+            Self::Array(array) | Self::Packed { array, .. } | Self::Field { array, .. } => {
+                array.uses.as_ref().map(|own| own.note(builder))
+            }
+            _ => None,
+        };
+        match values.iter().map(note).collect() {
+            Some(notes) => Expr::Noted(expr.into(), notes),
+            None => expr,
+        }
+    }
+
     pub fn expr(&self, builder: &Builder) -> Expr {
-        match self {
+        let expr = match self {
             Self::Const(Scalar::Bool(value)) => Expr::Bool(*value),
             Self::Const(Scalar::Int(value)) => Expr::I64(*value),
             Self::Const(real) => Expr::float(real.to_f64() as f32),
@@ -156,7 +177,8 @@ impl Value {
             }
             Self::Apply(func, args) => Expr::Apply(*func, args.iter().map(|arg| arg.expr(builder)).collect()),
             Self::Approx(approx, arg) => Expr::Approx(*approx, arg.expr(builder).into()),
-        }
+        };
+        Self::noted(std::slice::from_ref(self), expr, builder)
     }
 
     /// One transfer register holding `count` elements: those from `first` on along a register axis.
@@ -169,7 +191,8 @@ impl Value {
                     && array.slot.is_multiple_of(count)
                     && *parts[parts.len() - 1].indices()[0] == array.slot.clone() + (count - 1) =>
             {
-                Expr::Element(array.var, builder.narrow(&array.slot.floor_div(count)).into())
+                let word = Expr::Element(array.var, builder.narrow(&array.slot.floor_div(count)).into());
+                Self::noted(&parts, word, builder)
             }
             _ if dtype.is_half()
                 && count == 2
@@ -208,6 +231,15 @@ impl Value {
 }
 
 impl Array {
+    pub fn new(var: VarId, slot: Index) -> Array {
+        Array { var, slot, uses: None }
+    }
+
+    /// The same elements, numbered otherwise.
+    pub fn at(&self, slot: Index) -> Array {
+        Array { slot, ..self.clone() }
+    }
+
     fn word_and_part(&self, builder: &Builder, per_word: i64) -> [Box<Expr>; 2] {
         let word = Expr::Element(self.var, builder.narrow(&self.slot.floor_div(per_word)).into());
         [word.into(), builder.narrow(&self.slot.modulo(per_word)).into()]

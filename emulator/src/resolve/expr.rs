@@ -113,7 +113,7 @@ impl Resolver<'_> {
             }
             Expr::Xor(a, b) => self.binary(Operation::Xor, Guard::None, a, b),
             Expr::Resize(Ty::I32, value) => self.unary(Operation::Copy, Guard::ResultFitsI32, value),
-            Expr::Resize(_, value) => self.value(value),
+            Expr::Resize(_, value) | Expr::Noted(value, _) => self.value(value),
             Expr::Unpack { dtype, ty, word, part } => {
                 self.binary(Operation::Unpack(*dtype, *ty), Guard::SecondBelow(4 / dtype.bytes()), word, part)
             }

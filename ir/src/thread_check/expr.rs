@@ -3,7 +3,7 @@
 use super::{Checked, Checker, Role, require};
 use crate::dtype::{DType, Kind};
 use crate::scalar::Func;
-use crate::thread::{Expr, Kernel, Ty, Var, VarId};
+use crate::thread::{Element, Expr, Kernel, Ty, Var, VarId};
 
 impl Ty {
     /// The register type that values of a kind are computed in.
@@ -30,7 +30,7 @@ impl Expr {
                 (std::slice::from_ref(a), Some(b))
             }
             Self::Element(_, a) | Self::Approx(_, a) | Self::Resize(_, a) => (&[], Some(a)),
-            Self::Quotient(a, _) | Self::Remainder(a, _) => (&[], Some(a)),
+            Self::Quotient(a, _) | Self::Remainder(a, _) | Self::Noted(a, _) => (&[], Some(a)),
             _ => (&[], None),
         };
         list.iter().chain(last)
@@ -58,6 +58,7 @@ pub fn type_of(vars: &[Var], expr: &Expr) -> Ty {
         Expr::Apply(Func::FromBits(_), _) => Ty::F32,
         Expr::Apply(_, operands) => type_of(vars, &operands[operands.len() - 1]),
         Expr::Quotient(value, _) | Expr::Remainder(value, _) | Expr::Xor(_, value) => type_of(vars, value),
+        Expr::Noted(value, _) => type_of(vars, value),
         Expr::Resize(ty, _) | Expr::Unpack { ty, .. } => *ty,
     }
 }
@@ -107,6 +108,13 @@ impl Checker<'_> {
         Ok(var.ty)
     }
 
+    pub(super) fn note(&self, element: &Element) -> Checked {
+        require(matches!(element.bytes, 1 | 2 | 4 | 8), || format!("no element has {} bytes", element.bytes))?;
+        require(element.serves.iter().all(|(_, count, _)| *count > 0), || "an element serves no coordinate".into())?;
+        let mut indices = element.at.iter().map(|(_, at)| at).chain([&element.rest]);
+        indices.try_for_each(|index| self.expect(index, &[Ty::I32, Ty::I64]))
+    }
+
     fn expr(&self, expr: &Expr) -> Checked<Ty> {
         const INTEGERS: &[Ty] = &[Ty::I32, Ty::I64];
         match expr {
@@ -143,6 +151,10 @@ impl Checker<'_> {
                     "pairs are fused from three words of 16-bit floats".into()
                 })?;
                 words.iter().try_for_each(|word| self.expect(word, &[Ty::Word]))?;
+            }
+            Expr::Noted(value, notes) => {
+                self.expr(value)?;
+                notes.iter().try_for_each(|own| self.expect(&own.offset, INTEGERS).and(self.note(&own.element)))?;
             }
             Expr::Pack(dtype, values) => {
                 packs(*dtype)?;

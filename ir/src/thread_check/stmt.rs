@@ -85,11 +85,7 @@ impl<'a> Checker<'a> {
             }
             Stmt::Note(Note::View(..)) => Ok(()),
             Stmt::Note(Note::Total(array, _)) => self.in_scope(*array, true).map(drop),
-            Stmt::Note(Note::Element(element)) => {
-                require(matches!(element.bytes, 1 | 2 | 4 | 8), || format!("no element has {} bytes", element.bytes))?;
-                let mut indices = element.at.iter().map(|(_, at)| at).chain([&element.rest]);
-                indices.try_for_each(|index| self.expect(index, &[Ty::I32, Ty::I64]))
-            }
+            Stmt::Note(Note::Element(element)) => self.note(element),
             Stmt::Set(register, value) => self.expect(value, &[self.element(register.array, &register.index)?]),
             Stmt::Load { into, from, bytes } => self.transfer(into, *bytes).and(self.address(from, false)),
             Stmt::Store { to, from, bytes } => self.transfer(from, *bytes).and(self.address(to, true)),

@@ -1,12 +1,13 @@
 //! Every global access is aligned, inside its buffer and at the element that its note names, in every block and thread.
 
 use super::affine::{axes, scaled};
+use super::moves::assigned_value;
 use super::obligation::{Condition, discharge};
 use super::symbolic::{ANYTHING, Symbolic, Value};
 use super::verdict::{Checked, refuted, unknown};
 use crate::deadline::Deadline;
 use superopt_ir::index::{Atom, Axis, Index};
-use superopt_ir::thread::{Address, Element, Expr, Kernel, Space, Stmt, TensorMap, Ty, VarId};
+use superopt_ir::thread::{Address, Element, Expr, Kernel, Space, Stmt, Taken, TensorMap, Ty, VarId};
 use superopt_ir::thread_walk::{noted, statements};
 use superopt_ir::tile::Dimension;
 
@@ -64,6 +65,7 @@ impl<'k> Bounds<'k, '_> {
 
     fn stmt(&mut self, stmt: &'k Stmt, note: Option<&Element>) -> Checked<'k> {
         let kernel = self.known.kernel;
+        assigned_value(stmt).map_or(Ok(()), |value| self.uses(stmt, value))?;
         let changes = |var: &VarId| self.changes[var.0 as usize];
         match stmt {
             Stmt::Let(var, value) if changes(var) == 0 => {
@@ -152,8 +154,39 @@ impl<'k> Bounds<'k, '_> {
             let aligned = Condition::equal(&offset.modulo(bytes.into()), &0.into());
             self.known.require(stmt, aligned, subject, &|| format!("in `{name}` is not a multiple of {bytes}"));
         }
-        let Some(note) = note else { return Ok(()) };
-        let at = note.at.iter().map(|(axis, at)| Ok((*axis, self.index(stmt, at)?))).collect::<Checked<Vec<_>>>()?;
+        note.map_or(Ok(()), |note| self.require_meant(stmt, (&offset, bytes), note, &format!("`{name}`")))
+    }
+
+    /// The offset that a note gives for a use of a halo is that of the coordinates that it gives.
+    fn uses(&mut self, stmt: &'k Stmt, expr: &Expr) -> Checked<'k> {
+        let Expr::Noted(_, notes) = expr else { return expr.operands().try_for_each(|own| self.uses(stmt, own)) };
+        notes.iter().try_for_each(|Taken { offset, element }| {
+            let Some(offset) = scaled(&self.index(stmt, offset)?, element.bytes.into()) else {
+                return unknown(stmt, "the note does not say which element is meant");
+            };
+            self.require_meant(stmt, (&offset, element.bytes), element, "a halo's tensor")
+        })
+    }
+
+    /// So many bytes from this offset on are the elements that the note names, at every coordinate that they serve.
+    fn require_meant(
+        &mut self,
+        stmt: &'k Stmt,
+        (offset, bytes): (&Index, u32),
+        note: &Element,
+        place: &str,
+    ) -> Checked<'k> {
+        let mut at =
+            note.at.iter().map(|(axis, at)| Ok((*axis, self.index(stmt, at)?))).collect::<Checked<Vec<_>>>()?;
+        for (axis, at) in &mut at {
+            for &(_, count, apart) in note.serves.iter().filter(|(own, ..)| own == axis) {
+                let number = self.known.symbol((0, count as i64 - 1), None, |_| Condition::TRUE).exact();
+                let Some(step) = number.and_then(|number| scaled(&number, apart)) else {
+                    return unknown(stmt, "the note does not say which element is meant");
+                };
+                *at = at.clone() + step;
+            }
+        }
         let rest = self.index(stmt, &note.rest)?;
         for number in 0..i64::from(if note.along.is_some() { bytes / note.bytes } else { 1 }) {
             let mut is_complete = true;
@@ -166,8 +199,8 @@ impl<'k> Bounds<'k, '_> {
             else {
                 return unknown(stmt, "the note does not say which element is meant");
             };
-            let complaint = || format!("in `{name}` is not that of the element meant, {}", note.offset);
-            self.known.require(stmt, Condition::equal(&offset, &meant), subject, &complaint);
+            let complaint = || format!("in {place} is not that of the element meant, {}", note.offset);
+            self.known.require(stmt, Condition::equal(offset, &meant), ("a byte offset", offset), &complaint);
         }
         Ok(())
     }
@@ -219,6 +252,7 @@ fn lays_out(map: &TensorMap, note: &Element) -> bool {
     let mapped = dimensions.clone().fold(Index::from(map.offset_bytes as i64), |sum, own| sum + own.part());
     let is_named = |axis: &Axis| note.at.iter().any(|(own, _)| own == axis);
     (note.bytes, note.view.len()) == (map.element_bytes, map.extents.len())
+        && note.serves.is_empty()
         && note.view.iter().flat_map(axes).all(|axis| is_named(&axis))
         && dimensions.all(|own| own.coordinate.as_axis().is_none_or(|axis| axis.extent >= own.extent))
         && scaled(&note.offset, note.bytes.into()) == Some(mapped)

@@ -11,6 +11,7 @@ mod buffers;
 mod clock;
 mod footprint;
 mod given;
+mod halos;
 mod lanes;
 mod moves;
 mod obligation;

@@ -3,7 +3,7 @@
 //! A cell is a register in every thread, or one `grain` of bytes of a register of packed elements. Each declaration
 //! gets cells of its own, so the order of the moves does not matter to what a cell may hold.
 
-use super::affine::{affine, axes};
+use super::affine::{affine, axes, scaled};
 use super::footprint::Site;
 use super::verdict::{Checked, unknown};
 use super::walk::{Unrolling, copy_within};
@@ -11,24 +11,29 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use superopt_ir::index::{Axis, Index};
 use superopt_ir::scalar::Func;
-use superopt_ir::thread::{Element, Expr, Kernel, Note, Registers, Stmt, Ty, VarId, WgmmaLeft};
+use superopt_ir::thread::{Address, Element, Expr, Kernel, Note, Registers, Space, Stmt, Taken, Ty, VarId, WgmmaLeft};
 use superopt_ir::thread_walk::{noted, statements};
 
 const MOST_CELLS: usize = 1 << 20;
+const FIRST_SERVED: u32 = 1 << 30;
 
 pub(super) type Cell = usize;
 /// It stands for a word of zeros that fills out a matrix.
 pub(super) const PADDING: Cell = 0;
 
-/// A note, with its coordinates as indices over the block, the thread and loop counters.
+/// A note, with its coordinates as indices over the block, the thread, loop counters and `served_axis`.
 pub(super) struct Meant<'k> {
     pub note: &'k Element,
-    pub at: Vec<(Axis, Option<Index>)>,
+    pub at: Vec<(Axis, Index)>,
+    /// For an element of a halo, the byte offset at which it is loaded, or which its use asks for.
+    pub halo: Option<Index>,
 }
 
 pub(super) enum Action {
     /// Each lane computes `into` from the cells of the lane whose number is its own xor `mask`.
     Compute { into: Cell, from: Vec<Cell>, mask: usize },
+    /// One use of an element of a halo. `into` is the element, with the coordinates of the note.
+    Take { into: Cell, from: Vec<Cell> },
     /// An iteration ends, and leaves what it put in `from` to the next as `into`.
     Carry { into: Cell, from: Cell },
     /// A load, a store or a copy of the statement's kind, with a cell for each grain of its registers.
@@ -94,6 +99,24 @@ pub(super) fn counter_axis(depth: usize) -> Axis {
 /// The counter of the latest iteration to have ended at this depth.
 pub(super) fn previous_axis(depth: usize) -> Axis {
     Axis { name: 2 * depth as u32 + 3, extent: 1 << 31 }
+}
+
+/// It numbers the coordinates that one element serves. A coordinate with such axes stands for all of its values.
+pub(super) fn served_axis(number: usize, extent: u64) -> Axis {
+    Axis { name: FIRST_SERVED + number as u32, extent }
+}
+
+pub(super) fn is_served(axis: Axis) -> bool {
+    axis.name >= FIRST_SERVED
+}
+
+/// The value in which notes on the uses of halos count.
+pub(super) fn assigned_value(stmt: &Stmt) -> Option<&Expr> {
+    match stmt {
+        Stmt::Let(_, value) | Stmt::Assign(_, value) | Stmt::Set(_, value) => Some(value),
+        Stmt::ShuffleXor { value, .. } => Some(value),
+        _ => None,
+    }
 }
 
 struct Unroller<'k> {
@@ -195,11 +218,22 @@ impl<'k> Unroller<'k> {
     }
 
     /// Adds the cells that a value is computed from. For a word, `byte` selects one element.
-    fn sources(&self, stmt: &'k Stmt, expr: &Expr, byte: Option<u32>, into: &mut Vec<Cell>) -> Checked<'k> {
+    fn sources(&mut self, stmt: &'k Stmt, expr: &'k Expr, byte: Option<u32>, into: &mut Vec<Cell>) -> Checked<'k> {
         let grain = self.result.grain;
         let (var, index) = match (expr, byte) {
             (Expr::Var(var), _) if matches!(self.bindings[var.0 as usize], Binding::Cells(_)) => (*var, &Expr::I32(0)),
             (Expr::Element(array, index), _) => (*array, &**index),
+            (Expr::Noted(value, notes), _) => {
+                let mut from = Vec::new();
+                self.sources(stmt, value, byte, &mut from)?;
+                let note =
+                    notes.first().and_then(|first| notes.get((byte.unwrap_or(0) / first.element.bytes) as usize));
+                match note.filter(|_| assigned_value(stmt).is_some()) {
+                    Some(note) => into.push(self.take(stmt, from, note)?),
+                    None => into.extend(from),
+                }
+                return Ok(());
+            }
             (Expr::Pack(dtype, parts), Some(byte)) => {
                 let size = dtype.bytes() as u32;
                 let mut held = parts.iter().skip((byte / size) as usize).take(grain.div_ceil(size) as usize);
@@ -226,9 +260,42 @@ impl<'k> Unroller<'k> {
         Ok(())
     }
 
-    fn push(&mut self, stmt: &'k Stmt, action: Action, note: Option<&'k Element>) {
-        let meant =
-            note.map(|note| Meant { note, at: note.at.iter().map(|(axis, at)| (*axis, self.index(at))).collect() });
+    fn meant(&self, stmt: &'k Stmt, note: Option<&'k Element>, halo: Option<Index>) -> Checked<'k, Option<Meant<'k>>> {
+        let Some(note) = note else { return Ok(None) };
+        let coordinate = |(axis, first): &(Axis, Expr)| {
+            let mut runs = note.serves.iter().filter(|(own, ..)| own == axis).enumerate();
+            let all = runs.try_fold(self.index(first)?, |all, (number, &(_, count, apart))| {
+                Some(all + scaled(&served_axis(number, count).into(), apart)?)
+            });
+            Some((*axis, all?))
+        };
+        match note.at.iter().map(coordinate).collect() {
+            Some(at) => Ok(Some(Meant { note, at, halo })),
+            None => unknown(stmt, "a coordinate is not affine"),
+        }
+    }
+
+    fn take(&mut self, stmt: &'k Stmt, from: Vec<Cell>, Taken { offset, element }: &'k Taken) -> Checked<'k, Cell> {
+        let into = self.result.cells.len();
+        self.result.cells.push(CellUse { depth: self.context.depth, ..CellUse::default() });
+        let offset = self.index(offset).and_then(|offset| scaled(&offset, element.bytes.into()));
+        self.push(stmt, Action::Take { into, from }, self.meant(stmt, Some(element), offset)?);
+        Ok(into)
+    }
+
+    /// What is loaded depends on what its address does. If no data explains the `rest` of its note, it is of a halo.
+    fn load(&mut self, stmt: &'k Stmt, cells: Vec<Cell>, offset: &'k Expr, note: Option<&'k Element>) -> Checked<'k> {
+        let mut from = Vec::new();
+        self.sources(stmt, offset, None, &mut from)?;
+        for &into in cells.chunk_by(Cell::eq).map(|same| &same[0]).filter(|_| !from.is_empty()) {
+            self.push(stmt, Action::Compute { into, from: from.clone(), mask: 0 }, None);
+        }
+        let halo = note.filter(|note| note.rest != Expr::I32(0)).and_then(|_| self.index(offset));
+        self.push(stmt, Action::Transfer(cells), self.meant(stmt, note, halo)?);
+        Ok(())
+    }
+
+    fn push(&mut self, stmt: &'k Stmt, action: Action, meant: Option<Meant<'k>>) {
         self.result.moves.push(Move { stmt, site: (stmt, self.copy, 0), action, meant, context: self.context.clone() });
     }
 
@@ -237,7 +304,7 @@ impl<'k> Unroller<'k> {
         &mut self,
         stmt: &'k Stmt,
         cells: impl IntoIterator<Item = Cell>,
-        value: &Expr,
+        value: &'k Expr,
         mask: u32,
     ) -> Checked<'k> {
         let is_word = self.result.kernel.type_of(value) == Ty::Word;
@@ -255,7 +322,7 @@ impl<'k> Unroller<'k> {
     }
 
     /// The cells of the words of a matrix instruction's operand.
-    fn operand(&mut self, stmt: &'k Stmt, words: &[Expr]) -> Checked<'k, Vec<Cell>> {
+    fn operand(&mut self, stmt: &'k Stmt, words: &'k [Expr]) -> Checked<'k, Vec<Cell>> {
         let (per_word, mut cells) = (4 / self.result.grain as usize, Vec::new());
         for word in words {
             match word {
@@ -323,17 +390,26 @@ impl<'k> Unroller<'k> {
                 self.repeat(stmt, body)?;
             }
             Stmt::If { condition, then, otherwise } => self.branch(condition, [then, otherwise])?,
+            Stmt::Load { into, from: Address { space: Space::Global(_), offset }, bytes } => {
+                self.load(stmt, self.payload(stmt, into, *bytes)?, offset, note)?;
+            }
             Stmt::Load { into: registers, bytes, .. } | Stmt::Store { from: registers, bytes, .. } => {
-                self.push(stmt, Action::Transfer(self.payload(stmt, registers, *bytes)?), note);
+                self.push(
+                    stmt,
+                    Action::Transfer(self.payload(stmt, registers, *bytes)?),
+                    self.meant(stmt, note, None)?,
+                );
             }
             Stmt::LoadMatrix { into: registers, count, .. } | Stmt::StoreMatrix { from: registers, count, .. } => {
                 self.push(stmt, Action::Transfer(self.payload(stmt, registers, 4 * count)?), None);
             }
-            Stmt::TmaLoad { .. } | Stmt::TmaStore { .. } => self.push(stmt, Action::Transfer(Vec::new()), note),
+            Stmt::TmaLoad { .. } | Stmt::TmaStore { .. } => {
+                self.push(stmt, Action::Transfer(Vec::new()), self.meant(stmt, note, None)?)
+            }
             Stmt::CopyAsync { from, valid, .. } => {
                 let mut cells = Vec::new();
                 [&from.offset, valid].into_iter().try_for_each(|own| self.sources(stmt, own, None, &mut cells))?;
-                self.push(stmt, Action::Copy(cells), note);
+                self.push(stmt, Action::Copy(cells), self.meant(stmt, note, None)?);
             }
             Stmt::Mma { sum, left, right, .. } => {
                 let sum = sum
@@ -358,7 +434,7 @@ impl<'k> Unroller<'k> {
     }
 
     /// Words that every iteration overwrites get new cells, so that one iteration can leave an operand to the next.
-    fn set(&mut self, stmt: &'k Stmt, into: &Registers, value: &Expr) -> Checked<'k> {
+    fn set(&mut self, stmt: &'k Stmt, into: &Registers, value: &'k Expr) -> Checked<'k> {
         let (cells, depth) = (self.registers(stmt, into.array, &into.index, 1)?, self.context.depth);
         let is_word = self.result.kernel.var(into.array).ty == Ty::Word;
         if !(self.may_renew && is_word && self.result.cells[cells[0]].depth + 1 == depth) {
@@ -404,7 +480,7 @@ impl<'k> Unroller<'k> {
         Ok(())
     }
 
-    fn define(&mut self, stmt: &'k Stmt, var: VarId, value: Option<&Expr>, mask: u32) -> Checked<'k> {
+    fn define(&mut self, stmt: &'k Stmt, var: VarId, value: Option<&'k Expr>, mask: u32) -> Checked<'k> {
         let old = self.bindings[var.0 as usize].clone();
         let cells = self.declare(stmt, var)?;
         // The value may mention an earlier declaration of the variable.

@@ -1,7 +1,7 @@
 //! A tag: a value's coordinate along one axis, as a function of the block and the loop counters.
 
 use super::affine::axes;
-use super::moves::{block_axis, counter_axis, previous_axis, thread_axis};
+use super::moves::{block_axis, counter_axis, is_served, previous_axis, thread_axis};
 use super::verdict::{Failure, describe};
 use super::walk::Counter;
 use rustc_hash::FxHashMap;
@@ -41,6 +41,8 @@ struct Clash<'k> {
 pub(super) struct Tags<'k> {
     kernel: &'k Kernel,
     bases: Vec<Index>,
+    /// For each base, that of the first coordinate that it stands for, and how far each lies from there, in order.
+    served: Vec<(u32, Vec<i64>)>,
     numbers: FxHashMap<Index, u32>,
     columns: FxHashMap<Index, Column>,
     in_blocks: FxHashMap<(u32, u32), Tag>,
@@ -50,16 +52,51 @@ pub(super) struct Tags<'k> {
 impl<'k> Tags<'k> {
     pub fn new(kernel: &'k Kernel) -> Self {
         let (numbers, columns, in_blocks) = Default::default();
-        Tags { kernel, bases: Vec::new(), numbers, columns, in_blocks, clashes: Vec::new() }
+        Tags { kernel, bases: Vec::new(), served: Vec::new(), numbers, columns, in_blocks, clashes: Vec::new() }
     }
 
     fn of(&mut self, index: Index) -> Tag {
         let offset = index.constant();
-        let base = *self.numbers.entry(index - offset).or_insert_with_key(|base| {
-            self.bases.push(base.clone());
-            self.bases.len() as u32 - 1
-        });
-        Tag::At(base, offset)
+        Tag::At(self.number(index - offset), offset)
+    }
+
+    fn number(&mut self, base: Index) -> u32 {
+        if let Some(&known) = self.numbers.get(&base) {
+            return known;
+        }
+        let (mut first, mut distances) = (base.clone(), vec![0]);
+        for (atom, apart) in base.parts() {
+            if let Atom::Axis(axis) = *atom
+                && is_served(axis)
+            {
+                first = first - Index::from(axis) * *apart;
+                distances =
+                    (0..axis.extent as i64).flat_map(|at| distances.iter().map(move |own| own + at * apart)).collect();
+            }
+        }
+        distances.sort_unstable();
+        distances.dedup();
+        let first = (first != base).then(|| self.number(first));
+        let number = self.bases.len() as u32;
+        self.served.push((first.unwrap_or(number), distances));
+        self.numbers.insert(base.clone(), number);
+        self.bases.push(base);
+        number
+    }
+
+    /// The coordinates that both tags stand for, if they are all of one's or a single one.
+    pub fn common(&self, a: Tag, b: Tag) -> Option<Tag> {
+        let (Tag::At(x, p), Tag::At(y, q)) = (a, b) else { return (a == b).then_some(a) };
+        let ((first, own), (other_first, others)) = (&self.served[x as usize], &self.served[y as usize]);
+        if others.len() < own.len() {
+            return self.common(b, a);
+        }
+        let mut both = own.iter().filter(|&at| first == other_first && others.binary_search(&(at + p - q)).is_ok());
+        match (both.next()?, 1 + both.count()) {
+            (_, count) if count == own.len() => Some(a),
+            (at, 1) => Some(Tag::At(*first, p + at)),
+            _ => None,
+        }
     }
 
     /// Each thread's tag for a coordinate, less the coordinate's constant.
@@ -121,7 +158,9 @@ impl<'k> Tags<'k> {
     pub fn join(&mut self, a: Tag, b: Tag, stmt: &'k Stmt, thread: usize) -> Tag {
         match (a, b) {
             (Tag::Clash(_), _) => a,
-            (Tag::At(..), Tag::At(..)) if a != b => self.clash([a, b], stmt, thread),
+            (Tag::At(..), Tag::At(..)) if a != b => {
+                self.common(a, b).unwrap_or_else(|| self.clash([a, b], stmt, thread))
+            }
             _ => a.max(b),
         }
     }
@@ -135,49 +174,20 @@ impl<'k> Tags<'k> {
         Tag::Clash(self.clashes.len() as u32 - 1)
     }
 
-    fn show(&self, index: &Index) -> String {
-        let name = |axis: &Axis| match axis.name.checked_sub(2) {
-            Some(name) => format!("{}loop{}", ["", "previous_"][name as usize % 2], name / 2),
-            None => "block".into(),
-        };
-        let operand =
-            |inner: &Index| inner.as_axis().map_or_else(|| format!("({})", self.show(inner)), |axis| name(&axis));
-        let part = |(atom, coefficient): &(Atom, i64)| {
-            let atom = match atom {
-                Atom::Axis(axis) => name(axis),
-                Atom::Div(inner, by) => format!("({} / {by})", operand(inner)),
-                Atom::Mod(inner, by) => format!("({} % {by})", operand(inner)),
-                Atom::Data(..) => unreachable!("thread programs hold no terms"),
-            };
-            if *coefficient == 1 { atom } else { format!("{coefficient} * {atom}") }
-        };
-        let constant = (index.constant() != 0 || index.parts().is_empty()).then(|| index.constant().to_string());
-        index.parts().iter().map(part).chain(constant).collect::<Vec<_>>().join(" + ")
-    }
-
     /// What to say of a clash along `axis` that reaches `stmt`.
     pub fn explain(&self, clash: u32, axis: Axis, stmt: &'k Stmt) -> Failure<'k> {
         let Clash { stmt: origin, thread, tags } = self.clashes[clash as usize];
-        let [a, b] = tags.map(|tag| match tag {
-            Tag::At(base, offset) => self.bases[base as usize].clone() + offset,
-            _ => unreachable!("only coordinates clash"),
-        });
-        let (first, second) = (self.show(&a), self.show(&b));
+        let [Tag::At(x, p), Tag::At(y, q)] = tags else { unreachable!("only coordinates clash") };
+        let bases = [x as usize, y as usize];
+        let (a, b) = (self.bases[bases[0]].clone() + p, self.bases[bases[1]].clone() + q);
+        let (first, second) = (show(&a), show(&b));
         let origin = if std::ptr::eq(origin, stmt) {
             String::new()
         } else {
             format!(" at {}, and get here", describe(self.kernel, origin))
         };
-        // Two forms of one function would differ nowhere.
-        let (block, difference) = (block_axis(self.kernel), a - b);
-        let differs =
-            (0..block.extent.min(1 << 12) as i64).flat_map(|at| [0, 1, 2].map(|step| (at, step))).any(|(at, step)| {
-                difference.evaluate(&mut |atom| match atom {
-                    Atom::Axis(axis) if *axis == block => at,
-                    Atom::Axis(axis) => step - i64::from(axis.name % 2),
-                    _ => 0,
-                }) != 0
-            });
+        let [own, others] = bases.map(|base| &self.served[base].1);
+        let differs = somewhere(self.kernel, &(a - b), |apart| own.iter().all(|at| !others.contains(&(at + apart))));
         let cause = match tags[0] == tags[1] {
             true => format!("in thread {thread}, an element with {axis} = {first} outlives its iteration{origin}"),
             false => format!(
@@ -186,6 +196,40 @@ impl<'k> Tags<'k> {
         };
         Failure { is_refuted: differs, cause, stmt: Some(stmt) }
     }
+}
+
+/// An index over the block, the thread and loop counters, in words.
+pub(super) fn show(index: &Index) -> String {
+    let name = |axis: &Axis| match axis.name.checked_sub(2) {
+        _ if is_served(*axis) => format!("(0..{})", axis.extent),
+        Some(name) => format!("{}loop{}", ["", "previous_"][name as usize % 2], name / 2),
+        None => ["block", "thread"][axis.name as usize].into(),
+    };
+    let operand = |inner: &Index| inner.as_axis().map_or_else(|| format!("({})", show(inner)), |axis| name(&axis));
+    let part = |(atom, coefficient): &(Atom, i64)| {
+        let atom = match atom {
+            Atom::Axis(axis) => name(axis),
+            Atom::Div(inner, by) => format!("({} / {by})", operand(inner)),
+            Atom::Mod(inner, by) => format!("({} % {by})", operand(inner)),
+            Atom::Data(..) => unreachable!("thread programs hold no terms"),
+        };
+        if *coefficient == 1 { atom } else { format!("{coefficient} * {atom}") }
+    };
+    let constant = (index.constant() != 0 || index.parts().is_empty()).then(|| index.constant().to_string());
+    index.parts().iter().map(part).chain(constant).collect::<Vec<_>>().join(" + ")
+}
+
+/// Whether the index has a wanted value in one of the first blocks and iterations. Two forms of one function differ nowhere.
+pub(super) fn somewhere(kernel: &Kernel, index: &Index, is_wanted: impl Fn(i64) -> bool) -> bool {
+    let (block, thread) = (block_axis(kernel), thread_axis(kernel));
+    (0..block.extent.min(1 << 12) as i64).flat_map(|at| [0, 1, 2].map(|step| (at, step))).any(|(at, step)| {
+        is_wanted(index.evaluate(&mut |atom| match atom {
+            Atom::Axis(axis) if *axis == block => at,
+            Atom::Axis(axis) if *axis == thread => (at + step) % thread.extent as i64,
+            Atom::Axis(axis) if !is_served(*axis) => step - i64::from(axis.name % 2),
+            _ => 0,
+        }))
+    })
 }
 
 /// Gives counters their values in many tags, which mostly share a base.

@@ -7,6 +7,7 @@ mod products;
 mod shared;
 
 use super::footprint::Site;
+use super::halos;
 use super::moves::{Action, Cell, Meant, Move, Moves, PADDING, counter_axis, moves, previous_axis};
 use super::sources::{Chunks, Flows, Origin, Sighting};
 use super::tag::{Column, Pin, Tag, Tags};
@@ -62,12 +63,17 @@ impl Claim {
 
 pub(super) fn check<'k>(kernel: &'k Kernel, flows: &Flows<'k>, deadline: Deadline) -> Checked<'k> {
     let moves = moves(kernel)?;
-    let transfers =
-        moves.moves.iter().filter(|step| !matches!(step.action, Action::Compute { .. } | Action::Carry { .. }));
+    let doubt = match halos::check(&moves) {
+        Err(failure) if failure.is_refuted => return Err(failure),
+        other => other.err().map(|failure| *failure),
+    };
+    let is_transfer =
+        |step: &&Move| !matches!(step.action, Action::Compute { .. } | Action::Take { .. } | Action::Carry { .. });
+    let transfers = moves.moves.iter().filter(is_transfer);
     let (mut origins, mut chunks) = (FxHashMap::default(), Chunks::default());
     let mut axes: BTreeSet<Axis> = moves.cells.iter().filter_map(|cell| cell.total).collect();
+    axes.extend(moves.moves.iter().flat_map(|step| &step.meant).flat_map(|meant| &meant.at).map(|(axis, _)| *axis));
     for step in transfers.clone() {
-        axes.extend(step.meant.iter().flat_map(|meant| &meant.at).map(|(axis, _)| *axis));
         for site in [0, 1].map(|operand| (step.site.0, step.site.1, operand)) {
             let sightings = flows.by_site.get(&site).into_iter().flatten();
             let found = sightings.map(|sighting| Ok((sighting, flows.origins(sighting, moves.grain, &mut chunks)?)));
@@ -78,11 +84,11 @@ pub(super) fn check<'k>(kernel: &'k Kernel, flows: &Flows<'k>, deadline: Deadlin
         Paths { moves: &moves, flows, by_site: transfers.clone().map(|step| (step.site, step)).collect(), origins };
     let is_unexplained =
         |step: &&Move| matches!(&step.action, Action::Product { sum, .. } if moves.cells[sum[0]].total.is_none());
-    let mut outcome = transfers.clone().find(is_unexplained).map(|step| Failure {
+    let mut outcome = doubt.or(transfers.clone().find(is_unexplained).map(|step| Failure {
         is_refuted: false,
         cause: "no note says which axis the product contracts".into(),
         stmt: Some(step.stmt),
-    });
+    }));
     let mut tags = Tags::new(kernel);
     for axis in axes.into_iter().filter(|axis| axis.extent > 1) {
         let (cells, was_read, agreed) = (vec![None; moves.cells.len()], Vec::new(), FxHashSet::default());
@@ -150,7 +156,9 @@ impl<'a, 'k> Follower<'a, 'k> {
     fn write(&mut self, step: &Move<'k>, cell: Cell, mut new: Column) {
         let usage = self.paths.moves.cells[cell];
         if usage.total == Some(self.axis) {
-            return;
+            // A total takes summands of any coordinates, but each must have one.
+            let running = new.iter().zip(&step.context.threads).filter(|(_, runs)| **runs);
+            return running.for_each(|(&tag, _)| self.forbid_clash(tag, step.stmt));
         }
         // Only a carry may speak of an iteration that the cell outlives.
         let outlived = (usage.depth..step.context.depth).map(counter_axis);
@@ -181,7 +189,7 @@ impl<'a, 'k> Follower<'a, 'k> {
     }
 
     fn claim(&mut self, step: &Move) -> Option<Claim> {
-        let Meant { note, at } = step.meant.as_ref()?;
+        let Meant { note, at, .. } = step.meant.as_ref()?;
         let position = at.iter().position(|(axis, _)| *axis == self.axis)?;
         let (period, extent) = match step.stmt {
             Stmt::TmaLoad { map, .. } | Stmt::TmaStore { map, .. } => {
@@ -193,7 +201,7 @@ impl<'a, 'k> Follower<'a, 'k> {
             }
             _ => (note.bytes, if note.along == Some(self.axis) { u32::MAX } else { 1 }),
         };
-        let coordinate = at[position].1.as_ref()?;
+        let coordinate = &at[position].1;
         let (period, extent) = (period as usize, extent as usize);
         Some(Claim { column: self.tags.column(coordinate), constant: coordinate.constant(), period, extent })
     }
@@ -221,6 +229,10 @@ impl<'a, 'k> Follower<'a, 'k> {
                     *into,
                     if *mask == 0 { all } else { (0..threads).map(|thread| all[thread ^ mask]).collect() },
                 );
+            }
+            (Action::Take { into, .. }, _) => {
+                let Some(claim) = self.claim(step) else { return };
+                self.write(step, *into, claim.column.iter().map(|tag| tag.plus(claim.constant)).collect());
             }
             (Action::Carry { into, from }, _) => {
                 let Some(column) = self.read(*from) else { return };

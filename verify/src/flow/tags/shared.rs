@@ -5,6 +5,7 @@ use crate::flow::footprint::{Footprint, Shape, Site};
 use crate::flow::moves::{Action, Cell, Move};
 use crate::flow::sources::{Origin, Sighting};
 use crate::flow::tag::{Pin, Tag, Tags};
+use crate::flow::verdict::Failure;
 use superopt_ir::thread::Stmt;
 
 impl<'a, 'k> Follower<'a, 'k> {
@@ -34,7 +35,12 @@ impl<'a, 'k> Follower<'a, 'k> {
                 };
                 let (thread, byte) = position(write, run.into(), byte.into(), false);
                 let held = || columns[byte / grain].as_ref().map_or(Tag::Free, |column| column[thread]);
-                *tag = pin.apply(self.tags, claim.as_ref().map_or_else(held, |claim| claim.at(thread, byte)));
+                let written = claim.as_ref().map_or_else(held, |claim| claim.at(thread, byte));
+                *tag = pin.apply(self.tags, written);
+                if *tag == Tag::Free && written != Tag::Free {
+                    let cause = "an element was written in an iteration that is not known";
+                    self.fail(|_| Failure { is_refuted: false, cause: cause.into(), stmt: Some(reader.stmt) });
+                }
             }
         }
         tags
@@ -94,7 +100,7 @@ impl<'a, 'k> Follower<'a, 'k> {
         clusters.iter().find_map(|cluster| {
             let [a, b] =
                 [0, 1].map(|at| self.tags.in_block(tags[at], cluster * self.paths.moves.kernel.cluster + ranks[at]));
-            (a != b).then(|| self.tags.clash([a, b], stmt, thread))
+            (self.tags.common(b, a) != Some(b)).then(|| self.tags.clash([a, b], stmt, thread))
         })
     }
 
