@@ -12,7 +12,7 @@ use superopt_ir::program::Program;
 use superopt_ir::recipe::Recipe;
 use superopt_ir::scalar::{Func, Scalar};
 use superopt_ir::target::{Arch, Target};
-use superopt_ir::term::Term;
+use superopt_ir::term::{Term, Terms};
 use superopt_ir::{Numerics, normalise};
 use superopt_rewrite::{Variant, variants};
 use superopt_search::{Search, Settings};
@@ -115,6 +115,23 @@ fn the_second_opinion_alone_sees_a_changed_fusion() {
         assert!(second_opinion(&searched.input, &recipe, &[]).unwrap_err().contains("differs from the graph"));
         assert_eq!(searched.prove(&recipe).unwrap_err().layer, Layer::Cuts);
     }
+}
+
+#[test]
+fn a_long_sort_gets_its_second_opinion_in_parts() {
+    let sort = crate::algebra::graph(&[("x", &[8192], "i32")], "y argsort x");
+    let searched = Searched::new(crate::bounded::case(sort), Numerics::Stable, 0);
+    let opinion = |recipe: &Recipe| second_opinion(&searched.input, recipe, &[]);
+    assert!(opinion(&searched.recipes[0]).unwrap().contains("kernel by kernel"));
+    let narrow = |terms: &mut Terms| {
+        let change = |term| if let Term::Map(Func::Le, args) = term { Term::Map(Func::Eq, args) } else { term };
+        *terms = Vec::from_iter(Vec::from(terms.clone()).into_iter().map(change)).try_into().unwrap();
+    };
+    let mut recipe = searched.recipes[0].clone();
+    recipe.instances.iter_mut().for_each(|instance| narrow(&mut instance.fusion.terms));
+    assert!(opinion(&recipe).unwrap_err().contains("the tiled program differs from the variant"));
+    narrow(&mut recipe.program.terms);
+    assert!(opinion(&recipe).unwrap_err().contains("the variant differs from the graph"));
 }
 
 fn numbers(value: &mut Value) -> Vec<&mut Value> {

@@ -3,7 +3,7 @@
 use super::field::{Value, hash};
 use crate::deadline::Deadline;
 use crate::recipe::{digits, passes};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::rc::Rc;
 use superopt_ir::dtype::Kind;
 use superopt_ir::family::Schedule;
@@ -60,6 +60,8 @@ struct State {
 pub struct Machine<'a> {
     program: &'a Program,
     sources: FxHashMap<TensorId, Rc<Source<'a>>>,
+    /// Tensors that are read as if they were inputs.
+    given: FxHashSet<TensorId>,
     /// By a hash of the unit, the term and the scope.
     known: FxHashMap<u64, Value>,
     extent: u64,
@@ -88,6 +90,7 @@ impl<'a> Machine<'a> {
         Machine {
             program,
             sources: sources.collect(),
+            given: FxHashSet::default(),
             known: FxHashMap::default(),
             extent: scale.extent,
             depth: 0,
@@ -122,16 +125,23 @@ impl<'a> Machine<'a> {
         machine
     }
 
+    /// From now on, reads of just these tensors give random values in place of their own.
+    pub fn give(&mut self, tensors: &[TensorId]) {
+        (self.given, self.known) = (tensors.iter().copied().collect(), FxHashMap::default());
+    }
+
+    fn random(&self, tensor: TensorId, offset: i64) -> Value {
+        let bits = hash(&[tensor.0.into(), offset as u64]);
+        let dtype = self.program.tensors.get(tensor.0 as usize).map(|tensor| tensor.dtype);
+        match dtype.map(|dtype| (dtype, dtype.kind())) {
+            Some((_, Kind::Bool)) => Value::Plain(Scalar::Bool(!bits.is_multiple_of(4))),
+            Some((dtype, Kind::Int)) => Value::Plain(Scalar::Int((bits % self.extent) as i64).cast(dtype)),
+            _ => Value::random(bits),
+        }
+    }
+
     pub fn element(&mut self, tensor: TensorId, offset: i64) -> Value {
-        let Some(source) = self.sources.get(&tensor).cloned() else {
-            let bits = hash(&[tensor.0.into(), offset as u64]);
-            let dtype = self.program.tensors.get(tensor.0 as usize).map(|tensor| tensor.dtype);
-            return match dtype.map(|dtype| (dtype, dtype.kind())) {
-                Some((_, Kind::Bool)) => Value::Plain(Scalar::Bool(!bits.is_multiple_of(4))),
-                Some((dtype, Kind::Int)) => Value::Plain(Scalar::Int((bits % self.extent) as i64).cast(dtype)),
-                _ => Value::random(bits),
-            };
-        };
+        let Some(source) = self.sources.get(&tensor).cloned() else { return self.random(tensor, offset) };
         let axes = source.digits.iter().map(|&(axis, stride)| (axis, offset / stride % axis.extent as i64)).collect();
         self.value(&source.unit, source.value, &mut Scope { axes, shifts: Vec::new() })
     }
@@ -180,7 +190,12 @@ impl<'a> Machine<'a> {
                     .iter()
                     .zip(extents)
                     .fold(0, |at, (index, extent)| at * extent + self.index(unit, index, scope));
-                return self.element(unit.names.as_ref().map_or(*tensor, |names| names[tensor.0 as usize]), offset);
+                let tensor = unit.names.as_ref().map_or(*tensor, |names| names[tensor.0 as usize]);
+                return if self.given.contains(&tensor) {
+                    self.random(tensor, offset)
+                } else {
+                    self.element(tensor, offset)
+                };
             }
             Term::Map(func, args) => {
                 let mut values = [Value::Plain(Scalar::Int(0)); 3];

@@ -8,13 +8,15 @@ use crate::deadline::{Deadline, OUT_OF_TIME};
 use crate::stack::on_deep_stack;
 use machine::{Machine, Scale};
 use rustc_hash::FxHashSet;
+use superopt_ir::dtype::Kind;
 use superopt_ir::program::Program;
-use superopt_ir::recipe::Recipe;
+use superopt_ir::recipe::{Cut, Recipe};
 use superopt_ir::rule::{Pattern, Rule};
 use superopt_ir::scalar::{Func, Monoid, Scalar};
-use superopt_ir::term::TermId;
+use superopt_ir::term::{TensorId, TermId};
 
-/// The first that a program fits is used. Tiles have 2 or 4 elements, so the last of an axis is always ragged.
+/// A program that does not fit the first is compared in parts, at the first that those fit.
+/// Tiles have 2 or 4 elements, so the last of an axis is always ragged.
 const SCALES: [Scale; 3] = [
     Scale { extent: 19, steps: 1_000_000 },
     Scale { extent: 7, steps: 2_000_000 },
@@ -36,17 +38,32 @@ pub(crate) fn second_opinion_before(
     rules: &[Rule],
     deadline: Deadline,
 ) -> Result<String, String> {
-    on_deep_stack(|| match compare(input, recipe, "the graph", deadline) {
-        // A true rule about roots, or a constant that was folded with a rounding, need not hold in the fields.
-        // A law that moves a sum's axis does not hold for the sum's first few summands.
-        Err(_)
-            if !rules.iter().all(is_algebraic)
-                || recipe.derivation.uses_laws()
-                || !constants(&recipe.program).is_subset(&constants(input)) =>
-        {
-            compare(&recipe.program, recipe, "the variant", deadline)
+    // A true rule about roots, or a constant that was folded with a rounding, need not hold in the fields.
+    // A law that moves a sum's axis does not hold for the sum's first few summands.
+    let may_differ = || {
+        !rules.iter().all(is_algebraic)
+            || recipe.derivation.uses_laws()
+            || !constants(&recipe.program).is_subset(&constants(input))
+    };
+    let whole = |program: &Program, name| {
+        let parts = vec![Part { results: program.outputs.clone(), given: Vec::new() }];
+        Comparison { program, name, recipe, is_tiled: true, parts }.at(SCALES[0], deadline)
+    };
+    let in_parts = || {
+        let of_variant = Comparison::of_variant(input, recipe).at_some_scale(deadline);
+        let of_kernels = recipe.cuts.as_ref().map(|cuts| Comparison::of_kernels(recipe, cuts).at_some_scale(deadline));
+        match (of_variant, of_kernels.transpose()?) {
+            (Ok(first), Some(second)) => Ok(format!("{first}; kernel by kernel, {second}")),
+            (Err(_), Some(second)) if may_differ() => Ok(format!("kernel by kernel, {second}")),
+            (first, _) => first,
         }
-        other => other,
+    };
+    on_deep_stack(|| {
+        let opinion = match whole(input, "the graph") {
+            Some(Err(_)) if may_differ() => whole(&recipe.program, "the variant"),
+            other => other,
+        };
+        opinion.unwrap_or_else(in_parts)
     })
 }
 
@@ -66,52 +83,98 @@ fn constants(program: &Program) -> FxHashSet<Scalar> {
     (0..program.terms.len() as u32).filter_map(|term| program.terms.as_constant(TermId(term))).collect()
 }
 
-fn compare(program: &Program, recipe: &Recipe, name: &str, deadline: Deadline) -> Result<String, String> {
-    let mut scales = SCALES.into_iter().take_while(|_| !deadline.has_passed());
-    let opinion = scales.find_map(|scale| compare_at(scale, program, recipe, name, deadline));
-    let cause =
-        if deadline.has_passed() { OUT_OF_TIME } else { "the program is too large to run, even at reduced sizes" };
-    opinion.unwrap_or_else(|| Err(cause.into()))
+/// Tensors to compare, and those that both sides take to be random meanwhile.
+struct Part {
+    results: Vec<TensorId>,
+    given: Vec<TensorId>,
 }
 
-/// Nothing if the scale's steps or the time do not suffice.
-fn compare_at(
-    scale: Scale,
-    program: &Program,
-    recipe: &Recipe,
-    name: &str,
-    deadline: Deadline,
-) -> Option<Result<String, String>> {
-    let (mut plain, mut tiled) =
-        (Machine::of_program(program, scale, deadline), Machine::of_recipe(recipe, scale, deadline));
-    let outputs: Vec<_> =
-        program.outputs.iter().copied().filter(|&output| program.tensor(output).elements() > 0).collect();
-    let (mut rng, mut agreed) = (fastrand::Rng::with_seed(0), FxHashSet::default());
-    for round in 0..MOST_ROUNDS {
-        for &output in &outputs {
-            // Near the origin, masks cut through the reduced axes.
-            let (tensor, reach) = (program.tensor(output), if round % 2 == 0 { scale.extent } else { u64::MAX });
-            let at: Vec<u64> = tensor.shape.iter().map(|&extent| rng.u64(..extent.min(reach))).collect();
-            let offset = at.iter().zip(&tensor.shape).fold(0, |offset, (at, extent)| offset * extent + at) as i64;
-            let (wanted, got) = (plain.element(output, offset), tiled.element(output, offset));
-            if plain.steps_left == 0 || tiled.steps_left == 0 {
-                return None;
-            }
-            if wanted.key() == got.key() {
-                agreed.insert((output, offset));
-            } else if !wanted.is(f64::NAN) {
-                return Some(Err(format!("the tiled program differs from {name} in {:?} at {at:?}", tensor.name)));
-            }
-        }
-        if !agreed.is_empty() && tiled.steps_left.min(plain.steps_left) < scale.steps - USUAL_STEPS {
-            break;
-        }
+/// A program against a recipe's fusions, or else against its variant.
+struct Comparison<'a> {
+    program: &'a Program,
+    name: &'a str,
+    recipe: &'a Recipe,
+    is_tiled: bool,
+    parts: Vec<Part>,
+}
+
+impl<'a> Comparison<'a> {
+    /// One element of an order depends on all the keys, however short the sums are. So each tensor of integers is
+    /// compared apart from those that it reads.
+    fn of_variant(input: &'a Program, recipe: &'a Recipe) -> Self {
+        let kept: FxHashSet<TensorId> = recipe.program.definitions.iter().map(|own| own.tensor).collect();
+        let is_given = |&id: &TensorId| {
+            let tensor = input.tensor(id);
+            tensor.dtype.kind() == Kind::Int && kept.contains(&id) && tensor == recipe.program.tensor(id)
+        };
+        let given = Vec::from_iter(input.definitions.iter().map(|own| own.tensor).filter(is_given));
+        let parts = vec![Part { results: [&input.outputs[..], &given].concat(), given }];
+        Comparison { program: input, name: "the graph", recipe, is_tiled: false, parts }
     }
-    if agreed.is_empty() && !outputs.is_empty() {
-        return Some(Err(format!("{name} is undefined at every element that was tried")));
+
+    /// What each kernel stores, from what it reads.
+    fn of_kernels(recipe: &'a Recipe, cuts: &[Cut]) -> Self {
+        let part = |cut: &Cut| {
+            let own: FxHashSet<TensorId> = cut.computed().map(|at| recipe.program.definitions[at].tensor).collect();
+            let (results, given) = cut.tensors.iter().partition(|&tensor| own.contains(tensor));
+            Part { results, given }
+        };
+        let parts = cuts.iter().map(part).collect();
+        Comparison { program: &recipe.program, name: "the variant", recipe, is_tiled: true, parts }
     }
-    let (count, extent) = (agreed.len(), scale.extent);
-    Some(Ok(format!(
-        "the tiled program agrees with {name} in a finite field, at {count} element(s) with sums of {extent}"
-    )))
+
+    fn at_some_scale(&self, deadline: Deadline) -> Result<String, String> {
+        let opinion = SCALES.into_iter().find_map(|scale| self.at(scale, deadline));
+        let cause =
+            if deadline.has_passed() { OUT_OF_TIME } else { "the program is too large to run, even at reduced sizes" };
+        opinion.unwrap_or_else(|| Err(cause.into()))
+    }
+
+    /// Nothing if the scale's steps or the time do not suffice.
+    fn at(&self, scale: Scale, deadline: Deadline) -> Option<Result<String, String>> {
+        if deadline.has_passed() {
+            return None;
+        }
+        let &Comparison { program, name, recipe, .. } = self;
+        let mut plain = Machine::of_program(program, scale, deadline);
+        let (mut other, subject) = match self.is_tiled {
+            true => (Machine::of_recipe(recipe, scale, deadline), "the tiled program"),
+            false => (Machine::of_program(&recipe.program, scale, deadline), "the variant"),
+        };
+        let (mut rng, mut count) = (fastrand::Rng::with_seed(0), 0);
+        for Part { results, given } in &self.parts {
+            let results = Vec::from_iter(results.iter().copied().filter(|&own| program.tensor(own).elements() > 0));
+            [&mut plain, &mut other].into_iter().for_each(|machine| machine.give(given));
+            let (steps, mut agreed) = (plain.steps_left.min(other.steps_left), FxHashSet::default());
+            for round in 0..MOST_ROUNDS {
+                for &result in &results {
+                    // Near the origin, masks cut through the reduced axes.
+                    let (tensor, reach) =
+                        (program.tensor(result), if round % 2 == 0 { scale.extent } else { u64::MAX });
+                    let at: Vec<u64> = tensor.shape.iter().map(|&extent| rng.u64(..extent.min(reach))).collect();
+                    let offset =
+                        at.iter().zip(&tensor.shape).fold(0, |offset, (at, extent)| offset * extent + at) as i64;
+                    let (wanted, got) = (plain.element(result, offset), other.element(result, offset));
+                    if plain.steps_left == 0 || other.steps_left == 0 {
+                        return None;
+                    }
+                    if wanted.key() == got.key() {
+                        agreed.insert((result, offset));
+                    } else if !wanted.is(f64::NAN) {
+                        return Some(Err(format!("{subject} differs from {name} in {:?} at {at:?}", tensor.name)));
+                    }
+                }
+                let spent = steps - plain.steps_left.min(other.steps_left);
+                if !agreed.is_empty() && spent > USUAL_STEPS / self.parts.len() as u64 {
+                    break;
+                }
+            }
+            if agreed.is_empty() && !results.is_empty() {
+                return Some(Err(format!("{name} is undefined at every element that was tried")));
+            }
+            count += agreed.len();
+        }
+        let extent = scale.extent;
+        Some(Ok(format!("{subject} agrees with {name} in a finite field, at {count} element(s) with sums of {extent}")))
+    }
 }
