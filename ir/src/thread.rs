@@ -99,7 +99,7 @@ pub enum Expr {
     },
     /// `a * b + c` in both halves of three `Word`s of f16 or bf16. The sum may or may not be rounded to f32 first.
     FusedPairs(DType, Vec<Expr>),
-    /// A value out of a halo, with a note for each element in it. The notes are neither printed nor run.
+    /// Elements out of a halo, each with its note, or an index or a mask with one. Notes are neither printed nor run.
     Noted(Box<Expr>, Box<[Taken]>),
 }
 
@@ -162,6 +162,7 @@ pub struct Element {
 }
 
 /// One use of an element of a halo: its offset in its tensor, and the coordinates that it has in this use.
+/// An index is its own offset, and a mask holds where its offset is at least 0.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Taken {
     pub offset: Expr,

@@ -203,6 +203,10 @@ fn a_product_without_notes_is_not_proved() {
     }
 }
 
+fn is_of_halo(expr: &Expr) -> bool {
+    matches!(expr, Expr::Noted(value, _) if matches!(**value, Expr::Element(..) | Expr::Unpack { .. }))
+}
+
 /// Some proved instances of one kernel, with halos or without, that keep several registers under this name.
 fn with_array(inputs: &str, nodes: &str, has_halos: bool, name: &str) -> Vec<Plan> {
     let text = format!("{{'outputs': ['y'], 'inputs': [{inputs}], 'nodes': [{nodes}]}}");
@@ -211,7 +215,7 @@ fn with_array(inputs: &str, nodes: &str, has_halos: bool, name: &str) -> Vec<Pla
     let recipes = instances(&graph, &settings, 48, |recipe| recipe.instances.len() == 1).1;
     let suits = |plan: &Plan| {
         let mut is_noted = false;
-        in_expressions(plan, |expr| is_noted |= matches!(expr, Expr::Noted(..)));
+        in_expressions(plan, |expr| is_noted |= is_of_halo(expr));
         is_noted == has_halos
     };
     let has_several =
@@ -274,6 +278,29 @@ fn a_wrong_factor_scale_or_index_is_refuted() {
     for (nodes, name) in [(summed, "v_tile"), (scaled, "s_tile"), (gathered, "at_tile")] {
         for plan in with_array(inputs, nodes, false, name) {
             refutation(&reversed(&plan, name), Claim::Tags, &["meet in thread"]);
+        }
+    }
+}
+
+#[test]
+fn indices_and_masks_have_coordinates() {
+    let inputs = "{'name': 'x', 'shape': [40, 100], 'dtype': 'bf16'}, {'name': 'v', 'shape': [4000], 'dtype': 'f32'}";
+    let padded = "{'name': 'y', 'op': 'pad', 'inputs': ['v'], 'pads': [[9, 0]], 'mode': 'replicate'}";
+    let one_hot = "{'name': 'k', 'op': 'iota', 'size': 100}, {'name': 'j', 'op': 'iota', 'size': 24},
+        {'name': 'end', 'op': 'reshape', 'inputs': ['j'], 'shape': [24, 1]}, {'name': 'm', 'op': 'eq', 'inputs': ['k', 'end']},
+        {'name': 'w', 'op': 'cast', 'inputs': ['m'], 'dtype': 'bf16'}, {'name': 'y', 'op': 'linear', 'inputs': ['x', 'w']}";
+    for (nodes, name) in [(padded, "v_tile"), (one_hot, "right")] {
+        for plan in with_array(inputs, nodes, false, name) {
+            refutation(&reversed(&plan, name), Claim::Tags, &["meet in thread"]);
+            let shifted = in_expressions(&plan, |expr| {
+                if let Expr::Noted(value, _) = expr {
+                    **value = match plan.launches[0].kernel.type_of(value) {
+                        Ty::Bool => Expr::Apply(Func::Not, vec![(**value).clone()]),
+                        _ => Expr::Apply(Func::Add, vec![(**value).clone(), Expr::I64(1)]),
+                    };
+                }
+            });
+            refutation(&shifted, Claim::Bounds, &["is not what the code takes"]);
         }
     }
 }

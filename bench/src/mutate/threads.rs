@@ -210,6 +210,6 @@ fn wrong_tap(kernel: &Kernel, stmt: &Stmt) -> Option<Stmt> {
                 **index = Expr::Apply(Func::Sub, vec![Expr::I32(last), (**index).clone()]);
             }
         });
-        Some(noted)
+        (noted != *expr).then_some(noted)
     })
 }

@@ -168,6 +168,7 @@ impl Printer<'_> {
     /// The value with its sign, which an `I64` is held without.
     fn signed(&mut self, expr: &Expr) -> Code {
         match expr {
+            Expr::Noted(value, _) => self.signed(value),
             Expr::I64(value) if *value != i64::MIN => Code::literal(format!("{value}ll")),
             _ if self.kernel.type_of(expr) == Ty::I64 => self.expr(expr).prefixed("(i64)"),
             _ => self.expr(expr),

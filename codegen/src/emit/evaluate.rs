@@ -59,16 +59,19 @@ impl Emitter<'_, '_> {
     fn operation(&mut self, term: TermId, view: View) -> Value {
         match self.term(term) {
             Term::Const(value) => Value::Const(*value),
-            Term::Index(index) | Term::Test(index) => {
-                let (index, data) = self.place_with_data(index, view);
+            Term::Index(written) | Term::Test(written) => {
+                let (index, data) = self.place_with_data(written, view);
                 let kind = self.fusion().terms.kind(term);
                 let value = match kind {
                     Kind::Bool if self.holds(&index) => return Value::Const(Scalar::Bool(true)),
                     Kind::Bool if self.holds(&(-index.clone() - 1)) => return Value::Const(Scalar::Bool(false)),
-                    Kind::Bool => Value::Test(vec![index]),
-                    _ => Value::Index(index),
+                    Kind::Bool => Value::Test(vec![index.clone()]),
+                    _ => Value::Index(index.clone()),
                 };
-                if data.is_empty() { value } else { Value::Array(self.keep_with("index", kind, &value, &data)) }
+                match data.is_empty() {
+                    true => Value::Noted(value.into(), self.uses((written, view), index, 1)),
+                    false => Value::Array(self.keep_with("index", kind, &value, &data)),
+                }
             }
             Term::Map(func, args) => {
                 let values: Vec<Value> = args.iter().map(|&arg| self.value(arg, view)).collect();

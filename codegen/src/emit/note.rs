@@ -22,9 +22,9 @@ pub struct Meaning {
 /// A `Taken` whose coordinates are still indices.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Use {
-    pub offset: Index,
-    pub meaning: Meaning,
-    pub element_bytes: u64,
+    offset: Index,
+    meaning: Meaning,
+    element_bytes: u64,
 }
 
 impl Use {
@@ -78,6 +78,13 @@ impl Meaning {
 }
 
 impl Emitter<'_, '_> {
+    /// What `offset`, which the thread has as `placed`, means at each value of the register axes in that.
+    pub fn uses(&mut self, offset: (&Index, View), placed: Index, element_bytes: u64) -> Box<Use> {
+        let (registers, only) = (self.builder.register_axes([&placed]), Axis { name: 0, extent: 1 });
+        let meaning = self.meaning(offset, &Place::Global { buffer: 0, offset: placed.clone() }, &registers, only);
+        Use { offset: placed, meaning, element_bytes }.into()
+    }
+
     /// The meaning of an access to `place` for each value of the register axes `outer`, in vectors along `vector`.
     pub fn meaning(&mut self, (offset, view): (&Index, View), place: &Place, outer: &[Axis], vector: Axis) -> Meaning {
         let (mut at, mut serves, mut along) = (Vec::new(), Vec::new(), None);

@@ -126,9 +126,7 @@ impl Emitter<'_, '_> {
             // An element has no one place along the axes of a halo. What lies beyond them is masked where it is used.
             let mut inside = vec![Index::from(tensor.elements() as i64 - 1) - merged.clone(), merged.clone()];
             inside.retain(|condition| !self.holds(condition));
-            let (registers, only) = (self.builder.register_axes([placed]), Axis { name: 0, extent: 1 });
-            let meaning = self.meaning((&offset, view), &place, &registers, only);
-            let uses = Some(Use { offset: placed.clone(), meaning, element_bytes: tensor.dtype.bytes() }.into());
+            let uses = Some(self.uses((&offset, view), placed.clone(), tensor.dtype.bytes()));
             let (meaning, place) =
                 (Meaning::of_halo(merged.clone()), Place::Global { buffer: *buffer, offset: merged });
             let transfer = self.plan_transfer(place, (&offset, view), tensor.dtype, inside, &data);

@@ -30,6 +30,8 @@ pub enum Value {
     },
     Apply(Func, Vec<Value>),
     Approx(Approx, Box<Value>),
+    /// An index or a test, with the coordinates at which it is taken.
+    Noted(Box<Value>, Box<Use>),
 }
 
 /// One register of an array for each value of some register axes.
@@ -117,7 +119,7 @@ impl Value {
             Self::Test(indices) => indices.iter().collect(),
             Self::Array(array) | Self::Packed { array, .. } | Self::Field { array, .. } => vec![&array.slot],
             Self::Apply(_, args) => args.iter().flat_map(Value::indices).collect(),
-            Self::Approx(_, arg) => arg.indices(),
+            Self::Approx(_, arg) | Self::Noted(arg, _) => arg.indices(),
         }
     }
 
@@ -141,15 +143,17 @@ impl Value {
             }
             Self::Apply(func, args) => Self::Apply(*func, args.iter().map(|arg| arg.with(axis, index)).collect()),
             Self::Approx(approx, arg) => Self::Approx(*approx, arg.with(axis, index).into()),
+            Self::Noted(value, own) => Self::Noted(value.with(axis, index).into(), own.with(axis, index).into()),
         }
     }
 
-    /// An expression that holds these values, with their notes if they come out of a halo.
+    /// An expression that holds these values, with their notes if they have any.
     fn noted(values: &[Value], expr: Expr, builder: &Builder) -> Expr {
         let note = |value: &Value| match value {
             Self::Array(array) | Self::Packed { array, .. } | Self::Field { array, .. } => {
                 array.uses.as_ref().map(|own| own.note(builder))
             }
+            Self::Noted(_, own) => Some(own.note(builder)),
             _ => None,
         };
         match values.iter().map(note).collect() {
@@ -177,6 +181,7 @@ impl Value {
             }
             Self::Apply(func, args) => Expr::Apply(*func, args.iter().map(|arg| arg.expr(builder)).collect()),
             Self::Approx(approx, arg) => Expr::Approx(*approx, arg.expr(builder).into()),
+            Self::Noted(value, _) => value.expr(builder),
         };
         Self::noted(std::slice::from_ref(self), expr, builder)
     }

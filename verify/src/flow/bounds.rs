@@ -1,7 +1,7 @@
 //! Every global access is aligned, inside its buffer and at the element that its note names, in every block and thread.
 
 use super::affine::{axes, scaled};
-use super::moves::assigned_value;
+use super::moves::{assigned_value, is_element};
 use super::obligation::{Condition, discharge};
 use super::symbolic::{ANYTHING, Symbolic, Value};
 use super::verdict::{Checked, refuted, unknown};
@@ -157,15 +157,27 @@ impl<'k> Bounds<'k, '_> {
         note.map_or(Ok(()), |note| self.require_meant(stmt, (&offset, bytes), note, &format!("`{name}`")))
     }
 
-    /// The offset that a note gives for a use of a halo is that of the coordinates that it gives.
+    /// The offset in each note on a value is that of the note's coordinates, and an index or a mask is made of it.
     fn uses(&mut self, stmt: &'k Stmt, expr: &Expr) -> Checked<'k> {
-        let Expr::Noted(_, notes) = expr else { return expr.operands().try_for_each(|own| self.uses(stmt, own)) };
-        notes.iter().try_for_each(|Taken { offset, element }| {
-            let Some(offset) = scaled(&self.index(stmt, offset)?, element.bytes.into()) else {
+        expr.operands().try_for_each(|own| self.uses(stmt, own))?;
+        let Expr::Noted(value, notes) = expr else { return Ok(()) };
+        for Taken { offset, element } in notes {
+            let offset = self.index(stmt, offset)?;
+            let Some(bytes) = scaled(&offset, element.bytes.into()) else {
                 return unknown(stmt, "the note does not say which element is meant");
             };
-            self.require_meant(stmt, (&offset, element.bytes), element, "a halo's tensor")
-        })
+            self.require_meant(stmt, (&bytes, element.bytes), element, "a note")?;
+            let holds = Condition::AtLeastZero(offset.clone());
+            let same = match self.known.value(stmt, value) {
+                _ if is_element(value) => continue,
+                Value::Truth(mask) if mask == holds => continue,
+                Value::Truth(mask) => Condition::All(vec![mask.clone().or(holds.clone().not()), mask.not().or(holds)]),
+                other => other.exact().map_or(Condition::Open, |index| Condition::equal(&index, &offset)),
+            };
+            let complaint = || format!("is not what the code takes for {}", element.offset);
+            self.known.require(stmt, same, ("an index", &offset), &complaint);
+        }
+        Ok(())
     }
 
     /// So many bytes from this offset on are the elements that the note names, at every coordinate that they serve.

@@ -30,7 +30,8 @@ pub(super) fn check<'k>(Moves { kernel, grain, cells, moves }: &Moves<'k>) -> Ch
     for step in moves {
         let are_plain = |cells: &[Cell]| cells.iter().all(|&cell| held[cell].is_none());
         let is_followed = match (&step.action, step.meant.as_ref().and_then(|meant| meant.halo.as_ref())) {
-            (Action::Take { from, .. }, Some(meant)) => {
+            (Action::Take { from: None, .. }, _) => true,
+            (Action::Take { from: Some(from), .. }, Some(meant)) => {
                 let mut offsets = from.iter().filter_map(|&cell| held[cell].as_ref());
                 if let Some(loaded) = offsets.find(|&loaded| loaded != meant) {
                     let cause = format!("the element at byte {} is taken for that at {}", show(loaded), show(meant));

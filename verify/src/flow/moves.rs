@@ -32,8 +32,8 @@ pub(super) struct Meant<'k> {
 pub(super) enum Action {
     /// Each lane computes `into` from the cells of the lane whose number is its own xor `mask`.
     Compute { into: Cell, from: Vec<Cell>, mask: usize },
-    /// One use of an element of a halo. `into` is the element, with the coordinates of the note.
-    Take { into: Cell, from: Vec<Cell> },
+    /// `into` has the coordinates of the note. It is one use of an element of a halo, or else an index or a mask.
+    Take { into: Cell, from: Option<Vec<Cell>> },
     /// An iteration ends, and leaves what it put in `from` to the next as `into`.
     Carry { into: Cell, from: Cell },
     /// A load, a store or a copy of the statement's kind, with a cell for each grain of its registers.
@@ -110,7 +110,12 @@ pub(super) fn is_served(axis: Axis) -> bool {
     axis.name >= FIRST_SERVED
 }
 
-/// The value in which notes on the uses of halos count.
+/// Whether a noted value comes out of registers. Any other must be an index or a mask.
+pub(super) fn is_element(value: &Expr) -> bool {
+    matches!(value, Expr::Element(..) | Expr::Unpack { .. } | Expr::Field { .. })
+}
+
+/// The value in which `Expr::Noted` counts.
 pub(super) fn assigned_value(stmt: &Stmt) -> Option<&Expr> {
     match stmt {
         Stmt::Let(_, value) | Stmt::Assign(_, value) | Stmt::Set(_, value) => Some(value),
@@ -229,7 +234,7 @@ impl<'k> Unroller<'k> {
                 let note =
                     notes.first().and_then(|first| notes.get((byte.unwrap_or(0) / first.element.bytes) as usize));
                 match note.filter(|_| assigned_value(stmt).is_some()) {
-                    Some(note) => into.push(self.take(stmt, from, note)?),
+                    Some(note) => into.push(self.take(stmt, is_element(value).then_some(from), note)?),
                     None => into.extend(from),
                 }
                 return Ok(());
@@ -275,7 +280,12 @@ impl<'k> Unroller<'k> {
         }
     }
 
-    fn take(&mut self, stmt: &'k Stmt, from: Vec<Cell>, Taken { offset, element }: &'k Taken) -> Checked<'k, Cell> {
+    fn take(
+        &mut self,
+        stmt: &'k Stmt,
+        from: Option<Vec<Cell>>,
+        Taken { offset, element }: &'k Taken,
+    ) -> Checked<'k, Cell> {
         let into = self.result.cells.len();
         self.result.cells.push(CellUse { depth: self.context.depth, ..CellUse::default() });
         let offset = self.index(offset).and_then(|offset| scaled(&offset, element.bytes.into()));

@@ -46,7 +46,7 @@ impl Code {
             Expr::Thread => return slot(kernel.vars.len()),
             Expr::Block => return slot(kernel.vars.len() + 1),
             Expr::Warp => return slot(kernel.vars.len() + 2),
-            Expr::Resize(Ty::I64, value) => return Code::new(kernel, value, read),
+            Expr::Resize(Ty::I64, value) | Expr::Noted(value, _) => return Code::new(kernel, value, read),
             Expr::Resize(..) => (Operation::Apply(Func::Add), 0),
             Expr::Quotient(_, by) => (Operation::Quotient, *by),
             Expr::Remainder(_, by) => (Operation::Remainder, *by),

@@ -105,6 +105,7 @@ impl<'k> Symbolic<'k> {
             Expr::Warp => return Value::Exact(thread.floor_div(32)),
             Expr::Bool(holds) => return Value::Truth(if *holds { Condition::TRUE } else { Condition::TRUE.not() }),
             Expr::Var(var) => return self.values[var.0 as usize].clone(),
+            Expr::Noted(value, _) => return self.value(stmt, value),
             Expr::Element(array, _) => {
                 return self.symbol(self.values[array.0 as usize].range(), None, |_| Condition::Open);
             }
