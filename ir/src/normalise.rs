@@ -156,6 +156,7 @@ fn inline_trivial(program: &mut Program) {
         let definition = &program.definitions[position];
         if survey.size <= TRIVIAL_SIZE
             && survey.is_pointwise
+            && !program.tensor(definition.tensor).stays
             && (survey.reads.is_empty() || is_layout(program, body) || is_limit(program, definition, &survey))
             && survey
                 .parts
@@ -224,6 +225,7 @@ fn may_merge(
         below.iter().any(|&part| matches!(terms[part], Term::Read(tensor, ..) if tensor == definition.tensor))
     };
     survey.is_pointwise
+        && !program.tensor(definition.tensor).stays
         && survey.size.max(reader.size) <= MERGED_SIZE
         && reader.reads.iter().filter(|&&tensor| tensor == definition.tensor).count() <= MERGED_COPIES
         && (!is_product_operand() || is_decoding(program, definition, survey, is_input))

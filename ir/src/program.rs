@@ -19,6 +19,9 @@ pub struct Tensor {
     /// Of an input: its values are the same in every call.
     #[serde(default)]
     pub frozen: bool,
+    /// Normalising keeps its definition, since a plan may gain by storing it.
+    #[serde(default)]
+    pub stays: bool,
 }
 
 /// `tensor[axes] = body`, with one axis for each dimension.
@@ -43,7 +46,7 @@ pub struct Program {
 impl Tensor {
     /// Neither constant nor frozen.
     pub fn new(name: String, shape: Vec<u64>, dtype: DType) -> Tensor {
-        Tensor { name, shape, dtype, constant: false, frozen: false }
+        Tensor { name, shape, dtype, constant: false, frozen: false, stays: false }
     }
 
     pub fn elements(&self) -> u64 {

@@ -19,6 +19,8 @@ use superopt_ir::term::{TensorId, Term, TermId, Terms};
 
 /// The shortest run that fills a matrix instruction's depth.
 const SHORTEST_RUN: u64 = 16;
+/// The elements of a thread's widest load.
+const LONGEST_VECTOR: u64 = 8;
 /// In elements. No card would hold more.
 const LARGEST_GATHERED: u64 = 1 << 35;
 
@@ -31,8 +33,17 @@ struct Arranger<'a> {
     copies: FxHashMap<(TensorId, usize), TensorId>,
 }
 
+/// What becomes of a product whose runs are too short for rings.
+#[derive(Clone, Copy, PartialEq)]
+pub enum FewChannels {
+    /// They are padded to a vector, which a thread loads for each tap.
+    Padded,
+    /// They are gathered with their taps into a matrix.
+    Gathered,
+}
+
 /// The variant with such products turned, if it has any that its own chains leave as they are written.
-pub fn laid_out(context: &mut Context, base: &Variant) -> Option<Variant> {
+pub fn laid_out(context: &mut Context, base: &Variant, few: FewChannels) -> Option<Variant> {
     let (mut derivation, written) = (base.derivation.clone(), &base.program);
     let program = Program { definitions: Vec::new(), ..written.clone() };
     let mut arranger = Arranger {
@@ -57,6 +68,15 @@ pub fn laid_out(context: &mut Context, base: &Variant) -> Option<Variant> {
             derivation.chains.push(Chain { tensor: definition.tensor, steps: vec![step] });
             turned.push(definition.tensor);
         } else if let Some(original) = original
+            && few == FewChannels::Padded
+            && let Some((steps, dimensions)) = padding(&context.terms, original.body)
+            && let Ok(&[.., body]) = context.follow(original.body, &steps, &[]).as_deref()
+        {
+            let body = arranger.program.terms.import(&context.terms, body);
+            definition.body = arranger.with_padded_operands(body, dimensions)?;
+            derivation.chains.push(Chain { tensor: definition.tensor, steps });
+            turned.push(definition.tensor);
+        } else if let Some(original) = original
             && let Some(steps) = gathering(&context.terms, original.body, context.program)
             && let Ok(&[.., body]) = context.follow(original.body, &steps, &[]).as_deref()
         {
@@ -75,7 +95,8 @@ pub fn laid_out(context: &mut Context, base: &Variant) -> Option<Variant> {
     turned.first()?;
     derivation.layouts = arranger.layouts(&turned);
     let program = arranger.program.with_layouts(&derivation.layouts)?;
-    Some(Variant { label: format!("{}, laid out", base.label), program, derivation })
+    let how = if few == FewChannels::Gathered { "gathered" } else { "laid out" };
+    Some(Variant { label: format!("{}, {how}", base.label), program, derivation })
 }
 
 /// As `top_digit`, if that digit's runs are whole instructions.
@@ -96,6 +117,17 @@ fn channels_of_depthwise(terms: &Terms, body: TermId) -> Option<[usize; 2]> {
     let shared =
         |(at, index): (usize, &Index)| Some([at, right.iter().position(|own| own == index && is_channels(own))?]);
     left.iter().enumerate().find_map(shared).filter(|_| left.iter().any(|index| !Halo::all_in(index).is_empty()))
+}
+
+/// The steps that make a window's channels a whole vector and innermost, and where each operand has them.
+fn padding(terms: &Terms, body: TermId) -> Option<(Vec<Step>, [usize; 2])> {
+    let ((by, dimensions), Product { axis, dtype, operands }) = (top_digit(terms, body)?, Product::of(terms, body)?);
+    let channels = axis.extent / by;
+    let padded = channels.next_multiple_of(channels.next_power_of_two().min(LONGEST_VECTOR));
+    let has_groups = terms[operands[0]].indices()[dimensions[0]].parts().len() > 1;
+    let laws = (padded > channels).then_some(Law::Extend(padded * by)).into_iter().chain([Law::Turn(by)]);
+    (dtype.is_half() && axis.extent >= SHORTEST_RUN && axis.extent.is_multiple_of(by) && (padded == channels || !has_groups))
+        .then(|| (laws.map(Step::at_root).collect(), dimensions))
 }
 
 /// The steps for a window of few channels, whose operands are gathered into matrices. The sum follows the order in which
@@ -141,6 +173,40 @@ impl Arranger<'_> {
             let Term::Read(tensor, indices, kind) = self.program.terms[operand].clone() else { return None };
             let tensor = self.having_innermost(tensor, axis, dtype);
             replacements.insert(operand, self.program.terms.add(Term::Read(tensor, indices, kind)));
+        }
+        Some(self.program.terms.replace(body, &replacements))
+    }
+
+    /// A product whose operands are read from tensors of its type, which have these axes innermost and hold all zeros.
+    fn with_padded_operands(&mut self, body: TermId, dimensions: [usize; 2]) -> Option<TermId> {
+        let (Product { operands, dtype, .. }, mut replacements) =
+            (Product::of(&self.program.terms, body)?, FxHashMap::default());
+        for (operand, innermost) in operands.into_iter().zip(dimensions).rev() {
+            let terms = &mut self.program.terms;
+            let is_extended = matches!(terms[operand], Term::Map(Func::Select, _));
+            let read = if is_extended { terms[operand].arguments()[1] } else { operand };
+            let Term::Read(tensor, mut indices, kind) = terms[read].clone() else { return None };
+            let Tensor { mut shape, dtype: own, .. } = self.program.tensor(tensor).clone();
+            let channels = shape[innermost] as i64;
+            let stored = if is_extended || own != dtype {
+                if is_extended {
+                    let [(Atom::Mod(padded, _), 1)] = indices[innermost].parts() else { return None };
+                    shape[innermost] = padded.range().1 as u64 + 1;
+                    indices[innermost] = (**padded).clone();
+                }
+                let (axes, terms) = (Axis::of_shape(&shape), &mut self.program.terms);
+                let mut at = Vec::from_iter(axes.iter().map(|&axis| Index::from(axis)));
+                let is_channel = terms.add(Term::Test(Index::from(channels - 1) - axes[innermost]));
+                at[innermost] = at[innermost].modulo(channels);
+                let (value, zero) = (terms.add(Term::Read(tensor, at, kind)), terms.real(0.0));
+                let value = terms.map(Func::Select, &[is_channel, value, zero]);
+                let copy = self.define((tensor, "copy"), (axes, value), innermost, self.program.definitions.len());
+                self.program.tensors[copy.0 as usize].dtype = dtype;
+                copy
+            } else {
+                self.having_innermost(tensor, innermost, dtype)
+            };
+            replacements.insert(operand, self.program.terms.add(Term::Read(stored, indices, kind)));
         }
         Some(self.program.terms.replace(body, &replacements))
     }

@@ -18,6 +18,7 @@ pub use build::{apply, cut};
 pub use work::Work;
 
 use cost::Goal;
+use layouts::FewChannels;
 use neighbourhood::{Neighbourhood, Shape};
 use restructure::{Restructured, directed, restructure};
 use rustc_hash::FxHashMap;
@@ -89,7 +90,9 @@ pub fn variants_until(
     }
     // The last has most rewritten. It may have taken apart what the first can lay out.
     let bases = variants.first().into_iter().chain(variants[1..].last()).filter(|_| !must_stop());
-    let laid_out = Vec::from_iter(bases.filter_map(|base| layouts::laid_out(&mut rewriter.context, base)));
+    let ways = bases.flat_map(|base| [(base, FewChannels::Padded), (base, FewChannels::Gathered)]);
+    let mut laid_out = Vec::from_iter(ways.filter_map(|(base, few)| layouts::laid_out(&mut rewriter.context, base, few)));
+    laid_out.dedup_by(|a, b| a.derivation == b.derivation);
     let unpacked = (numerics == Numerics::Stable).then(|| rewriter.unpacked(must_stop)).flatten();
     let bounded = rewriter.bounded(must_stop);
     let with_laws = rules.iter().filter(|rule| !rule.moves.is_empty());

@@ -161,9 +161,10 @@ impl<'a> Search<'a> {
             self.statistics.stop_reason = self.settings.must_stop().unwrap_or(StopReason::Untimed);
             return self.outcome(predicted.map(|choices| Candidate { outline: 0, choices }));
         };
+        let floor_us = self.floor_us();
         let Search { settings, variants, groups, outlines, statistics, .. } = self;
         let timer = &mut Limited { timer, settings };
-        let winner = Tuner { variants, outlines, groups, settings, statistics }.run(timer);
+        let winner = Tuner { variants, outlines, groups, settings, statistics }.run(timer, floor_us);
         statistics.faults.retain(|fault| !fault.ends_with(OVER_THE_LIMIT));
         match winner {
             Some((candidate, us)) => Outcome { time_us: Some(us), ..self.outcome(Some(candidate)) },

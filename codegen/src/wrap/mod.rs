@@ -79,6 +79,7 @@ fn around(graph: &Graph, inner: &Plan) -> Plan {
         dtype: value.dtype,
         constant: input.is_some_and(|input| input.constant),
         frozen: input.is_some_and(|input| input.frozen),
+        stays: false,
     };
     let mut plan = Plan {
         arch: inner.arch,

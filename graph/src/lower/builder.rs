@@ -53,6 +53,12 @@ impl Builder {
         }
     }
 
+    /// Lets a plan store a tensor that the node has defined, in a type that holds it or that the node rounds it to.
+    pub fn offer_cut(&mut self, tensor: TensorId, dtype: DType) {
+        let tensor = &mut self.program.tensors[tensor.0 as usize];
+        (tensor.dtype, tensor.stays) = (dtype, true);
+    }
+
     pub fn declare(&mut self, tensor: Tensor) -> TensorId {
         self.program.tensors.push(tensor);
         TensorId(self.program.tensors.len() as u32 - 1)

@@ -18,6 +18,7 @@ mod rounding;
 mod scan;
 mod scatter;
 mod sort;
+mod transposed;
 mod window;
 
 pub(crate) use rounding::unrounded;
@@ -50,9 +51,8 @@ pub fn lower_by(lowering: Lowering, graph: &Graph, numerics: Numerics) -> Progra
     let mut builder = Builder::default();
     let mut tensors = vec![TensorId(0); graph.values().len()];
     for (input, value) in graph.inputs().iter().zip(graph.input_values()) {
-        let (name, shape) = (value.name.clone(), value.shape.clone());
-        let tensor =
-            builder.declare(Tensor { name, shape, dtype: value.dtype, constant: input.constant, frozen: input.frozen });
+        let plain = Tensor::new(value.name.clone(), value.shape.clone(), value.dtype);
+        let tensor = builder.declare(Tensor { constant: input.constant, frozen: input.frozen, ..plain });
         builder.program.inputs.push(tensor);
         tensors[input.value.0 as usize] = tensor;
     }

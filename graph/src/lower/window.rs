@@ -17,7 +17,7 @@ fn cell(front: &[Index], at: &[Index], within: &[Index], sides: &[Side]) -> Vec<
 }
 
 /// Amounts for the last axes of a tensor, as amounts for all.
-fn spatial(rank: usize, pads: impl ExactSizeIterator<Item = [i64; 2]>) -> Vec<[i64; 2]> {
+pub(super) fn spatial(rank: usize, pads: impl ExactSizeIterator<Item = [i64; 2]>) -> Vec<[i64; 2]> {
     vec![[0, 0]; rank - pads.len()].into_iter().chain(pads).collect()
 }
 
@@ -25,52 +25,34 @@ fn monoid_of(pooling: Pooling) -> Monoid {
     if pooling == Pooling::Max { Monoid::Max } else { Monoid::Sum }
 }
 
-/// One axis of a transposed convolution as a dense one, which gives `stride` results for each of its positions.
-#[derive(Clone, Copy)]
-struct Phases {
-    side: Side,
-    kernel: u64,
-    /// How many inputs reach a result, and how far apart they are.
-    taps: u64,
-    step: u64,
-    /// The dense positions that the result needs.
-    first: u64,
-    count: u64,
-}
-
-impl Phases {
-    fn new(side: Side, kernel: u64, extent: u64) -> Phases {
-        let (taps, step) =
-            if side.stride == 1 { (kernel, side.dilation) } else { (side.span(kernel).div_ceil(side.stride), 1) };
-        let first = side.padding / side.stride;
-        Phases { side, kernel, taps, step, first, count: (side.padding + extent).div_ceil(side.stride) - first }
-    }
-}
-
 impl Builder {
     pub fn windowed(&mut self, op: &Windowed, operands: &[TensorId], shape: &[u64]) -> TensorId {
         let (x, first) = (operands[0], shape.len() - op.rank());
-        let product = match op {
-            Windowed::Conv { sides, groups } => self.conv([x, operands[1]], sides, *groups, shape),
-            Windowed::ConvTranspose { sides, groups, .. } => {
-                self.conv_transpose([x, operands[1]], sides, *groups, shape)
+        match op {
+            Windowed::Conv { sides, groups } => {
+                let product = self.conv([x, operands[1]], self.dtype(x), sides, *groups, shape);
+                operands.get(2).map_or(product, |&bias| self.biased(product, bias, sides.len()))
             }
+            Windowed::ConvTranspose { sides, groups, .. } => self.conv_transpose(operands, sides, *groups, shape),
             Windowed::Pool { pooling, kernel, sides, count_include_pad, .. } => {
-                return self.pool(*pooling, x, (kernel, sides), *count_include_pad, shape);
+                self.pool(*pooling, x, (kernel, sides), *count_include_pad, shape)
             }
-            Windowed::AdaptivePool { pooling, .. } => return self.adaptive_pool(*pooling, x, first, shape),
+            Windowed::AdaptivePool { pooling, .. } => self.adaptive_pool(*pooling, x, first, shape),
             Windowed::Resize { interpolation: Interpolation::Nearest, .. } => {
                 let source = self.shape(x);
                 let scaled =
                     |(axis, at): (usize, &Index)| (at.clone() * source[axis] as i64).floor_div(shape[axis] as i64);
-                return self.view(x, shape, |at| at.iter().enumerate().map(scaled).collect());
+                self.view(x, shape, |at| at.iter().enumerate().map(scaled).collect())
             }
             Windowed::Resize { align_corners, .. } => {
-                return (first..shape.len()).fold(x, |x, axis| self.interpolate(x, axis, shape[axis], *align_corners));
+                (first..shape.len()).fold(x, |x, axis| self.interpolate(x, axis, shape[axis], *align_corners))
             }
-        };
-        let Some(&bias) = operands.get(2) else { return product };
-        let bias = self.reshape(bias, &[&shape[first - 1..first], &vec![1; op.rank()]].concat());
+        }
+    }
+
+    /// With a value added for each channel, which so many spatial axes follow.
+    pub fn biased(&mut self, product: TensorId, bias: TensorId, rank: usize) -> TensorId {
+        let bias = self.reshape(bias, &[self.shape(bias), vec![1; rank]].concat());
         self.binary(Binary::Add, product, bias)
     }
 
@@ -85,59 +67,14 @@ impl Builder {
         self.pad(x, &spatial(shape.len(), pads), value)
     }
 
-    fn conv(&mut self, [x, w]: [TensorId; 2], sides: &[Side], groups: u64, shape: &[u64]) -> TensorId {
-        let (dtype, weights, channel_axis) = (self.dtype(x), self.shape(w), shape.len() - sides.len() - 1);
+    pub fn conv(&mut self, [x, w]: [TensorId; 2], dtype: DType, sides: &[Side], groups: u64, shape: &[u64]) -> TensorId {
+        let (weights, channel_axis) = (self.shape(w), shape.len() - sides.len() - 1);
         let x = self.bordered(x, (&weights[2..], sides), shape, Scalar::Int(0).cast(dtype));
         self.contract(("product", shape), ([x, w], dtype), &weights[1..], |at, k| {
             let filter = &at[channel_axis];
             let channel = filter.floor_div((weights[0] / groups) as i64) * weights[1] as i64 + k[0].clone();
             let front = [&at[..channel_axis], &[channel]].concat();
             [cell(&front, at, &k[1..], sides), [std::slice::from_ref(filter), k].concat()]
-        })
-    }
-
-    /// A result's remainder by the stride picks its taps, so none multiplies a zero between two inputs.
-    fn conv_transpose(&mut self, [x, w]: [TensorId; 2], sides: &[Side], groups: u64, shape: &[u64]) -> TensorId {
-        let (dtype, source, weights, first) = (self.dtype(x), self.shape(x), self.shape(w), shape.len() - sides.len());
-        let zero = Scalar::Int(0).cast(dtype);
-        let all = Vec::from_iter((0..sides.len()).map(|at| Phases::new(sides[at], weights[2 + at], shape[first + at])));
-        let pads = all.iter().zip(&source[first..]).map(|(own, &extent)| {
-            [((own.taps - 1) * own.step) as i64 - own.first as i64, (own.first + own.count) as i64 - extent as i64]
-        });
-        let x = self.pad(x, &spatial(shape.len(), pads), zero);
-        let spread =
-            Vec::from_iter(weights[..2].iter().copied().chain(all.iter().map(|own| own.taps * own.side.stride)));
-        let w = self.define("taps", &spread, self.kind(w), |b, at| {
-            let (mut exists, mut place) = (b.constant(Scalar::Bool(true)), at[..2].to_vec());
-            for (index, own) in at[2..].iter().zip(&all) {
-                let gap = (own.side.dilation / own.step) as i64;
-                place.push(index.floor_div(gap).modulo(own.kernel as i64));
-                for margin in [-index.modulo(gap), -index.floor_div(gap) + (own.kernel as i64 - 1)] {
-                    let holds = b.test(margin);
-                    exists = b.map(Func::And, &[exists, holds]);
-                }
-            }
-            let (weight, zero) = (b.read(w, &place), b.constant(zero));
-            b.choose(exists, weight, zero)
-        });
-        let whole =
-            Vec::from_iter(shape[..first].iter().copied().chain(all.iter().map(|own| own.count * own.side.stride)));
-        let (depth, width) = (weights[0] / groups, weights[1] as i64);
-        let over = Vec::from_iter([depth].into_iter().chain(all.iter().map(|own| own.taps)));
-        let product = self.contract(("product", &whole), ([x, w], dtype), &over, |at, k| {
-            let channel = at[first - 1].floor_div(width) * depth as i64 + k[0].clone();
-            let mut places =
-                [with_index(&at[..first], first - 1, channel.clone()), vec![channel, at[first - 1].modulo(width)]];
-            for ((at, tap), own) in at[first..].iter().zip(&k[1..]).zip(&all) {
-                let stride = own.side.stride as i64;
-                places[0].push(at.floor_div(stride) + tap.clone() * own.step as i64);
-                places[1].push(at.modulo(stride) + (-tap.clone() + (own.taps as i64 - 1)) * stride);
-            }
-            places
-        });
-        self.view(product, shape, |at| {
-            let skipped = vec![0; first].into_iter().chain(sides.iter().map(|side| side.padding % side.stride));
-            at.iter().zip(skipped).map(|(at, skipped)| at.clone() + skipped as i64).collect()
         })
     }
 

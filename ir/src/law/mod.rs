@@ -14,6 +14,7 @@ use crate::index::{Axis, Index};
 use crate::normalise::inline;
 use crate::scalar::{Func, Monoid};
 use crate::term::{TensorId, Term, TermId, Terms};
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -94,6 +95,17 @@ fn turn(terms: &mut Terms, term: TermId, by: u64) -> Option<TermId> {
     (axis.extent > 0 && axis.extent.is_multiple_of(by)).then(|| {
         let digits = Index::from(axis).unflatten(&[by, axis.extent / by]);
         let body = terms.substitute(body, &[(axis, digits[1].clone() * by as i64 + digits[0].clone())]);
+        // A test for the end of the quotients no longer needs the remainder.
+        let mut shorter = FxHashMap::default();
+        for part in terms.reachable([body]) {
+            if let Term::Test(margin) = &terms[part]
+                && let whole = margin.floor_div(by as i64)
+                && whole.atoms() < margin.atoms()
+            {
+                shorter.insert(part, terms.add(Term::Test(whole)));
+            }
+        }
+        let body = terms.replace(body, &shorter);
         terms.reduce(monoid, axis, body)
     })
 }

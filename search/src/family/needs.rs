@@ -100,7 +100,10 @@ impl<'a> Folds<'a> {
                 (statement, &terms[tile.term])
             {
                 let is_late = !dots.is_empty() && dots.iter().all(|dot| !terms.contains(dot.term, tile.term));
-                let registers = (self.elements(tile) * self.fusion.tensor(*tensor).dtype.bytes()).ceil_div(4);
+                // A halo's elements serve many taps, so they are held widened.
+                let bytes = self.fusion.tensor(*tensor).dtype.bytes();
+                let bytes = if self.halos.contains_key(&tile.term) { bytes.max(4) } else { bytes };
+                let registers = (self.elements(tile) * bytes).ceil_div(4);
                 if is_late { late.push(registers) } else { early.push(registers) }
             }
         }

@@ -25,6 +25,8 @@ const MOST_ROUNDS: usize = 16;
 const MOST_CHANGES: usize = 96;
 /// Tuning ends after two rounds that gain less than this share.
 const NEGLIGIBLE: f64 = 0.005;
+/// Within this many times the floor, it ends after one.
+const NEAR_FLOOR: f64 = 1.15;
 /// Events between kernels that are shorter in the mean would distort their times.
 const SHORTEST_PROFILED_US: f64 = 15.0;
 const FINALISTS: usize = 5;
@@ -74,13 +76,15 @@ impl Progress {
 
 impl Tuner<'_> {
     /// The fastest candidate that was right, and its time.
-    pub fn run(&mut self, timer: &mut dyn Timer) -> Option<(Candidate, f64)> {
+    pub fn run(&mut self, timer: &mut dyn Timer, floor_us: f64) -> Option<(Candidate, f64)> {
         let mut progress = Progress::default();
         let mut idle_rounds = 0;
         for round in 0..MOST_ROUNDS {
             let optimism = OPTIMISM[round.min(OPTIMISM.len() - 1)];
             let stop = self.settings.must_stop();
-            if stop == Some(StopReason::Interrupted) || (stop.is_some() && round > 0) || idle_rounds == 2 {
+            let is_near_floor = progress.best_us() < NEAR_FLOOR * (floor_us - self.settings.target.launch_us);
+            let has_converged = idle_rounds >= if is_near_floor { 1 } else { 2 };
+            if stop == Some(StopReason::Interrupted) || (stop.is_some() && round > 0) || has_converged {
                 break;
             }
             (self.settings.observer)(&Event::Activity(format!("timing, round {}", round + 1)));

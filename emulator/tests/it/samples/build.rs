@@ -100,6 +100,7 @@ pub fn tensor(name: &str, shape: &[i32], dtype: DType) -> Tensor {
         dtype,
         constant: false,
         frozen: false,
+        stays: false,
     }
 }
 
