@@ -44,6 +44,8 @@ const PREPARING: f64 = 1e-3;
 pub struct Limits {
     /// The end of the time for finding any plan.
     pub grace: Deadline,
+    /// That of the time for finding better ones in other variants.
+    pub comparing: Deadline,
     /// And that of the time for finding others that are worth timing.
     pub exploring: Deadline,
     /// The bytes that may be live together. If no plan manages with these, those that need least are found.
@@ -304,7 +306,9 @@ impl<'a> Planner<'a> {
     fn shortest(&mut self, limit: f64, groups: &mut Groups, settings: &Settings) -> Option<Vec<usize>> {
         let end = self.liveness.program.definitions.len();
         loop {
-            let (is_late, grace) = (settings.must_stop().is_some(), self.limits.grace);
+            let Limits { grace, comparing, .. } = self.limits;
+            let must_stop = || settings.must_stop().is_some() || (limit.is_finite() && comparing.has_passed());
+            let is_late = must_stop();
             let may_finish = limit.is_infinite() && !grace.has_passed();
             let within = |longest_open: usize| {
                 let is_barred = |edge| self.is_open(edge) && self.edges[edge].run.len() > longest_open;
@@ -323,7 +327,7 @@ impl<'a> Planner<'a> {
                 return Some(path);
             }
             self.solve(&path, groups, settings, || {
-                if is_late { grace.has_passed() } else { settings.must_stop().is_some() }
+                if is_late { grace.has_passed() } else { must_stop() }
             });
         }
     }

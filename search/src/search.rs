@@ -99,13 +99,14 @@ impl<'a> Search<'a> {
     /// Finds the outlines, with ever less workspace until some are within the limit.
     fn plan(&mut self, only_best: bool, grace: Deadline) {
         let exploring = self.settings.exploring();
+        let comparing = if only_best { Deadline::NEVER } else { self.settings.comparing() };
         for workspace in self.settings.allowances() {
             self.outlines = outlines(
                 &self.variants,
                 &mut self.groups,
                 self.settings,
                 only_best,
-                Limits { grace, exploring, workspace },
+                Limits { grace, comparing, exploring, workspace },
             );
             if workspace.is_some() {
                 self.drop_oversized();

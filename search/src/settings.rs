@@ -16,6 +16,7 @@ use crate::{Method, StopReason};
 
 /// How long work that a result needs may go on past the deadline: this long, or this part of the budget if that is more.
 const GRACE: (Duration, u32) = (Duration::from_secs(5), 4);
+const LEAST_COMPARING: Duration = Duration::from_secs(8);
 
 #[derive(Clone)]
 pub struct Settings {
@@ -107,6 +108,12 @@ impl Settings {
     pub(crate) fn exploring(&self) -> Deadline {
         let now = Instant::now();
         Deadline(self.deadline.map(|end| now + end.saturating_duration_since(now) / 4))
+    }
+
+    /// When to stop planning further variants once one has a plan. A model's would leave no time for tuning.
+    pub(crate) fn comparing(&self) -> Deadline {
+        let now = Instant::now();
+        Deadline(self.deadline.map(|end| now + (end.saturating_duration_since(now) / 3).max(LEAST_COMPARING)))
     }
 
     /// When to give up on needed work that begins now, in a search that began at `start`.

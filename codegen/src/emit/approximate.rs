@@ -1,12 +1,15 @@
 //! Functions by way of the special-function unit, for kernels whose results are rounded to 16 bits.
 
 use super::value::Value;
-use std::f64::consts::{LN_2, LOG2_E};
+use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E};
 use superopt_ir::scalar::Func;
 use superopt_ir::thread::Approx;
 
 /// Below this size, a function that passes through 0 takes its series, since the instruction's error is absolute.
 const SMALL: f64 = 1.0 / 128.0;
+/// `log2(1 - erf(x)) / x` for positive `x`, highest power first: a minimax fit that leaves `erf` within 2e-8.
+const ERF_EXPONENT: [f64; 8] =
+    [-4.53608377e-5, 4.45523505e-4, -1.4894856e-3, -7.74568744e-4, 0.0282536365, -0.148481598, -0.918416396, -1.62790859];
 
 /// Within 3e-7 or two ulps, and within 4e-5 of the result. Any other function is exact.
 pub fn approximately(func: Func, args: &[Value]) -> Value {
@@ -29,6 +32,14 @@ pub fn approximately(func: Func, args: &[Value]) -> Value {
         Func::Log1p => {
             let series = of(Func::Mul, &[x, &of(Func::Add, &[&times(x, -0.5), one])]);
             unless_small(times(&unit(Approx::Log2, of(Func::Add, &[x, one])), LN_2), &series)
+        }
+        Func::Erf => {
+            let size = of(Func::Abs, &[x]);
+            let step = |sum: Value, &next: &f64| of(Func::Mul, &[&of(Func::Add, &[&sum, &Value::real(next)]), &size]);
+            let exponent = ERF_EXPONENT[1..].iter().fold(times(&size, ERF_EXPONENT[0]), step);
+            let sign = of(Func::Select, &[&of(Func::Lt, &[x, &Value::real(0.0)]), &Value::real(-1.0), one]);
+            let far = of(Func::Mul, &[&sign, &of(Func::Sub, &[one, &unit(Approx::Exp2, exponent)])]);
+            unless_small(far, &times(x, FRAC_2_SQRT_PI))
         }
         _ => Value::apply(func, args.to_vec()),
     }

@@ -84,9 +84,9 @@ impl Emitter<'_, '_> {
                     (Func::Rsqrt, _) if at_least(&self.fusion().terms, args[0]) >= f32::MIN_POSITIVE.into() => {
                         Value::Approx(Approx::Rsqrt, values[0].clone().into())
                     }
-                    (Func::Tanh | Func::Log1p, _) if self.shared.approximate => {
+                    (Func::Tanh | Func::Log1p | Func::Erf, _) if self.shared.approximate => {
                         let operand =
-                            self.keep(if *func == Func::Tanh { "angle" } else { "rise" }, Kind::Real, &values[0]);
+                            self.keep(if *func == Func::Log1p { "rise" } else { "angle" }, Kind::Real, &values[0]);
                         approximately(*func, &[Value::Array(operand)])
                     }
                     _ => self.apply(*func, values),

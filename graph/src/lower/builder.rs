@@ -53,7 +53,13 @@ impl Builder {
         }
     }
 
-    /// Lets a plan store a tensor that the node has defined, in a type that holds it or that the node rounds it to.
+    /// Whether a tensor is defined by some function of others.
+    pub fn is_computed(&self, tensor: TensorId) -> bool {
+        let position = (tensor.0 as usize).checked_sub(self.program.inputs.len());
+        position.is_some_and(|at| matches!(self.program.terms[self.program.definitions[at].body], Term::Map(..)))
+    }
+
+    /// Lets a plan store a defined tensor, in a type that holds it or that its node rounds it to.
     pub fn offer_cut(&mut self, tensor: TensorId, dtype: DType) {
         let tensor = &mut self.program.tensors[tensor.0 as usize];
         (tensor.dtype, tensor.stays) = (dtype, true);

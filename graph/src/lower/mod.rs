@@ -26,6 +26,7 @@ pub(crate) use rounding::unrounded;
 use crate::graph::{Graph, Node, Operand};
 use crate::op::Op;
 use crate::promotion::common_type;
+use crate::window::Windowed;
 use builder::Builder;
 use rounding::Demand;
 use scatter::Scatter;
@@ -64,6 +65,12 @@ pub fn lower_by(lowering: Lowering, graph: &Graph, numerics: Numerics) -> Progra
             Operand::Number(number) => builder.number(number),
         };
         let operands: Vec<TensorId> = node.operands.iter().map(operand).collect();
+        // What is pooled can be stored in its own type, where a product before it would be stored wide.
+        if let (Lowering::Current, Op::Windowed(Windowed::Pool { .. })) = (lowering, &node.op)
+            && builder.is_computed(operands[0])
+        {
+            builder.offer_cut(operands[0], builder.dtype(operands[0]));
+        }
         let result = match node.op {
             Op::Cast(_) if demand == Demand::Factor && builder.is_real(operands[0]) && rounding::is_real(value) => {
                 operands[0]

@@ -2,7 +2,7 @@
 
 use super::card::Card;
 use super::rates::Rates;
-use super::work::{Action, Effort, Move, Nest, Operation, Place, Work};
+use super::work::{Action, Effort, Move, Nest, Operation, Place, Window, Work};
 use superopt_codegen::emit::Panels;
 use superopt_ir::family::{Digit, Engine, Ring, Schedule, Tiling};
 use superopt_ir::formula::Formula;
@@ -13,6 +13,9 @@ use superopt_ir::term::{Term, TermId};
 
 /// The elements of a minor phase that one thread loads at a time.
 const MINOR_ELEMENTS: f64 = 128.0;
+/// The issue slots that a window's addresses take: for dividing out a tap, and for each load.
+const TAP_SLOTS: f64 = 10.0;
+const WINDOW_SLOTS: f64 = 3.0;
 
 #[derive(Clone, Debug, Default)]
 pub struct Demand {
@@ -200,9 +203,19 @@ impl Tiles<'_> {
     /// The share of a load's steps that do not find their data in L1.
     fn miss_share(&self, work: &Work, operation: &Operation, movement: &Move) -> f64 {
         let along = movement.divided.filter(|(axis, _)| work.nests[operation.nest].loops.last() == Some(axis));
-        along.map_or(1.0, |(axis, by)| {
+        along.map_or(self.new_share(operation, movement), |(axis, by)| {
             (self.span(axis) * movement.element_bytes as f64 / by as f64 / 32.0).clamp(self.rates.hit_share, 1.0)
         })
+    }
+
+    /// The share of a block's loads from a window that no earlier tap has brought into L1.
+    fn new_share(&self, operation: &Operation, movement: &Move) -> f64 {
+        let Some(Window { taps, halos, .. }) = &movement.window else { return 1.0 };
+        let taps = self.tiling(*taps).axis;
+        let span = |axis: Axis| if axis == taps { axis.extent } else { self.schedule.tiling(axis).tile() };
+        let all: u64 = operation.axes.iter().map(|&axis| span(self.tiling(axis).axis)).product();
+        let distinct = halos.iter().fold(Formula::from(all), |all, halo| halo.distinct(all, |axis| span(axis).into()));
+        distinct.evaluate(&[]) as f64 / all as f64
     }
 
     fn merge(&self, axis: usize, elements: f64, times: f64, demand: &mut Demand) {
@@ -294,10 +307,16 @@ impl Tiles<'_> {
         };
         if matches!(movement.place, Place::Global | Place::Output) {
             let is_ragged = |&axis: &usize| !self.tiling(axis).axis.extent.is_multiple_of(self.tiling(axis).tile());
-            let lines = vectors.distinct / vectors.neighbours * (vectors.run_bytes * vectors.neighbours / 128.0).ceil();
+            let mut lines = vectors.distinct / vectors.neighbours * (vectors.run_bytes * vectors.neighbours / 128.0).ceil();
             demand.slots +=
                 times * vectors.elements * rates.edge_slots * f64::from(operation.axes.iter().any(is_ragged));
             demand.slots += times * (rates.global_move_slots * vectors.count + unpacking);
+            if let Some(Window { taps, pitch_bytes, .. }) = movement.window {
+                // Neighbouring windows lie in the same lines, but for those taps that are in another row.
+                lines = lines.min(2.0 * (8.0 * pitch_bytes as f64 / 128.0).ceil().max(1.0));
+                let along = self.tiling(taps).registers() as f64 * vectors.count / vectors.elements;
+                demand.slots += times * (TAP_SLOTS * along + WINDOW_SLOTS * vectors.count);
+            }
             demand.shared_cycles += times * warps * vectors.count * lines.max(1.0) * rates.line_cycles;
         } else {
             let is_fragment = stays_packed && movement.place != Place::Shared && operation.axes.len() > 1;
@@ -314,8 +333,8 @@ impl Tiles<'_> {
         let tile: f64 = operation.axes.iter().map(|&axis| self.span(axis)).product();
         let whole = |axis| self.schedule.tiling(axis).tile().into();
         let distinct = operation.halos.iter().fold(Formula::from(tile as u64), |all, halo| halo.distinct(all, whole));
-        let block_bytes =
-            times * bytes * distinct.evaluate(&[]) as f64 / self.sharing(movement, |axis| self.span(axis));
+        let shared = self.sharing(movement, |axis| self.span(axis)) / self.new_share(operation, movement);
+        let block_bytes = times * bytes * distinct.evaluate(&[]) as f64 / shared;
         let mut width = bytes * movement.contiguous.map_or(1.0, |axis| self.span(axis));
         if along.is_some_and(|tiling| tiling.tile() >= tiling.axis.extent) || tile == 1.0 || movement.divided.is_some()
         {

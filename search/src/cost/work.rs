@@ -79,10 +79,20 @@ pub struct Move {
     /// An axis that the offset has only as a quotient, and the divisor.
     pub divided: Option<(usize, u64)>,
     pub is_aligned: bool,
+    pub window: Option<Window>,
     /// Tensor cores read it, and no thread does.
     pub is_bypassed: bool,
     /// Its words are used as they are: as fields, or as bytes for tensor cores.
     pub stays_packed: bool,
+}
+
+/// Of fragments that threads load straight from overlapping windows.
+pub struct Window {
+    /// The contracted axis.
+    pub taps: usize,
+    pub halos: Vec<Halo>,
+    /// From one group of lanes to the next.
+    pub pitch_bytes: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -154,6 +164,7 @@ impl Effort {
             Term::Map(Func::Exp | Func::Recip | Func::Rsqrt, _) if approximate => Effort::Approximate,
             Term::Map(Func::Exp | Func::Recip | Func::Rsqrt | Func::Sqrt | Func::Div, _) => Effort::Exact,
             Term::Map(Func::Tanh, _) if approximate => Effort::Series(0.5),
+            Term::Map(Func::Erf, _) if approximate => Effort::Series(0.7),
             Term::Map(Func::Tanh | Func::Erf | Func::Log | Func::Log1p, _) => Effort::Series(1.0),
             Term::Map(Func::Sin | Func::Cos | Func::Pow | Func::FloorDiv | Func::Mod, _) => Effort::Series(2.0),
             Term::Scan(scan) if scan.combine == Combine::LogSumExp => Effort::Series(2.0),
@@ -335,6 +346,15 @@ impl Listing<'_> {
         }
     }
 
+    fn window(&self, access: &Access) -> Option<Window> {
+        let has_taps = |dot: &&Dot| access.offset.stride(dot.contracted).is_none();
+        let dot = self.schedule.dots.iter().find(has_taps)?;
+        let across = if access.axes.contains(&dot.rows) { dot.rows } else { dot.columns };
+        let pitch_bytes = access.offset.slope(across).unsigned_abs() * self.fusion.tensor(access.tensor).dtype.bytes();
+        let halos = Halo::all_in(&access.offset);
+        (!halos.is_empty()).then(|| Window { taps: self.position(dot.contracted), halos, pitch_bytes })
+    }
+
     fn movement(&mut self, access: &Access, place: Place) -> Action {
         let element_bytes = self.fusion.tensor(access.tensor).dtype.bytes();
         // An offset that is not affine in an axis often still runs along it.
@@ -359,6 +379,7 @@ impl Listing<'_> {
         let is_table = is_gather && self.fusion.tensor(access.tensor).bytes() <= LARGEST_TABLE;
         let place = if is_table && place == Place::Global { Place::Shared } else { place };
         Action::Move(Move {
+            window: self.window(access).filter(|_| place == Place::Global),
             is_repeat: access.read.is_some_and(|read| !self.read.insert(read)),
             is_constant: self.fusion.tensor(access.tensor).constant && !self.schedule.picks_rows(),
             place,

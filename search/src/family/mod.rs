@@ -122,6 +122,10 @@ fn structures(arch: Arch) -> impl Iterator<Item = Structure> {
     all.extend(Vec::from_iter(all.iter().filter(may_pick).map(|&s| Structure { picks_rows: true, ..s })));
     let may_share = |s: &&Structure| s.engine == Engine::Fma && !s.rings && s.merge.is_none();
     all.extend(Vec::from_iter(all.iter().filter(may_share).map(|&s| Structure { has_halos: true, ..s })));
+    // A window's axes cannot be merged, so any of five may be the best for the rows.
+    let is_direct = |s: &&Structure| s.engine != Engine::Fma && !s.rings && s.merge.is_none() && s.lead == 0;
+    let direct = Vec::from_iter(all.iter().filter(is_direct).copied());
+    all.extend(direct.iter().flat_map(|&s| (3..5).map(move |lead| Structure { lead, ..s })));
     all.into_iter().filter(move |s| {
         let is_everywhere = s.merge == Some(Merge::Everywhere);
         (arch.abilities().clusters || !is_everywhere)
