@@ -94,9 +94,38 @@ pub fn laid_out(context: &mut Context, base: &Variant, few: FewChannels) -> Opti
     }
     turned.first()?;
     derivation.layouts = arranger.layouts(&turned);
+    for Definition { tensor, body, .. } in &mut arranger.program.definitions {
+        let is_as_written = !turned.contains(tensor) && derivation.chains.iter().all(|chain| chain.tensor != *tensor);
+        if let Some(original) = context.definition(*tensor).filter(|_| is_as_written)
+            && let Some(by) = turn_to_follow(&context.terms, original.body, &derivation.layouts)
+            && let step = Step::at_root(Law::Turn(by))
+            && let Some(result) = context.try_step(original.body, &step, &[])
+        {
+            *body = arranger.program.terms.import(&context.terms, result);
+            derivation.chains.push(Chain { tensor: *tensor, steps: vec![step] });
+        }
+    }
     let program = arranger.program.with_layouts(&derivation.layouts)?;
     let how = if few == FewChannels::Gathered { "gathered" } else { "laid out" };
     Some(Variant { label: format!("{}, {how}", base.label), program, derivation })
+}
+
+/// The divisor of a reduction's top digit, if a tensor that it reads now has that digit innermost.
+fn turn_to_follow(terms: &Terms, body: TermId, layouts: &[Layout]) -> Option<u64> {
+    let Term::Reduce(_, axis, _) = terms[body] else { return None };
+    terms.reachable([body]).into_iter().find_map(|part| {
+        let Term::Read(tensor, indices, _) = &terms[part] else { return None };
+        top_divisor(&indices[*layouts.iter().find(|own| own.tensor == *tensor)?.order.last()?], axis)
+    })
+}
+
+/// The divisor, if an index has an axis only as its quotient.
+fn top_divisor(index: &Index, axis: Axis) -> Option<u64> {
+    let mut parts = index.parts().iter().filter(|(atom, _)| Index::from(atom.clone()).mentions(axis));
+    match (parts.next(), parts.next()) {
+        (Some((Atom::Div(inner, by), 1)), None) if inner.as_axis() == Some(axis) => Some(*by as u64),
+        _ => None,
+    }
 }
 
 /// As `top_digit`, if that digit's runs are whole instructions.
@@ -126,7 +155,10 @@ fn padding(terms: &Terms, body: TermId) -> Option<(Vec<Step>, [usize; 2])> {
     let padded = channels.next_multiple_of(channels.next_power_of_two().min(LONGEST_VECTOR));
     let has_groups = terms[operands[0]].indices()[dimensions[0]].parts().len() > 1;
     let laws = (padded > channels).then_some(Law::Extend(padded * by)).into_iter().chain([Law::Turn(by)]);
-    (dtype.is_half() && axis.extent >= SHORTEST_RUN && axis.extent.is_multiple_of(by) && (padded == channels || !has_groups))
+    (dtype.is_half()
+        && axis.extent >= SHORTEST_RUN
+        && axis.extent.is_multiple_of(by)
+        && (padded == channels || !has_groups))
         .then(|| (laws.map(Step::at_root).collect(), dimensions))
 }
 
@@ -146,16 +178,9 @@ fn gathering(terms: &Terms, body: TermId, program: &Program) -> Option<Vec<Step>
 /// The divisor that gives the top digit of a matrix product's axis, and where each operand has that digit by itself.
 fn top_digit(terms: &Terms, body: TermId) -> Option<(u64, [usize; 2])> {
     let Product { axis, operands, .. } = Product::of(terms, body)?;
-    let digit = |index: &Index| {
-        let mut parts = index.parts().iter().filter(|(atom, _)| Index::from(atom.clone()).mentions(axis));
-        match (parts.next(), parts.next()) {
-            (Some((Atom::Div(inner, by), 1)), None) if inner.as_axis() == Some(axis) => Some(*by as u64),
-            _ => None,
-        }
-    };
     let [left, right] = operands.map(|operand| {
         let indices = if let Term::Read(_, indices, _) = &terms[operand] { &indices[..] } else { &[] };
-        indices.iter().enumerate().find_map(|(at, index)| Some((digit(index)?, at)))
+        indices.iter().enumerate().find_map(|(at, index)| Some((top_divisor(index, axis)?, at)))
     });
     let ((by, first), (other, second)) = (left?, right?);
     // With groups, the left operand has a quotient of the right one's axis.

@@ -91,7 +91,8 @@ pub fn variants_until(
     // The last has most rewritten. It may have taken apart what the first can lay out.
     let bases = variants.first().into_iter().chain(variants[1..].last()).filter(|_| !must_stop());
     let ways = bases.flat_map(|base| [(base, FewChannels::Padded), (base, FewChannels::Gathered)]);
-    let mut laid_out = Vec::from_iter(ways.filter_map(|(base, few)| layouts::laid_out(&mut rewriter.context, base, few)));
+    let mut laid_out =
+        Vec::from_iter(ways.filter_map(|(base, few)| layouts::laid_out(&mut rewriter.context, base, few)));
     laid_out.dedup_by(|a, b| a.derivation == b.derivation);
     let unpacked = (numerics == Numerics::Stable).then(|| rewriter.unpacked(must_stop)).flatten();
     let bounded = rewriter.bounded(must_stop);

@@ -326,9 +326,7 @@ impl<'a> Planner<'a> {
             if !path.iter().any(|&edge| self.is_open(edge)) {
                 return Some(path);
             }
-            self.solve(&path, groups, settings, || {
-                if is_late { grace.has_passed() } else { must_stop() }
-            });
+            self.solve(&path, groups, settings, || if is_late { grace.has_passed() } else { must_stop() });
         }
     }
 

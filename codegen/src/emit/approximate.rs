@@ -8,8 +8,16 @@ use superopt_ir::thread::Approx;
 /// Below this size, a function that passes through 0 takes its series, since the instruction's error is absolute.
 const SMALL: f64 = 1.0 / 128.0;
 /// `log2(1 - erf(x)) / x` for positive `x`, highest power first: a minimax fit that leaves `erf` within 2e-8.
-const ERF_EXPONENT: [f64; 8] =
-    [-4.53608377e-5, 4.45523505e-4, -1.4894856e-3, -7.74568744e-4, 0.0282536365, -0.148481598, -0.918416396, -1.62790859];
+const ERF_EXPONENT: [f64; 8] = [
+    -4.53608377e-5,
+    4.45523505e-4,
+    -1.4894856e-3,
+    -7.74568744e-4,
+    0.0282536365,
+    -0.148481598,
+    -0.918416396,
+    -1.62790859,
+];
 
 /// Within 3e-7 or two ulps, and within 4e-5 of the result. Any other function is exact.
 pub fn approximately(func: Func, args: &[Value]) -> Value {

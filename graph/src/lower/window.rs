@@ -67,7 +67,14 @@ impl Builder {
         self.pad(x, &spatial(shape.len(), pads), value)
     }
 
-    pub fn conv(&mut self, [x, w]: [TensorId; 2], dtype: DType, sides: &[Side], groups: u64, shape: &[u64]) -> TensorId {
+    pub fn conv(
+        &mut self,
+        [x, w]: [TensorId; 2],
+        dtype: DType,
+        sides: &[Side],
+        groups: u64,
+        shape: &[u64],
+    ) -> TensorId {
         let (weights, channel_axis) = (self.shape(w), shape.len() - sides.len() - 1);
         let x = self.bordered(x, (&weights[2..], sides), shape, Scalar::Int(0).cast(dtype));
         self.contract(("product", shape), ([x, w], dtype), &weights[1..], |at, k| {

@@ -286,12 +286,13 @@ impl Tiles<'_> {
         let unviewed = movement.contiguous.filter(|&axis| operation.view != Some(axis));
         let run_bytes = unviewed.map_or(1, |axis| self.tiling(axis).vector) as f64 * element_bytes;
         let bytes = if movement.is_aligned { run_bytes.min(16.0) } else { element_bytes };
+        let is_whole = unviewed.is_some_and(|axis| self.tiling(axis).vector == self.tiling(axis).axis.extent);
         Vectors {
             elements,
             count: elements * element_bytes / bytes,
             bytes,
             run_bytes,
-            neighbours: movement.contiguous.map_or(1, lanes_of) as f64,
+            neighbours: movement.continued.filter(|_| is_whole).or(movement.contiguous).map_or(1, lanes_of) as f64,
             distinct: operation.axes.iter().map(|&axis| lanes_of(axis)).product::<u64>() as f64,
         }
     }
@@ -307,7 +308,8 @@ impl Tiles<'_> {
         };
         if matches!(movement.place, Place::Global | Place::Output) {
             let is_ragged = |&axis: &usize| !self.tiling(axis).axis.extent.is_multiple_of(self.tiling(axis).tile());
-            let mut lines = vectors.distinct / vectors.neighbours * (vectors.run_bytes * vectors.neighbours / 128.0).ceil();
+            let mut lines =
+                vectors.distinct / vectors.neighbours * (vectors.run_bytes * vectors.neighbours / 128.0).ceil();
             demand.slots +=
                 times * vectors.elements * rates.edge_slots * f64::from(operation.axes.iter().any(is_ragged));
             demand.slots += times * (rates.global_move_slots * vectors.count + unpacking);

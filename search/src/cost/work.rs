@@ -1,7 +1,7 @@
 //! A tile program's statements as a flat list of operations, each with the loops around it.
 
 use super::rates::Rates;
-use crate::family::halos;
+use crate::family::{halos, short_run};
 use crate::floor::{LIMB_PRODUCTS, unmasked_share};
 use rustc_hash::{FxHashMap, FxHashSet};
 use superopt_ir::dtype::{DType, Kind};
@@ -76,6 +76,8 @@ pub struct Move {
     /// The most bytes that it reaches in all blocks together.
     pub bytes: u64,
     pub contiguous: Option<usize>,
+    /// The axis that continues it, if it is short.
+    pub continued: Option<usize>,
     /// An axis that the offset has only as a quotient, and the divisor.
     pub divided: Option<(usize, u64)>,
     pub is_aligned: bool,
@@ -386,6 +388,7 @@ impl Listing<'_> {
             element_bytes,
             bytes: self.fusion.bytes(access),
             contiguous: contiguous.map(|axis| self.position(axis)),
+            continued: short_run(access).map(|[_, next]| self.position(next)),
             divided,
             is_aligned,
             stays_packed: access.read.is_some_and(|read| {

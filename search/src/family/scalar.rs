@@ -7,7 +7,7 @@ use superopt_ir::family::{Digit, Schedule, Split, Tiling};
 use superopt_ir::formula::Formula;
 use superopt_ir::fusion::{Access, Axes, Fusion, Piece};
 use superopt_ir::halo::Halo;
-use superopt_ir::index::Axis;
+use superopt_ir::index::{Atom, Axis};
 use superopt_ir::scan::Course;
 use superopt_ir::term::{Term, TermId};
 
@@ -53,7 +53,10 @@ pub fn sketch(
     // Registers along a further axis pay if they unroll a loop, or if some read is shared along it.
     let is_shared =
         |axis: &Axis| in_halos.contains(axis) || accesses.iter().any(|a| is_major(a) && !a.axes.contains(axis));
-    left.retain(|axis| axes.inner.contains(axis) || is_shared(axis));
+    // Or if it is a short run that lanes along another axis continue.
+    let is_short_run =
+        |axis: &Axis| accesses.iter().any(|a| is_major(a) && short_run(a).is_some_and(|run| run[0] == *axis));
+    left.retain(|axis| axes.inner.contains(axis) || is_shared(axis) || is_short_run(axis));
     left.sort_by_key(|axis| !(in_halos.contains(axis) && axes.inner.contains(axis)));
     left.truncate(2);
 
@@ -77,7 +80,9 @@ pub fn sketch(
             Some(0) | None => name.to_string(),
             Some(number) => format!("{name}{}", number + 1),
         };
-        let along = accesses.iter().filter(|a| a.contiguous() == Some(axis) && (is_major(a) || fast.contains(&axis)));
+        let has_runs =
+            |a: &Access| a.contiguous() == Some(axis) || (axes.inner.contains(&axis) && runs_in_parts(a, axis));
+        let along = accesses.iter().filter(|a| has_runs(a) && (is_major(a) || fast.contains(&axis)));
         let widest = along.map(|access| 16 / fusion.tensor(access.tensor).dtype.bytes()).max().unwrap_or(1);
         let (mut repeats, is_in_halo) = (up_to(&REPEATS, axis.extent).to_vec(), in_halos.contains(&axis));
         let widest = if is_in_halo && lanes.size != 1.into() { widest.max(LONGEST_RUN) } else { widest };
@@ -107,6 +112,20 @@ pub fn sketch(
         None => format!("threads over {first}"),
     };
     Some(Sketch { schedule, threads, lead })
+}
+
+/// A contiguous axis that one thread can hold, and the axis whose steps are its runs.
+pub fn short_run(access: &Access) -> Option<[Axis; 2]> {
+    let run = access.contiguous().filter(|axis| axis.extent <= LONGEST_RUN && axis.extent.is_power_of_two())?;
+    let next = access.axes.iter().find(|&&axis| access.offset.stride(axis) == Some(run.extent as i64))?;
+    Some([run, *next])
+}
+
+/// Whether elements are consecutive along an axis until its remainder by some even number wraps around.
+fn runs_in_parts(access: &Access, axis: Axis) -> bool {
+    let is_run =
+        |part: &(Atom, i64)| matches!(part, (Atom::Mod(inner, by), 1) if inner.as_axis() == Some(axis) && by % 2 == 0);
+    access.offset.parts().iter().any(is_run)
 }
 
 /// A line is scanned within one warp, and the states are all in registers at once.

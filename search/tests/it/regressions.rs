@@ -5,7 +5,7 @@ use superopt_graph::testing::Case;
 use superopt_ir::array::Array;
 use superopt_ir::dtype::DType;
 use superopt_ir::family::{Digit, Engine, Mapping, Ring, Schedule, Tiling};
-use superopt_ir::scalar::Scalar;
+use superopt_ir::scalar::{Func, Scalar};
 use superopt_ir::target::{Arch, Target};
 use superopt_search::{Search, Settings};
 
@@ -52,16 +52,19 @@ fn odd_divisions_in_addresses_are_hidden_from_the_compiler() {
 }
 
 #[test]
-fn the_approximate_tanh_is_within_a_rounding_for_every_f16() {
-    let text = br#"{"outputs": ["y"], "inputs": [{"name": "x", "shape": [65536], "dtype": "f16"}],
-        "nodes": [{"name": "y", "op": "tanh", "inputs": ["x"]}]}"#;
-    let settings = Settings::new(Target::typical(Arch::Sm90a));
-    let plan = Search::new(&superopt_graph::parse(text, "tanh").unwrap(), &settings, true).finish(None).plan;
-    assert!(!superopt_codegen::cuda::source(&plan, "tanh").contains("tanhf"));
-    let x = Array { shape: vec![65536], dtype: DType::F16, bytes: (0..=u16::MAX).flat_map(u16::to_le_bytes).collect() };
-    for (x, y) in x.values().zip(superopt_emulator::run(&plan, std::slice::from_ref(&x)).unwrap()[0].values()) {
-        let (exact, got) = (x.to_f64().tanh(), y.to_f64());
-        assert!(exact.is_nan() && got.is_nan() || (got - exact).abs() <= 5.3e-4 * exact.abs(), "{got} for {exact}");
+fn the_approximate_tanh_and_erf_are_within_a_rounding_for_every_f16() {
+    for (name, func) in [("tanh", Func::Tanh), ("erf", Func::Erf)] {
+        let file = crate::algebra::graph(&[("x", &[65536], "f16")], &format!("y {name} x"));
+        let plan = crate::windows::planned(&file).plan;
+        assert!(!superopt_codegen::cuda::source(&plan, "curve").contains(&format!("{name}f(")));
+        let bytes = (0..=u16::MAX).flat_map(u16::to_le_bytes).collect();
+        let x = Array { shape: vec![65536], dtype: DType::F16, bytes };
+        for (x, y) in x.values().zip(superopt_emulator::run(&plan, std::slice::from_ref(&x)).unwrap()[0].values()) {
+            let (exact, got) = (func.apply(&[x]).to_f64(), y.to_f64());
+            // A subnormal number is its own tanh, but its erf lies between two.
+            let allowed = 5.3e-4 * exact.abs().max(if func == Func::Erf { 2f64.powi(-14) } else { 0.0 });
+            assert!(exact.is_nan() && got.is_nan() || (got - exact).abs() <= allowed, "{got} for {name} {exact}");
+        }
     }
 }
 

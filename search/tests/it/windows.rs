@@ -6,6 +6,7 @@ use rayon::prelude::*;
 use serde_json::Value;
 use std::sync::Arc;
 use superopt_ir::family::Engine;
+use superopt_ir::law::Law;
 use superopt_ir::recipe::Recipe;
 use superopt_ir::target::{Arch, Target};
 use superopt_ir::term::Term;
@@ -79,16 +80,43 @@ fn windows_in_rings_are_right_and_proved() {
     });
 }
 
+fn uses(recipe: &Recipe, law: Law) -> bool {
+    recipe.derivation.laws().any(|own| *own == law)
+}
+
 #[test]
-fn a_window_of_few_channels_is_gathered_into_a_matrix() {
+fn few_channels_are_padded_to_a_vector_or_gathered_into_a_matrix() {
     let mut settings = settings();
     Arc::make_mut(&mut settings.method).disabled.push(Builtin::SLOW_PLANS);
     for is_last in [false, true] {
         let small = convolution("conv2d", &[2, 3, 11, 9], &[16, 3, 3, 5], "'padding': 1, 'stride': 2", is_last);
-        check_samples(&case(small), &settings, 3, |recipe| recipe.derivation.uses_laws());
+        for law in [Law::Extend(4 * 15), Law::Extend(48)] {
+            check_samples(&case(small.clone()), &settings, 2, |recipe| uses(recipe, law.clone()));
+        }
         let large = convolution("conv2d", &[32, 3, 200, 200], &[64, 3, 5, 5], "'padding': 2, 'stride': 2", is_last);
         assert!(planned(&large).recipe.derivation.uses_laws());
     }
+}
+
+#[test]
+fn a_strided_transposed_convolution_is_one_wide_product_and_a_shuffle() {
+    let file = convolution("conv_transpose2d", &[16, 64, 64, 64], &[64, 64, 3, 3], "'stride': 2", false);
+    let Outcome { recipe, predicted_us, floor_us, .. } = planned(&file);
+    assert!(has_window(&recipe, Engine::Wgmma, true) && predicted_us < 5.0 * floor_us, "{predicted_us}");
+}
+
+#[test]
+fn results_that_no_input_reaches_are_the_bias() {
+    let inputs = [("x", &[1, 16, 4, 5][..], "bf16"), ("w", &[16, 4, 2, 3], "bf16"), ("b", &[8], "bf16")];
+    let line = "y conv_transpose2d x w b {'stride': [4, 3], 'dilation': [2, 3], 'padding': [1, 4], 'groups': 2}";
+    check_samples(&case(graph(&inputs, line)), &with_slow_plans(Arch::Sm90a), 4, |_| true);
+}
+
+#[test]
+fn a_norm_of_groups_follows_the_layout_of_the_convolution_before_it() {
+    let lines = "c conv2d x w\n g reshape c {'shape': [2, 2, 8, 15]}\n y mean g {'axes': [2, 3]}";
+    let file = graph(&[("x", &[2, 16, 4, 6], "f16"), ("w", &[16, 16, 2, 2], "f16")], lines);
+    check_samples(&case(file), &with_slow_plans(Arch::Sm90a), 4, |recipe| uses(recipe, Law::Turn(15)));
 }
 
 fn has_halos(recipe: &Recipe) -> bool {

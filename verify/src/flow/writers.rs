@@ -53,7 +53,9 @@ pub(super) fn check<'k>(kernel: &'k Kernel, sizes: &[u64], deadline: Deadline) -
     }
     let stores = slice(kernel, &|stmt| written(kernel, stmt).map(|(.., operands)| operands), &[])?;
     let size = kernel.blocks.div_ceil(PARTS);
-    let part = |number: u32| visit(kernel, &stores, number * size..kernel.blocks.min((number + 1) * size), &coverage, deadline);
+    let part = |number: u32| {
+        visit(kernel, &stores, number * size..kernel.blocks.min((number + 1) * size), &coverage, deadline)
+    };
     let outcomes = Vec::from_par_iter((0..PARTS).into_par_iter().map(part));
     if outcomes.iter().any(|own| own.as_ref().is_err_and(|failure| failure.is_refuted)) {
         // Which of two writers comes second is a matter of chance, unless the parts take turns.
