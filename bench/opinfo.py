@@ -31,11 +31,14 @@ from typing import Any
 
 import superopt
 import torch
+import torch._inductor.config
 from torch.testing._internal import common_methods_invocations as opinfo
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 # Dynamo cannot trace its seeding of operators that may be random, such as attention. `observed` seeds instead.
 opinfo.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)  # type: ignore[attr-defined]
+# superopt's random numbers are not eager's, so they cannot be compared.
+torch._inductor.config.fallback_random = True
 
 OPERATORS: dict[str, Any] = {op.full_name: op for op in opinfo.op_db}
 DTYPES = ["float32", "bfloat16", "float16", "int64", "int32", "int8", "uint8", "bool"]

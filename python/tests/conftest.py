@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+from superopt._backend import inductor, options
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -41,3 +42,10 @@ def compiled(engine):
         return torch.compile(function, backend="superopt", fullgraph=True, dynamic=dynamic, options=options)
 
     return compile
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    """Nothing races, and what is left runs eagerly, which saves Inductor's time. See test_inductor.py."""
+    monkeypatch.setattr(options.Options, "races", False)
+    monkeypatch.setattr(inductor, "compiled", lambda function, *_: inductor.Compiled(function, lambda _: True))

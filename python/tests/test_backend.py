@@ -9,7 +9,7 @@ import sys
 import pytest
 import superopt
 import torch
-from superopt._backend import graph, inductor, kernels, options
+from superopt._backend import graph, kernels
 from torch.testing import assert_close
 
 
@@ -22,13 +22,6 @@ def searched(monkeypatch):
         kernels.native, "optimize_text", lambda text, how: graphs.append(json.loads(text)) or optimize(text, how)
     )
     return graphs
-
-
-@pytest.fixture
-def untimed(monkeypatch):
-    """Nothing races, and what is left runs eagerly, which saves Inductor's time. See test_inductor.py."""
-    monkeypatch.setattr(options.Options, "races", False)
-    monkeypatch.setattr(inductor, "compiled", lambda function, *_: inductor.Compiled(function, lambda _: True))
 
 
 def test_the_back_end_is_found_without_an_import():
@@ -68,7 +61,8 @@ def test_independent_operators_do_not_split_a_region_and_random_numbers_keep_the
         return (x.exp() + torch.rand(4, device=x.device)) * torch.randn(4, device=x.device)
 
     x = torch.randn(4)
-    results = [torch.manual_seed(1) and function(x) for function in (compiled(noisy, fallback=True), noisy)]
+    with torch._inductor.config.patch(fallback_random=True):
+        results = [torch.manual_seed(1) and function(x) for function in (compiled(noisy, fallback=True), noisy)]
     assert_close(*results)
     assert len(searched) == 1
 

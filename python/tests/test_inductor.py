@@ -149,6 +149,7 @@ def test_beside_a_foreign_operator_only_the_regions_race(compiled, caplog, racin
     assert ("3000.0 us against PyTorch's 2000.0 us: slower" in caplog.text) != kept
 
 
+@torch._inductor.config.patch(fallback_random=True)
 def test_a_race_leaves_no_trace_in_training(compiled, caplog, racing):
     def step(wrap):
         torch.manual_seed(1)

@@ -36,7 +36,8 @@ def _as_condition(mask: Node) -> Node | None:
 
 class _Attention:
     def __init__(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        parameters = getattr(torch.ops.aten, name).default._schema.arguments
+        space, _, own = name.rpartition(".")
+        parameters = getattr(getattr(torch.ops, space or "aten"), own).default._schema.arguments
         self.given = given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
         self.q, self.k, self.v = given["query"], given["key"], given["value"]
         self.scale = self.q.shape[-1] ** -0.5 if given.get("scale") is None else given["scale"]
@@ -73,8 +74,13 @@ class _Attention:
     def sighted(self, x: Node) -> Node:
         return where(self.blind, 0, x) if self.blind else x
 
+    def dropped(self, x: Node) -> Node:
+        """After dropout, if there is any."""
+        return x * where(self.given["kept"], self.given["gain"], 0.0) if "kept" in self.given else x
+
     def output(self) -> Node:
-        return self.sighted(narrowed(Node("softmax", self.scores), self.q.dtype) @ self.for_each_head(self.v))
+        weights = narrowed(self.dropped(Node("softmax", self.scores)), self.q.dtype)
+        return self.sighted(weights @ self.for_each_head(self.v))
 
     def log_sum_exp(self, out: Spec) -> Node:
         """In the form that the operator's own gradient reads: some pad the rows, and some add an axis."""
@@ -91,12 +97,13 @@ class _Attention:
         shape, dtype = [*self.q.shape[:-1], self.k.shape[-2]], self.q.dtype
         weights = narrowed(self.sighted(Node("exp", self.scores - log_sums)), dtype).having(shape, dtype)
         # These two nearly cancel in a row that one key dominates.
-        of_weights = wide_product(upstream, transposed(self.for_each_head(self.v)))
+        of_weights = self.dropped(wide_product(upstream, transposed(self.for_each_head(self.v))))
         expected = reduced("sum", cast(upstream, torch.float32) * cast(output, torch.float32))
         of_scores = narrowed(weights * (of_weights - expected), dtype).having(shape, dtype)
         of_q = narrowed(wide_product(of_scores, self.for_each_head(self.k)) * self.scale, dtype)
         of_k = self.over_group(narrowed(wide_product(transposed(of_scores), self.q) * self.scale, dtype), self.k)
-        return [of_q, of_k, self.over_group(transposed(weights) @ upstream, self.v), of_scores]
+        used = narrowed(self.dropped(weights), dtype).having(shape, dtype) if "kept" in self.given else weights
+        return [of_q, of_k, self.over_group(transposed(used) @ upstream, self.v), of_scores]
 
     def over_group(self, gradient: Node, x: Node) -> Node:
         if self.group(x) == 1:
@@ -121,7 +128,7 @@ def _backward(name: str, out: list[Spec], *args: Any, **kwargs: Any) -> list[Nod
     return attention.gradients(args[0], attention.given["out"], attention.given["logsumexp"])[: len(out)]
 
 
-for _kind in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention"):
-    _name = f"_scaled_dot_product_{_kind}"
+_KINDS = "flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention"
+for _name in (*(f"_scaled_dot_product_{kind}" for kind in _KINDS), "superopt.dropout_attention"):
     rule(_name)(partial(_forward, _name))
     rule(f"{_name}_backward")(partial(_backward, f"{_name}_backward"))

@@ -10,9 +10,11 @@ from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._functorch.partitioners import default_partition
 from torch.utils._pytree import tree_leaves
 
+from . import random
 from .attention import attention_kept_whole
 from .compilation import Compilation, is_pure, writes
 from .contest import Contest
+from .dropout import attention_dropout_taken
 from .graph import Graph
 from .options import LOG, Options, parse
 from .padding import PADDINGS
@@ -64,23 +66,31 @@ def _ours(graph: fx.GraphModule, examples: Sequence[Any], compilation: Compilati
     backwards: list[fx.GraphModule] = []
 
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        random.merge_seeds(joint)
+        random.replay_in_backward(joint)
         halves = default_partition(joint, *args, **kwargs)
         backwards.append(halves[1])
         compilation.has_backward = True
         return halves
 
     def forward(module: fx.GraphModule, _: Any) -> Graph:
+        if not backwards:
+            random.merge_seeds(module)
         if all(map(is_pure, (module, *backwards))) and not any(map(writes, backwards)):
             compilation.find_overwritten(len(examples))
         return Graph(module, "forward" if backwards else "inference", compilation)
 
-    # Regions never write over what was saved, so a backward pass can always run again.
-    with attention_kept_whole(graph), torch._functorch.config.patch(donated_buffer=False):
+    with (
+        attention_kept_whole(graph),
+        attention_dropout_taken(compilation.options),
+        # Regions never write over what was saved, so a backward pass can always run again.
+        torch._functorch.config.patch(donated_buffer=False),
+    ):
         return aot_autograd(
             fw_compiler=forward,
             bw_compiler=lambda module, _: Graph(module, "backward", compilation),
             partition_fn=partition,
-            decompositions=PADDINGS,
+            decompositions=PADDINGS | random.decompositions(compilation.options),
             keep_inference_input_mutations=True,
         )(graph, examples)
 

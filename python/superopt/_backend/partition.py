@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from .._aten import Node, Unsupported, describe, is_bookkeeping, source, translate
 from .._aten.nodes import Number, constant, missing, permute
+from .random import draws_seeds
 from .sizes import Sizes
 
 aten = torch.ops.aten
@@ -149,7 +150,7 @@ class Partition:
             self.repeated.add(node)
         elif node.op == "get_attr" or node.target is operator.getitem and node.args[0] not in self._owners:
             self._leave(node)
-        elif node.target is aten.copy_.default or _is_python_arithmetic(node):
+        elif node.target is aten.copy_.default or _is_python_arithmetic(node) or draws_seeds(node):
             self._leave(node)
         else:
             try:
