@@ -1,9 +1,12 @@
 """Times calls by what the GPU does for them, apart from the host's share."""
 
+import fcntl
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import torch
 
@@ -12,6 +15,8 @@ MARGIN = 1.02
 _ROUNDS, _HOST_ROUNDS = 7, 3
 # No further round starts after this long.
 _SECONDS = 0.5
+# A process that holds the card for more seconds has probably been stopped.
+_PATIENCE = 20
 # More than the clock of any GPU, so that a wait is long enough.
 _CYCLES_PER_SECOND = 3e9
 
@@ -44,15 +49,33 @@ def race(calls: Sequence[Call], device: torch.device, undo: Call = lambda: None)
         size = 2 * torch.cuda.get_device_properties(device).L2_cache_size
         evictor = torch.zeros(size, dtype=torch.uint8, device=device)
         turns: list[tuple[Call, float, list[float]]] = [(call, _queueing(call, undo), []) for call in calls]
-        deadline = time.monotonic() + _SECONDS
-        for done in range(_ROUNDS):
-            for call, queueing, times in turns[:: -1 if done % 2 else 1]:
-                undo()
-                evictor.max()
-                times.append(_microseconds(call, queueing))
-            if time.monotonic() > deadline:
-                break
+        with _having_the_card(device):
+            deadline = time.monotonic() + _SECONDS
+            for done in range(_ROUNDS):
+                for call, queueing, times in turns[:: -1 if done % 2 else 1]:
+                    undo()
+                    evictor.max()
+                    times.append(_microseconds(call, queueing))
+                if time.monotonic() > deadline:
+                    break
         return [statistics.median(times) for _, _, times in turns]
+
+
+@contextmanager
+def _having_the_card(device: torch.device) -> Iterator[None]:
+    """Takes a turn among the searches of other processes, by the file that they lock."""
+    number = str(torch.cuda.get_device_properties(device).uuid).replace("-", "")
+    with ExitStack() as stack:
+        # As for a search, a lock that cannot be had costs only the protection.
+        with suppress(OSError):
+            file = stack.enter_context(Path(tempfile.gettempdir(), f"superopt-{number}.lock").open("rb"))
+            deadline = time.monotonic() + _PATIENCE
+            while time.monotonic() < deadline:
+                with suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(5e-4)
+        yield
 
 
 def host_us(calls: Sequence[Call], undo: Call) -> list[float]:
