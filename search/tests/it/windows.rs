@@ -102,7 +102,7 @@ fn few_channels_are_padded_to_a_vector_or_gathered_into_a_matrix() {
 fn a_strided_transposed_convolution_is_one_wide_product_and_a_shuffle() {
     let file = convolution("conv_transpose2d", &[16, 64, 64, 64], &[64, 64, 3, 3], "'stride': 2", false);
     let Outcome { recipe, predicted_us, floor_us, .. } = planned(&file);
-    assert!(has_window(&recipe, Engine::Wgmma, true) && predicted_us < 5.0 * floor_us, "{predicted_us}");
+    assert!(has_window(&recipe, Engine::Wgmma, false) && predicted_us < 5.0 * floor_us, "{predicted_us}");
 }
 
 #[test]
