@@ -111,6 +111,9 @@ def _xor(out: Spec, a: Operand, b: Operand) -> Node:
 
 @rule("reciprocal")
 def _reciprocal(out: Spec, x: Node) -> Node:
+    # As a batch norm decomposes. A product's threads would each take the two slow steps for every channel.
+    if out.dtype == torch.float32 and (square := x.under("sqrt")) and square.dtype == out.dtype:
+        return Node("rsqrt", square)
     return Node("div", 1.0, cast(x, out.dtype))
 
 

@@ -15,7 +15,7 @@ use superopt_ir::scalar::Func;
 use superopt_ir::term::{Term, TermId};
 use superopt_ir::tile::{Program, Role, Side, Sink, Source, Statement, Tile, View};
 
-/// What the dots' results meet afterwards is loaded a part at a time, into at most this many registers.
+/// What the dots' results meet afterwards is loaded a part at a time: into this many registers, or half at once.
 const LATE_REGISTERS: u64 = 40;
 /// A stage's full and empty barriers.
 const BARRIER_BYTES: u64 = 16;
@@ -107,7 +107,8 @@ impl<'a> Folds<'a> {
                 if is_late { late.push(registers) } else { early.push(registers) }
             }
         }
-        sum(early) + sum(late).min(LATE_REGISTERS)
+        let late = sum(late);
+        sum(early) + late.clone().min(LATE_REGISTERS).max(late.ceil_div(2))
     }
 
     fn largest_kept(&self) -> Formula {
