@@ -1,6 +1,7 @@
 //! The two forms of definition, pointwise and reduction, and the reads between them.
 
 use crate::infer::broadcast;
+use rustc_hash::FxHashMap;
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::index::{Axis, Index};
 use superopt_ir::program::{Definition, Program, Tensor};
@@ -12,6 +13,8 @@ pub(super) struct Builder {
     pub program: Program,
     /// Whether the node being lowered must give what op-by-op evaluation does.
     pub exact: bool,
+    /// For an order along an axis, the place of each element in it.
+    pub inverses: FxHashMap<(TensorId, usize), TensorId>,
     node: String,
     /// How many definitions earlier nodes made.
     earlier: usize,
@@ -88,8 +91,13 @@ impl Builder {
 
     /// The value of a tensor that has the same one everywhere.
     pub fn uniform(&self, tensor: TensorId) -> Option<Scalar> {
+        self.program.terms.as_constant(self.body(tensor)?)
+    }
+
+    /// Nothing for an input.
+    pub fn body(&self, tensor: TensorId) -> Option<TermId> {
         let position = (tensor.0 as usize).checked_sub(self.program.inputs.len())?;
-        self.program.terms.as_constant(self.program.definitions[position].body)
+        Some(self.program.definitions[position].body)
     }
 
     pub fn map(&mut self, func: Func, args: &[TermId]) -> TermId {

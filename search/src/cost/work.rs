@@ -13,13 +13,16 @@ use superopt_ir::instruction::Matrix;
 use superopt_ir::scalar::{Func, Monoid};
 use superopt_ir::scan::Combine;
 use superopt_ir::term::{Term, TermId};
-use superopt_ir::tile::{Phase, Program, Role, Sink, Source, Statement, Tile, View};
+use superopt_ir::tile::{Pass, Phase, Program, Role, Sink, Source, Statement, Tile, View};
 
 /// The instructions that round one element into a fragment, and that cut one of f32 into three limbs.
 const ROUNDING: f64 = 0.5;
 const CUTTING: f64 = 7.5;
 /// A look-up in so many bytes stays in a few lines of L1, and costs what one in shared memory does.
 const LARGEST_TABLE: u64 = 512;
+/// A guess at a count that data decides, and the most that it is taken to be of its ceiling.
+const USUAL_LIMIT: f64 = 8.0;
+const USUAL_SHARE: f64 = 0.25;
 
 /// Axes are positions among the schedule's tilings.
 #[derive(Default)]
@@ -226,6 +229,25 @@ impl Listing<'_> {
         self.schedule.tilings.iter().position(|tiling| tiling.axis == axis).expect("every axis has a tiling")
     }
 
+    /// The share of its axis that a pass visits. Where that only counts look-ups up to a limit, its extent is a ceiling.
+    fn share(&self, pass: &Pass) -> f64 {
+        let terms = &self.fusion.terms;
+        let is_walked = |term: TermId| {
+            matches!(terms[term], Term::Read(..))
+                && terms[term].operands().is_empty()
+                && terms.free(term).contains(&pass.axis)
+        };
+        let steepest = pass.limits.iter().map(|limit| limit.index.slope(pass.axis).abs()).max();
+        match steepest {
+            Some(slope @ 1..)
+                if !terms.reachable(pass.totals.iter().map(|own| own.reduction.body)).into_iter().any(is_walked) =>
+            {
+                (USUAL_LIMIT / slope as f64 / pass.axis.extent as f64).min(USUAL_SHARE)
+            }
+            _ => unmasked_share(&pass.masks),
+        }
+    }
+
     fn push(&mut self, nest: usize, axes: &[Axis], view: View, action: Action) {
         let (axes, view) = (axes.iter().map(|&axis| self.position(axis)).collect(), view.map(|own| self.position(own)));
         self.work.operations.push(Operation { nest, axes, view, halos: Vec::new(), action });
@@ -257,7 +279,7 @@ impl Listing<'_> {
             }
             Statement::Loop { axis, pass, ref body } => {
                 let (mut inner, number) = (self.work.nests[nest].clone(), self.work.nests.len());
-                let share = pass.map_or(1.0, |pass| unmasked_share(&phase.passes[pass].masks));
+                let share = pass.map_or(1.0, |pass| self.share(&phase.passes[pass]));
                 inner.loops.push(self.position(axis));
                 inner.share *= share;
                 inner.narrowed = inner.narrowed.or((share < 1.0).then(|| self.position(axis)));
@@ -379,7 +401,11 @@ impl Listing<'_> {
         });
         let is_gather = access.read.is_some_and(|read| !self.fusion.terms[read].operands().is_empty());
         let is_table = is_gather && self.fusion.tensor(access.tensor).bytes() <= LARGEST_TABLE;
-        let place = if is_table && place == Place::Global { Place::Shared } else { place };
+        // The later steps of a search stay in L1 too, since neighbours mostly agree.
+        let terms = &self.fusion.terms;
+        let is_same = |&own: &TermId| matches!(terms[own], Term::Read(tensor, ..) if tensor == access.tensor);
+        let is_search = is_gather && terms.reachable(access.read).into_iter().filter(is_same).nth(1).is_some();
+        let place = if (is_table || is_search) && place == Place::Global { Place::Shared } else { place };
         Action::Move(Move {
             window: self.window(access).filter(|_| place == Place::Global),
             is_repeat: access.read.is_some_and(|read| !self.read.insert(read)),

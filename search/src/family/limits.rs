@@ -17,6 +17,8 @@ const RESERVED_SHARED_BYTES: u64 = 1024;
 const MOST_OPERATIONS: u64 = 6000;
 /// An axis this long keeps a loop if data can cut it short.
 const WORTH_NARROWING: u64 = 1024;
+/// The fewest results of a block that may have no work, unless there are no more blocks than this.
+const WORTH_STARTING: u64 = 512;
 
 /// Estimates for one block, which the compiler has the last word on.
 #[derive(Clone, Debug)]
@@ -96,6 +98,11 @@ fn fit_piece(piece: &Folds, needs: &Needs, mapping: &Mapping<Formula>, sizes: &m
             schedule.tiling(axis).tile() * schedule.parts(axis) * 2,
             axis.extent,
         );
+    }
+    // A loop of two steps is there to be skipped, and then nothing but the starting of blocks takes time.
+    if piece.limited_axes().any(|axis| axis.extent == 2) {
+        let results: u64 = piece.program.grid.iter().map(|axis| axis.extent).product();
+        sizes.require("blocks worth starting", piece.blocks(), (results / WORTH_STARTING).max(WORTH_STARTING));
     }
     for dot in schedule.dots.iter().filter(|_| schedule.engine.is_asynchronous()) {
         // The assembler holds each instruction against the registers that the block starts with.

@@ -56,6 +56,35 @@ fn long_scatters_are_right_with_huge_groups_and_empty_ones() {
 }
 
 #[test]
+fn keys_of_every_width_are_ranked_merged_and_narrowed() {
+    for (dtype, shape) in [("i64", [3, 1100]), ("i32", [3, 1100]), ("i64", [700, 170])] {
+        for line in ["y argsort x", "y argtopk x {'k': 3}", "order argsort x {'descending': true}\n y argsort order"] {
+            if shape[0] == 3 || line.contains("topk") {
+                lowers_rightly(with_range(graph(&[("x", &shape, dtype)], line), 0, -9, 9));
+            }
+        }
+    }
+}
+
+#[test]
+fn an_order_is_inverted_with_no_second_sort() {
+    let work = |lines| {
+        let file = graph(&[("x", &[5000], "f32")], lines);
+        Work::of(&normalise(&lower(&case(file).graph, Numerics::Stable))).pointwise
+    };
+    assert!(work("order argsort x\n y argsort order") < 1.2 * work("y argsort x"));
+}
+
+#[test]
+fn wide_rows_are_summed_from_an_index_in_any_order() {
+    for (order, used) in [("sorted", 3), ("random", 99)] {
+        let mut file = scatter("scatter_add", [64, 4100, 256], used);
+        file["inputs"][1]["sample"]["order"] = json!(order);
+        proved_outcome(&case(file), &settings());
+    }
+}
+
+#[test]
 fn a_scatter_takes_far_less_than_quadratic_work() {
     let program = normalise(&lower(&case(scatter("scatter_add", [50_000, 50_000, 1], 9)).graph, Numerics::Stable));
     assert!(Work::of(&program).pointwise < 50_000.0 * 50_000.0 / 10.0);
@@ -65,9 +94,7 @@ fn a_scatter_takes_far_less_than_quadratic_work() {
 fn their_kernels_are_right_and_proved() {
     let top = graph(&[("x", &[2, 3000], "bf16")], "scaled mul x 0.7\n y topk scaled {'k': 5}");
     let router = graph(&[("x", &[5, 32], "f32"), ("w", &[24, 32], "f32")], "s linear x w\n y argtopk s {'k': 4}");
-    for file in
-        [top, router, graph(&[("x", &[600], "f16")], "y argsort x"), scatter("scatter_add", [130, 520, 1000], 99)]
-    {
+    for file in [top, router, graph(&[("x", &[600], "f16")], "y argsort x")] {
         proved_outcome(&case(file), &settings());
     }
 }

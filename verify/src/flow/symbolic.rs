@@ -134,6 +134,9 @@ impl<'k> Symbolic<'k> {
             (Func::And, _, [a, b]) if is_truth => Value::Truth(Condition::All(vec![a.truth(), b.truth()])),
             (Func::Or, _, [a, b]) if is_truth => Value::Truth(a.truth().or(b.truth())),
             (Func::Not, _, [a]) if is_truth => Value::Truth(a.truth().not()),
+            (Func::And, _, [_, bits]) if let (0.., most) = bits.range() => {
+                self.symbol((0, most), None, |_| Condition::Open)
+            }
             (Func::Min | Func::Max, _, [a, b]) if !is_truth => {
                 let range = (func.on_ints(a.range().0, b.range().0), func.on_ints(a.range().1, b.range().1));
                 let [small, large] = if *func == Func::Min { [a, b] } else { [b, a] }.map(Value::exact);
