@@ -3,7 +3,7 @@
 use crate::dtype::Kind;
 use crate::index::{Axis, Index};
 use crate::passes::Reduction;
-use crate::scalar::{Func, Scalar};
+use crate::scalar::{Func, Monoid, Scalar};
 use crate::term::{Term, TermId, Terms};
 use rustc_hash::FxHashMap;
 
@@ -25,14 +25,25 @@ pub fn required(terms: &Terms, pass: &[Reduction]) -> Vec<Index> {
     needed(terms, pass, index_of)
 }
 
-/// Limits, each of which holds wherever a body of these reductions is not its identity.
+/// Limits, each of which holds wherever a body of these reductions is not its identity. One that is not along their axis
+/// leaves all of the pass or nothing.
 pub fn limits(terms: &Terms, pass: &[Reduction]) -> Vec<Limit> {
     let limit_of = |test| {
         let own = Limit::of(terms, test)?;
         let opposite = Limit { index: -own.index.clone() - 1, sign: -own.sign, data: own.data };
-        (is_along(&own.index, pass[0].axis) && !terms.free(own.data).contains(&pass[0].axis)).then_some([own, opposite])
+        (own.index.is_affine() && !terms.free(own.data).contains(&pass[0].axis)).then_some([own, opposite])
     };
     needed(terms, pass, limit_of)
+}
+
+/// The test and the place, if a term is the first or the last place along a short axis at which a test holds.
+pub fn search(terms: &Terms, term: TermId) -> Option<[TermId; 2]> {
+    let Term::Reduce(monoid @ (Monoid::Min | Monoid::Max), axis, body) = terms[term] else { return None };
+    let Term::Map(Func::Select, args) = &terms[body] else { return None };
+    (axis.extent < i32::MAX as u64
+        && terms[args[1]] == Term::Index(axis.into())
+        && terms[args[2]] == Term::Const(monoid.identity(Kind::Int)))
+    .then(|| [args[0], args[1]])
 }
 
 impl Limit {

@@ -211,6 +211,24 @@ def test_groups_may_be_empty_uneven_or_end_early(compiled, rows, ends):
     assert_close(got, wanted.bfloat16())
 
 
+@pytest.mark.parametrize("second", [[20, 21, 50, 70], None])
+def test_products_in_groups_follow_each_other(compiled, second):
+    def fn(x, up, down, ends, others):
+        gate, value = torch._grouped_mm(x, up, ends).chunk(2, -1)
+        return torch._grouped_mm((gate + 1).relu() * value, down, others if second else ends)
+
+    def by_groups(x, experts, ends):
+        groups = [x[start:end] @ own for own, start, end in zip(experts, [0, *ends], ends, strict=False)]
+        return F.pad(torch.cat(groups), (0, 0, 0, len(x) - ends[-1]))
+
+    # Small integers, so that no order of a sum and no rounding matters.
+    x, up, down = (torch.randint(-1, 2, shape).bfloat16() for shape in ((70, 8), (4, 8, 16), (4, 8, 8)))
+    ends = [0, 33, 33, 66]
+    gate, value = by_groups(x, up, ends).chunk(2, -1)
+    wanted = by_groups((gate + 1).relu() * value, down, second or ends)
+    assert_close(compiled(fn)(x, up, down, torch.tensor(ends).int(), torch.tensor(second or ends).int()), wanted)
+
+
 def packed_for_tensor_cores(codes, inner):
     if codes.is_cuda:
         return torch._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).to(torch.uint8), inner)

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::fusion::Fusion;
 use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::masks::Limit;
 use superopt_ir::narrow::Values;
 use superopt_ir::scalar::{Func, Monoid, Scalar};
 use superopt_ir::term::{Term, TermId, Terms};
@@ -48,6 +49,13 @@ impl Emitter<'_, '_> {
         matches!(terms[term], Term::Map(..)) && Values { terms, tensors }.is_small_integer(term)
     }
 
+    /// How many values an integer has, if a mask holds it to few enough bits for an index.
+    pub fn narrow_extent(&self, term: TermId) -> Option<u64> {
+        let Term::Map(Func::And, args) = self.term(term) else { return None };
+        let bits = self.fusion().terms.as_constant(args[1])?.to_i64();
+        (1..1 << 30).contains(&bits).then_some(bits as u64 + 1)
+    }
+
     pub fn compute(&mut self, Tile { term, view }: Tile, is_kept: bool) {
         let (mut value, kind) = (self.operation(term, view), self.fusion().terms.kind(term));
         if is_kept && matches!(value, Value::Apply(..) | Value::Approx(..)) && kind != Kind::Bool {
@@ -72,6 +80,15 @@ impl Emitter<'_, '_> {
                     true => Value::Noted(value.into(), self.uses((written, view), index, 1)),
                     false => Value::Array(self.keep_with("index", kind, &value, &data)),
                 }
+            }
+            Term::Map(..)
+                if let Some(Limit { index, sign, data }) = Limit::of(&self.fusion().terms, term)
+                    && let Some(extent) = self.narrow_extent(data) =>
+            {
+                // As a test of indices it takes 32 bits, and one instruction for each element.
+                let axis = self.builder.data_axis(extent);
+                let test = Value::Test(vec![self.place(&index, view) + Index::from(axis) * sign]);
+                Value::Array(self.keep_with("within", Kind::Bool, &test, &vec![(axis, self.value(data, view))]))
             }
             Term::Map(func, args) => {
                 let values: Vec<Value> = args.iter().map(|&arg| self.value(arg, view)).collect();

@@ -67,11 +67,14 @@ impl Emitter<'_, '_> {
 
     fn load_margin(&mut self, &Limit { ref index, sign, data }: &Limit) -> Option<Index> {
         let (fusion, shared) = (self.fusion(), &*self.shared);
+        let is_narrow = self.narrow_extent(data).is_some();
         let whole = |axis: Axis| {
             let tile = shared.block.tiles.get(&axis).filter(|_| !shared.persistent);
             let (origin, span) = tile.cloned().unwrap_or((0.into(), axis.extent));
-            let tiling = Tiling { repeats: span.min(axis.extent), ..Tiling::single(axis) };
-            (axis, Layout { tiling, origin, span: tiling.repeats, part: None, shift: None })
+            let span = span.min(axis.extent);
+            let vector = if is_narrow && span.is_multiple_of(2) { 2 } else { 1 };
+            let tiling = Tiling { vector, repeats: span / vector, ..Tiling::single(axis) };
+            (axis, Layout { tiling, origin, span, part: None, shift: None })
         };
         let layouts: BTreeMap<Axis, Layout> = self.free(data).iter().copied().map(whole).collect();
         let values = layouts.values().fold(1u64, |values, layout| values.saturating_mul(layout.span));
@@ -89,14 +92,24 @@ impl Emitter<'_, '_> {
         let laid_out = LaidOut { phase: phase.clone(), layouts, fixed: Vec::new(), partial: Partial::default() };
         let mut context = Context::new(self.builder, self.shared, laid_out);
         let mut this = Emitter { builder: self.builder, shared: self.shared, context: &mut context };
-        let ends = [(sign * least).min(sign * most), (sign * least).max(sign * most)].map(Expr::I64);
+        let ends = [(sign * least).min(sign * most), (sign * least).max(sign * most)];
         let inside = this.inside(this.free(data), None);
         this.run(&phase.body);
         let each = this.value(data, None).masked(&inside, Scalar::Int(sign * least));
-        let widest = this.keep("limit", Kind::Int, &Value::Const(Scalar::Int(sign * least)));
-        let widen = widest.update(this.builder, if sign > 0 { Func::Max } else { Func::Min }, each.expr(this.builder));
-        this.emit_unrolled(&this.register_axes(this.free(data), None), vec![widen]);
-        let value = Expr::Resize(Ty::I32, clamped(Value::Array(widest).expr(this.builder), ends).into());
+        let (each, widen) = (each.expr(this.builder), if sign > 0 { Func::Max } else { Func::Min });
+        let registers = this.register_axes(this.free(data), None);
+        let value = if is_narrow {
+            let widest = this.declare("limit", Ty::I32, &[], Some(Expr::I32((sign * least) as i32)));
+            this.emit_unrolled(
+                &registers,
+                vec![widest.update(this.builder, widen, Expr::Resize(Ty::I32, each.into()))],
+            );
+            clamped(Value::Array(widest).expr(this.builder), ends.map(|end| Expr::I32(end as i32)))
+        } else {
+            let widest = this.keep("limit", Kind::Int, &Value::Const(Scalar::Int(sign * least)));
+            this.emit_unrolled(&registers, vec![widest.update(this.builder, widen, each)]);
+            Expr::Resize(Ty::I32, clamped(Value::Array(widest).expr(this.builder), ends.map(Expr::I64)).into())
+        };
         let value = if sign > 0 { value } else { apply(Func::Neg, [value]) };
         let margin = this.builder.axis("margin", (most - least + 1) as u64, Role::Uniform);
         this.emit([Stmt::Let(this.builder.var_of(margin), apply(Func::Sub, [value, Expr::I32(least as i32)]))]);

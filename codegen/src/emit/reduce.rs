@@ -6,10 +6,12 @@ use super::value::{Array, Value, register_type};
 use rustc_hash::FxHashMap;
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::family::{Dot, Engine};
+use superopt_ir::index::Axis;
+use superopt_ir::masks;
 use superopt_ir::passes::Reduction;
 use superopt_ir::scalar::{Func, Monoid, Scalar};
 use superopt_ir::term::TermId;
-use superopt_ir::thread::{Note, Stmt};
+use superopt_ir::thread::{Expr, Note, Stmt, Ty};
 use superopt_ir::tile::{Statement, Total, View};
 
 /// A reduction and the registers in which a thread accumulates it.
@@ -147,8 +149,13 @@ impl Emitter<'_, '_> {
         let Reduction { term, monoid, axis, body, .. } = running.reduction;
         let kind = self.fusion().terms.kind(term);
         let inside = self.inside(&[axis], view);
-        let body = self.value(body, view).masked(&inside, monoid.identity(kind));
         let (along, kept) = (self.register_axes(&[axis], view), self.register_axes(self.free(term), view));
+        if let Some([holds, place]) = masks::search(&self.fusion().terms, term) {
+            let holds = self.value(holds, view).masked(&inside, Scalar::Bool(false));
+            let place = self.value(place, view);
+            return self.fold_places(running, [holds, place], [&along, &kept]);
+        }
+        let body = self.value(body, view).masked(&inside, monoid.identity(kind));
         let is_blocked = is_looped && (monoid, kind) == (Monoid::Sum, Kind::Real) && volume(&kept) <= BLOCKED_REGISTERS;
         let tile_sum = (is_blocked && !along.is_empty() && self.shared.engine == Engine::Fma).then(|| {
             let zero = Value::Const(Scalar::real(0.0)).expr(self.builder);
@@ -163,6 +170,22 @@ impl Emitter<'_, '_> {
             let update = running.total.update(self.builder, Func::Add, Value::Array(tile_sum).expr(self.builder));
             self.emit_unrolled(&kept, vec![update]);
         }
+    }
+
+    /// Within a tile, places take only 32 bits, and a third of the instructions.
+    fn fold_places(&mut self, running: &Running, [holds, place]: [Value; 2], [along, kept]: [&[Axis]; 2]) {
+        let monoid = running.reduction.monoid;
+        let nowhere = Expr::I32(if monoid == Monoid::Min { i32::MAX } else { -1 });
+        let in_tile = self.declare("tile_place", Ty::I32, kept, Some(nowhere.clone()));
+        self.emit([Stmt::Note(Note::Total(in_tile.var, running.reduction.axis))]);
+        let place = Expr::Resize(Ty::I32, place.expr(self.builder).into());
+        let own = apply(Func::Select, [holds.expr(self.builder), place, nowhere.clone()]);
+        self.emit_unrolled(&[along, kept].concat(), vec![in_tile.update(self.builder, monoid.func(), own)]);
+        let [found, identity] =
+            [Value::Array(in_tile), Value::Const(monoid.identity(Kind::Int))].map(|own| own.expr(self.builder));
+        let is_nowhere = apply(Func::Eq, [found.clone(), nowhere]);
+        let found = apply(Func::Select, [is_nowhere, identity, Expr::Resize(Ty::I64, found.into())]);
+        self.emit_unrolled(kept, vec![running.total.update(self.builder, monoid.func(), found)]);
     }
 
     /// Moves the sums that stream with `max` from one shift to another. For dots, it only gives the statements.

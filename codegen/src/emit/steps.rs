@@ -84,7 +84,11 @@ impl Emitter<'_, '_> {
             if let Some(index) = self.place_mask(axis, &limit.index)
                 && let Some(margin) = self.margin(limit)
             {
-                steps.restrict_by(&|axis| self.is_settled(axis), step, &(index + margin), false);
+                let mut condition = index + margin;
+                if !limit.index.mentions(axis) {
+                    condition = (condition + 1) * step.extent as i64 - step - 1;
+                }
+                steps.restrict_by(&|axis| self.is_settled(axis), step, &condition, false);
             }
         }
         for end in steps.lower.iter_mut().chain(&mut steps.upper) {

@@ -8,7 +8,7 @@ mod pick;
 pub use contraction::{Contraction, Join, Mask, conjuncts, is_link};
 
 use crate::derivation::Context;
-use crate::dtype::{DType, Kind};
+use crate::dtype::Kind;
 use crate::fusion::Product;
 use crate::index::{Axis, Index};
 use crate::normalise::inline;
@@ -137,15 +137,16 @@ fn extend(terms: &mut Terms, term: TermId, extent: u64) -> Option<TermId> {
 }
 
 fn bound(terms: &mut Terms, test: TermId, axis: Axis, extreme: Monoid) -> Option<TermId> {
-    (terms.kind(test) == Kind::Bool && terms.free(test).contains(&axis) && axis.extent < 1 << 31).then_some(())?;
+    (terms.kind(test) == Kind::Bool && terms.free(test).contains(&axis) && axis.extent < 1 << 30).then_some(())?;
     let other = Names::above(terms, test).axis(axis.extent);
     let holds = terms.substitute(test, &[(axis, other.into())]);
     let [here, there] = [axis, other].map(|own| terms.add(Term::Index(own.into())));
-    let nowhere = terms.int(if extreme == Monoid::Min { axis.extent as i64 } else { -1 });
+    let nowhere = terms.constant(extreme.identity(Kind::Int));
     let place = terms.map(Func::Select, &[holds, there, nowhere]);
     let end = terms.reduce(extreme, other, place);
-    // Every element is compared with it, which 32 bits make cheaper.
-    let end = terms.map(Func::Cast(DType::I32), &[end]);
+    // Every element is compared with it, which 30 bits make cheaper. They keep every place, and an identity at its end.
+    let bits = terms.int((1 << 30) - 1);
+    let end = terms.map(Func::And, &[end, bits]);
     let is_within = terms.map(Func::Le, &if extreme == Monoid::Min { [end, here] } else { [here, end] });
     Some(terms.map(Func::And, &[test, is_within]))
 }

@@ -56,7 +56,9 @@ class _Attention:
         self.blind: Node | None = None
         if self.mask and (condition := _as_condition(self.mask)):
             visible = Node("and", visible, condition) if visible else condition
-            self.blind = Node("not", reduced("max", visible))
+            # By the first key that a row sees, which a loop over the keys may want to know anyway.
+            nowhere = torch.iinfo(torch.int64).max
+            self.blind = Node("eq", reduced("min", where(visible, positions(shape, 1), nowhere)), nowhere)
         elif self.mask:
             scores += cast(self.mask, torch.float32)
             self.blind = Node(

@@ -1,5 +1,7 @@
 """Products in groups whose ends are data."""
 
+import functools
+
 import torch
 
 from .nodes import Node, Spec, Unsupported, cast, filled, permute, positions, reshape, where
@@ -7,17 +9,45 @@ from .translate import rule
 
 # Tiles of so many rows serve groups of at least so many in the mean. Smaller ones gain nothing from sharing weights.
 _TILES = ((128, 96), (64, 24), (16, 2))
+# What activations between two products are made of. Each works on one element at a time.
+_POINTWISE = {"add", "sub", "mul", "div", "neg", "pow", "exp", "erf", "tanh", "sigmoid", "silu", "gelu", "relu"}
+_POINTWISE |= {"minimum", "maximum", "cast"}
+
+
+class _Rows(Node):
+    """The rows of a product in groups, taken out of its tiles."""
+
+    ends: Node
+    tiles: Node
+
+
+def _in_tiles(a: Node, ends: Node) -> Node | None:
+    """The padded form of an operand that is made, row by row, from nothing but products with the same groups."""
+
+    @functools.cache
+    def padded(x: Node) -> Node | None:
+        if isinstance(x, _Rows):
+            return x.tiles if x.ends is ends and x.shape[0] == a.shape[0] else None
+        takes_columns = x.op == "slice" and x.attributes["axis"] in (1, -1)
+        if not takes_columns and x.op not in _POINTWISE:
+            return None
+        operands = [padded(own) if isinstance(own, Node) else own for own in x.inputs]
+        known = [own for own in operands if own is not None]
+        attributes = x.attributes | ({"axis": -1} if takes_columns else {})
+        return Node(x.op, *known, **attributes) if len(known) == len(operands) else None
+
+    return padded(a)
 
 
 def _group_of(ends: Node, count: int) -> Node:
     return Node("searchsorted", ends, positions([count], 0), right=True).having([count], torch.int64)
 
 
-def _by_tiles(a: Node, weights: Node, ends: Node, tile: int) -> Node:
+def _by_tiles(a: Node, weights: Node, offs: Node, tile: int) -> Node:
     """Each group is padded to whole tiles of rows, so that every tile is a plain product with one group's weights."""
     (rows, _), (groups, columns, _) = a.shape, weights.shape
     count = (rows + groups * (tile - 1)) // tile
-    ends = cast(ends, torch.int64)
+    ends = cast(offs, torch.int64)
     starts = Node("pad", ends, pads=[[1, -1]])
     tiles = Node("floor_div", ends - starts + (tile - 1), tile)
     tile_ends = Node("cumsum", tiles)
@@ -26,11 +56,16 @@ def _by_tiles(a: Node, weights: Node, ends: Node, tile: int) -> Node:
     of_tile = _group_of(tile_ends, count)
     places = reshape(positions([count * tile], 0), [count, tile])
     sources = places - reshape(Node("gather", padding, of_tile).having([count], torch.int64), [count, 1])
-    padded = Node("einsum", Node("gather", a, sources), Node("gather", weights, of_tile), equation="tmk,tnk->tmn")
+    # The count is that of the worst case. Said this way, the tiles that are left over run no loop.
+    is_used = Node("lt", positions([count, 1, 1], 0), Node("slice", tile_ends, axis=0, start=groups - 1))
+    factors = _in_tiles(a, offs) or Node("gather", a, sources), where(is_used, Node("gather", weights, of_tile), 0)
+    padded = Node("einsum", *factors, equation="tmk,tnk->tmn").having([count, tile, columns], a.dtype)
 
     of_row = _group_of(ends, rows)
     place = where(Node("lt", of_row, groups), positions([rows], 0) + Node("gather", padding, of_row), count * tile)
-    return Node("gather", reshape(padded.having([count, tile, columns], a.dtype), [count * tile, columns]), place)
+    result = _Rows("gather", reshape(padded, [count * tile, columns]), place)
+    result.ends, result.tiles = offs, padded
+    return result
 
 
 @rule("_grouped_mm")

@@ -12,6 +12,7 @@ use std::ops::Range;
 use superopt_ir::dtype::Kind;
 use superopt_ir::fusion::{Fusion, Piece, Store};
 use superopt_ir::index::Axis;
+use superopt_ir::masks;
 use superopt_ir::program::Program;
 use superopt_ir::scalar::Func;
 use superopt_ir::term::{TensorId, Term, TermId, Terms};
@@ -165,7 +166,7 @@ impl<'a> Liveness<'a> {
         if !is_lone && fusion.terms.is_bulky(&fusion.needed(&stores)) {
             return None;
         }
-        if ranks_totals(&fusion, &stores) {
+        if ranks_totals(&fusion, &stores) || searches_for_limit(&fusion, &stores) {
             return None;
         }
         let mut pieces = partition(&fusion, stores);
@@ -209,6 +210,15 @@ fn ranks_totals(fusion: &Fusion, stores: &[Store]) -> bool {
         matches!(terms[term], Term::Map(Func::Bits(_), _)) && terms.reachable([term]).into_iter().any(is_real_total)
     };
     fusion.needed(stores).into_iter().filter(is_of_total).nth(1).is_some()
+}
+
+/// Whether it compares an index with a place that it has yet to find. A loop can only end at one that is stored.
+fn searches_for_limit(fusion: &Fusion, stores: &[Store]) -> bool {
+    let terms = &fusion.terms;
+    fusion.needed(stores).into_iter().any(|term| {
+        matches!(&terms[term], Term::Map(Func::Le, args) if args.iter().any(|&own| matches!(terms[own], Term::Index(_))))
+            && terms.reachable([term]).into_iter().any(|part| masks::search(terms, part).is_some())
+    })
 }
 
 /// Groups the stores whose blocks would read the same data.

@@ -64,6 +64,23 @@ fn picked_rows_are_right_and_proved() {
 }
 
 #[test]
+fn products_beyond_a_count_run_no_loop() {
+    let inputs: [(_, &[u64], _); 4] =
+        [("at", &[6], "i32"), ("n", &[1], "i32"), ("x", &[6, 16, 256], "f16"), ("w", &[5, 16, 256], "f16")];
+    let lines =
+        "t iota {'size': 6}\n own reshape t {'shape': [6, 1, 1]}\n used lt own n\n chosen gather w at {'axis': 0}
+        kept where used chosen 0\n y einsum x kept {'equation': 'tmk,tnk->tmn'}";
+    let mut file = indexed(5, &inputs, lines);
+    file["inputs"][1]["sample"] = json!({"low": 2, "high": 5});
+    let is_limited = |own: &Instance| {
+        let all = reductions(&own.fusion, &own.fusion.pieces[0].stores, |_, _| true);
+        all.iter().any(|sum| !limits(&own.fusion.terms, &[*sum]).is_empty())
+    };
+    let is_wanted = |recipe: &Recipe| picks_rows(recipe, Engine::Mma) && recipe.instances.iter().any(is_limited);
+    check_samples(&case(file), &with_slow_plans(Arch::Sm90a), 3, is_wanted);
+}
+
+#[test]
 fn many_picked_rows_are_never_stored() {
     for file in [tokens(8192, [512, 2048]), pages(256, 256)] {
         let outcome = planned(&file);
