@@ -54,9 +54,10 @@ def _embedding(out: Spec, table: Node, index: Node, *gradient_options: object) -
 
 @rule("embedding_dense_backward")
 def _embedding_backward(out: Spec, gradient: Node, index: Node, rows: int, padding: int, by_frequency: bool) -> Node:
-    if by_frequency:
-        raise Unsupported("it scales by frequency")
     line = _line(index)
+    if by_frequency:
+        counts = Node("gather", Node("bincount", line, size=rows), reshape(index, [*index.shape, 1]))
+        gradient = cast(cast(gradient, torch.float32) / counts, out.dtype)
     targets = line if padding < 0 else where(Node("eq", line, padding), rows, line)
     return Node("scatter_add", filled(out, 0), targets, reshape(gradient, [*line.shape, out.shape[1]]), axis=0)
 

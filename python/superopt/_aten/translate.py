@@ -6,6 +6,7 @@ A rule takes the spec of the result (a list of them for several), then the opera
 import inspect
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .foreach import is_foreach, one_by_one
 from .nodes import Node, Spec, Unsupported, constant, filled, missing, reshape, specs_of
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -52,6 +54,8 @@ def translate(node: torch.fx.Node, args: Any, kwargs: Any, out: Any) -> Any:
     higher_order = isinstance(node.target, HigherOrderOperator) and _RULES.get(f"aten.{node.target.name()}")
     if not higher_order and not isinstance(node.target, OpOverload):
         raise Unsupported("it is no ATen operator")
+    if is_foreach(node.target) and len({one.device for one in node.meta.get("val") or ()}) > 1:
+        raise Unsupported("its tensors are on several devices")
     try:
         if higher_order:
             return _stamped(higher_order[0](out, *args), out)
@@ -165,10 +169,11 @@ class _Tracer(TorchDispatchMode):
 
     def decompose(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         enclosing, self._enclosing = self._enclosing, (*self._enclosing, op)
-        result = NotImplemented
+        result: Any = NotImplemented
         if op not in enclosing:
+            steps = partial(one_by_one, op) if is_foreach(op) else decomposition_table.get(op, op.decompose)
             with self:
-                result = decomposition_table.get(op, op.decompose)(*args, **kwargs)
+                result = steps(*args, **kwargs)
         self._enclosing = enclosing
         if result is NotImplemented:
             raise Unsupported(f"no graph operator computes {f'its step {op}' if enclosing else 'it'}")

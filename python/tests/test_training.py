@@ -1,0 +1,64 @@
+"""The rest of a training step, with nothing left to PyTorch. two_ranks.py has DDP and FSDP2."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+
+@pytest.mark.parametrize("options", [{"padding_idx": 0}, {"padding_idx": -1, "scale_grad_by_freq": True}])
+def test_embedding_gradients(compiled, options):
+    table, upstream = torch.randn(7, 4, requires_grad=True), torch.randn(2, 3, 4)
+    embed = partial(F.embedding, torch.tensor([[0, 1, 1], [6, 1, 0]]), **options)
+    ours, theirs = compiled(lambda table: embed(table), budget=0)(table), embed(table)
+    assert_close(*(torch.autograd.grad(rows, table, upstream) for rows in (ours, theirs)))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, partial(torch.optim.SGD, momentum=0.9, weight_decay=0.1)])
+def test_clipping_and_a_foreach_optimizer(engine, caplog, kind):
+    def train(wrap):
+        torch.manual_seed(1)
+        weights = [nn.Parameter(torch.randn(shape)) for shape in ((3, 4), (5,))]
+        optimizer, norms = kind(weights, 0.1, foreach=True), []
+        clip, step = wrap(lambda: nn.utils.clip_grad_norm_(weights, 0.5, foreach=True)), wrap(optimizer.step)
+        for _ in range(3):
+            for weight in weights:
+                weight.grad = torch.randn_like(weight)
+            norms.append(clip())
+            step()
+        return norms, weights
+
+    # Dynamo cannot take an optimizer's step with `fullgraph`.
+    options = {"device": engine, "fallback": False, "tune": False}
+    assert_close(train(partial(torch.compile, backend="superopt", options=options)), train(lambda function: function))
+    assert caplog.text.count("region 1") >= 2
+
+
+def test_autocast_is_as_close_to_f32_as_eager(compiled, device):
+    model, x = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8)), torch.randn(16, 8)
+
+    def step(function, enabled):
+        with torch.autocast(device, torch.bfloat16, enabled):
+            y = function(x)
+        gradients = torch.autograd.grad(y.float().square().sum(), list(model.parameters()))
+        return y.dtype, torch.cat([gradient.flatten() for gradient in gradients])
+
+    (dtype, ours), (_, theirs), (_, exact) = (
+        step(compiled(model, budget=0), True),
+        step(model, True),
+        step(model, False),
+    )
+    assert dtype == torch.bfloat16
+    assert (ours - exact).norm() <= 2 * (theirs - exact).norm()
+
+
+def test_a_checkpoint_saves_only_its_inputs(compiled):
+    model, x = nn.Sequential(nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 4)), torch.randn(5, 4, requires_grad=True)
+    y = compiled(lambda x: checkpoint(model, x, use_reentrant=False), budget=0)(x)
+    leaves = [x, *model.parameters()]
+    assert {one.data_ptr() for one in y.grad_fn.saved_tensors} <= {one.data_ptr() for one in leaves}
+    assert_close(*(torch.autograd.grad(result.sin().sum(), leaves) for result in (y, model(x))))
