@@ -21,7 +21,7 @@ $(WITH_TOOLS) maturin build --profile $(1) --interpreter $(PYTHON) --out target/
 $(PIP_INSTALL) --no-deps --target target/python/installed target/python/wheel/*.whl
 endef
 
-.PHONY: setup tools demo test test-python test-extras race opinfo snapshots pruning fit lint
+.PHONY: setup tools demo test test-python test-extras test-distributed train race opinfo snapshots pruning fit lint
 
 # Z3, NVRTC and nvcc from their makers' wheels. None of them needs a GPU.
 setup: .deps/nvidia/cu13/bin/nvcc
@@ -54,6 +54,16 @@ test-python: setup tools
 test-extras:
 	$(PIP_INSTALL) --no-compile --target target/python/extras $(EXTRAS)
 	$(MAKE) test-python EXTRA_PATH=:$(abspath target/python/extras) PYTEST_OPTIONS="-k 'test_sweep or test_pages'"
+
+# DDP and FSDP2 in two processes, in the emulator.
+test-distributed: setup tools
+	$(call install_wheel,dev)
+	$(WITH_WHEEL) $(PYTHON) python/tests/two_ranks.py
+
+# A small GPT's loss beside eager PyTorch's. Needs a GPU, or TRAIN_OPTIONS="--device emulator --size tiny".
+train: setup tools
+	$(call install_wheel,release)
+	$(WITH_WHEEL) $(PYTHON) bench/train_gpt.py $(TRAIN_OPTIONS)
 
 # The programs of bench/programs, models aside, beside torch.compile. Needs a GPU, or RACE_OPTIONS=--small.
 race: setup tools
