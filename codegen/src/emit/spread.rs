@@ -3,6 +3,7 @@
 use superopt_ir::family::{Digit, Tiling};
 use superopt_ir::fusion::{Access, Fusion, Store};
 use superopt_ir::index::Axis;
+use superopt_ir::masks::Limit;
 
 /// The most elements of one value that a thread holds at a time.
 const REGISTER_BUDGET: u64 = 128;
@@ -34,6 +35,11 @@ pub fn spread(
             order.push(axis);
         }
     }
+    // A loop of two steps that data ends is there to be skipped.
+    let is_limited = |axis: Axis| {
+        let mut limits = fusion.needed(stores).into_iter().filter_map(|term| Limit::of(&fusion.terms, term));
+        limits.any(|limit| limit.index.mentions(axis))
+    };
     let mut tilings: Vec<Tiling<u64>> = Vec::new();
     for axis in order {
         let is_inner = axes.inner.contains(&axis);
@@ -61,6 +67,7 @@ pub fn spread(
         let needed = span(axis).div_ceil(vector * lanes);
         let repeats = match &course {
             _ if on_grid && !is_inner => 1,
+            _ if is_inner && axis.extent == 2 && is_limited(axis) => 1,
             Some(course) if course.held.contains(&axis) => needed,
             _ => needed.div_ceil(needed.div_ceil((budget / vector).max(1))),
         };

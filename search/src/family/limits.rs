@@ -92,7 +92,7 @@ fn fit_piece(piece: &Folds, needs: &Needs, mapping: &Mapping<Formula>, sizes: &m
     let schedule = &piece.program.schedule;
     sizes.require("code size", piece.operations(), MOST_OPERATIONS);
     sizes.require("blocks", piece.blocks(), 1 << 30);
-    for axis in piece.limited_axes().filter(|axis| axis.extent >= WORTH_NARROWING) {
+    for axis in piece.limited_axes().filter(|axis| axis.extent >= WORTH_NARROWING || axis.extent == 2) {
         sizes.require(
             "a loop for data to narrow",
             schedule.tiling(axis).tile() * schedule.parts(axis) * 2,
