@@ -30,6 +30,8 @@ const ANY: Range = (i64::MIN, i64::MAX);
 
 /// The integer at these indices.
 type Element<'a> = &'a dyn Fn(&mut Builder, &[Index]) -> TermId;
+/// Those of the item at a place in the line of these indices.
+type KeyAndPosition<'a> = &'a dyn Fn(&mut Builder, &[Index], Index) -> [TermId; 2];
 
 /// The lines of a shape along one axis.
 #[derive(Clone)]
@@ -215,7 +217,7 @@ impl Builder {
     }
 
     /// Lines of `length` keys and positions, padded to what [`Self::in_order`] needs with items that come last.
-    fn items(&mut self, keys: &Keys, length: u64, of: &dyn Fn(&mut Builder, &[Index], Index) -> [TermId; 2]) -> Items {
+    fn items(&mut self, keys: &Keys, length: u64, of: KeyAndPosition) -> Items {
         let Keys { range: (low, high), ref lines, .. } = *keys;
         let (block, merges) = blocks(&lines.of_length(length));
         let (padded, beyond) = (lines.of_length(block << merges), 2 * lines.length() as i64);
