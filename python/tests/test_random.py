@@ -99,9 +99,11 @@ def test_attention_with_dropout(compiled, left, caplog, monkeypatch, untimed):
 
 
 def test_a_range_of_sizes_shares_one_build(compiled, caplog):
-    ours = compiled(lambda x: F.dropout(x, 0.5), dynamic=True)
-    for rows in (20, 31):
-        assert ours(torch.ones(rows, 3)).unique().tolist() == [0, 2]
+    ours = compiled(lambda x: F.dropout(x, 0.5), dynamic=True, budget=0)
+    for size in (20, 31):
+        kept = ours(torch.ones(size, size))
+        assert kept.unique().tolist() == [0, 2]
+        assert len(kept.unique(dim=0)) == size
     assert caplog.text.count("forward graph") == 1
 
 

@@ -4,7 +4,7 @@ The generator is SplitMix64 (Steele, Lea and Flood, 2014): a hash of a counter. 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from torch._inductor import config, inductor_prims
 from torch._prims_common import compute_elementwise_output_logical_to_physical_perm, invert_perm
 
-from .._aten.nodes import wrapped
+from .._aten.nodes import DTYPES, wrapped
 from .options import Options
 
 aten = torch.ops.aten
@@ -43,8 +43,13 @@ def hashed(counts: Tensor) -> Tensor:
 def _bits(like: Tensor) -> Tensor:
     """New ones, with its order in memory."""
     order, _ = compute_elementwise_output_logical_to_physical_perm(like)
-    positions = torch.arange(like.numel(), device=like.device).view([like.shape[axis] for axis in order])
-    return hashed(positions.permute(invert_perm(order)) + inductor_prims.seed(like.device))
+    # Axis by axis, since a view of one long count would turn symbolic sizes into quotients.
+    first, *others = [like.shape[axis] for axis in order] or [1]
+    positions = torch.arange(first, device=like.device)
+    for extent in others:
+        positions = positions.unsqueeze(-1) * extent + torch.arange(extent, device=like.device)
+    positions = positions.permute(invert_perm(order)) if order else positions[0]
+    return hashed(positions + inductor_prims.seed(like.device))
 
 
 def _unit(like: Tensor) -> Tensor:
@@ -100,6 +105,7 @@ def _of(draw: Callable[..., Any], takes: Callable[[Tensor], bool], x: Tensor, *a
     return draw(x, *args, **options) if not options.pop("generator", None) and takes(x) else NotImplemented
 
 
+_OF_ANY_TYPE = aten.bernoulli.p, aten.bernoulli.Tensor
 _DRAWS: dict[Any, Callable[..., Any]] = {
     aten.rand.default: partial(_new, _uniform),
     aten.rand.generator: partial(_new, _uniform),
@@ -110,22 +116,24 @@ _DRAWS: dict[Any, Callable[..., Any]] = {
     aten.uniform.default: partial(_of, _uniform),
     aten.normal_functional.default: partial(_of, _normal),
     aten.bernoulli.default: partial(_of, lambda chances: _bernoulli(chances, chances)),
-    aten.bernoulli.p: partial(_of, _bernoulli),
-    aten.bernoulli.Tensor: partial(_of, _bernoulli),
+    **dict.fromkeys(_OF_ANY_TYPE, partial(_of, _bernoulli)),
     aten.native_dropout.default: partial(_of, _dropout),
 }
 
 
-def can_draw(options: Options, like: Tensor) -> bool:
+def can_draw(options: Options, like: Tensor, types: Collection[torch.dtype] = _FLOATS) -> bool:
     is_here = like.device.type == options.device_type and like.layout == torch.strided
-    return is_here and like.dtype in _FLOATS and not config.fallback_random
+    return is_here and like.dtype in types and not config.fallback_random
 
 
 def decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
     """What they make of a graph is to go through `merge_seeds`."""
     excluded = options.exclude | {f"native_{name}" for name in options.exclude}
     taken = (op for op in _DRAWS if op.overloadpacket.__name__ not in excluded)
-    return {op: partial(_DRAWS[op], partial(can_draw, options)) for op in taken}
+    return {
+        op: partial(_DRAWS[op], partial(can_draw, options, types=DTYPES if op in _OF_ANY_TYPE else _FLOATS))
+        for op in taken
+    }
 
 
 def draws_seeds(node: fx.Node) -> bool:
@@ -134,6 +142,9 @@ def draws_seeds(node: fx.Node) -> bool:
 
 def merge_seeds(module: fx.GraphModule) -> None:
     """One launch at the start draws the seeds of all operators, or two if the backward pass has some of its own."""
+    for inner in module.children():
+        if isinstance(inner, fx.GraphModule):
+            merge_seeds(inner)
     graph, groups = module.graph, dict[tuple[Any, bool], list[fx.Node]]()
     for node in graph.find_nodes(op="call_function", target=inductor_prims.seed):
         groups.setdefault((node.args[0], _is_backward(node)), []).append(node)
@@ -173,7 +184,8 @@ def replay_in_backward(joint: fx.GraphModule) -> None:
 
 
 def _is_backward(node: fx.Node) -> bool:
-    return node.op == "call_function" and node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+    """The backward steps of an `autograd.Function` have no tag."""
+    return node.op == "call_function" and node.meta.get("partitioner_tag") not in ("is_forward", "must_be_in_forward")
 
 
 def _tensors(nodes: Sequence[fx.Node]) -> list[fx.Node]:
