@@ -62,3 +62,18 @@ def test_a_checkpoint_saves_only_its_inputs(compiled):
     leaves = [x, *model.parameters()]
     assert {one.data_ptr() for one in y.grad_fn.saved_tensors} <= {one.data_ptr() for one in leaves}
     assert_close(*(torch.autograd.grad(result.sin().sum(), leaves) for result in (y, model(x))))
+
+
+def test_a_range_of_lengths_shares_one_backward_build(compiled, caplog):
+    norm = nn.LayerNorm(4)
+
+    def loss(x, labels):
+        return F.cross_entropy(F.gelu(norm(x)), labels)
+
+    ours = compiled(loss, budget=0)
+    for length in (5, 11):
+        x, labels = torch.randn(length, 4, requires_grad=True), torch.randint(4, (length,))
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+        torch._dynamo.maybe_mark_dynamic(labels, 0)
+        assert_close(*(torch.autograd.grad(function(x, labels), [x, *norm.parameters()]) for function in (ours, loss)))
+    assert caplog.text.count("backward graph") == caplog.text.count("backward graph, n0 from 2 to 64") == 1

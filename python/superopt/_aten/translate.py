@@ -6,17 +6,20 @@ A rule takes the spec of the result (a list of them for several), then the opera
 import inspect
 import operator
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .foreach import is_foreach, one_by_one
 from .nodes import Node, Spec, Unsupported, constant, filled, missing, reshape, specs_of
+from .symbols import Symbols
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -145,7 +148,7 @@ class _Tracer(TorchDispatchMode):
 
     def __init__(self, enclosing: tuple[OpOverload, ...]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._enclosing = enclosing
+        self._enclosing, self._symbols = enclosing, Symbols()
         # The tensors are kept so that their ids stay theirs.
         self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}
 
@@ -153,16 +156,14 @@ class _Tracer(TorchDispatchMode):
         if isinstance(value, torch.device):
             return _META
         if not isinstance(value, Node):
-            return value
-        if not all(isinstance(extent, int) for extent in value.shape):
-            raise Unsupported("no graph operator computes it at run-time sizes")
-        tensor = torch.empty(value.shape, dtype=value.dtype, device=_META)
+            return self._symbols.theirs(value)
+        tensor = torch.empty([self._symbols.theirs(extent) for extent in value.shape], dtype=value.dtype, device=_META)
         self._nodes[id(tensor)] = tensor, value
         return tensor
 
     def node(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
-            return value
+            return self._symbols.ours(value)
         if node := self._nodes[id(value)][1] if id(value) in self._nodes else constant(value):
             return node
         raise Unsupported("its decomposition makes a tensor of its own")
@@ -184,5 +185,8 @@ class _Tracer(TorchDispatchMode):
         if not _rule_for(func):
             return self.decompose(func, args, kwargs or {})
         args, kwargs = map_aggregate(operands, self.tensor)
-        result = _apply(func, *operands, specs_of(func(*args, **kwargs)), self._enclosing)
+        # Many of PyTorch's shape functions take symbols only in their Python form.
+        with enable_python_dispatcher() if self._symbols else nullcontext():
+            out = specs_of(func(*args, **kwargs), self._symbols.ours)
+        result = _apply(func, *operands, out, self._enclosing)
         return [self.tensor(part) for part in result] if isinstance(result, list) else self.tensor(result)
