@@ -8,15 +8,15 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
-use superopt_codegen::generate::generate;
+use superopt_codegen::generate::{generate, witnesses};
 use superopt_codegen::wrap::Parts;
 use superopt_graph::{Graph, Lowering, lower_by};
 use superopt_ir::launch::Plan;
-use superopt_ir::recipe::Recipe;
+use superopt_ir::recipe::{Recipe, Witness};
 use superopt_ir::rule::parse_rules;
 use superopt_ir::target::Target;
 use superopt_ir::{Numerics, normalise};
-use superopt_verify::{Layer, Proof, Subject};
+use superopt_verify::{Kernels, Layer, Proof, Subject};
 
 pub(crate) const FILE: &str = "certificate.json";
 const VERSION: u64 = 1;
@@ -50,6 +50,7 @@ pub(crate) struct Generated {
 pub(crate) struct Part {
     pub recipe: Recipe,
     pub plan: Plan,
+    witnesses: Vec<Witness>,
     pub proof: Proof,
 }
 
@@ -125,7 +126,7 @@ impl Certificate {
             .map_err(|cause| broken(format!("graph: the certificate's graph is not valid: {cause}")))
     }
 
-    /// Proves all layers but the data flow, and generates the kernels. No search is run.
+    /// Proves all layers but those of the kernels, and generates the kernels. No search is run.
     pub fn generate(&self, graph: &Graph) -> Result<Generated> {
         crate::optimize::require_z3()?;
         let unread = |layer: &str, cause| broken(format!("{layer}: {FILE} cannot be read: {cause}"));
@@ -151,7 +152,8 @@ impl Certificate {
                 });
                 let proof = proof.map_err(broken)?;
                 let plan = generate(&recipe, &target).map_err(|cause| broken(format!("schedule: {cause}")))?;
-                Ok(Part { recipe, plan, proof })
+                let witnesses = witnesses(&recipe, &target).map_err(broken)?;
+                Ok(Part { recipe, plan, witnesses, proof })
             };
             let each = plain.into_iter().zip(recipes).map(part).collect::<Result<Vec<_>>>()?;
             let plans = Vec::from_iter(each.iter().map(|part| &part.plan));
@@ -166,8 +168,11 @@ impl Certificate {
 
 impl Generated {
     /// Completes each part's proof.
-    pub fn with_data_flow(self) -> Result<Generated> {
-        let prove = |part: Part| Ok(Part { proof: part.proof.with_data_flow(&part.plan).map_err(broken)?, ..part });
+    pub fn with_kernels(self) -> Result<Generated> {
+        let prove = |part: Part| {
+            let kernels = Kernels { plan: &part.plan, witnesses: &part.witnesses };
+            Ok(Part { proof: part.proof.with_kernels(&part.recipe, kernels).map_err(broken)?, ..part })
+        };
         Ok(Generated { each: guarded(|| self.each.into_iter().map(prove).collect())?, ..self })
     }
 }

@@ -85,7 +85,7 @@ fn prove(folder: &Path, certificate: &Certificate, code: &[Vec<u8>; 2]) -> std::
         return Err(wrong(&format!("{PLAN_FILE} does not hold the kernels that the certificate generates")));
     }
 
-    let Generated { parts, each, .. } = match generated.with_data_flow() {
+    let Generated { parts, each, .. } = match generated.with_kernels() {
         // The fault is in the folder's very text.
         Err(error) if difference.is_none() => return Err(Doubt::Wrong(error)),
         proved => proved?,

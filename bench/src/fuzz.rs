@@ -1,7 +1,7 @@
 //! The differential fuzzer: kernels of random graphs against the f64 interpreter.
 
 use crate::Outcome;
-use crate::instances::{ARCHES, describe, effort, families, instances, small_target, survive};
+use crate::instances::{ARCHES, describe, effort, families, instances, prove_kernels, small_target, survive};
 use crate::shrink::shrink;
 use rayon::prelude::*;
 use std::collections::BTreeSet;
@@ -100,7 +100,7 @@ fn emulate(plan: &Plan, inputs: &[Array]) -> Result<Vec<Array>, String> {
 
 /// Runs a plan and proves it.
 fn try_plan(subject: Subject, plan: &Plan, case: &Case, runner: Runner) -> Result<(), (Kind, String)> {
-    let proof = Proof::of_recipe(subject).and_then(|proof| proof.with_data_flow(plan));
+    let proof = Proof::of_recipe(subject).and_then(|proof| prove_kernels(proof, subject.recipe, subject.target, plan));
     let said = proof.as_ref().err().map_or("no proof objects".into(), ToString::to_string);
     let outputs = (runner.run)(plan, &case.inputs).map_err(|fault| (Kind::Fault, format!("{fault}; {said}")))?;
     case.check(&outputs).map_err(|error| (Kind::WrongResult, format!("{error}; {said}")))?;

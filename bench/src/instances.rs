@@ -4,12 +4,14 @@ use fastrand::Rng;
 use std::any::Any;
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use superopt_codegen::generate::witnesses;
 use superopt_graph::Graph;
 use superopt_ir::launch::Plan;
 use superopt_ir::recipe::Recipe;
 use superopt_ir::target::{Arch, Target};
 use superopt_ir::thread::{Expr, Kernel, Stmt};
 use superopt_search::{Outcome, Search, Settings};
+use superopt_verify::{Error, Kernels, Proof};
 
 pub const ARCHES: [Arch; 2] = [Arch::Sm90a, Arch::Sm80];
 /// Draws for each sample, in the hope of a family that has not come up yet.
@@ -32,6 +34,11 @@ pub fn instances(
     let draws = (0..count * DRAWS).map(|_| search.sample(&mut rng));
     let (new, repeated): (Vec<Recipe>, Vec<Recipe>) = draws.partition(|recipe| seen.insert(families(recipe)));
     (search.finish(None), new.into_iter().chain(repeated).filter(suit).take(count).collect())
+}
+
+/// Adds the layers of the kernels to a recipe's proof. `plan` need not be the recipe's own.
+pub fn prove_kernels(proof: Proof, recipe: &Recipe, target: &Target, plan: &Plan) -> Result<Proof, Error> {
+    proof.with_kernels(recipe, Kernels { plan, witnesses: &witnesses(recipe, target).unwrap_or_default() })
 }
 
 /// About how many statements the plan's warps run.

@@ -13,7 +13,7 @@ use std::process::ExitCode;
 
 #[derive(Parser)]
 enum Command {
-    /// Prove the data flow of each graph's kernels, and time that
+    /// Prove the data flow and the arithmetic of each graph's kernels, and time that
     Flow(flow::Options),
     /// Plant faults in rules, families and thread programs, and print which layers catch them
     Mutate(mutate::Options),

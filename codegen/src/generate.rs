@@ -6,7 +6,7 @@ use crate::naive::naive;
 use crate::wait_first;
 use superopt_ir::launch::Plan;
 use superopt_ir::program::Program;
-use superopt_ir::recipe::{Cut, Recipe};
+use superopt_ir::recipe::{Cut, Recipe, Witness};
 use superopt_ir::target::{Arch, Target};
 use superopt_ir::term::TensorId;
 
@@ -14,6 +14,11 @@ pub fn generate(recipe: &Recipe, target: &Target) -> Result<Plan, TooLarge> {
     let Some(cuts) = &recipe.cuts else { return Ok(naive(&recipe.program, target.arch, false)) };
     let emitted = recipe.instances.iter().map(|instance| emit(instance, target)).collect::<Result<Vec<_>, _>>()?;
     Ok(link(&recipe.program, cuts, &Vec::from_iter(&emitted), target.arch))
+}
+
+/// One for each of the recipe's instances, for the proof of what `generate` gives.
+pub fn witnesses(recipe: &Recipe, target: &Target) -> Result<Vec<Witness>, TooLarge> {
+    recipe.instances.iter().map(|instance| Ok(emit(instance, target)?.witness())).collect()
 }
 
 /// The plan that runs each cut with the kernels of its instance.

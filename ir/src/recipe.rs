@@ -40,6 +40,15 @@ pub struct Instance {
     pub description: String,
 }
 
+/// What the tile programs of an instance store. The proof holds it to the instance, and the kernels to it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Witness {
+    /// The instance's, with the tensors and terms of partial results added, and a piece for each phase.
+    pub fusion: Fusion,
+    /// For each kernel, the tensor behind each of its buffers.
+    pub kernels: Vec<Vec<TensorId>>,
+}
+
 impl Cut {
     /// The positions of all the definitions that it computes, in order.
     pub fn computed(&self) -> impl Iterator<Item = usize> {

@@ -172,7 +172,9 @@ pub struct Taken {
 /// What a thread program means. A note is neither printed nor run: the data-flow proof holds the code to it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Note {
-    /// Describes the next statement: a load, a store or a copy.
+    /// Describes the next statement: a load, a store or a copy. Before anything else it is a *label*, which gives only
+    /// coordinates: of the value or summand of a `Set`, of all the registers of a `Total`, or of the first contracted
+    /// element of a `wgmma`. A label's offset says how early its reduced axis starts.
     Element(Box<Element>),
     /// The array accumulates along this axis.
     Total(VarId, Axis),

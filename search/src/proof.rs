@@ -3,16 +3,18 @@
 use crate::outline::plain_summaries;
 use crate::{Event, Outcome, Settings};
 use std::time::Instant;
+use superopt_codegen::generate::witnesses;
 use superopt_codegen::naive::naive;
 use superopt_ir::program::Program;
 use superopt_ir::recipe::Recipe;
-use superopt_verify::{Deadline, Proof, Subject};
+use superopt_verify::{Deadline, Kernels, Proof, Subject};
 
 pub fn proved(mut outcome: Outcome, input: &Program, settings: &Settings, deadline: Deadline) -> Outcome {
     (settings.observer)(&Event::Activity("proving".to_owned()));
     let (start, Settings { numerics, rules, target, .. }) = (Instant::now(), settings);
     let subject = Subject { input, numerics: *numerics, rules, recipe: &outcome.recipe, target };
-    match Proof::before(deadline, subject, &outcome.plan) {
+    let witnesses = &witnesses(&outcome.recipe, target).unwrap_or_default();
+    match Proof::before(deadline, subject, Kernels { plan: &outcome.plan, witnesses }) {
         Ok(proof) => outcome.proof = Proof { seconds: start.elapsed().as_secs_f64(), obligations: Vec::new(), ..proof },
         Err(error) if outcome.recipe.cuts.is_none() => outcome.proof.not_proved.push(error.to_string()),
         Err(error) => {

@@ -11,6 +11,7 @@ pub enum Layer {
     Schedule,
     SecondOpinion,
     DataFlow,
+    Arithmetic,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -35,6 +36,7 @@ impl fmt::Display for Layer {
             Self::Schedule => "schedule",
             Self::SecondOpinion => "second opinion",
             Self::DataFlow => "data flow",
+            Self::Arithmetic => "arithmetic",
         })
     }
 }

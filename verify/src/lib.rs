@@ -1,5 +1,6 @@
 //! Internal to superopt: proofs and refutations.
 
+mod arithmetic;
 mod deadline;
 mod equiv;
 mod error;
@@ -24,7 +25,7 @@ pub use flow::{Claim, Finding, Verdict, data_flow};
 pub use lemmas::Lemma;
 pub use obligation::{Answer, Obligation};
 pub use opinion::second_opinion;
-pub use proof::{Proof, Subject};
+pub use proof::{Kernels, Proof, Subject};
 pub use replay::replay;
 pub use rules::{is_vacuous, prove_rule, rule_obligations};
 pub use solver::{OldZ3, z3_version};

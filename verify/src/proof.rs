@@ -2,21 +2,22 @@
 
 use crate::deadline::{Deadline, OUT_OF_TIME};
 use crate::error::{Error, Layer};
-use crate::flow::{Verdict, data_flow_recorded};
+use crate::flow::{self, Verdict};
 use crate::lemmas::Lemma;
 use crate::obligation::{Answer, Obligation};
 use crate::opinion::second_opinion_before;
 use crate::recipe::{check_cuts, check_form, check_schedule, pass_obligations};
 use crate::rules::prove_as_applied;
-use crate::{replay, rule_obligations};
+use crate::{arithmetic, replay, rule_obligations};
 use rayon::prelude::*;
+use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use superopt_ir::Numerics;
 use superopt_ir::launch::Plan;
 use superopt_ir::law::Law;
 use superopt_ir::program::Program;
-use superopt_ir::recipe::Recipe;
+use superopt_ir::recipe::{Recipe, Witness};
 use superopt_ir::rule::Rule;
 use superopt_ir::target::Target;
 
@@ -28,6 +29,13 @@ pub struct Subject<'a> {
     pub rules: &'a [Rule],
     pub recipe: &'a Recipe,
     pub target: &'a Target,
+}
+
+/// What a recipe generates, with a witness for each of its instances.
+#[derive(Clone, Copy)]
+pub struct Kernels<'a> {
+    pub plan: &'a Plan,
+    pub witnesses: &'a [Witness],
 }
 
 /// The layers of which nothing was found wrong. Each entry starts with its layer's name.
@@ -51,19 +59,19 @@ fn counted(count: usize, noun: &str) -> String {
 }
 
 impl Proof {
-    /// Every layer but the data flow. Only a recipe that passes is fit to be emitted.
+    /// Every layer but those of the kernels. Only a recipe that passes is fit to be emitted.
     pub fn of_recipe(subject: Subject) -> Result<Proof, Error> {
         Proof::of_recipe_before(subject, Deadline::NEVER)
     }
 
-    /// `plan` is what the recipe generates.
-    pub fn with_data_flow(self, plan: &Plan) -> Result<Proof, Error> {
-        self.with_data_flow_before(plan, Deadline::NEVER)
+    /// Adds the data flow and the arithmetic to the proof of this recipe.
+    pub fn with_kernels(self, recipe: &Recipe, kernels: Kernels) -> Result<Proof, Error> {
+        self.with_kernels_before(recipe, kernels, Deadline::NEVER)
     }
 
     /// Every layer. Those that the deadline cuts off are listed as not proved.
-    pub fn before(deadline: Deadline, subject: Subject, plan: &Plan) -> Result<Proof, Error> {
-        Proof::of_recipe_before(subject, deadline)?.with_data_flow_before(plan, deadline)
+    pub fn before(deadline: Deadline, subject: Subject, kernels: Kernels) -> Result<Proof, Error> {
+        Proof::of_recipe_before(subject, deadline)?.with_kernels_before(subject.recipe, kernels, deadline)
     }
 
     fn of_recipe_before(subject: Subject, deadline: Deadline) -> Result<Proof, Error> {
@@ -78,17 +86,32 @@ impl Proof {
         Ok(proof)
     }
 
-    fn with_data_flow_before(mut self, plan: &Plan, deadline: Deadline) -> Result<Proof, Error> {
-        let (verdict, obligations) = data_flow_recorded(plan, deadline);
-        self.obligations.extend(obligations);
-        let claims = "bounds, single writers, barriers and index tags";
-        match verdict {
-            Verdict::Proved => {
-                self.record(Layer::DataFlow, format!("{claims} of {}", counted(plan.launches.len(), "kernel")))
+    fn with_kernels_before(mut self, recipe: &Recipe, kernels: Kernels, deadline: Deadline) -> Result<Proof, Error> {
+        let (Kernels { plan, witnesses }, all) = (kernels, counted(kernels.plan.launches.len(), "kernel"));
+        let arrivals = match flow::prove(plan, deadline, &mut self.obligations) {
+            Ok(arrivals) => arrivals,
+            Err(Verdict::Refuted(finding)) => return Err(Layer::DataFlow.error(finding)),
+            Err(verdict) => {
+                let cause = if let Verdict::Unknown(finding) = verdict { finding.to_string() } else { String::new() };
+                self.not_proved.push(format!("{}: {cause}", Layer::DataFlow));
+                let cause = if deadline.has_passed() { OUT_OF_TIME } else { "it rests on the data flow" };
+                self.not_proved.push(format!("{}: {cause}", Layer::Arithmetic));
+                return Ok(self);
             }
-            Verdict::Unknown(finding) => self.not_proved.push(format!("{}: {finding}", Layer::DataFlow)),
-            Verdict::Refuted(finding) => return Err(Layer::DataFlow.error(finding)),
+        };
+        self.record(Layer::DataFlow, format!("bounds, single writers, barriers and index tags of {all}"));
+        match arithmetic::prove((recipe, witnesses), (plan, &arrivals), deadline) {
+            Ok(mut asked) => {
+                asked.extend(
+                    witnesses.iter().enumerate().flat_map(|(number, own)| pass_obligations(&own.fusion, number)),
+                );
+                let mut seen = FxHashSet::from_iter(self.obligations.iter().map(|own| own.script.clone()));
+                asked.retain(|own| seen.insert(own.script.clone()));
+                self.discharge(Layer::Arithmetic, asked, false, deadline)?;
+            }
+            Err(cause) => self.not_proved.push(format!("{}: {cause}", Layer::Arithmetic)),
         }
+        self.record(Layer::Arithmetic, format!("the statements of {all} compute the terms"));
         Ok(self)
     }
 

@@ -28,6 +28,10 @@ pub(crate) fn decimal(value: f64) -> String {
     if value < 0.0 { format!("(- {digits})") } else { digits }
 }
 
+pub(crate) fn integer(value: i64) -> String {
+    if value < 0 { format!("(- {})", value.unsigned_abs()) } else { value.to_string() }
+}
+
 pub(crate) fn all(conditions: impl IntoIterator<Item = String>) -> String {
     let mut conditions: Vec<String> = conditions.into_iter().filter(|condition| condition != "true").collect();
     match conditions.len() {
@@ -47,6 +51,14 @@ impl Script {
         self.named(hint, key, |name| format!("(declare-const {name} {sort})"))
     }
 
+    /// A call of a function of integers about which nothing is known.
+    pub fn uninterpreted(&mut self, hint: &str, args: &[String]) -> String {
+        let sorts = vec!["Int"; args.len()].join(" ");
+        let (name, _) =
+            self.named(hint, format!("function {hint}"), |name| format!("(declare-fun {name} ({sorts}) Int)"));
+        format!("({name} {})", args.join(" "))
+    }
+
     /// A name for an expression, so that sharing keeps the text short.
     pub fn define(&mut self, sort: &str, expression: String) -> String {
         self.named("t", expression.clone(), |name| format!("(define-fun {name} () {sort} {expression})")).0
@@ -64,7 +76,6 @@ impl Script {
 
     /// An index as an integer. Each of its axes and data lies in its range.
     pub fn index(&mut self, index: &Index) -> String {
-        let integer = |value: i64| if value < 0 { format!("(- {})", value.unsigned_abs()) } else { value.to_string() };
         let mut sum = format!("(+ 0 {}", integer(index.constant()));
         for (atom, coefficient) in index.parts() {
             let value = match atom {

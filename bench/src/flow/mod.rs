@@ -1,16 +1,16 @@
-//! The data-flow proof of whole graphs, timed.
+//! The proof of whole graphs' kernels, timed.
 
 #[cfg(test)]
 mod tests;
 
 use crate::Outcome;
-use crate::instances::{ARCHES, describe, instances};
+use crate::instances::{ARCHES, describe, instances, prove_kernels};
 use std::path::PathBuf;
 use std::time::Instant;
 use superopt_codegen::generate::generate;
 use superopt_ir::target::Target;
 use superopt_search::Settings;
-use superopt_verify::{Verdict, data_flow};
+use superopt_verify::Proof;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -34,9 +34,12 @@ pub fn run(options: &Options) -> Outcome {
             {
                 let Ok(plan) = generate(recipe, &settings.target) else { continue };
                 let start = Instant::now();
-                let verdict = data_flow(&plan);
+                let proof = prove_kernels(Proof::default(), recipe, &settings.target, &plan);
+                let gap =
+                    proof.map_or_else(|fault| Some(format!("refuted: {fault}")), |own| own.not_proved.first().cloned());
+                let verdict = gap.as_deref().unwrap_or("proved");
                 println!("| {} | {arch} | {role} | {:.2} | {verdict} |", graph.name, start.elapsed().as_secs_f64());
-                if verdict != Verdict::Proved {
+                if gap.is_some() {
                     eprintln!("{}", describe(recipe).join("\n"));
                     all_proved = false;
                 }

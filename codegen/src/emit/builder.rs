@@ -10,6 +10,9 @@ use superopt_ir::thread::{Expr, Note, Registers, Stmt, TensorMap, Ty, Var, VarId
 /// Names of emission's own axes start here, clear of those of terms.
 const FIRST_NAME: u32 = 1 << 30;
 
+/// The thread's number, in notes alone. It has no variable.
+const THREAD: Axis = Axis { name: FIRST_NAME - 1, extent: 1024 };
+
 /// What an axis of emission's own stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -33,6 +36,8 @@ pub struct Builder {
     pub shared_top: u64,
     /// The names of what was allocated there, until they are emitted.
     pub views: Vec<Stmt>,
+    /// A note is being written, which must add nothing to the printed code.
+    pub is_noting: bool,
     axes: Vec<(VarId, Role)>,
     digits: FxHashMap<Digit<u64>, Axis>,
 }
@@ -103,7 +108,7 @@ impl Builder {
     }
 
     pub fn role(&self, axis: Axis) -> Role {
-        self.axes[(axis.name - FIRST_NAME) as usize].1
+        if axis == THREAD { Role::Thread } else { self.axes[(axis.name - FIRST_NAME) as usize].1 }
     }
 
     /// The axis that holds a digit of the thread's number.
@@ -121,6 +126,13 @@ impl Builder {
         }
         self.digits.insert(digit, axis);
         axis
+    }
+
+    pub fn value_of(&mut self, digit: Digit<u64>) -> Index {
+        if self.is_noting && !self.digits.contains_key(&digit) {
+            return Index::from(THREAD).floor_div(digit.stride as i64).modulo(digit.size as i64);
+        }
+        self.digit(digit).into()
     }
 
     /// The digits of the thread's number that an index mentions.
@@ -218,6 +230,7 @@ impl Builder {
 
     fn atom(&self, atom: &Atom, ty: Ty) -> Expr {
         match atom {
+            Atom::Axis(THREAD) => resize(Expr::Thread, Ty::I32, ty),
             Atom::Axis(axis) => {
                 let var = self.var_of(*axis);
                 resize(Expr::Var(var), self.vars[var.0 as usize].ty, ty)

@@ -4,6 +4,7 @@
 //! both an accumulator and a left operand, so one dot feeds the next from registers.
 
 use super::builder::{Role, apply, int};
+use super::note::Meaning;
 use super::scope::Emitter;
 use super::value::{Array, Value};
 use superopt_ir::dtype::{DType, Kind};
@@ -24,6 +25,7 @@ const LARGEST_BF16: f64 = 3.3895313892515355e38;
 pub struct Operand {
     pub array: Array,
     word: Axis,
+    tile: (TermId, View),
 }
 
 fn zero_sum(dtype: DType) -> Expr {
@@ -85,7 +87,8 @@ impl Emitter<'_, '_> {
         let word = self.builder.axis("word", repeat.extent * place.extent / self.per_word(dot), Role::Register);
         let axes = if view.is_some() { [group, word] } else { [word, group] };
         let zero = self.shared.overlap.then_some(Expr::Word(0));
-        Operand { array: self.declare(if view.is_some() { "right" } else { "left" }, Ty::Word, &axes, zero), word }
+        let (name, term) = if view.is_some() { ("right", dot.right) } else { ("left", dot.left) };
+        Operand { array: self.declare(name, Ty::Word, &axes, zero), word, tile: (term, view) }
     }
 
     pub fn fill_operand(&mut self, dot: &Dot, operand: &Operand, value: &Value, dtype: DType) {
@@ -93,9 +96,13 @@ impl Emitter<'_, '_> {
         let (word, per_word) = (Index::from(operand.word), self.per_word(dot) as i64);
         let per_vector = place.extent as i64 / per_word;
         let value = value.with(repeat, &word.floor_div(per_vector));
-        let packed = value.pack(self.builder, dtype, place, &(word.modulo(per_vector) * per_word), per_word);
+        let first = word.modulo(per_vector) * per_word;
+        let packed = value.pack(self.builder, dtype, place, &first, per_word);
+        let registers = self.builder.register_axes([&operand.array.slot]);
+        let label = self.summands(operand.tile, dot.contracted, &[&registers[..], &[repeat]].concat(), place);
+        let label = label.with(repeat, &word.floor_div(per_vector)).with(place, &first);
         let set = Stmt::Set(self.builder.registers(operand.array.var, &operand.array.slot), packed);
-        self.emit_unrolled(&self.builder.register_axes([&operand.array.slot]), vec![set]);
+        self.emit_unrolled(&registers, vec![label.note(self.builder, dtype.bytes()), set]);
     }
 
     /// An operand rounded into words. One of f32 is cut into three of bf16, each holding what those before it left.
@@ -116,7 +123,7 @@ impl Emitter<'_, '_> {
         let mut limbs = vec![operand];
         let [repeat, place] = self.registers_of(dot.contracted);
         for taken in 0..2 {
-            let Operand { array, word } = &limbs[taken];
+            let Operand { array, word, .. } = &limbs[taken];
             let own = Index::from(repeat) * (place.extent as i64 / 2) + Index::from(place).floor_div(2);
             let array = array.at(array.slot.with(*word, &own) * 2 + Index::from(place).modulo(2));
             let rounded = Value::Packed { array, dtype: DType::Bf16, per_word: 2, ty: Ty::F32 };
@@ -240,6 +247,8 @@ impl Emitter<'_, '_> {
         let warpgroup = self.builder.digit(Digit { stride: 32 * warps, size: self.shared.threads / (32 * warps) });
         let mut products = Vec::new();
         for ((dot, total), left) in dots.iter().zip(lefts) {
+            let slab = Meaning::of_slab(contracted, self.tile_start(contracted) + Index::from(step) * depth as i64);
+            products.extend(left.is_none().then(|| slab.note(self.builder, dot.dtype.bytes())));
             let left = match left {
                 Some(left) => WgmmaLeft::Registers(self.builder.registers(left.array.var, &(Index::from(step) * 4))),
                 None => WgmmaLeft::Shared(self.describe(

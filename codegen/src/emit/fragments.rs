@@ -89,6 +89,8 @@ impl Emitter<'_, '_> {
         let repeated = self.shared.coordinates.iter().filter(|&&axis| corner.iter().all(|at| !at.mentions(axis)));
         let owner: Vec<Index> = repeated.map(|&axis| -Index::from(axis)).collect();
 
+        let label = self.label((&window.axes, None), &[row_group, column_group], place).with(place, &0.into());
+
         let builder = &*self.builder;
         let phase = &self.context.phase;
         let are_alike = phase.statements().all(|statement| match *statement {
@@ -99,10 +101,13 @@ impl Emitter<'_, '_> {
         let number = (Index::from(down) * across.extent as i64 + across).modulo(2);
         let base = (Index::from(warp) * 2 + number) * window.panels.bytes() as i64 + self.shared.staging as i64;
         let mut fill = vec![Stmt::Declare(out, None)];
-        fill.extend((0..4).map(|matrix| {
-            let value = value.with(row_group, &(Index::from(down) * 2 + matrix % 2));
-            let value = value.with(column_group, &(Index::from(across) * 8 + Index::from(turn) * 2 + matrix / 2));
-            Stmt::Set(builder.registers(out, &matrix.into()), value.pack(builder, dtype, place, &0.into(), 2))
+        fill.extend((0..4).flat_map(|matrix| {
+            let row = Index::from(down) * 2 + matrix % 2;
+            let column = Index::from(across) * 8 + Index::from(turn) * 2 + matrix / 2;
+            let word =
+                value.with(row_group, &row).with(column_group, &column).pack(builder, dtype, place, &0.into(), 2);
+            let label = label.with(row_group, &row).with(column_group, &column).note(builder, dtype.bytes());
+            [label, Stmt::Set(builder.registers(out, &matrix.into()), word)]
         }));
         let byte = (Index::from(turn) * 2 + which.floor_div(2)) * 16;
         let row = window.panels.address(builder, &base, &(which.modulo(2) * 8 + row), &byte);

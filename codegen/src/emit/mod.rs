@@ -41,7 +41,7 @@ use superopt_ir::dtype::Kind;
 use superopt_ir::family::{Mapping, OFF, ON, Schedule};
 use superopt_ir::fusion::{Fusion, Piece};
 use superopt_ir::program::Tensor;
-use superopt_ir::recipe::Instance;
+use superopt_ir::recipe::{Instance, Witness};
 use superopt_ir::scalar::Func;
 use superopt_ir::target::Target;
 use superopt_ir::term::{TensorId, Term};
@@ -101,6 +101,13 @@ pub fn emit(instance: &Instance, target: &Target) -> Result<Emitted, TooLarge> {
 }
 
 impl Emitted {
+    pub fn witness(&self) -> Witness {
+        let phases = self.tiles.iter().flatten().flat_map(|program| &program.phases);
+        let pieces = phases.map(|phase| Piece { prologue: Vec::new(), stores: phase.stores.clone() }).collect();
+        let kernels = self.kernels.iter().map(|(_, tensors)| tensors.clone()).collect();
+        Witness { fusion: Fusion { pieces, ..self.fusion.clone() }, kernels }
+    }
+
     /// The tile programs of one kernel, for people.
     pub fn show_tiles(&self, kernel: usize) -> String {
         let Kernel { blocks, threads, .. } = *self.kernels[kernel].0;

@@ -145,8 +145,9 @@ impl Emitter<'_, '_> {
         let ([panel, place], [turn, _]) = (self.registers_of(run), self.registers_of(rows));
         let first = |index: &Index| index.with(place, &0.into());
         let (from, data) = self.locate(source.tensor, &source.offset, None, false);
-        let row = self.place(&rows.into(), None);
-        let meaning = self.meaning((&source.offset, None), &from, &[turn, panel], place).also_at(rows, row);
+        let positions = Vec::from_iter(window.axes.iter().map(|&axis| (axis, self.place(&axis.into(), None))));
+        let meaning = self.meaning((&source.offset, None), &from, &[turn, panel], place);
+        let meaning = positions.into_iter().fold(meaning, |meaning, (axis, at)| meaning.also_at(axis, at));
         let inside = Value::Test(self.inside(&window.axes, None).iter().map(first).collect());
         let column = first(&self.within_tile(run, None)) * source.element_bytes as i64;
         let row = self.within_tile(rows, None);

@@ -1,6 +1,7 @@
 //! Passes: the reductions over one axis that run together, with sums streamed beside their maxima.
 
 use super::builder::{apply, only_if, volume};
+use super::note::NO_VECTOR;
 use super::scope::Emitter;
 use super::value::{Array, Value, register_type};
 use rustc_hash::FxHashMap;
@@ -67,7 +68,8 @@ impl Emitter<'_, '_> {
                     self.declare(&self.hint(reduction.term), register_type(kind), &axes, Some(identity))
                 }
             };
-            self.emit([Stmt::Note(Note::Total(array.var, reduction.axis))]);
+            let label = self.label((self.free(reduction.term), own.view), &[], NO_VECTOR);
+            self.emit([label.note(self.builder, 4), Stmt::Note(Note::Total(array.var, reduction.axis))]);
             // Tensor cores add across lanes, so all of them must use one shift.
             let lanes_merged = dot.is_some() || own.streams_with(total).any(|sum| sum.dot.is_some());
             Running { reduction, dot, total: array, lanes_merged }
@@ -150,10 +152,12 @@ impl Emitter<'_, '_> {
         let kind = self.fusion().terms.kind(term);
         let inside = self.inside(&[axis], view);
         let (along, kept) = (self.register_axes(&[axis], view), self.register_axes(self.free(term), view));
+        let all = [along.clone(), kept.clone()].concat();
+        let label = self.summands((body, view), axis, &all, NO_VECTOR).note(self.builder, 4);
         if let Some([holds, place]) = masks::search(&self.fusion().terms, term) {
             let holds = self.value(holds, view).masked(&inside, Scalar::Bool(false));
             let place = self.value(place, view);
-            return self.fold_places(running, [holds, place], [&along, &kept]);
+            return self.fold_places(running, label, [holds, place], [&all, &kept]);
         }
         let body = self.value(body, view).masked(&inside, monoid.identity(kind));
         let is_blocked = is_looped && (monoid, kind) == (Monoid::Sum, Kind::Real) && volume(&kept) <= BLOCKED_REGISTERS;
@@ -165,7 +169,7 @@ impl Emitter<'_, '_> {
         });
         let update =
             tile_sum.as_ref().unwrap_or(&running.total).update(self.builder, monoid.func(), body.expr(self.builder));
-        self.emit_unrolled(&[along, kept.clone()].concat(), vec![update]);
+        self.emit_unrolled(&all, vec![label, update]);
         if let Some(tile_sum) = tile_sum {
             let update = running.total.update(self.builder, Func::Add, Value::Array(tile_sum).expr(self.builder));
             self.emit_unrolled(&kept, vec![update]);
@@ -173,14 +177,14 @@ impl Emitter<'_, '_> {
     }
 
     /// Within a tile, places take only 32 bits, and a third of the instructions.
-    fn fold_places(&mut self, running: &Running, [holds, place]: [Value; 2], [along, kept]: [&[Axis]; 2]) {
+    fn fold_places(&mut self, running: &Running, label: Stmt, [holds, place]: [Value; 2], [all, kept]: [&[Axis]; 2]) {
         let monoid = running.reduction.monoid;
         let nowhere = Expr::I32(if monoid == Monoid::Min { i32::MAX } else { -1 });
         let in_tile = self.declare("tile_place", Ty::I32, kept, Some(nowhere.clone()));
         self.emit([Stmt::Note(Note::Total(in_tile.var, running.reduction.axis))]);
         let place = Expr::Resize(Ty::I32, place.expr(self.builder).into());
         let own = apply(Func::Select, [holds.expr(self.builder), place, nowhere.clone()]);
-        self.emit_unrolled(&[along, kept].concat(), vec![in_tile.update(self.builder, monoid.func(), own)]);
+        self.emit_unrolled(all, vec![label, in_tile.update(self.builder, monoid.func(), own)]);
         let [found, identity] =
             [Value::Array(in_tile), Value::Const(monoid.identity(Kind::Int))].map(|own| own.expr(self.builder));
         let is_nowhere = apply(Func::Eq, [found.clone(), nowhere]);

@@ -1,6 +1,7 @@
 //! Scans along a tile. Each vector is combined in its thread, then across the lanes, then with the state so far.
 
 use super::builder::{Builder, Role, position, volume};
+use super::note::NO_VECTOR;
 use super::scope::Emitter;
 use super::value::{Array, Value, register_type};
 use superopt_ir::dtype::Kind;
@@ -75,8 +76,17 @@ impl<'f> Emitter<'_, 'f> {
         let carry = self.context.scopes.iter().rev().find_map(|scope| scope.carries.get(&term));
         let carry = carry.expect("a valid tile program starts each scan first").clone();
         let inside = self.inside(&[scan.binder], None);
-        let keep =
-            |(&element, identity)| self.keep("element", kind, &self.value(element, None).masked(&inside, identity));
+        let keep = |(&element, identity)| {
+            let value = self.value(element, None).masked(&inside, identity);
+            let axes = self.builder.register_axes(value.indices());
+            let array = self.declare("element", register_type(kind), &axes, None);
+            let label = self.summands((element, None), scan.binder, &axes, NO_VECTOR).note(self.builder, 4);
+            self.emit_unrolled(
+                &axes,
+                [vec![label], assign(self.builder, std::slice::from_ref(&array), &[value])].concat(),
+            );
+            array
+        };
         let elements: Tuple = scan.elements.iter().zip(scan.combine.identity(kind)).map(keep).collect();
         let result =
             self.declare(&self.hint(term), register_type(kind), &self.register_axes(self.free(term), None), None);

@@ -204,7 +204,7 @@ impl<'f> Emitter<'_, 'f> {
     pub fn within_tile(&mut self, axis: Axis, view: View) -> Index {
         let tiling = self.layout(axis).tiling;
         let [repeat, place] = self.registers_of(axis);
-        let lane = Index::from(self.builder.digit(self.lanes(axis, view)));
+        let lane = self.builder.value_of(self.lanes(axis, view));
         let lane = if view == Some(axis) { lane } else { lane * tiling.vector as i64 + place };
         self.warp_start(axis) + Index::from(repeat) * (tiling.vector * tiling.lanes.size) as i64 + lane
     }
@@ -212,7 +212,7 @@ impl<'f> Emitter<'_, 'f> {
     /// Where the warp's share of the tile starts.
     pub fn warp_start(&mut self, axis: Axis) -> Index {
         let tiling = self.layout(axis).tiling;
-        Index::from(self.builder.digit(tiling.warps)) * (tiling.registers() * tiling.lanes.size) as i64
+        self.builder.value_of(tiling.warps) * (tiling.registers() * tiling.lanes.size) as i64
     }
 
     /// Where the current tile starts, counted from the origin.

@@ -5,10 +5,10 @@ use superopt_ir::scalar::Func;
 use superopt_ir::thread::Expr;
 
 /// Indices stay below this, far from where 64-bit arithmetic wraps.
-pub(super) const LARGEST: i64 = 1 << 60;
+pub(crate) const LARGEST: i64 = 1 << 60;
 
 /// The axes that an index mentions, sorted.
-pub(super) fn axes(index: &Index) -> Vec<Axis> {
+pub(crate) fn axes(index: &Index) -> Vec<Axis> {
     let mut axes = Vec::new();
     index.walk(&mut |atom| axes.extend(if let Atom::Axis(axis) = atom { Some(*axis) } else { None }));
     axes.sort_unstable();
@@ -27,7 +27,7 @@ pub(super) fn scaled(index: &Index, factor: i64) -> Option<Index> {
 }
 
 /// The value of `expr`, given those of its operands. `bounds` proves that no `I32` overflows and no dividend is negative.
-pub(super) fn affine(expr: &Expr, operands: &[Index]) -> Option<Index> {
+pub(crate) fn affine(expr: &Expr, operands: &[Index]) -> Option<Index> {
     let divisor = |by: &Index| by.as_constant().filter(|&by| by > 0);
     let result = match (expr, operands) {
         (Expr::I32(value), []) => i64::from(*value).into(),

@@ -111,7 +111,7 @@ impl Written {
     }
 }
 
-fn bytes(plan: &Plan, buffer: Buffer) -> Result<u64, String> {
+pub(crate) fn bytes(plan: &Plan, buffer: Buffer) -> Result<u64, String> {
     let bytes = match buffer {
         Buffer::Input(index) => plan.inputs.get(index as usize).map(|tensor| tensor.bytes()),
         Buffer::Output(index) => plan.outputs.get(index as usize).map(|tensor| tensor.bytes()),

@@ -38,7 +38,7 @@ pub(super) enum Effect {
 }
 
 /// A copy of a statement, and which of its shared operands: 1 is the right one of a `wgmma`.
-pub(super) type Site = (*const Stmt, Unrolling, u8);
+pub(crate) type Site = (*const Stmt, Unrolling, u8);
 
 pub(super) struct Footprint<'k> {
     pub stmt: &'k Stmt,

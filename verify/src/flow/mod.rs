@@ -5,6 +5,7 @@
 //! writes each read sees. `tags` follows coordinates through every thread, with blocks and counters symbolic again.
 
 mod affine;
+mod arrivals;
 mod batch;
 mod bounds;
 mod buffers;
@@ -28,10 +29,19 @@ mod writers;
 
 pub use verdict::{Claim, Finding, Verdict};
 
+pub(crate) use affine::{LARGEST, affine, axes};
+pub(crate) use arrivals::{Arrivals, Place, Posted};
+pub(crate) use buffers::bytes;
+pub(crate) use moves::{block_axis, is_element, thread_axis};
+pub(crate) use obligation::Condition;
+pub(crate) use verdict::describe;
+pub(crate) use walk::copy_within;
+
 use crate::deadline::{Deadline, OUT_OF_TIME};
 use crate::obligation::Obligation;
 use rayon::prelude::*;
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use superopt_ir::launch::Plan;
 use superopt_ir::thread::Kernel;
@@ -39,48 +49,51 @@ use verdict::Failure;
 
 /// Proves the plan's data flow, or says what is wrong or what could not be decided. The answer is repeatable.
 pub fn data_flow(plan: &Plan) -> Verdict {
-    prove(plan, Deadline::NEVER, &mut Vec::new())
+    prove(plan, Deadline::NEVER, &mut Vec::new()).err().unwrap_or(Verdict::Proved)
 }
 
-/// Also gives what Z3 proved on the way.
-pub(crate) fn data_flow_recorded(plan: &Plan, deadline: Deadline) -> (Verdict, Vec<Obligation>) {
-    let mut asked = Vec::new();
-    (prove(plan, deadline, &mut asked), asked)
-}
-
-fn prove(plan: &Plan, deadline: Deadline, asked: &mut Vec<Obligation>) -> Verdict {
+/// Gives the arrivals of each launch, and adds what Z3 proved on the way to `asked`.
+pub(crate) fn prove<'k>(
+    plan: &'k Plan,
+    deadline: Deadline,
+    asked: &mut Vec<Obligation>,
+) -> Result<Vec<Arc<Arrivals<'k>>>, Verdict> {
     let cut_off =
         Verdict::Unknown(Finding { claim: Claim::Plan, cause: OUT_OF_TIME.into(), launch: None, statement: None });
     if deadline.has_passed() {
-        return cut_off;
+        return Err(cut_off);
     }
-    let sizes = match buffers::check(plan) {
-        Ok(sizes) => sizes,
-        Err(verdict) => return verdict,
-    };
-    let mut seen = FxHashSet::default();
+    let sizes = buffers::check(plan)?;
+    let mut firsts = FxHashMap::default();
     let launches = plan.launches.iter().map(|launch| &launch.kernel).zip(&sizes).enumerate();
-    let distinct = Vec::from_iter(launches.filter(|(_, own)| seen.insert(*own)));
-    let check = |(number, (kernel, sizes)): (usize, (&Arc<Kernel>, &Vec<u64>))| {
-        let mut asked = Vec::new();
+    let firsts = Vec::from_iter(launches.map(|(number, own)| *firsts.entry(own).or_insert(number)));
+    let check = |number: usize| {
+        let (kernel, mut asked) = (&*plan.launches[number].kernel, Vec::new());
         if deadline.has_passed() {
-            return (vec![cut_off.clone()], asked);
+            return ((number, Err(vec![cut_off.clone()])), asked);
         }
-        let failures = failures(kernel, sizes, deadline, &mut asked).into_iter();
-        (failures.map(|(claim, failure)| failure.verdict(claim, number, kernel)).collect(), asked)
+        let verdicts = |all: Vec<(Claim, Failure)>| {
+            all.into_iter().map(|(claim, own)| own.verdict(claim, number, kernel)).collect()
+        };
+        ((number, check_kernel(kernel, &sizes[number], deadline, &mut asked).map(Arc::new).map_err(verdicts)), asked)
     };
-    let (verdicts, obligations): (Vec<Vec<_>>, Vec<Vec<_>>) = distinct.into_par_iter().map(check).unzip();
+    let distinct = (0..firsts.len()).into_par_iter().filter(|&number| firsts[number] == number);
+    let (outcomes, obligations): (BTreeMap<_, _>, Vec<Vec<_>>) = distinct.map(check).unzip();
     asked.extend(obligations.into_iter().flatten());
-    verdicts.into_iter().flatten().min_by_key(|own| !matches!(own, Verdict::Refuted(_))).unwrap_or(Verdict::Proved)
+    let verdicts = outcomes.values().filter_map(|own| own.as_ref().err()).flatten();
+    match verdicts.min_by_key(|own| !matches!(own, Verdict::Refuted(_))) {
+        Some(verdict) => Err(verdict.clone()),
+        None => Ok(firsts.iter().filter_map(|first| outcomes[first].clone().ok()).collect()),
+    }
 }
 
-/// The claims that a valid kernel is not proved to meet, given the bytes of each of its buffers.
-fn failures<'k>(
+/// Fails with the claims that a valid kernel is not proved to meet, given the bytes of each of its buffers.
+fn check_kernel<'k>(
     kernel: &'k Kernel,
     sizes: &[u64],
     deadline: Deadline,
     asked: &mut Vec<Obligation>,
-) -> Vec<(Claim, Failure<'k>)> {
+) -> Result<Arrivals<'k>, Vec<(Claim, Failure<'k>)>> {
     let failure = |claim, outcome: verdict::Checked<'k>| outcome.err().map(|failure| (claim, *failure));
     let of_global_memory = || {
         [
@@ -88,10 +101,14 @@ fn failures<'k>(
             failure(Claim::Writers, writers::check(kernel, sizes, deadline)),
         ]
     };
-    let of_the_chip = || match order::check(kernel, deadline) {
-        Ok(flows) => failure(Claim::Tags, tags::check(kernel, &flows, deadline)),
-        Err(fault) => Some((Claim::Order, *fault)),
+    let of_the_chip = || {
+        let flows = order::check(kernel, deadline).map_err(|fault| (Claim::Order, *fault))?;
+        tags::check(kernel, &flows, deadline).map_err(|fault| (Claim::Tags, *fault))
     };
     let (global, on_chip) = rayon::join(of_global_memory, of_the_chip);
-    global.into_iter().chain([on_chip]).flatten().collect()
+    let failures = Vec::from_iter(global.into_iter().flatten());
+    match on_chip {
+        Ok(arrivals) if failures.is_empty() => Ok(arrivals),
+        other => Err(failures.into_iter().chain(other.err()).collect()),
+    }
 }

@@ -32,7 +32,7 @@ pub(super) struct Meant<'k> {
 pub(super) enum Action {
     /// Each lane computes `into` from the cells of the lane whose number is its own xor `mask`.
     Compute { into: Cell, from: Vec<Cell>, mask: usize },
-    /// `into` has the coordinates of the note. It is one use of an element of a halo, or else an index or a mask.
+    /// `into` has the coordinates of the note. It is one use of an element of a halo, an index, a mask or a label.
     Take { into: Cell, from: Option<Vec<Cell>> },
     /// An iteration ends, and leaves what it put in `from` to the next as `into`.
     Carry { into: Cell, from: Cell },
@@ -83,11 +83,11 @@ enum Binding {
     Cells(Cell),
 }
 
-pub(super) fn block_axis(kernel: &Kernel) -> Axis {
+pub(crate) fn block_axis(kernel: &Kernel) -> Axis {
     Axis { name: 0, extent: kernel.blocks.into() }
 }
 
-pub(super) fn thread_axis(kernel: &Kernel) -> Axis {
+pub(crate) fn thread_axis(kernel: &Kernel) -> Axis {
     Axis { name: 1, extent: kernel.threads.into() }
 }
 
@@ -111,7 +111,7 @@ pub(super) fn is_served(axis: Axis) -> bool {
 }
 
 /// Whether a noted value comes out of registers. Any other must be an index or a mask.
-pub(super) fn is_element(value: &Expr) -> bool {
+pub(crate) fn is_element(value: &Expr) -> bool {
     matches!(value, Expr::Element(..) | Expr::Unpack { .. } | Expr::Field { .. })
 }
 
@@ -314,12 +314,20 @@ impl<'k> Unroller<'k> {
         &mut self,
         stmt: &'k Stmt,
         cells: impl IntoIterator<Item = Cell>,
-        value: &'k Expr,
+        (value, label): (&'k Expr, Option<&'k Element>),
         mask: u32,
     ) -> Checked<'k> {
         let is_word = self.result.kernel.type_of(value) == Ty::Word;
         for (number, into) in (0..).zip(cells) {
             let mut from = Vec::new();
+            if let Some(mut meant) = self.meant(stmt, label, None)? {
+                let further = i64::from(number * self.result.grain / meant.note.bytes.max(1));
+                let along = meant.at.iter_mut().find(|(axis, _)| Some(*axis) == meant.note.along);
+                along.into_iter().for_each(|(_, at)| *at = at.clone() + further);
+                from.push(self.result.cells.len());
+                self.result.cells.push(CellUse { depth: self.context.depth, ..CellUse::default() });
+                self.push(stmt, Action::Take { into: from[0], from: None }, Some(meant));
+            }
             self.sources(stmt, value, is_word.then_some(number * self.result.grain % 4), &mut from)?;
             from.sort_unstable();
             from.dedup();
@@ -341,7 +349,7 @@ impl<'k> Unroller<'k> {
                 _ => {
                     let fresh = self.result.cells.len()..self.result.cells.len() + per_word;
                     self.result.cells.resize(fresh.end, CellUse { depth: self.context.depth, ..CellUse::default() });
-                    self.compute(stmt, fresh.clone(), word, 0)?;
+                    self.compute(stmt, fresh.clone(), (word, None), 0)?;
                     cells.extend(fresh);
                 }
             }
@@ -376,12 +384,15 @@ impl<'k> Unroller<'k> {
             },
             Stmt::Declare(array, value) => self.define(stmt, *array, value.as_ref(), 0)?,
             Stmt::ShuffleXor { into, value, mask } => self.define(stmt, *into, Some(value), *mask)?,
-            Stmt::Assign(var, value) => self.compute(stmt, self.registers(stmt, *var, &Expr::I32(0), 1)?, value, 0)?,
-            Stmt::Set(into, value) => self.set(stmt, into, value)?,
+            Stmt::Assign(var, value) => {
+                self.compute(stmt, self.registers(stmt, *var, &Expr::I32(0), 1)?, (value, None), 0)?
+            }
+            Stmt::Set(into, value) => self.set(stmt, into, (value, note))?,
             Stmt::Note(Note::Total(array, axis)) => {
                 let count = self.result.kernel.var(*array).len.unwrap_or(1);
                 for cell in self.registers(stmt, *array, &Expr::I32(0), count)? {
                     self.result.cells[cell].total = Some(*axis);
+                    self.push(stmt, Action::Take { into: cell, from: None }, self.meant(stmt, note, None)?);
                 }
             }
             Stmt::For { var, from, to, step, unroll: true, body } => {
@@ -436,7 +447,7 @@ impl<'k> Unroller<'k> {
                     WgmmaLeft::Shared(_) => Vec::new(),
                 };
                 let sum = self.registers(stmt, sum.array, &sum.index, n / 2)?;
-                self.push(stmt, Action::Product { sum, left, right: Vec::new() }, None);
+                self.push(stmt, Action::Product { sum, left, right: Vec::new() }, self.meant(stmt, note, None)?);
             }
             _ => {}
         }
@@ -444,7 +455,7 @@ impl<'k> Unroller<'k> {
     }
 
     /// Words that every iteration overwrites get new cells, so that one iteration can leave an operand to the next.
-    fn set(&mut self, stmt: &'k Stmt, into: &Registers, value: &'k Expr) -> Checked<'k> {
+    fn set(&mut self, stmt: &'k Stmt, into: &Registers, value: (&'k Expr, Option<&'k Element>)) -> Checked<'k> {
         let (cells, depth) = (self.registers(stmt, into.array, &into.index, 1)?, self.context.depth);
         let is_word = self.result.kernel.var(into.array).ty == Ty::Word;
         if !(self.may_renew && is_word && self.result.cells[cells[0]].depth + 1 == depth) {
@@ -495,7 +506,7 @@ impl<'k> Unroller<'k> {
         let cells = self.declare(stmt, var)?;
         // The value may mention an earlier declaration of the variable.
         let new = std::mem::replace(&mut self.bindings[var.0 as usize], old);
-        value.map_or(Ok(()), |value| self.compute(stmt, cells, value, mask))?;
+        value.map_or(Ok(()), |value| self.compute(stmt, cells, (value, None), mask))?;
         self.bindings[var.0 as usize] = new;
         Ok(())
     }

@@ -12,7 +12,7 @@ use z3::ast::{Bool, Int};
 const MOST_Z3_STEPS: u32 = 3_000_000;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Condition {
+pub(crate) enum Condition {
     AtLeastZero(Index),
     All(Vec<Condition>),
     Not(Box<Condition>),
@@ -63,8 +63,21 @@ impl Condition {
         Condition::All(vec![self.not(), other.not()]).not()
     }
 
+    pub fn as_constant(&self) -> Option<bool> {
+        if let Self::AtLeastZero(index) = self { index.as_constant().map(|value| value >= 0) } else { None }
+    }
+
+    pub fn indices(&self) -> Vec<&Index> {
+        match self {
+            Self::AtLeastZero(index) => vec![index],
+            Self::All(parts) => parts.iter().flat_map(Self::indices).collect(),
+            Self::Not(inner) => inner.indices(),
+            Self::Open => Vec::new(),
+        }
+    }
+
     /// Indices that the condition makes at least 0.
-    fn consequences(&self) -> Vec<&Index> {
+    pub fn consequences(&self) -> Vec<&Index> {
         match self {
             Self::AtLeastZero(index) => vec![index],
             Self::All(parts) => parts.iter().flat_map(Self::consequences).collect(),

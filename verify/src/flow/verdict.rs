@@ -92,7 +92,7 @@ fn position(kernel: &Kernel, stmt: &Stmt) -> usize {
 }
 
 /// A statement's number, its kind and what it touches.
-pub(super) fn describe(kernel: &Kernel, stmt: &Stmt) -> String {
+pub(crate) fn describe(kernel: &Kernel, stmt: &Stmt) -> String {
     let buffer = |buffer: u32| format!("`{}`", kernel.buffers[buffer as usize].name);
     let memory = |space: &Space| match space {
         Space::Global(index) => buffer(*index),

@@ -31,10 +31,10 @@ impl Counter {
 }
 
 /// Which of the copies of a statement in unrolled loops is meant.
-pub(super) type Unrolling = u64;
+pub(crate) type Unrolling = u64;
 
 /// The copy within one more loop, at this value of its variable.
-pub(super) fn copy_within(outer: Unrolling, value: i64) -> Option<Unrolling> {
+pub(crate) fn copy_within(outer: Unrolling, value: i64) -> Option<Unrolling> {
     outer.checked_mul(1 << 10).filter(|_| (0..1 << 10).contains(&value)).map(|outer| outer + value as u64)
 }
 

@@ -6,10 +6,11 @@
 mod products;
 mod shared;
 
+use super::arrivals::{Arrivals, Traced};
 use super::footprint::Site;
 use super::halos;
 use super::moves::{Action, Cell, Meant, Move, Moves, PADDING, counter_axis, moves, previous_axis};
-use super::sources::{Chunks, Flows, Origin, Sighting};
+use super::sources::{Chunks, Flows};
 use super::tag::{Column, Pin, Tag, Tags};
 use super::verdict::{Checked, Failure, unknown};
 use super::walk::Counter;
@@ -18,9 +19,6 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
 use superopt_ir::index::Axis;
 use superopt_ir::thread::{Address, Kernel, Space, Stmt};
-
-/// A sighting, with the origin of each grain that it reads.
-type Traced<'a> = (&'a Sighting, Vec<Option<Origin>>);
 
 /// What all axes share.
 struct Paths<'a, 'k> {
@@ -61,7 +59,7 @@ impl Claim {
     }
 }
 
-pub(super) fn check<'k>(kernel: &'k Kernel, flows: &Flows<'k>, deadline: Deadline) -> Checked<'k> {
+pub(super) fn check<'k>(kernel: &'k Kernel, flows: &Flows<'k>, deadline: Deadline) -> Checked<'k, Arrivals<'k>> {
     let moves = moves(kernel)?;
     let doubt = match halos::check(&moves) {
         Err(failure) if failure.is_refuted => return Err(failure),
@@ -120,7 +118,7 @@ pub(super) fn check<'k>(kernel: &'k Kernel, flows: &Flows<'k>, deadline: Deadlin
             other => outcome = outcome.or(other),
         }
     }
-    outcome.map_or(Ok(()), |failure| Err(failure.into()))
+    outcome.map_or_else(|| Ok(Arrivals::new(kernel, flows, &paths.origins, moves.grain)), |failure| Err(failure.into()))
 }
 
 impl<'a, 'k> Follower<'a, 'k> {

@@ -1,7 +1,7 @@
 //! Tags in matrix instructions.
 
-use super::Follower;
 use super::shared::agree;
+use super::{Claim, Follower};
 use crate::flow::footprint::Shape;
 use crate::flow::lanes::LANES;
 use crate::flow::moves::{Cell, Move};
@@ -59,6 +59,7 @@ impl<'a, 'k> Follower<'a, 'k> {
         let columns = operands.map(|cells| self.read_all(cells));
         let shared = [(0, 16), (1, 2 * sum.len())]
             .map(|(at, lines)| operands[at].is_empty().then(|| self.shared_operand::<DEPTH>(step, at as u8, lines)));
+        let label = self.claim(step);
         let mut results = vec![vec![Tag::Free; threads]; sum.len()];
         for warp in (0..threads / LANES).filter(|warp| step.context.threads[warp * LANES]) {
             let first = warp * LANES;
@@ -67,7 +68,7 @@ impl<'a, 'k> Follower<'a, 'k> {
                 None => self.fragments(stmt, &columns[at], warp),
             });
             if is_contracted {
-                self.contract(stmt, first, [&left, &right]);
+                self.contract(stmt, first, [&left, &right], label.as_ref());
                 continue;
             }
             let [rows, columns] = [left, right].map(|lines| {
@@ -93,14 +94,20 @@ impl<'a, 'k> Follower<'a, 'k> {
         }
     }
 
-    /// All elements at one position of the contraction have one coordinate, in both operands.
-    fn contract<const DEPTH: usize>(&mut self, stmt: &'k Stmt, first_thread: usize, operands: [&Lines<DEPTH>; 2]) {
+    /// All elements at one position of the contraction have one coordinate, in both operands and in the label.
+    fn contract<const DEPTH: usize>(
+        &mut self,
+        stmt: &'k Stmt,
+        first_thread: usize,
+        operands: [&Lines<DEPTH>; 2],
+        label: Option<&Claim>,
+    ) {
         for k in 0..DEPTH {
             let [left, right] = operands.map(|lines| lines.iter().map(move |line| line[k]));
             if left.clone().all(|tag| tag == Tag::Padding) || right.clone().all(|tag| tag == Tag::Padding) {
                 continue;
             }
-            let mut all = Tag::Padding;
+            let mut all = label.map_or(Tag::Padding, |label| label.at(first_thread, k * DEPTH_BYTES / DEPTH));
             for (line, tag) in left.enumerate().chain(right.enumerate()) {
                 let (thread, axis) = (first_thread + line % 8 * 4 + k * 8 / DEPTH % 4, self.axis);
                 all = self.tags.join(all, tag, stmt, thread);

@@ -24,7 +24,7 @@ impl<'a, 'k> Follower<'a, 'k> {
                 Action::Copy(_) => &[],
                 _ => continue,
             };
-            let (columns, claim) = (self.read_all(cells), if cells.is_empty() { self.claim(step) } else { None });
+            let (columns, claim) = (self.read_all(cells), self.claim(step));
             if claim.is_none() && columns.iter().all(Option::is_none) {
                 continue;
             }

@@ -1,0 +1,84 @@
+//! The formulas that may stand for functions, and how far each is from its function.
+
+use super::value::{Id, Value, Values};
+use std::f32::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E};
+use superopt_ir::scalar::Func;
+use superopt_ir::thread::Approx;
+
+/// Below this size the three longer formulas take a series.
+const SMALL: f32 = 1.0 / 128.0;
+/// `log2(1 - erf(x)) / x`, highest power first.
+const ERF_EXPONENT: [f64; 8] = [
+    -4.53608377e-5,
+    4.45523505e-4,
+    -1.4894856e-3,
+    -7.74568744e-4,
+    0.0282536365,
+    -0.148481598,
+    -0.918416396,
+    -1.62790859,
+];
+
+#[derive(Clone, Copy)]
+enum Step {
+    Number(f32),
+    Exact(Func),
+    Unit(Approx),
+}
+
+/// The formula for `Exp`, `Tanh`, `Log1p` or `Erf`, on values of any sort.
+fn formula<T: Copy>(func: Func, x: T, step: &mut impl FnMut(Step, &[T]) -> T) -> T {
+    use {Func::*, Step::*};
+    let with = |step: &mut dyn FnMut(Step, &[T]) -> T, func, value, number| {
+        let number = step(Number(number), &[]);
+        step(Exact(func), &[value, number])
+    };
+    let (one, size) = (step(Number(1.0), &[]), step(Exact(Abs), &[x]));
+    let (near, far) = match func {
+        Tanh => {
+            let exponent = with(step, Mul, x, 2.0 * LOG2_E);
+            let power = step(Unit(Approx::Exp2), &[exponent]);
+            let sum = with(step, Add, power, 1.0);
+            let share = step(Unit(Approx::Recip), &[sum]);
+            let twice = with(step, Mul, share, 2.0);
+            (x, step(Exact(Sub), &[one, twice]))
+        }
+        Log1p => {
+            let (half, sum) = (with(step, Mul, x, -0.5), with(step, Add, x, 1.0));
+            let (factor, log) = (with(step, Add, half, 1.0), step(Unit(Approx::Log2), &[sum]));
+            (step(Exact(Mul), &[x, factor]), with(step, Mul, log, LN_2))
+        }
+        Erf => {
+            let mut exponent = with(step, Mul, size, ERF_EXPONENT[0] as f32);
+            for &coefficient in &ERF_EXPONENT[1..] {
+                let sum = with(step, Add, exponent, coefficient as f32);
+                exponent = step(Exact(Mul), &[sum, size]);
+            }
+            let (is_negative, minus_one) = (with(step, Lt, x, 0.0), step(Number(-1.0), &[]));
+            let (sign, tail) =
+                (step(Exact(Select), &[is_negative, minus_one, one]), step(Unit(Approx::Exp2), &[exponent]));
+            let rest = step(Exact(Sub), &[one, tail]);
+            (with(step, Mul, x, FRAC_2_SQRT_PI), step(Exact(Mul), &[sign, rest]))
+        }
+        _ => {
+            let exponent = with(step, Mul, x, LOG2_E);
+            return step(Unit(Approx::Exp2), &[exponent]);
+        }
+    };
+    let is_small = with(step, Lt, size, SMALL);
+    step(Exact(Select), &[is_small, near, far])
+}
+
+/// The function whose formula is the choice with these operands.
+pub(super) fn recognise(values: &mut Values, choice: &[Id]) -> Option<Id> {
+    let [size, _] = values.call(choice[0], Func::Lt).filter(|&[_, bound]| values.is_real(bound, SMALL))?;
+    let [x] = values.call(size, Func::Abs)?;
+    let found = values.add(Value::Map(Func::Select, choice.to_vec()));
+    let mut build = |step, args: &[Id]| match step {
+        Step::Number(number) => values.real(number),
+        Step::Exact(func) => values.add(Value::Map(func, args.to_vec())),
+        Step::Unit(unit) => values.approx(unit, args[0]),
+    };
+    let func = [Func::Tanh, Func::Log1p, Func::Erf].into_iter().find(|&func| formula(func, x, &mut build) == found)?;
+    Some(values.map(func, &[x]))
+}
