@@ -38,12 +38,16 @@ impl Obligation {
     }
 
     pub(crate) fn prove_before(&self, deadline: Deadline) -> Answer {
+        self.prove_with(&TACTICS, deadline)
+    }
+
+    pub(crate) fn prove_with(&self, tactics: &[(&str, u32)], deadline: Deadline) -> Answer {
         let known = ANSWERS.lock().ok().and_then(|answers| answers.get(&self.script).cloned());
         known.unwrap_or_else(|| {
             if deadline.has_passed() {
                 return Answer::Unknown;
             }
-            let answer = isolated(|| solve(&self.script, deadline));
+            let answer = isolated(|| solve(&self.script, tactics, deadline));
             // A later proof may have more time.
             if !deadline.has_passed() {
                 ANSWERS.lock().map(|mut answers| answers.insert(self.script.clone(), answer.clone())).ok();
@@ -53,8 +57,8 @@ impl Obligation {
     }
 }
 
-fn solve(script: &str, deadline: Deadline) -> Answer {
-    for (tactic, steps) in TACTICS {
+fn solve(script: &str, tactics: &[(&str, u32)], deadline: Deadline) -> Answer {
+    for &(tactic, steps) in tactics {
         let solver = limited(tactic, steps);
         deadline.bound(&solver, MOST_MILLISECONDS);
         solver.from_string(script);

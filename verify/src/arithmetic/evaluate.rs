@@ -2,7 +2,7 @@
 
 use super::Checked;
 use super::run::{Binding, Known, Runner};
-use super::value::{Byte, Id, Value};
+use super::value::{Byte, Id, Value, data_in};
 use crate::flow::{Condition, affine, block_axis, is_element, thread_axis};
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::index::Index;
@@ -121,7 +121,9 @@ impl<'k> Runner<'k> {
             (Expr::Apply(Func::Lt, _), [a, b]) => Condition::at_most(b, a).not(),
             _ => {
                 let index = affine(expr, &indices)?;
+                // The bounds proof has seen all arithmetic on the block, the thread and counters.
                 let is_defined = shown.bounds
+                    || (operands.iter().all(is_plain) && data_in(&index).is_empty())
                     || ((is_narrow(index.range()) || self.kernel.type_of(expr) == Ty::I64)
                         && (!matches!(expr, Expr::Quotient(..) | Expr::Remainder(..)) || indices[0].range().0 >= 0));
                 return is_defined.then_some(Known::Index(index));

@@ -10,6 +10,9 @@ use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::index::{Index, gcd};
 use superopt_ir::scalar::{Func, Scalar};
 
+/// With its limit on work. The claims are linear, so Z3's other tactics have nothing to add.
+const TACTICS: [(&str, u32); 1] = [("smt", 30_000_000)];
+
 /// Those of a path, and then more.
 #[derive(Clone, Default)]
 pub(super) struct Facts {
@@ -125,8 +128,13 @@ impl Query<'_> {
                 let args = Vec::from_iter(args.iter().map(|&arg| self.value(arg)));
                 let (a, b) = (&args[0], &args[args.len() - 1]);
                 match func {
-                    Func::Min => format!("(ite (<= {a} {b}) {a} {b})"),
-                    Func::Max => format!("(ite (>= {a} {b}) {a} {b})"),
+                    // Z3 gets through a long chain of these far faster than through one of `ite`.
+                    Func::Min | Func::Max => {
+                        let (own, _) = self.script.unknown("extreme", "Int", format!("{id:?}"));
+                        let order = if *func == Func::Min { "<=" } else { ">=" };
+                        self.script.assume(format!("(and ({order} {own} {a}) ({order} {own} {b}) (or (= {own} {a}) (= {own} {b})))"));
+                        own
+                    }
                     Func::Select => format!("(ite (= {a} 0) {b} {})", args[1]),
                     Func::Cast(DType::I32) => {
                         let wrapped = self.script.uninterpreted("wrapped", &args);
@@ -138,7 +146,9 @@ impl Query<'_> {
             _ => self.script.unknown("x", "Int", format!("{id:?}")).0,
         };
         let (name, (low, high)) = (self.script.define("Int", text), values.range(id));
-        self.script.assume(format!("(<= {} {name} {})", integer(low), integer(high)));
+        if (low, high) != (i64::MIN, i64::MAX) {
+            self.script.assume(format!("(<= {} {name} {})", integer(low), integer(high)));
+        }
         self.known.insert(id, name.clone());
         name
     }
@@ -190,7 +200,8 @@ impl Checker<'_> {
             parts.push(format!("(>= (+ {} (* {} {})) 0)", query.index(index), integer(*sign), query.value(*data)));
         }
         let claim = query.script.claim("arithmetic: a case that never arises".into(), &format!("(not {})", all(parts)));
-        let is_proved = claim.prove_before(self.deadline) == Answer::Proved;
+        let is_proved = claim.prove_with(&TACTICS, self.deadline) == Answer::Proved;
+        if !is_proved && std::env::var("DUMP").is_ok() { std::fs::write("/tmp/p18/q.smt2", claim.to_string()).ok(); eprintln!("{:?}", claim.prove()); } // DEBUG
         self.asked.extend(is_proved.then_some(claim));
         is_proved
     }

@@ -52,7 +52,7 @@ impl<'k> Checker<'k> {
     pub fn late_products(&self, value: Id) -> Option<Late> {
         let values = &self.run.values;
         let [condition, mut sum, before] = values.call(value, Func::Select)?;
-        let mut products = Vec::new();
+        let mut products = matches!(values[before], Value::Entry(_) | Value::Exit(_)).then(Vec::new)?;
         while sum != before {
             let Value::Total(inner, ..) = values[sum] else { return None };
             let Value::Product { before, product, half } = values[inner] else { return None };

@@ -143,6 +143,11 @@ impl<'k> Checker<'k> {
         })
     }
 
+    /// A value that nothing has loaded need not be right if its coordinates are never in range.
+    pub fn unless_impossible(&mut self, outcome: Checked<'k>, context: &Context) -> Checked<'k> {
+        outcome.or_else(|doubt| if self.are_impossible(&context.facts, &[]) { Ok(()) } else { Err(doubt) })
+    }
+
     pub fn given(
         &mut self,
         fact: Condition,
@@ -174,6 +179,7 @@ impl<'k> Checker<'k> {
 
     pub fn is_term(&mut self, value: Id, term: TermId, context: &mut Context<'k>) -> Checked<'k> {
         match context.answers.get(&(value, term)) {
+            _ if context.facts.are_absurd() => return Ok(()),
             Some(answer) if answer.is_ok() || context.splits == 0 => return *answer,
             _ => self.spend()?,
         }

@@ -96,7 +96,8 @@ impl<'k> Checker<'k> {
                 context.coordinate(axis)?;
                 context.max = max;
                 let stmt = self.run.labels[label].stmt;
-                self.is_rounded(value, term, dot.dtype, &mut context).map_err(|doubt| doubt.at(stmt))?;
+                let outcome = self.is_rounded(value, term, dot.dtype, &mut context);
+                self.unless_impossible(outcome, &context).map_err(|doubt| doubt.at(stmt))?;
                 self.beyond(label, axis, &ends, &mut |this, context| {
                     this.is_constant(value, Scalar::Int(0), axis, context)
                 })

@@ -1,7 +1,7 @@
 //! Runs a thread program on symbols. Unrolled loops are unrolled, other loops run once, and a branch runs both ways.
 
 use super::Checked;
-use super::value::{Id, Name, Value, Values};
+use super::value::{Id, Name, Value, Values, data_in};
 use crate::flow::{Arrivals, Condition, Place, copy_within};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
@@ -152,7 +152,8 @@ impl<'k> Runner<'k> {
             Stmt::Let(var, value) if self.assigned[var.0 as usize] => self.declare(*var, Some(value))?,
             Stmt::Let(var, value) => {
                 let known = self.assigned_value(value)?;
-                self.bindings[var.0 as usize] = Binding::Scalar(self.as_index(&known).map_or(known, Known::Index));
+                let of_data = self.as_index(&known).filter(|index| !data_in(index).is_empty());
+                self.bindings[var.0 as usize] = Binding::Scalar(of_data.map_or(known, Known::Index));
             }
             Stmt::Declare(array, value) => self.declare(*array, value.as_ref())?,
             Stmt::ShuffleXor { into, value, mask } => {
@@ -274,7 +275,12 @@ impl<'k> Runner<'k> {
     }
 
     fn labelled_word(&mut self, word: Id, stmt: &'k Stmt, note: &'k Element) -> Checked<'k, Id> {
-        let count = i64::from(4 / note.bytes);
+        let (count, values) = (i64::from(4 / note.bytes), &mut self.run.values);
+        let word = if values.is_zero(word) && note.bytes <= 2 {
+            values.word(if note.bytes == 1 { DType::U8 } else { DType::Bf16 }, &vec![word; count as usize])
+        } else {
+            word
+        };
         let labels = (0..count).map(|at| self.label(stmt, note, at.into())).collect::<Checked<Vec<_>>>()?;
         Ok(self.run.values.each_element(word, |values, byte, start| {
             match byte.dtype.bytes() == u64::from(note.bytes) {
@@ -359,6 +365,8 @@ impl<'k> Runner<'k> {
         }
         for (cell, [then, otherwise]) in changed {
             let value = match self.cells[cell].is_word {
+                _ if self.run.values[then] == Value::Unreached => otherwise,
+                _ if self.run.values[otherwise] == Value::Unreached => then,
                 true => self.run.values.choose_word(condition, [then, otherwise]),
                 false => self.run.values.map(Func::Select, &[condition, then, otherwise]),
             };

@@ -236,7 +236,8 @@ impl<'k> Checker<'k> {
         context.max = stream.map(|stream| stream.max);
         let (masked, identity) = match nowhere.zip(masks::search(self.terms, term)) {
             None => {
-                self.is_term(value, body, &mut context)?;
+                let outcome = self.is_term(value, body, &mut context);
+                self.unless_impossible(outcome, &context)?;
                 (value, monoid.identity(self.terms.kind(term)))
             }
             Some((nowhere, [holds, place])) => {

@@ -35,11 +35,17 @@ impl Values {
         match self[first.of] {
             _ if first.dtype == dtype => first.of,
             Value::Unreached => first.of,
+            Value::Labelled(own, _) if self.is_zero(own) && first.dtype.bytes() == dtype.bytes() => first.of,
             Value::Const(value) => {
                 self.add(Value::Const(Scalar::from_bits(dtype, value.to_bits(first.dtype) >> (8 * first.number))))
             }
             _ => self.add(Value::Bytes(first, dtype)),
         }
+    }
+
+    /// Whether it is an integer with no bit set, which is a zero of any type.
+    pub fn is_zero(&self, value: Id) -> bool {
+        self.as_constant(value) == Some(Scalar::Int(0))
     }
 
     /// A value as an element of this type.

@@ -66,6 +66,8 @@ impl<'k> Bounds<'k, '_> {
     fn stmt(&mut self, stmt: &'k Stmt, note: Option<&Element>) -> Checked<'k> {
         let kernel = self.known.kernel;
         assigned_value(stmt).map_or(Ok(()), |value| self.uses(stmt, value))?;
+        let declared = if let Stmt::Declare(_, value) = stmt { value.as_ref() } else { None };
+        assigned_value(stmt).or(declared).into_iter().for_each(|value| self.indices_in(stmt, value, false));
         let changes = |var: &VarId| self.changes[var.0 as usize];
         match stmt {
             Stmt::Let(var, value) if changes(var) == 0 => {
@@ -155,6 +157,15 @@ impl<'k> Bounds<'k, '_> {
             self.known.require(stmt, aligned, subject, &|| format!("in `{name}` is not a multiple of {bytes}"));
         }
         note.map_or(Ok(()), |note| self.require_meant(stmt, (&offset, bytes), note, &format!("`{name}`")))
+    }
+
+    /// No index in a value overflows or divides a negative number, those in the masks of reals included.
+    fn indices_in(&mut self, stmt: &'k Stmt, expr: &Expr, is_seen: bool) {
+        let is_followed = !matches!(expr, Expr::Element(..)) && !matches!(self.known.kernel.type_of(expr), Ty::F32 | Ty::Word);
+        if is_followed && !is_seen {
+            self.known.value(stmt, expr);
+        }
+        expr.operands().for_each(|own| self.indices_in(stmt, own, is_followed));
     }
 
     /// The offset in each note on a value is that of the note's coordinates, and an index or a mask is made of it.

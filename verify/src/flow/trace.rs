@@ -214,7 +214,8 @@ impl<'k> Accesses<'k> {
         }
         let mut members: Vec<FootprintId> = Vec::new();
         let mut add = |walker: &Walker<'k>, node: &Node<'k>, values: &[Lanes]| {
-            let (stmt, is_noted) = (node.stmt, node.note.is_some());
+            // A label says nothing of what is read.
+            let (stmt, is_noted) = (node.stmt, node.note.is_some() && !matches!(node.stmt, Stmt::Wgmma { .. }));
             require_lanes(walker, stmt)?;
             for (operand, shape, effect, at) in shapes(stmt, walker.warp) {
                 if let Shape::Operand { .. } = shape {
