@@ -1,6 +1,6 @@
 //! Which layers catch a faulty plan, and whether a fault that none catches matters.
 
-use crate::instances::{describe, effort, instances, small_target, survive};
+use crate::instances::{describe, effort, instances, prove_kernels, small_target, survive};
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 use superopt_codegen::generate::generate;
@@ -13,19 +13,19 @@ use superopt_ir::recipe::Recipe;
 use superopt_ir::scalar::Scalar;
 use superopt_ir::target::Arch;
 use superopt_search::Settings;
-use superopt_verify::{Claim, Proof, Verdict, data_flow, second_opinion};
+use superopt_verify::{Claim, Layer as ProofLayer, Proof, Verdict, data_flow, second_opinion};
 
 /// Factors and shifts for the float inputs that are not constant. The first leaves them as they are.
 const DISTORTIONS: [(f64, f64); 4] = [(1.0, 0.0), (64.0, 0.0), (1.0, 100.0), (1.0, -100.0)];
-/// The layers see the inputs of the first seed. The others tell whether a fault that they missed changes results.
+/// Every fault runs on the inputs of the first seed. The others tell whether one that the proof passes changes results.
 const SEEDS: u64 = 3;
 /// Instances that waste so much work that they take long to emulate are left out.
 const MOST_EFFORT: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Layer {
-    /// Of a rule, or of a recipe before it is emitted.
-    Proof(superopt_verify::Layer),
+    /// Of a rule, of a recipe before it is emitted, or of the arithmetic.
+    Proof(ProofLayer),
     /// The emitter refuses the instance, or the plan is not valid.
     Validity,
     DataFlow(Claim),
@@ -37,7 +37,7 @@ pub enum Layer {
 #[derive(Default)]
 pub struct Judgement {
     pub layers: BTreeSet<Layer>,
-    /// No layer caught it, and it gave a wrong result on further inputs.
+    /// The proof passed it, and a test did not.
     pub is_missed: bool,
     /// What each layer said.
     pub remarks: Vec<String>,
@@ -49,11 +49,19 @@ pub struct Subject {
     pub settings: Settings,
     pub recipe: Recipe,
     pub plan: Plan,
+    /// What is wrong with it as it is.
+    fault: OnceLock<Option<String>>,
     /// By seed and distortion, the inputs if the plan is right on them.
     cases: [[OnceLock<Option<Case>>; DISTORTIONS.len()]; SEEDS as usize],
 }
 
 impl Judgement {
+    /// By a layer that executes nothing.
+    pub fn is_refused(&self) -> bool {
+        let tests = [Layer::Proof(ProofLayer::SecondOpinion), Layer::Emulator, Layer::Reference];
+        self.layers.iter().any(|layer| !tests.contains(layer))
+    }
+
     pub fn caught(&mut self, layer: Layer, remark: impl ToString) {
         self.layers.insert(layer);
         self.remarks.push(remark.to_string());
@@ -66,7 +74,8 @@ impl Subject {
         let (winner, samples) = instances(&graph, &settings, samples, |_| true);
         let subject = |recipe: Recipe| {
             let plan = generate(&recipe, &settings.target).ok().filter(|plan| effort(plan) <= MOST_EFFORT)?;
-            Some(Subject { graph: graph.clone(), settings: settings.clone(), recipe, plan, cases: Default::default() })
+            let (fault, cases) = Default::default();
+            Some(Subject { graph: graph.clone(), settings: settings.clone(), recipe, plan, fault, cases })
         };
         samples.into_iter().chain([winner.recipe]).filter_map(subject).collect()
     }
@@ -77,16 +86,13 @@ impl Subject {
 
     /// A layer that rejected the plan as it is would seem to catch every fault.
     pub fn check_unchanged(&self) -> Result<(), String> {
-        let mut judgement = Judgement::default();
-        self.judge_recipe(&self.recipe, &mut judgement);
-        if let Some(remark) = judgement.remarks.first() {
-            return Err(format!("{} fails with no fault planted: {remark}", self.name()));
-        }
-        match data_flow(&self.plan) {
-            Verdict::Proved if self.case(0, 0).is_some() => Ok(()),
-            Verdict::Proved => Err(format!("{} is wrong with no fault planted", self.name())),
-            verdict => Err(format!("{} is {verdict} with no fault planted", self.name())),
-        }
+        let fault = self.fault.get_or_init(|| {
+            let mut judgement = Judgement::default();
+            self.judge_recipe(&self.recipe, &mut judgement);
+            let is_wrong = || self.case(0, 0).is_none().then(|| "its result is wrong".into());
+            judgement.remarks.pop().or_else(|| self.gap(&self.recipe, &self.plan)).or_else(is_wrong)
+        });
+        fault.as_ref().map_or(Ok(()), |fault| Err(format!("{} fails with no fault planted: {fault}", self.name())))
     }
 
     fn case(&self, seed: u64, distortion: usize) -> Option<&Case> {
@@ -117,23 +123,36 @@ impl Subject {
             judgement.caught(Layer::Proof(error.layer), error);
         }
         if let Ok(Err(doubt)) = survive(|| second_opinion(input, recipe, &[])) {
-            judgement.caught(Layer::Proof(superopt_verify::Layer::SecondOpinion), doubt);
+            judgement.caught(Layer::Proof(ProofLayer::SecondOpinion), doubt);
         }
     }
 
-    pub fn judge(&self, plan: &Plan, judgement: &mut Judgement) {
+    /// The data flow is asked apart first, since the proof does not say which of its claims fails.
+    pub fn judge(&self, recipe: &Recipe, plan: &Plan, judgement: &mut Judgement) {
         match data_flow(plan) {
             Verdict::Refuted(finding) if finding.claim == Claim::Plan => {
                 return judgement.caught(Layer::Validity, finding);
             }
-            Verdict::Refuted(finding) => judgement.caught(Layer::DataFlow(finding.claim), finding),
-            verdict => judgement.remarks.push(format!("data flow: {verdict}")),
+            Verdict::Refuted(finding) | Verdict::Unknown(finding) => {
+                judgement.caught(Layer::DataFlow(finding.claim), finding)
+            }
+            // The later layers rely on the earlier ones.
+            Verdict::Proved if judgement.is_refused() => {}
+            Verdict::Proved => self
+                .gap(recipe, plan)
+                .into_iter()
+                .for_each(|gap| judgement.caught(Layer::Proof(ProofLayer::Arithmetic), gap)),
         }
-        if let Some((layer, remark)) = self.objection_with_seed(plan, 0) {
+        let seeds = if judgement.is_refused() { 1 } else { SEEDS };
+        if let Some((layer, remark)) = (0..seeds).find_map(|seed| self.objection_with_seed(plan, seed)) {
             judgement.caught(layer, remark);
         }
-        let on_further_inputs = || (1..SEEDS).find_map(|seed| self.objection_with_seed(plan, seed));
-        judgement.is_missed = judgement.layers.is_empty() && on_further_inputs().is_some();
+        judgement.is_missed = !judgement.is_refused() && !judgement.layers.is_empty();
+    }
+
+    fn gap(&self, recipe: &Recipe, plan: &Plan) -> Option<String> {
+        let proof = prove_kernels(Proof::default(), recipe, &self.settings.target, plan);
+        proof.map_or_else(|fault| Some(fault.to_string()), |proof| proof.not_proved.into_iter().next())
     }
 }
 

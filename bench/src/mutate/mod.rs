@@ -1,5 +1,7 @@
 //! The mutation suite: plants faults in rules, derivations, families and thread programs, and counts which layers catch them.
+//! One that changes a result must be refused by the proof alone.
 
+mod arithmetic;
 mod derivations;
 mod families;
 mod judge;
@@ -20,7 +22,7 @@ use superopt_ir::rule::Rule;
 use superopt_ir::thread_walk::statements;
 use superopt_verify::{Answer, Claim, Layer as ProofLayer, prove_rule};
 
-const COLUMNS: [(&str, Layer); 12] = [
+const COLUMNS: [(&str, Layer); 14] = [
     ("rules", Layer::Proof(ProofLayer::Rules)),
     ("replay", Layer::Proof(ProofLayer::Derivation)),
     ("cuts", Layer::Proof(ProofLayer::Cuts)),
@@ -30,7 +32,9 @@ const COLUMNS: [(&str, Layer); 12] = [
     ("bounds", Layer::DataFlow(Claim::Bounds)),
     ("writers", Layer::DataFlow(Claim::Writers)),
     ("order", Layer::DataFlow(Claim::Order)),
+    ("pending", Layer::DataFlow(Claim::Pending)),
     ("tags", Layer::DataFlow(Claim::Tags)),
+    ("arithmetic", Layer::Proof(ProofLayer::Arithmetic)),
     ("emulator", Layer::Emulator),
     ("reference", Layer::Reference),
 ];
@@ -81,7 +85,7 @@ impl Mutant<'_> {
                 match survive(|| generate(recipe, &subject.settings.target).map_err(|error| error.to_string()))
                     .flatten()
                 {
-                    Ok(plan) => subject.judge(&plan, &mut judgement),
+                    Ok(plan) => subject.judge(recipe, &plan, &mut judgement),
                     Err(refusal) => judgement.caught(Layer::Validity, refusal),
                 }
             }
@@ -90,7 +94,7 @@ impl Mutant<'_> {
                 let was = statements(&subject.plan.launches[*launch].kernel.body).nth(*statement);
                 let was: String = format!("{was:?}").chars().take(200).collect();
                 judgement.remarks.push(format!("{}, launch {launch}, statement {statement}: {was}", subject.name()));
-                subject.judge(plan, &mut judgement);
+                subject.judge(&subject.recipe, plan, &mut judgement);
             }
         }
         Ok(judgement)
@@ -162,9 +166,10 @@ fn rows(options: &Options) -> Result<Vec<Row>, Box<dyn std::error::Error>> {
             plant(&subjects, options.each, rng, |subject, rng| in_family(subject, change, rng)),
         ));
     }
-    for (kind, change) in threads::KINDS {
+    let of_threads = threads::KINDS.map(|own| ("thread", own)).into_iter();
+    for (level, (kind, change)) in of_threads.chain(arithmetic::KINDS.map(|own| ("arithmetic", own))) {
         planted.push((
-            "thread",
+            level,
             kind,
             plant(&subjects, options.each, rng, |subject, rng| in_threads(subject, change, rng)),
         ));
@@ -182,12 +187,12 @@ fn table(rows: &[Row]) -> String {
         let count = |holds: &dyn Fn(&Judgement) -> bool| judgements.iter().filter(|own| holds(own)).count();
         let by_layer = COLUMNS.map(|(_, layer)| count(&|own| own.layers.contains(&layer)));
         let by_layer = by_layer.map(|count| if count == 0 { String::new() } else { count.to_string() }).join(" | ");
-        let (caught, missed) = (count(&|own| !own.layers.is_empty()), count(&|own| own.is_missed));
-        let harmless = judgements.len() - caught - missed;
-        format!("| {name} | {} | {by_layer} | {caught} | {harmless} | {missed} |\n", judgements.len())
+        let (refused, missed) = (count(&Judgement::is_refused), count(&|own| own.is_missed));
+        let harmless = judgements.len() - refused - missed;
+        format!("| {name} | {} | {by_layer} | {refused} | {harmless} | {missed} |\n", judgements.len())
     };
     let names = COLUMNS.map(|(name, _)| name).join(" | ");
-    let mut text = format!("| in | fault | planted | {names} | caught | harmless | missed |\n|---|---|");
+    let mut text = format!("| in | fault | planted | {names} | refused | harmless | missed |\n|---|---|");
     text += &("--:|".repeat(COLUMNS.len() + 4) + "\n");
     text.extend(rows.iter().map(|(level, kind, all)| line(format!("{level} | {kind}"), &Vec::from_iter(all))));
     let kinds = rows.iter().filter(|(.., all)| !all.is_empty()).count();
@@ -228,11 +233,6 @@ mod tests {
             for Judgement { layers, is_missed, remarks } in judgements {
                 assert!(!is_missed, "{kind}: {remarks:?}");
                 assert!(*kind != "wrong tap" || layers.contains(&Layer::DataFlow(Claim::Tags)), "{remarks:?}");
-                // What the data-flow proof claims, the emulator must never contradict.
-                let says = |words: &str| remarks.iter().any(|remark| remark.contains(words));
-                let is_claimed =
-                    ["of shared memory", "Deadlock", "are outside the", "never written"].into_iter().any(says);
-                assert!(!(says("data flow: proved") && layers.contains(&Layer::Emulator) && is_claimed), "{remarks:?}");
             }
         }
         assert!(rows.iter().any(|(_, kind, all)| *kind == "wrong tap" && !all.is_empty()));

@@ -6,9 +6,11 @@ use superopt_ir::thread::{Expr, Kernel, Stmt, Ty, WgmmaLeft};
 /// What a statement becomes, if the kind applies to it.
 pub type Change = fn(&Kernel, &Stmt) -> Option<Stmt>;
 
-pub const KINDS: [(&str, Change); 22] = [
+pub const KINDS: [(&str, Change); 24] = [
     ("off-by-one guard", loosen_guard),
     ("off-by-one loop bound", shorten_loop),
+    ("late start of a loop", delay_loop),
+    ("wrong tile", wrong_tile),
     ("dropped guard", drop_guard),
     ("shifted address", shift_address),
     ("wrong stride", double_stride),
@@ -31,17 +33,17 @@ pub const KINDS: [(&str, Change); 22] = [
     ("wrong tap", wrong_tap),
 ];
 
-fn removed(applies: bool) -> Option<Stmt> {
+pub fn removed(applies: bool) -> Option<Stmt> {
     applies.then(|| Stmt::Comment(String::new()))
 }
 
-fn plus(kernel: &Kernel, expr: &Expr, amount: i32) -> Expr {
+pub fn plus(kernel: &Kernel, expr: &Expr, amount: i32) -> Expr {
     let amount = if kernel.type_of(expr) == Ty::I64 { Expr::I64(amount.into()) } else { Expr::I32(amount) };
     Expr::Apply(Func::Add, vec![expr.clone(), amount])
 }
 
 /// The statement with the first subexpression that `change` has an answer for replaced.
-fn first_changed(stmt: &Stmt, change: impl Fn(&Expr) -> Option<Expr>) -> Option<Stmt> {
+pub fn first_changed(stmt: &Stmt, change: impl Fn(&Expr) -> Option<Expr>) -> Option<Stmt> {
     let (mut stmt, mut is_changed) = (stmt.clone(), false);
     for operand in stmt.operands_mut() {
         operand.change(&mut |expr| {
@@ -75,6 +77,19 @@ fn shorten_loop(kernel: &Kernel, stmt: &Stmt) -> Option<Stmt> {
     let end = stmt.operands_mut().pop()?;
     *end = plus(kernel, end, -1);
     Some(stmt)
+}
+
+fn delay_loop(kernel: &Kernel, stmt: &Stmt) -> Option<Stmt> {
+    let mut stmt = matches!(stmt, Stmt::For { .. }).then(|| stmt.clone())?;
+    let start = stmt.operands_mut().into_iter().next()?;
+    *start = plus(kernel, start, 1);
+    Some(stmt)
+}
+
+fn wrong_tile(_: &Kernel, stmt: &Stmt) -> Option<Stmt> {
+    first_changed(matches!(stmt, Stmt::Let(..)).then_some(stmt)?, |expr| {
+        matches!(expr, Expr::Block).then(|| Expr::Quotient(expr.clone().into(), 2))
+    })
 }
 
 fn drop_guard(_: &Kernel, stmt: &Stmt) -> Option<Stmt> {

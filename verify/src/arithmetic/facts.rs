@@ -132,7 +132,9 @@ impl Query<'_> {
                     Func::Min | Func::Max => {
                         let (own, _) = self.script.unknown("extreme", "Int", format!("{id:?}"));
                         let order = if *func == Func::Min { "<=" } else { ">=" };
-                        self.script.assume(format!("(and ({order} {own} {a}) ({order} {own} {b}) (or (= {own} {a}) (= {own} {b})))"));
+                        self.script.assume(format!(
+                            "(and ({order} {own} {a}) ({order} {own} {b}) (or (= {own} {a}) (= {own} {b})))"
+                        ));
                         own
                     }
                     Func::Select => format!("(ite (= {a} 0) {b} {})", args[1]),
@@ -201,7 +203,10 @@ impl Checker<'_> {
         }
         let claim = query.script.claim("arithmetic: a case that never arises".into(), &format!("(not {})", all(parts)));
         let is_proved = claim.prove_with(&TACTICS, self.deadline) == Answer::Proved;
-        if !is_proved && std::env::var("DUMP").is_ok() { std::fs::write("/tmp/p18/q.smt2", claim.to_string()).ok(); eprintln!("{:?}", claim.prove()); } // DEBUG
+        if !is_proved && std::env::var("DUMP").is_ok() {
+            std::fs::write("/tmp/p18/q.smt2", claim.to_string()).ok();
+            eprintln!("{:?}", claim.prove());
+        } // DEBUG
         self.asked.extend(is_proved.then_some(claim));
         is_proved
     }

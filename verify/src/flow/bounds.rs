@@ -161,7 +161,8 @@ impl<'k> Bounds<'k, '_> {
 
     /// No index in a value overflows or divides a negative number, those in the masks of reals included.
     fn indices_in(&mut self, stmt: &'k Stmt, expr: &Expr, is_seen: bool) {
-        let is_followed = !matches!(expr, Expr::Element(..)) && !matches!(self.known.kernel.type_of(expr), Ty::F32 | Ty::Word);
+        let is_followed =
+            !matches!(expr, Expr::Element(..)) && !matches!(self.known.kernel.type_of(expr), Ty::F32 | Ty::Word);
         if is_followed && !is_seen {
             self.known.value(stmt, expr);
         }

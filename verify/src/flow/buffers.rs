@@ -72,7 +72,10 @@ impl Written {
         let sizes = bound().map(|(_, buffer)| bytes(plan, buffer)).collect::<Result<Vec<u64>, String>>()?;
         for ((parameter, buffer), _) in bound().zip(&sizes).filter(|(_, bytes)| **bytes > 0) {
             let name = &parameter.name;
-            if !parameter.written {
+            let is_constant = matches!(buffer, Buffer::Input(input) if plan.inputs[input as usize].constant);
+            if parameter.constant && !is_constant {
+                return Err(format!("`{name}` is taken for a constant"));
+            } else if !parameter.written {
                 self.holds(buffer).then_some(()).ok_or_else(|| format!("`{name}` is read, but holds no result"))?;
             } else if bound().filter(|&(_, other)| overlap(buffer, other)).count() > 1 {
                 return Err(format!("`{name}` is written, and shares bytes with another buffer of the launch"));

@@ -17,6 +17,7 @@ mod lanes;
 mod moves;
 mod obligation;
 mod order;
+mod pending;
 mod slice;
 mod sources;
 mod symbolic;
@@ -98,6 +99,7 @@ fn check_kernel<'k>(
     let of_global_memory = || {
         [
             failure(Claim::Bounds, bounds::check(kernel, sizes, deadline, asked)),
+            failure(Claim::Pending, pending::check(kernel)),
             failure(Claim::Writers, writers::check(kernel, sizes, deadline)),
         ]
     };

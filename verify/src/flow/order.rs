@@ -72,7 +72,7 @@ pub(super) fn check(kernel: &Kernel, deadline: Deadline) -> Checked<'_, Flows<'_
                 return unknown(None, OUT_OF_TIME);
             }
             let (number, traces) = (class[0], tracer.trace(class[0])?);
-            sources.start(class, tracer.accesses.batches.all.len());
+            sources.start(class, number * kernel.cluster, tracer.accesses.batches.all.len());
             Cluster::new(kernel, number, &tracer.accesses, &mut sources, traces.len()).run(&traces)?;
         }
     }

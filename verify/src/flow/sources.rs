@@ -19,6 +19,9 @@ pub(super) struct Sighting {
     pub writes: Vec<(FootprintId, Vec<Counter>)>,
 }
 
+/// A class, and for a noted read how far the counter of its loop over tiles lies from the cluster's first block.
+pub(super) type Turn = (u32, Option<i64>);
+
 #[derive(Clone)]
 struct Write {
     number: u64,
@@ -43,16 +46,18 @@ pub(super) struct Sources {
     live: Vec<Option<Write>>,
     writes: u64,
     classes: Vec<Vec<u32>>,
-    /// Each with its number and the classes in which it occurs.
-    seen: FxHashMap<Sighting, (usize, Vec<u32>)>,
+    /// The first block of the cluster that is running.
+    block: u32,
+    /// Each with its number and where it occurs.
+    seen: FxHashMap<Sighting, (usize, Vec<Turn>)>,
 }
 
 pub(super) struct Flows<'k> {
     pub footprints: Vec<Footprint<'k>>,
     pub by_site: FxHashMap<Site, Vec<Sighting>>,
-    /// The clusters of each class, and the classes in which each sighting occurs.
+    /// The clusters of each class, and where each sighting occurs.
     pub classes: Vec<Vec<u32>>,
-    pub seen: FxHashMap<Sighting, Vec<u32>>,
+    pub seen: FxHashMap<Sighting, Vec<Turn>>,
 }
 
 /// Where some bytes come from: a position in `Sighting::writes`, one of that write's runs, and a byte of the run.
@@ -70,7 +75,8 @@ fn general(counter: &Counter) -> Counter {
 
 impl Sources {
     /// Begins the run that stands for these clusters, in which nothing is written yet.
-    pub fn start(&mut self, class: Vec<u32>, batches: usize) {
+    pub fn start(&mut self, class: Vec<u32>, block: u32, batches: usize) {
+        self.block = block;
         self.classes.push(class);
         self.live = vec![None; batches];
     }
@@ -100,16 +106,18 @@ impl Sources {
             counters: counters.iter().filter(is_pinned).map(general).filter(|c| c.value.is_some()).collect(),
             writes: writes.iter().map(|(id, write)| (*id, own(write))).collect(),
         };
-        let (number, class) = (self.seen.len(), self.classes.len() as u32 - 1);
-        let (_, classes) = self.seen.entry(sighting).or_insert((number, Vec::new()));
-        classes.extend((classes.last() != Some(&class)).then_some(class));
+        let tile = counters.first().filter(|own| own.strides && batch.is_noted).and_then(|own| own.value);
+        let (number, turn) =
+            (self.seen.len(), (self.classes.len() as u32 - 1, tile.map(|own| own - i64::from(self.block))));
+        let (_, turns) = self.seen.entry(sighting).or_insert((number, Vec::new()));
+        turns.extend((turns.last() != Some(&turn)).then_some(turn));
     }
 
     pub fn into_flows<'k>(self, batches: &[Batch], footprints: Vec<Footprint<'k>>) -> Flows<'k> {
         let mut of_batches: Vec<_> = self.seen.into_iter().collect();
         of_batches.sort_unstable_by_key(|(_, (number, _))| *number);
         let (mut by_site, mut seen) = (FxHashMap::<_, Vec<_>>::default(), FxHashMap::<_, Vec<_>>::default());
-        for (Sighting { read, counters, writes }, (_, classes)) in of_batches {
+        for (Sighting { read, counters, writes }, (_, turns)) in of_batches {
             for read in batches[read as usize].members.iter().map(|&member| &footprints[member as usize]) {
                 let writes = writes.iter().flat_map(|(write, counters)| {
                     let is_member = |id: &&FootprintId| batches[*write as usize].members.binary_search(id).is_ok();
@@ -121,7 +129,7 @@ impl Sources {
                     by_site.entry(read.site).or_default().push(sighting.clone());
                     Vec::new()
                 });
-                own.extend(&classes);
+                own.extend(&turns);
                 own.sort_unstable();
                 own.dedup();
             }

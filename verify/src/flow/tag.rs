@@ -138,7 +138,7 @@ impl<'k> Tags<'k> {
         })
     }
 
-    fn with(&mut self, tag: Tag, axis: Axis, value: &Index) -> Tag {
+    pub fn with(&mut self, tag: Tag, axis: Axis, value: &Index) -> Tag {
         let Tag::At(base, offset) = tag else { return tag };
         self.of(self.bases[base as usize].with(axis, value) + offset)
     }

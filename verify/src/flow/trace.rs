@@ -99,8 +99,8 @@ impl<'k> Tracer<'k> {
 
     /// The clusters, in classes that have the same traces.
     ///
-    /// Two clusters have the same traces if they agree on every operand that is computed from the block's number. Only
-    /// differences between the values of a striding counter matter, since nothing but their equality is used.
+    /// Two clusters have the same traces if they agree on every operand that is computed from the block's number. A
+    /// striding counter need only lie equally far from that number.
     pub fn classes(&mut self) -> Checked<'k, Vec<Vec<u32>>> {
         let kernel = self.kernel;
         if kernel.blocks > MOST_BLOCKS {
@@ -119,7 +119,6 @@ impl<'k> Tracer<'k> {
         for cluster in 0..kernel.blocks / kernel.cluster {
             let mut signature: Vec<i64> = Vec::new();
             for block in cluster * kernel.cluster..(cluster + 1) * kernel.cluster {
-                let mut origins = FxHashMap::default();
                 self.walker.run(&nodes, block, &mut |walker, node, values| {
                     match (node.stmt, values) {
                         (Stmt::If { .. }, _) => {
@@ -127,11 +126,7 @@ impl<'k> Tracer<'k> {
                         }
                         (Stmt::For { step: step @ 2.., unroll: false, .. }, [Lanes::Same(from), Lanes::Same(to)]) => {
                             let turns = (to.saturating_sub(*from).max(0) as u64).div_ceil((*step).into());
-                            signature.extend([
-                                0,
-                                turns as i64,
-                                from - *origins.entry(walker.counters.len()).or_insert(*from),
-                            ]);
+                            signature.extend([0, turns as i64, from - i64::from(block)]);
                         }
                         _ => values.iter().for_each(|value| match value {
                             Lanes::Same(value) => signature.extend([1, *value]),

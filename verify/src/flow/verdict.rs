@@ -14,6 +14,8 @@ pub enum Claim {
     Writers,
     /// Each shared access is in bounds, and barriers order it with every access that it conflicts with.
     Order,
+    /// Nothing is touched, and no thread exits, before what may be using it has been waited for.
+    Pending,
     /// Values that meet, in a matrix instruction or at a store, have the same coordinates.
     Tags,
 }

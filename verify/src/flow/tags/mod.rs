@@ -10,7 +10,7 @@ use super::arrivals::{Arrivals, Traced};
 use super::footprint::Site;
 use super::halos;
 use super::moves::{Action, Cell, Meant, Move, Moves, PADDING, counter_axis, moves, previous_axis};
-use super::sources::{Chunks, Flows};
+use super::sources::{Chunks, Flows, Turn};
 use super::tag::{Column, Pin, Tag, Tags};
 use super::verdict::{Checked, Failure, unknown};
 use super::walk::Counter;
@@ -40,7 +40,7 @@ struct Follower<'a, 'k> {
     /// The number of the move that is being followed.
     position: usize,
     /// The pairs of tags, with their ranks, that this round has compared in every cluster of a class.
-    agreed: FxHashSet<(u32, [u32; 2], [Tag; 2])>,
+    agreed: FxHashSet<(Turn, [u32; 2], [Tag; 2])>,
     failure: Option<Failure<'k>>,
 }
 

@@ -2,8 +2,8 @@
 
 use super::Follower;
 use crate::flow::footprint::{Footprint, Shape, Site};
-use crate::flow::moves::{Action, Cell, Move};
-use crate::flow::sources::{Origin, Sighting};
+use crate::flow::moves::{Action, Cell, Move, counter_axis};
+use crate::flow::sources::{Origin, Sighting, Turn};
 use crate::flow::tag::{Pin, Tag, Tags};
 use crate::flow::verdict::Failure;
 use superopt_ir::thread::Stmt;
@@ -57,7 +57,7 @@ impl<'a, 'k> Follower<'a, 'k> {
                 is_tagged = false;
                 continue;
             };
-            let (mut pin, classes) = (Pin::new([&sighting.counters, &[]]), &paths.flows.seen[*sighting]);
+            let (mut pin, turns) = (Pin::new([&sighting.counters, &[]]), &paths.flows.seen[*sighting]);
             for (at, tag, origin) in tags.into_iter().enumerate().filter_map(|(at, tag)| Some((at, tag, origins[at]?)))
             {
                 let (thread, byte) =
@@ -69,10 +69,10 @@ impl<'a, 'k> Follower<'a, 'k> {
                 match (tag, meant) {
                     (Tag::At(_, offset), Tag::At(..)) if clash.is_none() && (tag != meant || ranks[0] != ranks[1]) => {
                         let pair = [tag, meant].map(|tag| tag.plus(-offset));
-                        let new = classes.iter().filter(|&&class| self.agreed.insert((class, ranks, pair)));
-                        let clusters: Vec<u32> =
-                            new.flat_map(|&class| &paths.flows.classes[class as usize]).copied().collect();
-                        clash = self.differ_in(&clusters, ranks, [tag, meant], step.stmt, thread);
+                        let new = Vec::from_iter(turns.iter().filter(|&&turn| self.agreed.insert((turn, ranks, pair))));
+                        clash = new
+                            .into_iter()
+                            .find_map(|&turn| self.differ_in(turn, ranks, [tag, meant], step.stmt, thread));
                     }
                     (Tag::Clash(_), _) => clash = Some(tag),
                     _ => {}
@@ -87,19 +87,22 @@ impl<'a, 'k> Follower<'a, 'k> {
         }
     }
 
-    /// A clash, if the tags of the blocks of these ranks differ in one of the clusters. An address that depends on the
-    /// block's number leads to a sighting that is only true of some blocks.
+    /// A clash, if the tags of the blocks of these ranks differ in one cluster of a class. An address that depends on the
+    /// block's or the tile's number leads to a sighting that is only true of some.
     fn differ_in(
         &mut self,
-        clusters: &[u32],
+        (class, tile): Turn,
         ranks: [u32; 2],
         tags: [Tag; 2],
         stmt: &'k Stmt,
         thread: usize,
     ) -> Option<Tag> {
-        clusters.iter().find_map(|cluster| {
-            let [a, b] =
-                [0, 1].map(|at| self.tags.in_block(tags[at], cluster * self.paths.moves.kernel.cluster + ranks[at]));
+        self.paths.flows.classes[class as usize].iter().find_map(|cluster| {
+            let first = cluster * self.paths.moves.kernel.cluster;
+            let [a, b] = [0, 1].map(|at| {
+                let tag = self.tags.in_block(tags[at], first + ranks[at]);
+                tile.map_or(tag, |tile| self.tags.with(tag, counter_axis(0), &(i64::from(first) + tile).into()))
+            });
             (self.tags.common(b, a) != Some(b)).then(|| self.tags.clash([a, b], stmt, thread))
         })
     }
