@@ -227,7 +227,7 @@ mod tests {
         let folder = PathBuf::from(env!("CARGO_MANIFEST_DIR"));
         let graph = |name| folder.join(format!("../search/tests/graphs/{name}.json"));
         let mut graphs = Vec::from(["causal_ragged", "gated_pair", "odd_rows"].map(graph));
-        graphs.push(folder.join("src/mutate/halos.json"));
+        graphs.push(folder.join("src/mutate/graphs/halos.json"));
         let rows = rows(&Options { graphs, each: 2, samples: 6, seed: 0, verbose: false }).unwrap();
         for (_, kind, judgements) in &rows {
             for Judgement { layers, is_missed, remarks } in judgements {

@@ -3,7 +3,7 @@
 use super::Checked;
 use super::run::{Binding, Known, Runner};
 use super::value::{Byte, Id, Value, data_in};
-use crate::flow::{Condition, affine, block_axis, is_element, thread_axis};
+use crate::flow::{Condition, affine, is_element, thread_axis};
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::index::Index;
 use superopt_ir::scalar::{Func, Scalar};
@@ -75,7 +75,7 @@ impl<'k> Runner<'k> {
     fn evaluate(&mut self, expr: &Expr, shown: Shown) -> Checked<'k, Known> {
         let value = match expr {
             Expr::I32(value) => return Ok(Known::Index(i64::from(*value).into())),
-            Expr::Block => return Ok(Known::Index(block_axis(self.kernel).into())),
+            Expr::Block => return Ok(Known::Index(self.block.clone())),
             Expr::Thread => return Ok(Known::Index(thread_axis(self.kernel).into())),
             Expr::Warp => return Ok(Known::Index(Index::from(thread_axis(self.kernel)).floor_div(32))),
             Expr::Var(var) => {

@@ -22,7 +22,7 @@ mod words;
 
 use crate::deadline::{Deadline, OUT_OF_TIME};
 use crate::error::ensure;
-use crate::flow::{Arrivals, Condition, Place, block_axis, bytes, describe, thread_axis};
+use crate::flow::{Arrivals, Condition, Place, bytes, describe, thread_axis};
 use crate::obligation::Obligation;
 use crate::stack::on_deep_stack;
 use places::{Places, Threads};
@@ -97,7 +97,6 @@ struct Known<'k> {
 
 struct Checker<'k> {
     kernel: &'k Kernel,
-    block: Axis,
     thread: Axis,
     witness: &'k Witness,
     terms: &'k Terms,
@@ -134,24 +133,11 @@ fn check_kernel(
 ) -> Result<Vec<Obligation>, String> {
     let (kernel, terms) = (arrivals.kernel, &witness.fusion.terms);
     let buffers = Vec::from_iter(witness.kernels[number].iter().map(|&own| (own, witness.fusion.tensor(own).dtype)));
-    let (block, thread) = (block_axis(kernel), thread_axis(kernel));
+    let thread = thread_axis(kernel);
     let (run, known, asked) = Default::default();
     let threads = Threads::new(thread);
-    let mut checker = Checker {
-        kernel,
-        block,
-        thread,
-        witness,
-        terms,
-        spec,
-        arrivals,
-        run,
-        threads,
-        known,
-        steps: 0,
-        deadline,
-        asked,
-    };
+    let mut checker =
+        Checker { kernel, thread, witness, terms, spec, arrivals, run, threads, known, steps: 0, deadline, asked };
     let outcome = run::run(kernel, &buffers, arrivals).and_then(|run| {
         checker.run = run;
         for (tensor, write) in std::mem::take(&mut checker.run.results) {

@@ -174,7 +174,10 @@ impl<'k> Checker<'k> {
             }
             _ => None,
         };
-        self.is_term(unrounded, term, context).or_else(|doubt| self.is_term(unrounded, inner.ok_or(doubt)?, context))
+        let others = inner.map(|inner| (unrounded, inner)).into_iter().chain([(value, term)]);
+        others.fold(self.is_term(unrounded, term, context), |outcome, (value, term)| {
+            outcome.or_else(|doubt| self.is_term(value, term, context).map_err(|_| doubt))
+        })
     }
 
     pub fn is_term(&mut self, value: Id, term: TermId, context: &mut Context<'k>) -> Checked<'k> {

@@ -2,7 +2,7 @@
 
 use super::Checked;
 use super::value::{Id, Name, Value, Values, data_in};
-use crate::flow::{Arrivals, Condition, Place, copy_within};
+use crate::flow::{Arrivals, Condition, Place, block_axis, copy_within};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use superopt_ir::dtype::DType;
@@ -12,7 +12,8 @@ use superopt_ir::term::TensorId;
 use superopt_ir::thread::{Element, Expr, Kernel, Note, Registers, Stmt, Ty, VarId, WgmmaLeft};
 use superopt_ir::thread_walk::{noted, statements};
 
-const FIRST_COUNTER: u32 = 2;
+/// The block and the thread come before it.
+const FIRST_SYMBOL: u32 = 2;
 /// Symbols from here on number the coordinates that one label stands for.
 pub(super) const FIRST_SERVED: u32 = 1 << 30;
 
@@ -74,6 +75,8 @@ pub(super) struct Run<'k> {
     pub labels: Vec<Label<'k>>,
     /// What holds at a place in the code.
     pub paths: Vec<Vec<Condition>>,
+    /// Each counts the blocks of one piece, from the one with this number on.
+    pub blocks: Vec<(Axis, i64)>,
     pub loops: Vec<Loop>,
     pub carried: Vec<Carried>,
     pub products: Vec<Product<'k>>,
@@ -116,6 +119,7 @@ pub(super) struct Runner<'k> {
     /// Each change of a cell, with the value before it.
     trail: Vec<(usize, Id)>,
     pub path: usize,
+    pub block: Index,
     copy: u64,
 }
 
@@ -124,10 +128,12 @@ pub(super) fn run<'k>(
     buffers: &'k [(TensorId, DType)],
     arrivals: &'k Arrivals<'k>,
 ) -> Checked<'k, Run<'k>> {
-    let mut run = Run { paths: vec![Vec::new()], ..Run::default() };
+    let mut run = Run { paths: vec![Vec::new()], blocks: vec![(block_axis(kernel), 0)], ..Run::default() };
+    let block = block_axis(kernel).into();
     let bindings = vec![Binding::Scalar(Known::Value(run.values.unknown())); kernel.vars.len()];
     let (cells, trail, assigned) = (Vec::new(), Vec::new(), kernel.assigned());
-    let mut runner = Runner { kernel, buffers, arrivals, run, bindings, cells, assigned, trail, path: 0, copy: 0 };
+    let mut runner =
+        Runner { kernel, buffers, arrivals, run, bindings, cells, assigned, trail, path: 0, block, copy: 0 };
     runner.body(&kernel.body)?;
     Ok(runner.run)
 }
@@ -341,6 +347,28 @@ impl<'k> Runner<'k> {
         }
     }
 
+    fn symbol(&self, extent: i64) -> Axis {
+        Axis { name: FIRST_SYMBOL + (self.run.blocks.len() + self.run.loops.len()) as u32, extent: extent as u64 }
+    }
+
+    /// A piece's indices simplify only within the range of its own blocks.
+    fn narrow_block(&mut self, fact: &Condition) {
+        let (low, high) = self.block.range();
+        let Condition::AtLeastZero(margin) = fact else { return };
+        let (low, high) = match [margin.clone() - self.block.clone(), margin.clone() + self.block.clone()]
+            .map(|own| own.as_constant())
+        {
+            [Some(less), None] => (low.max(-less), high),
+            [None, Some(most)] => (low, high.min(most)),
+            _ => return,
+        };
+        if low <= high {
+            let own = self.symbol(high - low + 1);
+            self.run.blocks.push((own, low));
+            self.block = Index::from(own) + low;
+        }
+    }
+
     /// Runs a body where some more conditions hold, and gives that path.
     fn within(&mut self, conditions: impl IntoIterator<Item = Condition>, body: &'k [Stmt]) -> Checked<'k, usize> {
         let (outer, inner) = (self.path, self.run.paths.len());
@@ -352,11 +380,15 @@ impl<'k> Runner<'k> {
     }
 
     fn branch(&mut self, condition: &Expr, bodies: [&'k [Stmt]; 2]) -> Checked<'k> {
+        let is_dispatch = condition.operands().next() == Some(&Expr::Block);
         let (fact, condition) = (self.condition(condition)?, self.value(condition)?);
         let (outer_cells, mut changed) = (self.cells.len(), BTreeMap::<usize, [Id; 2]>::new());
         for (side, body) in bodies.into_iter().enumerate().filter(|(_, body)| !body.is_empty()) {
-            let start = self.trail.len();
-            self.within(fact.clone().map(|fact| if side == 0 { fact } else { fact.not() }), body)?;
+            let (start, block) = (self.trail.len(), self.block.clone());
+            let fact = fact.clone().map(|fact| if side == 0 { fact } else { fact.not() });
+            fact.iter().filter(|_| is_dispatch).for_each(|fact| self.narrow_block(fact));
+            self.within(fact, body)?;
+            self.block = block;
             let mut before = BTreeMap::new();
             before.extend(self.trail.drain(start..).rev().filter(|(cell, _)| *cell < outer_cells));
             for (cell, old) in before {
@@ -381,7 +413,7 @@ impl<'k> Runner<'k> {
             return Ok(());
         }
         // An axis of one value would vanish from the coordinates. The bounds proof shows that no counter is negative.
-        let counter = Axis { name: FIRST_COUNTER + by as u32, extent: to.range().1.max(2) as u64 };
+        let counter = self.symbol(to.range().1.max(2));
         let facts = [Condition::at_most(&from, &counter.into()), Condition::at_most(&to, &counter.into()).not()];
         self.run.loops.push(Loop { counter, from, to, step, outside: self.path, inside: 0 });
         let mut cells = Vec::from_iter(statements(body).flat_map(written_arrays).flat_map(|var| self.cells_of(var)));

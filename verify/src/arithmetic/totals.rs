@@ -6,7 +6,7 @@ use super::value::{Id, Value};
 use super::{Checked, Checker, require};
 use crate::flow::{Place, Posted};
 use superopt_ir::dtype::DType;
-use superopt_ir::index::Index;
+use superopt_ir::index::{Atom, Axis, Index};
 use superopt_ir::masks;
 use superopt_ir::passes::Reduction;
 use superopt_ir::scalar::{Func, Monoid, Scalar};
@@ -344,8 +344,13 @@ impl<'k> Checker<'k> {
         let mut cover = self.moved(cover, route, goal)?;
         let Some(rank) = rank else { return Ok(cover) };
 
-        let cluster = i64::from(self.kernel.cluster);
-        let peer = Index::from(self.block).floor_div(cluster) * cluster + i64::from(*rank);
+        let (cluster, blocks) = (i64::from(self.kernel.cluster), self.run.blocks.clone());
+        let in_peer = |index: &Index| {
+            let peer = |&(own, first): &(Axis, i64)| {
+                (Index::from(own) + first).floor_div(cluster) * cluster + i64::from(*rank) - first
+            };
+            index.substitute(&mut |atom| blocks.iter().find(|(own, _)| *atom == Atom::Axis(*own)).map(peer))
+        };
         let label = &self.run.labels[cover.label.ok_or("a total has no summand")?];
         let kept =
             self.terms.free(self.reduction(goal).term).iter().map(|&axis| placed(&label.at, &axis.into(), |_| None));
@@ -357,12 +362,12 @@ impl<'k> Checker<'k> {
                 .zip(self.threads.senders(route))
                 .all(|(at, sender)| sender.is_none_or(|own| table[own] == table[at]));
             let facts = self.facts_of(0);
-            let is_same = is_same && self.are_equal(&facts, &uniform.with(self.block, &peer), &uniform);
+            let is_same = is_same && self.are_equal(&facts, &in_peer(&uniform), &uniform);
             require(is_same, "blocks merge totals that have different coordinates")?;
         }
         cover.shift.and(Shift::Exact)?;
         for places in cover.places.iter_mut() {
-            let (base, stay) = (places.base.with(self.block, &peer), self.threads.flip(0));
+            let (base, stay) = (in_peer(&places.base), self.threads.flip(0));
             places.lanes = self.threads.moved(places.lanes, stay, base.constant());
             places.base = base.clone() - base.constant();
         }

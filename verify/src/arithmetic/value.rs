@@ -196,7 +196,9 @@ impl Values {
         match &self[id] {
             Value::Index(index) => Some(index.clone()),
             _ if low <= -LARGEST || high >= LARGEST => None,
-            _ => Some(Index::from(Atom::Data(TermId(id.0), (high - low + 1) as u64)) + low),
+            Value::Const(_) => Some(low.into()),
+            // An atom of one value would vanish.
+            _ => Some(Index::from(Atom::Data(TermId(id.0), (high - low + 1).max(2) as u64)) + low),
         }
     }
 

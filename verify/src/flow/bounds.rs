@@ -3,7 +3,7 @@
 use super::affine::{axes, scaled};
 use super::moves::{assigned_value, is_element};
 use super::obligation::{Condition, discharge};
-use super::symbolic::{ANYTHING, Symbolic, Value};
+use super::symbolic::{ANYTHING, Filling, Symbolic, Value};
 use super::verdict::{Checked, refuted, unknown};
 use crate::deadline::Deadline;
 use superopt_ir::index::{Atom, Axis, Index};
@@ -16,6 +16,13 @@ struct Bounds<'k, 's> {
     sizes: &'s [u64],
     /// For each variable, how many statements change it.
     changes: Vec<u32>,
+    /// The variables in the order of their declarations so far.
+    declared: Vec<VarId>,
+}
+
+/// Whether an expression reads no register of an array.
+fn is_of_indices(expr: &Expr) -> bool {
+    !matches!(expr, Expr::Element(..)) && expr.operands().all(is_of_indices)
 }
 
 pub(super) fn check<'k>(
@@ -44,7 +51,7 @@ pub(super) fn check<'k>(
             _ => {}
         }
     }
-    let mut bounds = Bounds { known: Symbolic::new(kernel), sizes, changes };
+    let mut bounds = Bounds { known: Symbolic::new(kernel), sizes, changes, declared: Vec::new() };
     let visited = bounds.body(&kernel.body);
     discharge(&bounds.known.obligations, &bounds.known.symbols, bounds.known.block_and_thread, deadline, asked)
         .and(visited)
@@ -68,6 +75,12 @@ impl<'k> Bounds<'k, '_> {
         assigned_value(stmt).map_or(Ok(()), |value| self.uses(stmt, value))?;
         let declared = if let Stmt::Declare(_, value) = stmt { value.as_ref() } else { None };
         assigned_value(stmt).or(declared).into_iter().for_each(|value| self.indices_in(stmt, value, false));
+        if let Stmt::Let(var, _) | Stmt::Declare(var, _) | Stmt::ShuffleXor { into: var, .. } | Stmt::For { var, .. } =
+            stmt
+        {
+            self.declared.push(*var);
+            self.known.fillings.remove(var);
+        }
         let changes = |var: &VarId| self.changes[var.0 as usize];
         match stmt {
             Stmt::Let(var, value) if changes(var) == 0 => {
@@ -79,6 +92,12 @@ impl<'k> Bounds<'k, '_> {
             Stmt::Set(into, value) if changes(&into.array) == 1 && kernel.var(into.array).ty == Ty::I64 => {
                 let (low, high) = self.known.value(stmt, value).range();
                 self.known.values[into.array.0 as usize] = Value::Within(low, high);
+                if is_of_indices(value) {
+                    let later =
+                        Vec::from_iter(self.declared.iter().rev().copied().take_while(|&var| var != into.array));
+                    let filling = Filling { slot: &into.index, value, values: self.known.values.clone(), later };
+                    self.known.fillings.insert(into.array, filling);
+                }
             }
             Stmt::For { var, from, to, step, body, .. } => return self.repeat(stmt, *var, [from, to], *step, body),
             Stmt::If { condition, then, otherwise } => {

@@ -2,9 +2,10 @@
 
 use super::affine::{LARGEST, affine};
 use super::obligation::{Condition, Obligation, Symbol};
+use rustc_hash::FxHashMap;
 use superopt_ir::index::{Axis, Index};
 use superopt_ir::scalar::Func;
-use superopt_ir::thread::{Expr, Kernel, Stmt, Ty};
+use superopt_ir::thread::{Expr, Kernel, Stmt, Ty, VarId};
 
 #[derive(Clone)]
 pub(super) enum Value {
@@ -34,6 +35,17 @@ impl Value {
     }
 }
 
+/// The one statement that fills an array of integers.
+#[derive(Clone)]
+pub(super) struct Filling<'k> {
+    pub slot: &'k Expr,
+    pub value: &'k Expr,
+    /// Those of the variables there.
+    pub values: Vec<Value>,
+    /// The variables declared after the array, of which only the bounds hold for all its registers.
+    pub later: Vec<VarId>,
+}
+
 /// What is known at a point of the kernel, and what has to be shown so far.
 pub(super) struct Symbolic<'k> {
     pub kernel: &'k Kernel,
@@ -41,6 +53,7 @@ pub(super) struct Symbolic<'k> {
     pub block_and_thread: [Axis; 2],
     /// For each scalar its value, and for each array what holds of all its registers.
     pub values: Vec<Value>,
+    pub fillings: FxHashMap<VarId, Filling<'k>>,
     pub facts: Vec<Condition>,
     /// Those that intervals do not settle.
     pub obligations: Vec<Obligation<'k>>,
@@ -55,6 +68,7 @@ impl<'k> Symbolic<'k> {
             block_and_thread: [(0, kernel.blocks), (1, kernel.threads)]
                 .map(|(name, n)| Axis { name, extent: n.into() }),
             values: vec![ANYTHING; kernel.vars.len()],
+            fillings: FxHashMap::default(),
             facts: Vec::new(),
             obligations: Vec::new(),
         }
@@ -106,9 +120,7 @@ impl<'k> Symbolic<'k> {
             Expr::Bool(holds) => return Value::Truth(if *holds { Condition::TRUE } else { Condition::TRUE.not() }),
             Expr::Var(var) => return self.values[var.0 as usize].clone(),
             Expr::Noted(value, _) => return self.value(stmt, value),
-            Expr::Element(array, _) => {
-                return self.symbol(self.values[array.0 as usize].range(), None, |_| Condition::Open);
-            }
+            Expr::Element(array, slot) => return self.element(stmt, *array, slot),
             _ if matches!(self.kernel.type_of(expr), Ty::F32 | Ty::Word) => return ANYTHING,
             _ => expr.operands().map(|operand| self.value(stmt, operand)).collect(),
         };
@@ -149,6 +161,30 @@ impl<'k> Symbolic<'k> {
             }
             _ => ANYTHING,
         }
+    }
+
+    /// A register has the value that its array was filled with, in some iteration that came to its slot.
+    fn element(&mut self, stmt: &'k Stmt, array: VarId, slot: &Expr) -> Value {
+        let (range, slot) = (self.values[array.0 as usize].range(), self.value(stmt, slot).exact());
+        let (Some(Filling { slot: filled, value, values, later }), Some(slot)) =
+            (self.fillings.get(&array).cloned(), slot)
+        else {
+            return self.symbol(range, None, |_| Condition::Open);
+        };
+        // What the filling had to meet was required where it stands.
+        let (outer, required) = (std::mem::replace(&mut self.values, values), self.obligations.len());
+        for var in later {
+            self.values[var.0 as usize] = self.symbol(self.values[var.0 as usize].range(), None, |_| Condition::TRUE);
+        }
+        let both = self.value(stmt, filled).exact().zip(self.value(stmt, value).exact());
+        self.values = outer;
+        self.obligations.truncate(required);
+        self.symbol(range, None, |own| match &both {
+            Some((filled, value)) => {
+                Condition::All(vec![Condition::equal(filled, &slot), Condition::equal(own, value)])
+            }
+            None => Condition::Open,
+        })
     }
 
     /// The first value if `condition` holds, else the second.
