@@ -85,14 +85,15 @@ fn prove(folder: &Path, certificate: &Certificate, code: &[Vec<u8>; 2]) -> std::
         return Err(wrong(&format!("{PLAN_FILE} does not hold the kernels that the certificate generates")));
     }
 
-    let Generated { parts, each, .. } = match generated.with_kernels() {
+    let Generated { parts, each, plan, .. } = match generated.with_kernels() {
         // The fault is in the folder's very text.
         Err(error) if difference.is_none() => return Err(Doubt::Wrong(error)),
         proved => proved?,
     };
     let mut whole = Proof::default();
-    each.into_iter().for_each(|part| whole.absorb(part.proof));
-    whole.not_proved.extend(parts.iter().flat_map(|parts| parts.not_proved(&graph)));
+    each.iter().for_each(|part| whole.absorb(part.proof.clone()));
+    let each = Vec::from_iter(each.iter().map(|part| (&part.recipe, &part.plan)));
+    parts.iter().for_each(|parts| crate::parts::prove(&mut whole, (&graph, parts), &each, &plan));
     match difference {
         None => whole.proved.push("files: kernel.cu and kernel.h are what the certificate generates".into()),
         Some(cause) => {

@@ -6,8 +6,10 @@ use serde::{Deserialize, Serialize};
 use std::time::{Duration, Instant};
 use superopt_codegen::wrap::Parts;
 use superopt_graph::Graph;
-use superopt_ir::launch::Launch;
+use superopt_ir::launch::{Launch, Plan};
+use superopt_ir::recipe::Recipe;
 use superopt_search::{KernelSummary, Outcome, Settings, StopReason};
+use superopt_verify::{Proof, Served};
 
 /// The searches behind a joined plan. Empty for a plain graph.
 #[derive(Default, Serialize, Deserialize)]
@@ -105,6 +107,19 @@ fn join(graph: &Graph, parts: &Parts, Searched { outcomes, of_boxes, shown }: &S
         }
         whole.proof.absorb(proof.clone());
     }
-    whole.proof.not_proved.extend(parts.not_proved(graph));
+    let each = Vec::from_iter(outcomes.iter().map(|own| (&own.recipe, &own.plan)));
+    prove(&mut whole.proof, (graph, parts), &each, &whole.plan);
     Ok(whole)
+}
+
+/// Adds to the proof of all parts that `plan` joins them rightly.
+pub(crate) fn prove(proof: &mut Proof, (graph, parts): (&Graph, &Parts), each: &[(&Recipe, &Plan)], plan: &Plan) {
+    let (start, closed) =
+        (Instant::now(), parts.closed(&Vec::from_iter(each.iter().map(|own| own.1))).unwrap_or_default());
+    let boxes = parts.boxes.iter().zip(&closed).map(|(own, closed)| {
+        let (opened, (recipe, inner)) = (&parts.opened[own.part], each[own.part]);
+        Served { bounds: &own.bounds, padded: &own.padded, opened, program: &recipe.program, inner, closed }
+    });
+    proof.add_wrapping(graph, &Vec::from_iter(boxes), plan);
+    proof.seconds += start.elapsed().as_secs_f64();
 }

@@ -113,7 +113,7 @@ fn the_command_takes_sizes_from_the_inputs_or_from_dim() {
     std::fs::write(home.path("d.json"), text).unwrap();
     let report: serde_json::Value = serde_json::from_str(&home.succeeds("d.json -o o --json")).unwrap();
     assert_eq!((&report["inputs"][0]["shape"][0], &report["dims"][1]["max"]), (&"n+2".into(), &2.into()));
-    assert_eq!(report["proof"]["status"], "tested");
+    assert_eq!(report["proof"]["status"], "proved");
 
     let x = Tensor::from_values(&[3], DType::I32, &[5.0, 6.0, 7.0]).unwrap();
     assert_eq!(Optimized::read(home.path("o")).unwrap().emulate_at(&[1, 2], &[x]).unwrap()[0].values(), [6.0, 7.0]);

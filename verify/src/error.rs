@@ -12,6 +12,7 @@ pub enum Layer {
     SecondOpinion,
     DataFlow,
     Arithmetic,
+    Wrapping,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -37,6 +38,7 @@ impl fmt::Display for Layer {
             Self::SecondOpinion => "second opinion",
             Self::DataFlow => "data flow",
             Self::Arithmetic => "arithmetic",
+            Self::Wrapping => "wrapping",
         })
     }
 }

@@ -16,6 +16,7 @@ mod rules;
 mod script;
 mod solver;
 mod stack;
+mod wrap;
 
 pub use deadline::Deadline;
 pub use equiv::{Counterexample, Equivalence, Prover, alike_outputs, equivalence, proves_equal};
@@ -29,3 +30,4 @@ pub use proof::{Kernels, Proof, Subject};
 pub use replay::replay;
 pub use rules::{is_vacuous, prove_rule, rule_obligations};
 pub use solver::{OldZ3, z3_version};
+pub use wrap::Served;

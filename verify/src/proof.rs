@@ -8,11 +8,13 @@ use crate::obligation::{Answer, Obligation};
 use crate::opinion::second_opinion_before;
 use crate::recipe::{check_cuts, check_form, check_schedule, pass_obligations};
 use crate::rules::prove_as_applied;
+use crate::wrap::{self, Served};
 use crate::{arithmetic, replay, rule_obligations};
 use rayon::prelude::*;
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
+use superopt_graph::Graph;
 use superopt_ir::Numerics;
 use superopt_ir::launch::Plan;
 use superopt_ir::law::Law;
@@ -113,6 +115,16 @@ impl Proof {
         }
         self.record(Layer::Arithmetic, format!("the statements of {all} compute the terms"));
         Ok(self)
+    }
+
+    /// For a graph with updates in place or run-time sizes, once this is the proof of all its parts.
+    pub fn add_wrapping(&mut self, graph: &Graph, boxes: &[Served], plan: &Plan) {
+        match wrap::check(graph, boxes, plan) {
+            Ok(()) => {
+                self.record(Layer::Wrapping, "the launches run the proved kernels on the caller's tensors".into())
+            }
+            Err(cause) => self.not_proved.push(format!("{}: {cause}", Layer::Wrapping)),
+        }
     }
 
     /// Adds the proof of another part of one program.

@@ -37,8 +37,6 @@ pub enum Layer {
 #[derive(Default)]
 pub struct Judgement {
     pub layers: BTreeSet<Layer>,
-    /// The proof passed it, and a test did not.
-    pub is_missed: bool,
     /// What each layer said.
     pub remarks: Vec<String>,
 }
@@ -60,6 +58,11 @@ impl Judgement {
     pub fn is_refused(&self) -> bool {
         let tests = [Layer::Proof(ProofLayer::SecondOpinion), Layer::Emulator, Layer::Reference];
         self.layers.iter().any(|layer| !tests.contains(layer))
+    }
+
+    /// The proof passed it, and a test did not.
+    pub fn is_missed(&self) -> bool {
+        !self.is_refused() && !self.layers.is_empty()
     }
 
     pub fn caught(&mut self, layer: Layer, remark: impl ToString) {
@@ -104,13 +107,13 @@ impl Subject {
                     *array = Array::from_values(array.shape.clone(), array.dtype, values);
                 }
             }
-            objection(&self.plan, &case).is_none().then_some(case)
+            objection(&self.plan, &[], &case).is_none().then_some(case)
         };
         self.cases[seed as usize][distortion].get_or_init(make).as_ref()
     }
 
     fn objection_with_seed(&self, plan: &Plan, seed: u64) -> Option<(Layer, String)> {
-        (0..DISTORTIONS.len()).find_map(|distortion| objection(plan, self.case(seed, distortion)?))
+        (0..DISTORTIONS.len()).find_map(|distortion| objection(plan, &[], self.case(seed, distortion)?))
     }
 
     /// The proof stops at its first layer that fails, so the second opinion is asked apart from it.
@@ -147,7 +150,6 @@ impl Subject {
         if let Some((layer, remark)) = (0..seeds).find_map(|seed| self.objection_with_seed(plan, seed)) {
             judgement.caught(layer, remark);
         }
-        judgement.is_missed = !judgement.is_refused() && !judgement.layers.is_empty();
     }
 
     fn gap(&self, recipe: &Recipe, plan: &Plan) -> Option<String> {
@@ -156,8 +158,8 @@ impl Subject {
     }
 }
 
-fn objection(plan: &Plan, case: &Case) -> Option<(Layer, String)> {
-    match superopt_emulator::run(plan, &case.inputs) {
+pub fn objection(plan: &Plan, dims: &[u64], case: &Case) -> Option<(Layer, String)> {
+    match superopt_emulator::run_at(plan, dims, &case.inputs) {
         Ok(outputs) => case.check(&outputs).err().map(|error| (Layer::Reference, error)),
         Err(fault) => Some((Layer::Emulator, format!("emulator: {:?}: {}", fault.kind, fault.cause))),
     }

@@ -7,6 +7,7 @@ mod families;
 mod judge;
 mod rules;
 mod threads;
+mod wrapping;
 
 use crate::Outcome;
 use crate::instances::{ARCHES, survive};
@@ -19,10 +20,12 @@ use superopt_codegen::generate::generate;
 use superopt_ir::launch::Plan;
 use superopt_ir::recipe::Recipe;
 use superopt_ir::rule::Rule;
+use superopt_ir::thread::{Kernel, Stmt};
 use superopt_ir::thread_walk::statements;
 use superopt_verify::{Answer, Claim, Layer as ProofLayer, prove_rule};
+use wrapping::Joined;
 
-const COLUMNS: [(&str, Layer); 14] = [
+const COLUMNS: [(&str, Layer); 15] = [
     ("rules", Layer::Proof(ProofLayer::Rules)),
     ("replay", Layer::Proof(ProofLayer::Derivation)),
     ("cuts", Layer::Proof(ProofLayer::Cuts)),
@@ -35,6 +38,7 @@ const COLUMNS: [(&str, Layer); 14] = [
     ("pending", Layer::DataFlow(Claim::Pending)),
     ("tags", Layer::DataFlow(Claim::Tags)),
     ("arithmetic", Layer::Proof(ProofLayer::Arithmetic)),
+    ("wrapping", Layer::Proof(ProofLayer::Wrapping)),
     ("emulator", Layer::Emulator),
     ("reference", Layer::Reference),
 ];
@@ -62,6 +66,7 @@ enum Mutant<'s> {
     Family(&'s Subject, Recipe),
     /// With the launch and the statement that differ.
     Thread(&'s Subject, Plan, (usize, usize)),
+    Joined(&'s Joined, Plan),
 }
 
 /// The level that the faults are planted at, their kind, and what became of each.
@@ -96,6 +101,7 @@ impl Mutant<'_> {
                 judgement.remarks.push(format!("{}, launch {launch}, statement {statement}: {was}", subject.name()));
                 subject.judge(&subject.recipe, plan, &mut judgement);
             }
+            Self::Joined(joined, plan) => joined.judge(plan, &mut judgement)?,
         }
         Ok(judgement)
     }
@@ -112,30 +118,39 @@ fn in_family<'s>(subject: &'s Subject, change: families::Change, rng: &mut Rng) 
     Some(Mutant::Family(subject, recipe))
 }
 
-fn in_threads<'s>(subject: &'s Subject, change: threads::Change, rng: &mut Rng) -> Option<Mutant<'s>> {
+/// The plan with one statement changed, and the numbers of its launch and of the statement.
+fn with_changed_statement(
+    plan: &Plan,
+    rng: &mut Rng,
+    change: impl Fn(&Kernel, &Stmt) -> Option<Stmt>,
+) -> Option<(Plan, (usize, usize))> {
     let mut sites = Vec::new();
-    for (launch, own) in subject.plan.launches.iter().enumerate() {
+    for (launch, own) in plan.launches.iter().enumerate() {
         let changed = statements(&own.kernel.body).map(|stmt| change(&own.kernel, stmt)).enumerate();
         sites.extend(changed.filter_map(|(statement, new)| Some((launch, statement, new?))));
     }
     let (launch, statement, new) = rng.choice(sites)?;
-    let (mut plan, mut numbers) = (subject.plan.clone(), 0..);
+    let (mut plan, mut numbers) = (plan.clone(), 0..);
     Arc::make_mut(&mut plan.launches[launch].kernel).change_statements(|stmt| {
         if numbers.next() == Some(statement) {
             *stmt = new.clone();
         }
     });
-    Some(Mutant::Thread(subject, plan, (launch, statement)))
+    Some((plan, (launch, statement)))
+}
+
+fn in_threads<'s>(subject: &'s Subject, change: threads::Change, rng: &mut Rng) -> Option<Mutant<'s>> {
+    with_changed_statement(&subject.plan, rng, change).map(|(plan, place)| Mutant::Thread(subject, plan, place))
 }
 
 /// Up to `count` faults, each in another subject.
-fn plant<'s>(
-    subjects: &'s [Subject],
+fn plant<'s, S>(
+    subjects: &'s [S],
     count: usize,
     rng: &mut Rng,
-    mutate: impl Fn(&'s Subject, &mut Rng) -> Option<Mutant<'s>>,
+    mutate: impl Fn(&'s S, &mut Rng) -> Option<Mutant<'s>>,
 ) -> Vec<Mutant<'s>> {
-    let mut order: Vec<&Subject> = subjects.iter().collect();
+    let mut order: Vec<&S> = subjects.iter().collect();
     rng.shuffle(&mut order);
     order.into_iter().filter_map(|subject| mutate(subject, rng)).take(count).collect()
 }
@@ -143,7 +158,11 @@ fn plant<'s>(
 fn rows(options: &Options) -> Result<Vec<Row>, Box<dyn std::error::Error>> {
     let graphs =
         options.graphs.iter().map(|path| superopt_graph::load(path).map(Arc::new)).collect::<Result<Vec<_>, _>>()?;
-    let pairs: Vec<_> = graphs.iter().flat_map(|graph| ARCHES.map(|arch| (graph.clone(), arch))).collect();
+    let pairs = graphs.iter().flat_map(|graph| ARCHES.map(|arch| (graph.clone(), arch)));
+    let (pairs, wrapped): (Vec<_>, Vec<_>) =
+        pairs.partition(|(graph, _)| graph.dims().is_empty() && graph.in_place().is_empty());
+    let joined: Vec<Joined> =
+        wrapped.into_par_iter().flat_map(|(graph, arch)| Joined::all(graph, arch, options.samples)).collect();
     let subjects: Vec<Subject> =
         pairs.into_par_iter().flat_map(|(graph, arch)| Subject::all(graph, arch, options.samples)).collect();
     let (rng, mut planted) = (&mut Rng::with_seed(options.seed), Vec::new());
@@ -174,6 +193,10 @@ fn rows(options: &Options) -> Result<Vec<Row>, Box<dyn std::error::Error>> {
             plant(&subjects, options.each, rng, |subject, rng| in_threads(subject, change, rng)),
         ));
     }
+    for (kind, change) in wrapping::KINDS {
+        let mutants = plant(&joined, options.each, rng, |own, rng| Some(Mutant::Joined(own, change(own, rng)?)));
+        planted.push(("wrapping", kind, mutants));
+    }
     // Not nested in rayon's pool, where a task could come to wait for inputs that its own thread is preparing.
     let judged = planted.into_iter().map(|(level, kind, mutants): (_, _, Vec<Mutant>)| {
         eprintln!("{kind}: {} faults", mutants.len());
@@ -187,7 +210,7 @@ fn table(rows: &[Row]) -> String {
         let count = |holds: &dyn Fn(&Judgement) -> bool| judgements.iter().filter(|own| holds(own)).count();
         let by_layer = COLUMNS.map(|(_, layer)| count(&|own| own.layers.contains(&layer)));
         let by_layer = by_layer.map(|count| if count == 0 { String::new() } else { count.to_string() }).join(" | ");
-        let (refused, missed) = (count(&Judgement::is_refused), count(&|own| own.is_missed));
+        let (refused, missed) = (count(&Judgement::is_refused), count(&Judgement::is_missed));
         let harmless = judgements.len() - refused - missed;
         format!("| {name} | {} | {by_layer} | {refused} | {harmless} | {missed} |\n", judgements.len())
     };
@@ -209,13 +232,13 @@ pub fn run(options: &Options) -> Outcome {
     }));
     let rows = rows(options)?;
     for (_, kind, judgements) in &rows {
-        for judgement in judgements.iter().filter(|judgement| options.verbose || judgement.is_missed) {
-            let fate = if judgement.is_missed { "missed".into() } else { format!("{:?}", judgement.layers) };
+        for judgement in judgements.iter().filter(|judgement| options.verbose || judgement.is_missed()) {
+            let fate = if judgement.is_missed() { "missed".into() } else { format!("{:?}", judgement.layers) };
             eprintln!("{kind}: {fate}\n  {}", judgement.remarks.join("\n  "));
         }
     }
     print!("{}", table(&rows));
-    Ok(rows.iter().flat_map(|(.., all)| all).all(|judgement| !judgement.is_missed))
+    Ok(rows.iter().flat_map(|(.., all)| all).all(|judgement| !judgement.is_missed()))
 }
 
 #[cfg(test)]
@@ -227,11 +250,11 @@ mod tests {
         let folder = PathBuf::from(env!("CARGO_MANIFEST_DIR"));
         let graph = |name| folder.join(format!("../search/tests/graphs/{name}.json"));
         let mut graphs = Vec::from(["causal_ragged", "gated_pair", "odd_rows"].map(graph));
-        graphs.push(folder.join("src/mutate/graphs/halos.json"));
+        graphs.extend(["halos", "updates"].map(|name| folder.join(format!("src/mutate/graphs/{name}.json"))));
         let rows = rows(&Options { graphs, each: 2, samples: 6, seed: 0, verbose: false }).unwrap();
         for (_, kind, judgements) in &rows {
-            for Judgement { layers, is_missed, remarks } in judgements {
-                assert!(!is_missed, "{kind}: {remarks:?}");
+            for judgement @ Judgement { layers, remarks } in judgements {
+                assert!(!judgement.is_missed(), "{kind}: {remarks:?}");
                 assert!(*kind != "wrong tap" || layers.contains(&Layer::DataFlow(Claim::Tags)), "{remarks:?}");
             }
         }

@@ -97,7 +97,7 @@ fn drop_guard(_: &Kernel, stmt: &Stmt) -> Option<Stmt> {
     Some(Stmt::If { condition: Expr::Bool(true), then: then.clone(), otherwise: Vec::new() })
 }
 
-fn shift_address(kernel: &Kernel, stmt: &Stmt) -> Option<Stmt> {
+pub fn shift_address(kernel: &Kernel, stmt: &Stmt) -> Option<Stmt> {
     let bytes = if let Stmt::Load { bytes, .. } | Stmt::Store { bytes, .. } = stmt { *bytes } else { 16 };
     let mut stmt = is_access(stmt).then(|| stmt.clone())?;
     let address = stmt.operands_mut().into_iter().next()?;
@@ -201,7 +201,7 @@ fn drop_rescale(kernel: &Kernel, stmt: &Stmt) -> Option<Stmt> {
     removed(matches!(&factors[1], Expr::Element(array, _) if kernel.var(*array).name == "correction"))
 }
 
-fn wrong_shuffle(_: &Kernel, stmt: &Stmt) -> Option<Stmt> {
+pub fn wrong_shuffle(_: &Kernel, stmt: &Stmt) -> Option<Stmt> {
     let Stmt::ShuffleXor { into, value, mask } = stmt else { return None };
     Some(Stmt::ShuffleXor { into: *into, value: value.clone(), mask: mask * 2 % 31 })
 }

@@ -27,8 +27,8 @@ pub struct Parts {
 
 /// A box of sizes, and what serves it.
 pub struct Served {
-    bounds: Vec<(u64, u64)>,
-    padded: Padded,
+    pub bounds: Vec<(u64, u64)>,
+    pub padded: Padded,
     /// A position in `Parts::opened`.
     pub part: usize,
 }
@@ -48,11 +48,18 @@ impl Parts {
         Ok(parts)
     }
 
+    /// For each box the plan of its padded graph, from one for each part.
+    pub fn closed(&self, plans: &[&Plan]) -> Result<Vec<Plan>, String> {
+        self.boxes
+            .iter()
+            .map(|own| in_place::close(&own.padded.graph, &self.opened[own.part], plans[own.part]))
+            .collect()
+    }
+
     /// The graph's plan, from one for each part. Fails if one does not heed its part's `waits`.
     pub fn join(&self, graph: &Graph, plans: &[&Plan]) -> Result<Plan, String> {
         let mut boxes = Vec::new();
-        for Served { bounds, padded, part } in &self.boxes {
-            let closed = in_place::close(&padded.graph, &self.opened[*part], plans[*part])?;
+        for (Served { bounds, padded, part }, closed) in self.boxes.iter().zip(self.closed(plans)?) {
             let mut plan = dims::unpad(graph, bounds, &padded.sizes, &closed);
             if wait_first::is_applied(plans[*part]) {
                 wait_first::apply(&mut plan);
@@ -60,14 +67,6 @@ impl Parts {
             boxes.push((bounds.clone(), plan));
         }
         Ok(if graph.dims().is_empty() { boxes.remove(0).1 } else { dims::dispatch(graph, boxes) })
-    }
-
-    /// What a proof of each part leaves open.
-    pub fn not_proved(&self, graph: &Graph) -> impl Iterator<Item = String> {
-        let is_padded = self.boxes.iter().flat_map(|one| &one.bounds).any(|(low, high)| low < high);
-        let gaps =
-            [(!graph.in_place().is_empty(), "the updates in place"), (is_padded, "the padding of run-time sizes")];
-        gaps.into_iter().filter(|gap| gap.0).map(|gap| gap.1.into())
     }
 }
 

@@ -8,6 +8,7 @@ use superopt_ir::launch::{Buffer, Launch, Plan};
 use superopt_ir::program::Program;
 use superopt_ir::target::Arch;
 use superopt_ir::{Numerics, normalise};
+use superopt_verify::{Proof, Served};
 
 /// Inputs such as `x f32 n,4`, and nodes such as `y sum x; axes: 0`. Integers are drawn from -8 to 8.
 fn file(header: &str, inputs: &[&str], nodes: &[&str], outputs: &str) -> String {
@@ -42,9 +43,28 @@ fn planned(graph: &Graph) -> Plan {
 
 fn planned_after(graph: &Graph, pass: fn(&Program) -> Program) -> Plan {
     let parts = wrap::Parts::of(graph).unwrap();
-    let plain = |graph| naive(&pass(&lower(graph, Numerics::Stable)), Arch::Sm90a, false);
-    let plans: Vec<Plan> = parts.opened.iter().map(|opened| plain(&opened.graph)).collect();
-    parts.join(graph, &Vec::from_iter(&plans)).unwrap()
+    let programs = Vec::from_iter(parts.opened.iter().map(|opened| pass(&lower(&opened.graph, Numerics::Stable))));
+    let plans = Vec::from_iter(programs.iter().map(|program| naive(program, Arch::Sm90a, false)));
+    let plans = Vec::from_iter(&plans);
+    let (closed, plan) = (parts.closed(&plans).unwrap(), parts.join(graph, &plans).unwrap());
+    let boxes = parts.boxes.iter().zip(&closed).map(|(wrap::Served { bounds, padded, part }, closed)| Served {
+        bounds,
+        padded,
+        opened: &parts.opened[*part],
+        program: &programs[*part],
+        inner: plans[*part],
+        closed,
+    });
+    let mut proof = Proof::default();
+    proof.add_wrapping(graph, &Vec::from_iter(boxes), &plan);
+    if !proof.not_proved.is_empty() {
+        eprintln!(
+            "GAP {:?} {}",
+            proof.not_proved,
+            if std::env::var("DUMP").is_ok() { graph.to_json() } else { graph.name.clone() }
+        );
+    } // DEBUG
+    plan
 }
 
 #[track_caller]

@@ -3,12 +3,12 @@
 use serde_json::{Value, json};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use superopt_codegen::generate::generate;
+use superopt_codegen::generate::{generate, witnesses};
 use superopt_graph::testing::Case;
 use superopt_ir::recipe::Recipe;
 use superopt_ir::target::{Arch, Target};
 use superopt_search::{Event, Outcome, Search, Settings, StopReason, optimize};
-use superopt_verify::{Deadline, Proof, Subject};
+use superopt_verify::{Deadline, Kernels, Proof, Subject};
 
 /// `links` copies of `nodes`, which lead from "x" to "y". Other names that start with "_" are each copy's own.
 pub fn chain(inputs: Value, links: usize, nodes: Value) -> Case {
@@ -63,8 +63,9 @@ pub fn check_samples(case: &Case, settings: &Settings, count: usize, is_wanted: 
         let outputs = superopt_emulator::run(plan, &case.inputs).unwrap_or_else(|fault| panic!("{kernels:?}: {fault}"));
         case.check(&outputs).unwrap_or_else(|fault| panic!("{kernels:?}: {fault}"));
         let subject = Subject { input: &input, numerics: settings.numerics, rules: &settings.rules, recipe, target };
-        let proof =
-            Proof::before(Deadline::NEVER, subject, plan).unwrap_or_else(|fault| panic!("{kernels:?}: {fault}"));
+        let witnesses = &witnesses(recipe, target).unwrap();
+        let proof = Proof::before(Deadline::NEVER, subject, Kernels { plan, witnesses })
+            .unwrap_or_else(|fault| panic!("{kernels:?}: {fault}"));
         assert_eq!(proof.not_proved, [""; 0], "{kernels:?}");
     }
 }
@@ -176,7 +177,7 @@ fn a_proof_that_outlasts_its_grace_claims_only_what_it_got_to() {
     let layers =
         |entries: &[String]| Vec::from_iter(entries.iter().map(|own| own.split(':').next().unwrap().to_owned()));
     assert_eq!(layers(&proof.proved), ["rules", "derivation"]);
-    assert_eq!(layers(&proof.not_proved), ["cuts", "schedule", "second opinion", "data flow"]);
+    assert_eq!(layers(&proof.not_proved), ["cuts", "schedule", "second opinion", "data flow", "arithmetic"]);
     assert!(proof.passed.is_empty() && proof.not_proved.iter().all(|gap| gap.ends_with("the budget ran out")));
 }
 

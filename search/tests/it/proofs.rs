@@ -4,7 +4,7 @@ use crate::instances::tiled_cases;
 use fastrand::Rng;
 use rayon::prelude::*;
 use serde_json::Value;
-use superopt_codegen::generate::generate;
+use superopt_codegen::generate::{generate, witnesses};
 use superopt_graph::compare::{errors, slack};
 use superopt_graph::testing::Case;
 use superopt_graph::{Precision, interpret, lower};
@@ -16,7 +16,7 @@ use superopt_ir::term::{Term, Terms};
 use superopt_ir::{Numerics, normalise};
 use superopt_rewrite::{Variant, variants};
 use superopt_search::{Search, Settings};
-use superopt_verify::{Error, Layer, Proof, Subject, second_opinion};
+use superopt_verify::{Error, Kernels, Layer, Proof, Subject, second_opinion};
 
 struct Searched {
     case: Case,
@@ -160,7 +160,8 @@ fn a_changed_number_is_refused_or_harmless() {
             let target = &searched.settings.target;
             let Ok(Ok(plan)) = std::panic::catch_unwind(|| generate(&recipe, target)) else { continue };
             let is_new = searched.recipes.iter().all(|old| generate(old, target).as_ref() != Ok(&plan));
-            if is_new && proof.with_data_flow(&plan).is_ok_and(|proof| proof.not_proved.is_empty()) {
+            let kernels = Kernels { plan: &plan, witnesses: &witnesses(&recipe, target).unwrap() };
+            if is_new && proof.with_kernels(&recipe, kernels).is_ok_and(|proof| proof.not_proved.is_empty()) {
                 searched.case.check(&superopt_emulator::run(&plan, &searched.case.inputs).unwrap()).unwrap();
             }
         }

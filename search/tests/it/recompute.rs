@@ -4,13 +4,13 @@ use crate::bounded::{case, input, proved_outcome, settings};
 use fastrand::Rng;
 use rayon::prelude::*;
 use serde_json::json;
-use superopt_codegen::generate::generate;
+use superopt_codegen::generate::{generate, witnesses};
 use superopt_graph::lower;
 use superopt_graph::testing::Case;
 use superopt_ir::normalise;
 use superopt_ir::recipe::Recipe;
 use superopt_search::{Builtin, Method, Search, Settings, optimize};
-use superopt_verify::{Error, Layer, Proof, Subject};
+use superopt_verify::{Error, Kernels, Layer, Proof, Subject};
 
 /// A product that is reduced along its rows, and then along its columns.
 fn rows_then_columns(size: u64) -> Case {
@@ -91,7 +91,12 @@ fn random_graphs_are_right_with_no_workspace() {
         let (search, mut rng) = (Search::new(&case.graph, &settings, false), Rng::with_seed(seed));
         let recipe = (0..8).map(|_| search.sample(&mut rng)).find(|recipe| !recomputed(recipe).is_empty())?;
         let plan = generate(&recipe, &settings.target).ok()?;
-        assert_eq!(prove(&case, &recipe).unwrap().with_data_flow(&plan).unwrap().not_proved, [""; 0], "seed {seed}");
+        let kernels = Kernels { plan: &plan, witnesses: &witnesses(&recipe, &settings.target).unwrap() };
+        assert_eq!(
+            prove(&case, &recipe).unwrap().with_kernels(&recipe, kernels).unwrap().not_proved,
+            [""; 0],
+            "seed {seed}"
+        );
         case.check(&superopt_emulator::run(&plan, &case.inputs).unwrap()).unwrap();
         Some(seed)
     };

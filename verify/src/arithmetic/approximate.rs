@@ -82,3 +82,56 @@ pub(super) fn recognise(values: &mut Values, choice: &[Id]) -> Option<Id> {
     let func = [Func::Tanh, Func::Log1p, Func::Erf].into_iter().find(|&func| formula(func, x, &mut build) == found)?;
     Some(values.map(func, &[x]))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use superopt_ir::dtype::DType;
+
+    /// The formula in f32, with each instruction as far off as it may be, in the directions that `signs` gives.
+    fn at_worst(func: Func, x: f32, mut signs: u32) -> f32 {
+        let flushed = |value: f32| if value.is_subnormal() { 0.0 } else { value };
+        formula(func, x, &mut |step, args: &[f32]| match step {
+            Step::Number(number) => number,
+            Step::Exact(Func::Lt) => f32::from(args[0] < args[1]),
+            Step::Exact(Func::Select) => args[if args[0] == 1.0 { 1 } else { 2 }],
+            Step::Exact(func) => func.on_reals(args[0].into(), args[args.len() - 1].into()) as f32,
+            Step::Unit(unit) => {
+                let (operand, sign) = (f64::from(flushed(args[0])), if signs & 1 == 0 { 1.0 } else { -1.0 });
+                signs >>= 1;
+                let (exact, least) = match unit {
+                    Approx::Exp2 => (operand.exp2(), 0.0),
+                    Approx::Log2 => (operand.log2(), 3e-7),
+                    Approx::Recip | Approx::Rsqrt => (operand.recip(), 0.0),
+                };
+                let error =
+                    if exact.is_finite() { (exact.abs() * 2.0 * f64::from(f32::EPSILON)).max(least) } else { 0.0 };
+                flushed((exact + sign * error) as f32)
+            }
+        })
+    }
+
+    /// The bounds are those of `docs/arithmetic.md`.
+    #[test]
+    fn each_formula_is_near_its_function_on_every_16_bit_value() {
+        let narrow =
+            [DType::F16, DType::Bf16].into_iter().flat_map(|dtype| (0..1 << 16).map(move |bits| dtype.decode(bits)));
+        let inputs = Vec::from_iter(narrow.chain((0..u32::MAX).step_by(40_009).map(f32::from_bits)));
+        for (func, bound) in [(Func::Exp, 1e-5), (Func::Tanh, 6e-5), (Func::Log1p, 4e-5), (Func::Erf, 4e-5)] {
+            let mut worst: f64 = 0.0;
+            for (&x, signs) in inputs.iter().flat_map(|x| (0..4).map(move |signs| (x, signs))) {
+                let (found, exact) = (at_worst(func, x, signs), func.on_reals(x.into(), 0.0));
+                let (is_special, error) = (!(exact as f32).is_finite(), (f64::from(found) - exact).abs());
+                assert!(
+                    !is_special || found == exact as f32 || (found.is_nan() && exact.is_nan()),
+                    "{func}({x}) = {found}"
+                );
+                if !is_special && (error.is_nan() || error > 2.0 * f64::from(f32::MIN_POSITIVE)) {
+                    assert!(error <= bound * exact.abs(), "{func}({x}) = {found}, and not {exact}");
+                    worst = worst.max(error / exact.abs());
+                }
+            }
+            assert!(worst > bound / 10.0, "{func} is within {worst}");
+        }
+    }
+}

@@ -137,3 +137,22 @@ impl<'k> Checker<'k> {
         Ok(cover)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// So the products of limbs that are left out come to little more than 2^-23 of the whole product.
+    #[test]
+    fn three_limbs_hold_every_significand() {
+        let rounded = |value: f32| DType::Bf16.decode(DType::Bf16.encode(value));
+        for whole in (1f32.to_bits()..2f32.to_bits()).map(f32::from_bits).chain([f32::MAX]) {
+            let first = rounded(whole.min(LARGEST_BF16));
+            let second = rounded(whole - first);
+            let third = rounded(whole - first - second);
+            assert_eq!(whole - first - second - third, 0.0);
+            assert!(second.abs() <= whole / 255.0 && third.abs() <= whole / 65536.0, "{whole}");
+        }
+        assert!((0..3).all(|a| (0..3).all(|b| LIMB_PAIRS.contains(&[a, b]) == (a + b < 3))));
+    }
+}

@@ -39,7 +39,7 @@ pub(super) fn check(plan: &Plan) -> Result<Vec<Vec<u64>>, Verdict> {
 }
 
 /// A variable that hides another declaration of itself. The proofs keep one value for each variable.
-fn shadowed(body: &[Stmt], open: &mut Vec<VarId>) -> Option<VarId> {
+pub(super) fn shadowed(body: &[Stmt], open: &mut Vec<VarId>) -> Option<VarId> {
     let outer = open.len();
     for stmt in body {
         let before = open.len();
@@ -126,7 +126,7 @@ pub(crate) fn bytes(plan: &Plan, buffer: Buffer) -> Result<u64, String> {
     bytes.ok_or_else(|| format!("the plan has no {buffer:?}"))
 }
 
-fn overlap(a: Buffer, b: Buffer) -> bool {
+pub(crate) fn overlap(a: Buffer, b: Buffer) -> bool {
     match (a, b) {
         (Buffer::Workspace { offset, bytes }, Buffer::Workspace { offset: other, bytes: other_bytes }) => {
             offset.max(other) < (offset + bytes).min(other + other_bytes)

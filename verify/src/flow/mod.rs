@@ -32,19 +32,21 @@ pub use verdict::{Claim, Finding, Verdict};
 
 pub(crate) use affine::{LARGEST, affine, axes};
 pub(crate) use arrivals::{Arrivals, Place, Posted};
-pub(crate) use buffers::bytes;
+pub(crate) use buffers::{bytes, overlap};
 pub(crate) use moves::{block_axis, is_element, thread_axis};
 pub(crate) use obligation::Condition;
 pub(crate) use verdict::describe;
 pub(crate) use walk::copy_within;
 
 use crate::deadline::{Deadline, OUT_OF_TIME};
+use crate::error::ensure;
 use crate::obligation::Obligation;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use superopt_ir::launch::Plan;
+use superopt_ir::target::Arch;
 use superopt_ir::thread::Kernel;
 use verdict::Failure;
 
@@ -86,6 +88,13 @@ pub(crate) fn prove<'k>(
         Some(verdict) => Err(verdict.clone()),
         None => Ok(firsts.iter().filter_map(|first| outcomes[first].clone().ok()).collect()),
     }
+}
+
+/// What can be said of a kernel with no buffers' sizes: it is valid, and waits for what it must.
+pub(crate) fn check_alone(kernel: &Kernel, arch: Arch) -> Result<(), String> {
+    kernel.check(arch).map_err(|invalid| invalid.to_string())?;
+    ensure(buffers::shadowed(&kernel.body, &mut Vec::new()).is_none(), || "a variable hides itself".into())?;
+    pending::check(kernel).map_err(|failure| failure.cause)
 }
 
 /// Fails with the claims that a valid kernel is not proved to meet, given the bytes of each of its buffers.
