@@ -2,13 +2,13 @@
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::optimized::Optimized;
+use crate::programs::Programs;
 use crate::sealed::digest;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
-use superopt_codegen::generate::{generate, witnesses};
 use superopt_codegen::wrap::Parts;
 use superopt_graph::{Graph, Lowering, lower_by};
 use superopt_ir::launch::Plan;
@@ -19,7 +19,8 @@ use superopt_ir::{Numerics, normalise};
 use superopt_verify::{Kernels, Layer, Proof, Subject};
 
 pub(crate) const FILE: &str = "certificate.json";
-const VERSION: u64 = 1;
+/// Version 1 has no programs.
+const VERSION: u64 = 2;
 pub(crate) const GENERATOR: &str = concat!("superopt ", env!("CARGO_PKG_VERSION"), " ", env!("SUPEROPT_FINGERPRINT"));
 
 /// What depends on the generator is parsed late, so that failing to can be put down to the certificate's age.
@@ -34,6 +35,7 @@ pub(crate) struct Certificate {
     rules: Vec<String>,
     /// One for each plain graph that the graph comes down to.
     recipes: Box<RawValue>,
+    programs: Option<Box<RawValue>>,
 }
 
 /// What this build makes of a certificate.
@@ -42,6 +44,8 @@ pub(crate) struct Generated {
     /// Nothing for a plain graph.
     pub parts: Option<Parts>,
     pub each: Vec<Part>,
+    /// With parts, the plan of each box's padded graph.
+    pub closed: Vec<Plan>,
     /// That of the whole graph.
     pub plan: Plan,
 }
@@ -70,8 +74,13 @@ pub(crate) fn json(optimized: &Optimized, kernel: &str) -> String {
         ("rules", format!("{:#}", json!(rules))),
         ("recipes", serde_json::to_string(&recipes).expect("a recipe prints as JSON")),
     ];
-    let members = members.map(|(key, value)| format!("  \"{key}\": {}", value.replace('\n', "\n  ")));
-    format!("{{\n{}\n}}\n", members.join(",\n"))
+    let graph = &optimized.graph().inner;
+    let parts = crate::parts::of(graph).ok().flatten();
+    let programs =
+        Programs::generate(graph, parts.as_ref(), &recipes, &found.target).map(|own| ("programs", own.to_json()));
+    let members =
+        members.into_iter().chain(programs).map(|(key, value)| format!("  \"{key}\": {}", value.replace('\n', "\n  ")));
+    format!("{{\n{}\n}}\n", Vec::from_iter(members).join(",\n"))
 }
 
 pub(crate) fn broken(cause: impl ToString) -> Error {
@@ -79,7 +88,7 @@ pub(crate) fn broken(cause: impl ToString) -> Error {
 }
 
 /// The emitter asserts what the search guarantees, and a forged certificate may break more of that than is checked.
-fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
         let cause = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         let cause = cause.unwrap_or_default();
@@ -97,10 +106,10 @@ impl Certificate {
         let bytes = std::fs::read(path).map_err(|cause| Error::io("read", path, cause))?;
         let header = serde_json::from_slice::<Header>(&bytes);
         match header.map_err(|cause| Error::new(ErrorKind::Invalid, format!("not a certificate: {cause}"))) {
-            Ok(Header { version: VERSION }) => serde_json::from_slice(&bytes).map_err(broken),
+            Ok(Header { version: 1..=VERSION }) => serde_json::from_slice(&bytes).map_err(broken),
             Ok(Header { version }) => {
                 let cause =
-                    format!("the certificate is of version {version}, and this superopt reads version {VERSION}");
+                    format!("the certificate is of version {version}, and this superopt reads versions 1 to {VERSION}");
                 Err(Error::new(ErrorKind::Unsupported, cause))
             }
             Err(error) => Err(error),
@@ -126,8 +135,16 @@ impl Certificate {
             .map_err(|cause| broken(format!("graph: the certificate's graph is not valid: {cause}")))
     }
 
-    /// Proves all layers but those of the kernels, and generates the kernels. No search is run.
-    pub fn generate(&self, graph: &Graph) -> Result<Generated> {
+    /// The programs that it holds. Those of another build may be of a form that this one does not read.
+    pub fn programs(&self) -> Result<Option<Programs>> {
+        match self.programs.as_ref().map(|own| Programs::from_json(own.get())).transpose() {
+            Err(cause) if self.is_of_this_build() => Err(broken(format!("programs: {FILE} cannot be read: {cause}"))),
+            read => Ok(read.unwrap_or_default()),
+        }
+    }
+
+    /// Proves all layers but those of the kernels, which it generates unless they are given. No search is run.
+    pub fn generate(&self, graph: &Graph, programs: Option<Programs>) -> Result<Generated> {
         crate::optimize::require_z3()?;
         let unread = |layer: &str, cause| broken(format!("{layer}: {FILE} cannot be read: {cause}"));
         let target = Target::deserialize(&self.target).map_err(|cause| unread("target", cause))?;
@@ -141,27 +158,29 @@ impl Certificate {
             if plain.len() != recipes.len() {
                 return Err(broken(format!("graph: it needs {} recipe(s), and has {}", plain.len(), recipes.len())));
             }
-            let part = |(graph, recipe): (&Graph, Recipe)| {
+            let prove = |(graph, recipe): (&Graph, &Recipe)| {
                 let prove = |lowering| {
                     let (input, numerics) = (&normalise(&lower_by(lowering, graph, self.numerics)), self.numerics);
-                    Proof::of_recipe(Subject { input, numerics, rules: &rules, recipe: &recipe, target: &target })
+                    Proof::of_recipe(Subject { input, numerics, rules: &rules, recipe, target: &target })
                 };
                 let proof = prove(Lowering::Current).or_else(|fault| match fault.layer {
                     Layer::Derivation => prove(Lowering::Released).map_err(|_| fault),
                     _ => Err(fault),
                 });
-                let proof = proof.map_err(broken)?;
-                let plan = generate(&recipe, &target).map_err(|cause| broken(format!("schedule: {cause}")))?;
-                let witnesses = witnesses(&recipe, &target).map_err(broken)?;
-                Ok(Part { recipe, plan, witnesses, proof })
+                proof.map_err(broken)
             };
-            let each = plain.into_iter().zip(recipes).map(part).collect::<Result<Vec<_>>>()?;
-            let plans = Vec::from_iter(each.iter().map(|part| &part.plan));
-            let plan = match &parts {
-                Some(parts) => parts.join(graph, &plans).map_err(|cause| broken(format!("cuts: {cause}")))?,
-                None => plans[0].clone(),
-            };
-            Ok(Generated { target, parts, each, plan })
+            let proofs = plain.into_iter().zip(&recipes).map(prove).collect::<Result<Vec<_>>>()?;
+            let generate = || Programs::generate(graph, parts.as_ref(), &Vec::from_iter(&recipes), &target);
+            let Programs { parts: each, closed, plan } = programs.map_or_else(generate, Ok).map_err(broken)?;
+            let is_whole = each.len() == recipes.len()
+                && parts.as_ref().map_or_else(|| each[0].0 == plan, |parts| parts.boxes.len() == closed.len())
+                && each.iter().map(|(own, _)| own).chain([&plan]).all(|own| own.arch == target.arch);
+            if !is_whole {
+                return Err(broken("programs: they are not one plan for each recipe and box, on its target"));
+            }
+            let part = |((recipe, proof), (plan, witnesses))| Part { recipe, plan, witnesses, proof };
+            let each = recipes.into_iter().zip(proofs).zip(each).map(part).collect();
+            Ok(Generated { target, parts, each, closed, plan })
         })
     }
 }

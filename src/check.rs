@@ -1,6 +1,6 @@
 //! Proves an output folder afresh: nothing in it is believed, and no search is run.
 
-use crate::certificate::{Certificate, GENERATOR, Generated, broken};
+use crate::certificate::{Certificate, GENERATOR, Generated, broken, guarded};
 use crate::error::{Error, ErrorKind, Result};
 use crate::optimized::{GRAPH_FILE, PLAN_FILE, WEIGHTS_FILE};
 use crate::report::{self, Manifest};
@@ -68,8 +68,11 @@ fn read(folder: &Path, name: &str) -> Result<Vec<u8>> {
 fn prove(folder: &Path, certificate: &Certificate, code: &[Vec<u8>; 2]) -> std::result::Result<Proof, Doubt> {
     let wrong = |cause: &str| Doubt::Wrong(broken(format!("files: {cause}")));
     let graph = certificate.graph()?;
-    let generated = certificate.generate(&graph)?;
-    let difference = difference(&graph, &generated.plan, code);
+    let programs = certificate.programs()?;
+    let subject =
+        if programs.is_some() { "the certificate's programs" } else { "the code that loading the folder builds" };
+    let generated = certificate.generate(&graph, programs)?;
+    let difference = guarded(|| Ok(difference(&graph, &generated.plan, code)))?;
     if let Some(cause) = difference.as_ref().filter(|_| certificate.is_of_this_build()) {
         let changed =
             if certificate.certifies(cuda::source(&generated.plan, &graph.name)) { "file" } else { "certificate" };
@@ -85,7 +88,7 @@ fn prove(folder: &Path, certificate: &Certificate, code: &[Vec<u8>; 2]) -> std::
         return Err(wrong(&format!("{PLAN_FILE} does not hold the kernels that the certificate generates")));
     }
 
-    let Generated { parts, each, plan, .. } = match generated.with_kernels() {
+    let Generated { parts, each, closed, plan, .. } = match generated.with_kernels() {
         // The fault is in the folder's very text.
         Err(error) if difference.is_none() => return Err(Doubt::Wrong(error)),
         proved => proved?,
@@ -93,11 +96,13 @@ fn prove(folder: &Path, certificate: &Certificate, code: &[Vec<u8>; 2]) -> std::
     let mut whole = Proof::default();
     each.iter().for_each(|part| whole.absorb(part.proof.clone()));
     let each = Vec::from_iter(each.iter().map(|part| (&part.recipe, &part.plan)));
-    parts.iter().for_each(|parts| crate::parts::prove(&mut whole, (&graph, parts), &each, &plan));
+    if let Some(parts) = &parts {
+        whole = guarded(|| Ok(crate::parts::with_wrapping(whole, (&graph, parts), &each, (&closed, &plan))))?;
+    }
     match difference {
         None => whole.proved.push("files: kernel.cu and kernel.h are what the certificate generates".into()),
         Some(cause) => {
-            let cause = format!("files: {cause}; what is proved is the code that loading the folder builds");
+            let cause = format!("files: {cause}; what is proved is {subject}");
             whole.not_proved.push(age(certificate, &cause));
         }
     }

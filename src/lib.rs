@@ -35,6 +35,7 @@ mod optimized;
 mod options;
 mod page;
 mod parts;
+mod programs;
 mod rebuild;
 mod report;
 mod rival;
@@ -44,6 +45,7 @@ mod stored;
 mod study;
 mod summary;
 mod switch;
+mod table;
 mod tensor;
 mod tiles;
 

@@ -108,18 +108,23 @@ fn join(graph: &Graph, parts: &Parts, Searched { outcomes, of_boxes, shown }: &S
         whole.proof.absorb(proof.clone());
     }
     let each = Vec::from_iter(outcomes.iter().map(|own| (&own.recipe, &own.plan)));
-    prove(&mut whole.proof, (graph, parts), &each, &whole.plan);
+    let closed = parts.closed(&plans).map_err(|cause| Error::new(ErrorKind::Failed, cause))?;
+    whole.proof = with_wrapping(whole.proof, (graph, parts), &each, (&closed, &whole.plan));
     Ok(whole)
 }
 
-/// Adds to the proof of all parts that `plan` joins them rightly.
-pub(crate) fn prove(proof: &mut Proof, (graph, parts): (&Graph, &Parts), each: &[(&Recipe, &Plan)], plan: &Plan) {
-    let (start, closed) =
-        (Instant::now(), parts.closed(&Vec::from_iter(each.iter().map(|own| own.1))).unwrap_or_default());
-    let boxes = parts.boxes.iter().zip(&closed).map(|(own, closed)| {
+/// Adds to the proof of all parts that `plan` joins them rightly, by way of each box's `closed` plan.
+pub(crate) fn with_wrapping(
+    mut proof: Proof,
+    (graph, parts): (&Graph, &Parts),
+    each: &[(&Recipe, &Plan)],
+    (closed, plan): (&[Plan], &Plan),
+) -> Proof {
+    let start = Instant::now();
+    let boxes = parts.boxes.iter().zip(closed).map(|(own, closed)| {
         let (opened, (recipe, inner)) = (&parts.opened[own.part], each[own.part]);
         Served { bounds: &own.bounds, padded: &own.padded, opened, program: &recipe.program, inner, closed }
     });
     proof.add_wrapping(graph, &Vec::from_iter(boxes), plan);
-    proof.seconds += start.elapsed().as_secs_f64();
+    Proof { seconds: proof.seconds + start.elapsed().as_secs_f64(), ..proof }
 }

@@ -33,7 +33,7 @@ pub(crate) struct Rebuilt {
 /// `options` serve a new search, which is the last resort.
 pub(crate) fn rebuild(graph: &Graph, certificate: &Certificate, report: &Value, options: Options) -> Result<Optimized> {
     let (from, start) = (certificate.generator.clone(), Instant::now());
-    let generated = match certificate.generate(&graph.inner).and_then(Generated::with_kernels) {
+    let generated = match certificate.generate(&graph.inner, None).and_then(Generated::with_kernels) {
         Err(error) if error.kind() == ErrorKind::Refuted && !certificate.is_of_this_build() => {
             let lost = format!("the tuned choices, so the graph was searched again; this build refuses them: {error}");
             let searched = crate::optimize(graph, &options.wait_first(certificate.waits_first()))?;

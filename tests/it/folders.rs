@@ -185,10 +185,10 @@ fn read_report(home: &Home) -> (Optimized, Value) {
 
 #[test]
 fn measurements_are_kept_while_the_code_is_the_same() {
-    for (job, status) in [("layer.onnx --dim batch=2", 0), ("tally.json", 3)] {
+    for job in ["layer.onnx --dim batch=2", "tally.json"] {
         let home = home();
         let before = aged(&home, job);
-        assert_eq!(home.run("check old").status, status);
+        assert_eq!(home.run("check old").status, 0);
         let (read, after) = read_report(&home);
         for key in ["tuned", "gpu", "time_us", "accuracy", "instances", "kernels", "search"] {
             assert_eq!(after[key], before[key], "{key}");

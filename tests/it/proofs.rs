@@ -105,7 +105,10 @@ fn a_folder_is_proved_afresh_and_its_obligations_are_written() {
     assert_eq!(report["proof"]["status"], "proved", "{report}");
     assert_eq!((&report["roundings"][0]["tensor"], &report["roundings"][0]["dtype"]), (&"n".into(), &"bf16".into()));
     let checked = home.succeeds("check out --smtlib smt");
-    assert!(["derivation", "cuts", "schedule", "data flow"].iter().all(|layer| checked.contains(layer)), "{checked}");
+    assert!(
+        ["derivation", "cuts", "schedule", "data flow", "arithmetic"].iter().all(|layer| checked.contains(layer)),
+        "{checked}"
+    );
 
     let files: Vec<_> = home.path("smt").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
     assert!(files.len() > 10 && checked.contains(&format!("wrote {} obligations", files.len())));
@@ -145,7 +148,9 @@ fn check_names_what_was_changed() {
     with_value("/graph/inputs/0/shape/0", json!(9), "derivation: the variant has other inputs");
     with_value("/recipes/0/cuts", json!([]), "cuts: ");
     with_value(&format!("{mapping}/threads"), json!(48), "schedule: instance 0: 48 threads");
-    with_value(&format!("{mapping}/resident"), json!(31), "kernel.cu is not what the certificate generates");
+    with_value("/programs/0", json!([[5]]), "programs: ");
+    let more_blocks = |text: String| text.replacen("\"resident_blocks\":", "\"resident_blocks\":1", 1);
+    with_text("certificate.json", &more_blocks, 1, "kernel.cu is not what the certificate generates");
     with_value("/kernel_sha256", json!("00"), "kernel.cu does not have the certificate's hash");
     with_text(
         "kernel.cu",
@@ -156,9 +161,31 @@ fn check_names_what_was_changed() {
     with_text("kernel.h", &|text| text + " ", 1, "kernel.h is not what");
     with_text("input.graph.json", &|text| text.replace("1e-6", "1e-5"), 1, "input.graph.json is not");
     with_text("certificate.json", &|text| text[..text.len() / 2].into(), 2, "not a certificate");
-    with_text("certificate.json", &|text| text.replacen("\"version\": 1", "\"version\": 2", 1), 2, "of version 2");
+    with_text("certificate.json", &|text| text.replacen("\"version\": 2", "\"version\": 3", 1), 2, "of version 3");
     home.fails("check nowhere", 2, "cannot read nowhere/certificate.json");
     home.succeeds("check out");
+}
+
+/// The other build's code has a function wrong, or only a bound that this build would not choose.
+#[test]
+fn the_programs_of_another_build_are_proved_as_they_stand() {
+    let home = Home::new();
+    fs::write(home.path("n.json"), NORM_PRODUCT).unwrap();
+    home.succeeds("n.json -o out");
+    fs::remove_file(home.path("out/report.json")).unwrap();
+    fs::remove_file(home.path("out/plan.bin")).unwrap();
+    let text = fs::read_to_string(home.path("out/certificate.json")).unwrap();
+    let checked = |text: String| {
+        let mut certificate: Value = serde_json::from_str(&text).unwrap();
+        certificate["generator"] = json!("another build");
+        certificate["recipes"][0]["instances"][0]["mapping"]["resident"] = json!(31);
+        fs::write(home.path("out/certificate.json"), certificate.to_string()).unwrap();
+        home.run("check out")
+    };
+    assert_eq!(checked(text.clone()).status, 0);
+    let (recipes, programs) = text.split_at(text.find("\"programs\"").unwrap());
+    let wrong = checked(recipes.to_owned() + &programs.replace("[\"Rsqrt\",", "[\"Recip\","));
+    assert!(wrong.status == 3 && wrong.out.contains("not proved  arithmetic: "), "{wrong:?}");
 }
 
 #[test]

@@ -34,7 +34,7 @@ pub fn json(path: impl AsRef<Path>) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }
 
-fn keeps_its_choices(name: &str, sizes: &[&[u64]], is_provable: bool) {
+fn keeps_its_choices(name: &str, sizes: &[&[u64]]) {
     let (home, folder) = (home(), format!("folders/{name}"));
     let old = |file: &str| home.path(&format!("{folder}/{file}"));
     let read = Optimized::read(home.path(&folder)).unwrap();
@@ -60,9 +60,9 @@ fn keeps_its_choices(name: &str, sizes: &[&[u64]], is_provable: bool) {
     let status = |is_proved: bool| if is_proved { 0 } else { 3 };
     let same_header = fs::read(old("kernel.h")).unwrap() == fs::read(home.path("new/kernel.h")).unwrap();
     let checked = home.run(&format!("check {folder}"));
-    assert_eq!(checked.status, status(is_provable && same_code && same_header), "{checked:?}");
+    assert_eq!(checked.status, status(same_code && same_header), "{checked:?}");
     assert!(checked.out.contains("proved      data flow"), "{checked:?}");
-    assert_eq!(home.run("check new").status, status(is_provable));
+    assert_eq!(home.run("check new").status, 0);
     assert_eq!(Optimized::read(home.path("new")).unwrap().report_json(), read.report_json());
     // The old folder is known as superopt's, and can be written over.
     read.write(home.path(&folder)).unwrap();
@@ -83,24 +83,24 @@ fn holds_all_of(new: &Value, old: &Value, values: bool) -> bool {
 
 #[test]
 fn a_plain_folder_keeps_its_choices() {
-    keeps_its_choices("project", &[&[]], true);
+    keeps_its_choices("project", &[&[]]);
 }
 
 #[test]
 fn a_folder_with_dims_and_in_place_keeps_its_choices() {
-    keeps_its_choices("tally", &[&[1], &[2], &[3], &[4]], false);
+    keeps_its_choices("tally", &[&[1], &[2], &[3], &[4]]);
 }
 
 #[test]
 fn a_folder_of_a_model_keeps_its_choices_and_weights() {
-    keeps_its_choices("layer", &[&[]], true);
+    keeps_its_choices("layer", &[&[]]);
     let read = Optimized::read(released("folders/layer")).unwrap();
     assert_eq!(read.graph().weight("w").unwrap().values(), [1.0, 2.0, 3.0, -4.0]);
 }
 
 #[test]
 fn a_folder_of_operators_that_are_now_lowered_otherwise_keeps_its_choices() {
-    keeps_its_choices("windows", &[&[]], true);
+    keeps_its_choices("windows", &[&[]]);
 }
 
 #[test]
@@ -109,6 +109,8 @@ fn every_command_and_flag_works() {
     for line in fs::read_to_string(released("commands.txt")).unwrap().lines().filter(|line| !line.starts_with('#')) {
         let (status, words) = line.split_once(' ').unwrap();
         let ended = home.run(words);
+        // What the release left open may be proved by now.
+        let status = if (status, ended.status) == ("3", 0) && words.starts_with("check") { "0" } else { status };
         // A flag that is no longer known gives status 2 too.
         assert!(ended.status.to_string() == status && !ended.err.contains("Usage:"), "{line}: {ended:?}");
     }

@@ -30,4 +30,5 @@ pub use proof::{Kernels, Proof, Subject};
 pub use replay::replay;
 pub use rules::{is_vacuous, prove_rule, rule_obligations};
 pub use solver::{OldZ3, z3_version};
+pub use stack::on_deep_stack;
 pub use wrap::Served;

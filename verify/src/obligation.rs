@@ -8,7 +8,7 @@ use std::sync::{LazyLock, Mutex};
 use z3::SatResult;
 
 /// Tried in turn, each with its limit on work. The second is complete for polynomials over the reals.
-const TACTICS: [(&str, u32); 3] = [("smt", 50_000), ("qfnra-nlsat", 2_000_000), ("default", 5_000_000)];
+pub(crate) const TACTICS: [(&str, u32); 3] = [("smt", 50_000), ("qfnra-nlsat", 2_000_000), ("default", 5_000_000)];
 
 /// Z3 does not count all of its work on polynomials, so a clock backs the limits up.
 const MOST_MILLISECONDS: u32 = 20_000;

@@ -52,10 +52,10 @@ impl Script {
     }
 
     /// A call of a function of integers about which nothing is known.
-    pub fn uninterpreted(&mut self, hint: &str, args: &[String]) -> String {
+    pub fn uninterpreted(&mut self, hint: &str, sort: &str, args: &[String]) -> String {
         let sorts = vec!["Int"; args.len()].join(" ");
         let (name, _) =
-            self.named(hint, format!("function {hint}"), |name| format!("(declare-fun {name} ({sorts}) Int)"));
+            self.named(hint, format!("function {hint}"), |name| format!("(declare-fun {name} ({sorts}) {sort})"));
         format!("({name} {})", args.join(" "))
     }
 

@@ -42,12 +42,6 @@ pub fn run(options: &Options) -> Outcome {
                 if gap.is_some() {
                     eprintln!("{}", describe(recipe).join("\n"));
                     all_proved = false;
-                    if std::env::var("DUMP").is_ok() {
-                        // DEBUG
-                        static N: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(0); // DEBUG
-                        let n = N.fetch_add(1, std::sync::atomic::Ordering::Relaxed); // DEBUG
-                        std::fs::write(format!("/tmp/p18/d{n}.cu"), superopt_codegen::cuda::source(&plan, "k"))?; // DEBUG
-                    } // DEBUG
                 }
             }
         }

@@ -1,6 +1,6 @@
 //! What the data-flow proof proves, refutes and leaves open, on kernels that the generator made.
 
-use crate::instances::{ARCHES, describe, instances, small_target};
+use crate::instances::{ARCHES, describe, instances, prove_kernels, small_target};
 use rayon::prelude::*;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
@@ -10,15 +10,20 @@ use superopt_graph::Graph;
 use superopt_graph::testing::Case;
 use superopt_ir::Numerics;
 use superopt_ir::launch::{Buffer, Plan};
+use superopt_ir::recipe::Recipe;
 use superopt_ir::scalar::Func;
 use superopt_ir::target::{Arch, Target};
 use superopt_ir::thread::{Address, Expr, Note, Space, Stmt, Ty, WgmmaLeft};
 use superopt_search::Settings;
-use superopt_verify::{Claim, Finding, Verdict, data_flow};
+use superopt_verify::{Claim, Finding, Proof, Verdict, data_flow};
 
 fn graphs_in(folder: &str) -> Vec<Graph> {
     let entries = Path::new(env!("CARGO_MANIFEST_DIR")).join(folder).read_dir().unwrap();
     entries.map(|entry| superopt_graph::load(&entry.unwrap().path()).unwrap()).collect()
+}
+
+fn gaps(recipe: &Recipe, target: &Target, plan: &Plan) -> Vec<String> {
+    prove_kernels(Proof::default(), recipe, target, plan).unwrap().not_proved
 }
 
 fn assert_proved(graph: &Graph, target: Target, samples: usize) {
@@ -26,7 +31,7 @@ fn assert_proved(graph: &Graph, target: Target, samples: usize) {
     let (winner, samples) = instances(graph, &settings, samples, |_| true);
     for recipe in samples.iter().chain([&winner.recipe]) {
         let Ok(plan) = generate(recipe, &settings.target) else { continue };
-        assert_eq!(data_flow(&plan), Verdict::Proved, "{}: {:?}", graph.name, describe(recipe));
+        assert_eq!(gaps(recipe, &settings.target, &plan), [""; 0], "{}: {:?}", graph.name, describe(recipe));
     }
 }
 
@@ -36,8 +41,10 @@ fn plain(graph: &Graph) -> Plan {
 
 #[test]
 fn plain_kernels_are_proved() {
-    for case in Case::all().into_iter().chain((0..40).map(Case::random)) {
-        assert_eq!(data_flow(&plain(&case.graph)), Verdict::Proved, "{}", case.graph.name);
+    for case in Case::all().into_iter().chain((0..100).map(Case::random)) {
+        let recipe = Recipe::plain(&superopt_ir::normalise(&superopt_graph::lower(&case.graph, Numerics::Stable)));
+        let target = &Target::typical(Arch::Sm90a);
+        assert_eq!(gaps(&recipe, target, &generate(&recipe, target).unwrap()), [""; 0], "{}", case.graph.name);
     }
 }
 

@@ -80,7 +80,13 @@ impl Subject {
             let (fault, cases) = Default::default();
             Some(Subject { graph: graph.clone(), settings: settings.clone(), recipe, plan, fault, cases })
         };
-        samples.into_iter().chain([winner.recipe]).filter_map(subject).collect()
+        let plain = Recipe::plain(&superopt_ir::normalise(&superopt_graph::lower(&graph, settings.numerics)));
+        samples
+            .into_iter()
+            .chain([winner.recipe])
+            .chain((arch == Arch::Sm80).then_some(plain))
+            .filter_map(subject)
+            .collect()
     }
 
     pub fn name(&self) -> String {

@@ -57,13 +57,13 @@ fn planned_after(graph: &Graph, pass: fn(&Program) -> Program) -> Plan {
     });
     let mut proof = Proof::default();
     proof.add_wrapping(graph, &Vec::from_iter(boxes), &plan);
-    if !proof.not_proved.is_empty() {
-        eprintln!(
-            "GAP {:?} {}",
-            proof.not_proved,
-            if std::env::var("DUMP").is_ok() { graph.to_json() } else { graph.name.clone() }
-        );
-    } // DEBUG
+    // Whether padding is ignored is followed only through masks that are plain to see.
+    assert!(
+        proof.not_proved.iter().all(|gap| gap.contains("read back")),
+        "{:?}: {}",
+        proof.not_proved,
+        graph.to_json()
+    );
     plan
 }
 

@@ -105,7 +105,7 @@ mod tests {
                     Approx::Recip | Approx::Rsqrt => (operand.recip(), 0.0),
                 };
                 let error =
-                    if exact.is_finite() { (exact.abs() * 2.0 * f64::from(f32::EPSILON)).max(least) } else { 0.0 };
+                    if exact.is_finite() { (exact.abs() * f64::from(2.0 * f32::EPSILON)).max(least) } else { 0.0 };
                 flushed((exact + sign * error) as f32)
             }
         })

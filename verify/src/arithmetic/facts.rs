@@ -122,7 +122,7 @@ impl Query<'_> {
             Value::Named(_, exact) => self.value(*exact),
             Value::Read { tensor, offset: Some(offset), dtype, .. } if dtype.kind() != Kind::Real => {
                 let offset = self.index(offset);
-                self.script.uninterpreted(&format!("tensor{}", tensor.0), &[offset])
+                self.script.uninterpreted(&format!("tensor{}", tensor.0), "Int", &[offset])
             }
             Value::Map(func, args) if args.iter().all(|&arg| values.kind(arg) != Kind::Real) => {
                 let args = Vec::from_iter(args.iter().map(|&arg| self.value(arg)));
@@ -139,10 +139,10 @@ impl Query<'_> {
                     }
                     Func::Select => format!("(ite (= {a} 0) {b} {})", args[1]),
                     Func::Cast(DType::I32) => {
-                        let wrapped = self.script.uninterpreted("wrapped", &args);
+                        let wrapped = self.script.uninterpreted("wrapped", "Int", &args);
                         format!("(ite (<= {} {a} {}) {a} {wrapped})", integer(i32::MIN.into()), i32::MAX)
                     }
-                    _ => self.script.uninterpreted(&format!("{func}_{:?}", values.kind(id)), &args),
+                    _ => self.script.uninterpreted(&format!("{func}_{:?}", values.kind(id)), "Int", &args),
                 }
             }
             _ => self.script.unknown("x", "Int", format!("{id:?}")).0,
@@ -203,10 +203,6 @@ impl Checker<'_> {
         }
         let claim = query.script.claim("arithmetic: a case that never arises".into(), &format!("(not {})", all(parts)));
         let is_proved = claim.prove_with(&TACTICS, self.deadline) == Answer::Proved;
-        if !is_proved && std::env::var("DUMP").is_ok() {
-            std::fs::write("/tmp/p18/q.smt2", claim.to_string()).ok();
-            eprintln!("{:?}", claim.prove());
-        } // DEBUG
         self.asked.extend(is_proved.then_some(claim));
         is_proved
     }

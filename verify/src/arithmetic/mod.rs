@@ -9,6 +9,7 @@ mod facts;
 mod loops;
 mod partials;
 mod places;
+mod plain;
 mod pointwise;
 mod products;
 mod run;
@@ -33,13 +34,14 @@ use spec::Spec;
 use std::sync::Arc;
 use superopt_ir::index::{Axis, Index};
 use superopt_ir::launch::{Buffer, Plan};
+use superopt_ir::program::Tensor;
 use superopt_ir::recipe::{Cut, Recipe, Witness};
 use superopt_ir::term::{TensorId, TermId, Terms};
 use superopt_ir::thread::{Kernel, Stmt};
 use totals::{Cover, Goal, Shift};
 use value::{Id, Table};
 
-/// Comparisons in one kernel. The largest of the workloads takes a hundredth of this.
+/// Comparisons in one kernel.
 const MOST_STEPS: u64 = 1 << 24;
 
 /// Why a kernel is not proved. Code that differs from its term may still equal it, so nothing here refutes.
@@ -187,9 +189,12 @@ pub(crate) fn prove(
     (plan, arrivals): (&Plan, &[Arc<Arrivals>]),
     deadline: Deadline,
 ) -> Result<Vec<Obligation>, String> {
-    let Some(cuts) = &recipe.cuts else {
-        return ensure(plan.launches.is_empty(), || "the plain lowering is not modelled".into()).map(|()| Vec::new());
-    };
+    let program = &recipe.program;
+    let are = |own: &[Tensor], ids: &[TensorId]| own.iter().eq(ids.iter().map(|&id| program.tensor(id)));
+    ensure(are(&plan.inputs, &program.inputs) && are(&plan.outputs, &program.outputs), || {
+        "the plan has other inputs or outputs".into()
+    })?;
+    let Some(cuts) = &recipe.cuts else { return on_deep_stack(|| plain::check(program, plan)) };
     ensure(witnesses.len() == recipe.instances.len(), || "there are not tile programs for each instance".into())?;
     let specs = recipe.instances.par_iter().zip(witnesses).map(|(instance, witness)| Spec::of(instance, witness));
     let specs = specs.collect::<Result<Vec<_>, _>>()?;

@@ -233,7 +233,7 @@ impl<'k> Checker<'k> {
             }
             (Value::Shared { place, .. }, _) if self.may_arrive(term) => self.arrives(place, term),
             (Value::Field { of, dtype, start, bits, zero }, _) if let Some(field) = field_of(terms, term) => {
-                let all_bits = field.bits.or((dtype == DType::U8).then_some(8 - start));
+                let all_bits = field.bits.or(8u32.checked_sub(start).filter(|_| dtype == DType::U8));
                 holds(
                     (field.start, all_bits, field.zero) == (start.into(), Some(bits), zero)
                         && dtype.kind() == Kind::Int,

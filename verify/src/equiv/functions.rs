@@ -81,6 +81,13 @@ impl Forms {
         if let (Some(a), Some(b)) = (constant(pair[0]), constant(pair[1])) {
             return truth_value(func.compare(a, b) == truth);
         }
+        let is_plain = |form| !self.summary(form).may_be_infinite && !self.summary(form).is_masked;
+        if kind == Kind::Real && pair.into_iter().all(is_plain) {
+            pair = self.balanced(pair);
+            if let [Some(a), Some(b)] = pair.map(|form| self.as_constant(form)) {
+                return truth_value(func.compare(a, b) == truth);
+            }
+        }
         if func == Func::Eq {
             pair.sort_unstable();
             let infinity = self.of(Factor::Infinity);
@@ -102,6 +109,35 @@ impl Forms {
         self.of(Factor::Compare(func, kind, pair, truth))
     }
 
+    /// Finite sides that compare alike, without what they share, a positive factor, or an exponential around both.
+    fn balanced(&mut self, [a, b]: [Form; 2]) -> [Form; 2] {
+        let difference = self.subtract(a, b);
+        let is_positive = |forms: &Self, power: &(FactorId, Number)| {
+            matches!(forms.factor(power.0), Factor::Exp(_)) || (power.1.is_negative() && forms.is_non_negative(power))
+        };
+        let rest = self.factor_out(difference, is_positive).rest;
+        let terms = self.terms(rest);
+        let operand = |(factor, power): &(FactorId, Number), sign: &Number| match *self.factor(*factor) {
+            Factor::Exp(operand) => Some((operand, power * sign)),
+            _ => None,
+        };
+        if let [(_, first), (_, second)] = &terms[..]
+            && (first + second).is_zero()
+            && let Some(operands) = terms
+                .iter()
+                .flat_map(|(own, sign)| own.iter().map(|power| operand(power, sign)))
+                .collect::<Option<Vec<_>>>()
+        {
+            let scaled = Vec::from_iter(operands.into_iter().map(|(operand, by)| self.scale(operand, &by)));
+            let exponent = self.total(scaled);
+            return self.balanced([exponent, ZERO]);
+        }
+        [true, false].map(|side| {
+            let own = terms.iter().filter(|term| term.1.is_positive() == side);
+            self.sum(own.map(|(monomial, weight)| (monomial.clone(), weight.abs())))
+        })
+    }
+
     fn is_truth_value(&self, form: Form) -> bool {
         let is_condition = |(factor, _): &(FactorId, Number)| self.factor(*factor).is_condition();
         let terms = self.terms(form);
@@ -113,15 +149,17 @@ impl Forms {
     }
 
     /// `Max` or `Min`, if the condition chooses between two finite values by comparing them.
-    fn as_extreme(&self, condition: Form, then: Form, otherwise: Form) -> Option<Func> {
+    fn as_extreme(&mut self, condition: Form, then: Form, otherwise: Form) -> Option<Func> {
         let condition = self.as_factor(condition).filter(|&factor| !self.about(factor).may_be_infinite)?;
         let &Factor::Compare(Func::Lt, Kind::Real, pair, truth) = self.factor(condition) else { return None };
-        let takes_smaller = (pair == [then, otherwise]) == truth;
-        [[then, otherwise], [otherwise, then]].contains(&pair).then_some(if takes_smaller {
-            Func::Min
-        } else {
-            Func::Max
-        })
+        let is_about = |this: &mut Self, own: [Form; 2]| {
+            own == pair
+                || Some(condition)
+                    == Some(this.compare(Func::Lt, Kind::Real, own, truth)).and_then(|own| this.as_factor(own))
+        };
+        let is_first_smaller =
+            [[otherwise, then], [then, otherwise]].into_iter().position(|own| is_about(self, own))? == 1;
+        Some(if is_first_smaller == truth { Func::Min } else { Func::Max })
     }
 
     /// `kind` is that of the last operand.
@@ -166,13 +204,8 @@ impl Forms {
             (Func::Sub, _) => self.subtract(a, b),
             (Func::Mul, _) => self.multiply(a, b),
             (_, Kind::Real) => self.on_reals(func, args),
-            _ => match args.iter().map(|&arg| self.as_integer(arg).map(Scalar::Int)).collect::<Option<Vec<_>>>() {
-                Some(values) => self.scalar(func.apply(&values)),
-                None if matches!(func, Func::Max | Func::Min | Func::And | Func::Or) => {
-                    self.of(Factor::Call(func, kind, vec![a.min(b), a.max(b)]))
-                }
-                None => self.of(Factor::Call(func, kind, args.to_vec())),
-            },
+            (_, Kind::Int) => self.on_integers(func, args),
+            _ => self.of(Factor::Call(func, kind, args.to_vec())),
         }
     }
 

@@ -6,6 +6,7 @@
 mod forms;
 mod functions;
 mod inputs;
+mod integers;
 mod products;
 mod reductions;
 mod refute;

@@ -76,6 +76,15 @@ impl Forms {
     }
 
     fn sum_of_term(&mut self, kind: Kind, binders: &[Axis], (monomial, weight): &(Monomial, Number)) -> Form {
+        if let Some((axis, value)) = binders.iter().find_map(|&axis| Some((axis, self.picked(axis, monomial)?))) {
+            let sum = self.reduce(
+                Monoid::Sum,
+                kind,
+                &Vec::from_iter(binders.iter().copied().filter(|&own| own != axis)),
+                value,
+            );
+            return self.scale(sum, weight);
+        }
         if let Some((binders, body)) = self.open_inner_sum(binders, monomial) {
             let sum = self.reduce(Monoid::Sum, kind, &binders, body);
             return self.scale(sum, weight);

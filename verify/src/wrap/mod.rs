@@ -16,6 +16,7 @@ use rustc_hash::FxHashSet;
 use std::sync::Arc;
 use superopt_graph::Graph;
 use superopt_graph::dims::pad::Padded;
+use superopt_graph::graph::ValueId;
 use superopt_graph::in_place::Opened;
 use superopt_ir::launch::Plan;
 use superopt_ir::program::Program;
@@ -40,12 +41,14 @@ pub(crate) fn check(graph: &Graph, boxes: &[Served], plan: &Plan) -> Result<(), 
         [] => calling.boxes.is_empty() && boxes.len() == 1,
         _ => calling.boxes.iter().map(|own| &own.bounds[..]).eq(boxes.iter().map(|own| own.bounds)),
     };
-    let is_in_place = |own: &Plan| own.calling.in_place == graph.in_place();
-    let is_called_so = has_boxes
-        && calling.dims == graph.dims()
-        && is_in_place(plan)
-        && boxes.iter().all(|own| is_in_place(own.closed));
-    ensure(is_called_so, || "the plan is not called as the graph says".into())?;
+    let sizes = |values: Vec<ValueId>| {
+        Vec::from_iter(values.into_iter().map(|own| graph.sizes(own)).filter(|_| !graph.dims().is_empty()))
+    };
+    let has_sizes = calling.dims == graph.dims()
+        && calling.input_shapes == sizes(graph.inputs().iter().map(|own| own.value).collect())
+        && calling.output_shapes == sizes(graph.outputs().to_vec());
+    let are_its_own = is_of(graph, plan) && boxes.iter().all(|own| is_of(&own.padded.graph, own.closed));
+    ensure(has_boxes && has_sizes && are_its_own, || "the plan is not called as the graph says".into())?;
     let mut seen = FxHashSet::default();
     let mut launches = boxes.iter().flat_map(|own| &own.closed.launches).chain(&plan.launches);
     launches.try_for_each(|own| {
@@ -78,4 +81,17 @@ pub(crate) fn check(graph: &Graph, boxes: &[Served], plan: &Plan) -> Result<(), 
         })?;
     }
     Ok(())
+}
+
+/// Whether a plan has the graph's inputs and outputs.
+fn is_of(graph: &Graph, plan: &Plan) -> bool {
+    let tensors = plan.inputs.iter().chain(&plan.outputs).map(|own| (&own.shape, own.dtype));
+    tensors.eq(graph.input_values().chain(graph.output_values()).map(|own| (&own.shape, own.dtype)))
+        && plan
+            .inputs
+            .iter()
+            .map(|own| (own.constant, own.frozen))
+            .eq(graph.inputs().iter().map(|own| (own.constant, own.frozen)))
+        && plan.calling.in_place == graph.in_place()
+        && plan.calling.preparation.is_none()
 }

@@ -158,6 +158,37 @@ fn pointwise_laws_and_maxima_are_proved() {
 }
 
 #[test]
+fn integers_picks_and_places_of_maxima_are_proved() {
+    const INTEGERS: &str = "n:8:i64 m:8:i64 a:8:i32 b:8:i32 t:5000000,4 x:4,50000";
+    const ONE_HOT: &str =
+        "i = iota size=5000000; c = reshape k shape=[8,1]; h = eq c i; f = cast h dtype=f32; y = matmul f t";
+    let picked = |index: &str| [format!("{index}; y = gather t k"), format!("{index}; {ONE_HOT}")];
+    let [clamped, wrapped, any] = ["k = maximum n 0", "k = mod n 5000000", "k = add n 0"].map(picked);
+    for (a, b, is_equal) in [
+        ("y = shl n 3", "y = mul n 8", true),
+        ("y = shr n 3", "y = floor_div n 8", true),
+        ("y = and n 7", "y = mod n 8", true),
+        ("y = and n 6", "y = mod n 7", false),
+        ("q = floor_div a 7; s = mul q 7; r = mod a 7; y = add s r", "y = add a 0", true),
+        ("y = not n", "g = neg n; y = sub g 1", true),
+        ("p = and n m; q = or n m; y = add p q", "p = maximum n m; q = minimum n m; y = add p q", true),
+        ("s = add a b; y = mul s 2", "p = shl a 1; q = mul b 2; y = add p q", true),
+        ("s = mul n 2; y = shr s 1", "y = add n 0", false),
+        ("s = add a b; y = cast s dtype=i64", "p = cast a dtype=i64; y = add p b", false),
+        (&clamped[0], &clamped[1], true),
+        (&wrapped[0], &wrapped[1], true),
+        (&any[0], &any[1], false),
+        ("p = softmax x; y = argmax p", "y = argmax x", true),
+        ("p = log_softmax x; y = argmax p", "p = mul x 0.7; y = argmax p", true),
+        ("p = neg x; y = argmax p", "y = argmin x", true),
+        ("p = neg x; y = argmax p", "y = argmax x", false),
+        ("p = relu x; y = argmax p", "y = argmax x", false),
+    ] {
+        assert_eq!(has_proof(INTEGERS, a, b), is_equal, "{a}");
+    }
+}
+
+#[test]
 fn mistakes_are_refuted_by_inputs_that_show_them() {
     for (inputs, a, b) in [
         (MATRICES, "y = softmax x axis=0", "y = softmax x axis=1"),
