@@ -1,11 +1,12 @@
 """Inductor compiles what superopt leaves, and superopt's kernels stay only where they beat its code."""
 
 import copy
+import math
 
 import pytest
 import torch
 import torch.nn.functional as F
-from superopt._backend import build, graph, inductor, kernels, options, region, timing
+from superopt._backend import build, graph, inductor, kernels, options, region, screen, timing
 from torch._dynamo import lookup_backend
 from torch._inductor import compile_fx
 from torch.testing import assert_close
@@ -147,6 +148,24 @@ def test_beside_a_foreign_operator_only_the_regions_race(compiled, caplog, racin
     assert function(count).tolist() == [4, 4]
     assert (len(CALLS), bool(launches)) == (2, kept)
     assert ("3000.0 us against PyTorch's 2000.0 us: slower" in caplog.text) != kept
+
+
+@pytest.mark.parametrize("is_foreign", [False, True])
+def test_pytorch_is_timed_only_on_an_operators_real_operands(compiled, racing, monkeypatch, is_foreign):
+    def function(table, counts):
+        table = counted(table) if is_foreign else table
+        return table.index_select(0, counts.cumsum(0))
+
+    raced, race = [], timing.race
+    monkeypatch.setattr(build, "slow_operators", screen.slow_operators)
+    monkeypatch.setattr(screen, "_SCREENED", {})
+    monkeypatch.setattr(timing, "bytes_per_us", lambda _: math.inf)
+    monkeypatch.setattr(timing, "race", lambda calls, *rest: raced.append(calls) or race(calls, *rest))
+    table, counts = torch.randn(64, 64), torch.randint(3, (20,))
+    compiled(function, fallback=True)(table, counts)
+    alone = [call.args for call, *others in raced if not others and len(getattr(call, "args", ())) == 2]
+    gathers = [operands for operands in alone if torch.equal(operands[1], counts.cumsum(0))]
+    assert_close(gathers, [] if is_foreign else [(table, counts.cumsum(0))])
 
 
 @torch._inductor.config.patch(fallback_random=True)

@@ -94,7 +94,7 @@ class Contest:
     def _rehearsal(self, args: Sequence[Any]) -> Iterator[timing.Call]:
         """Calls made within leave no trace: not in tensors, random numbers, CUDA graphs or a checkpoint's count."""
         with ExitStack() as stack:
-            stack.enter_context(torch.random.fork_rng([self._device] * (self._device.type == "cuda")))
+            stack.enter_context(timing.keeping_random_state(self._device))
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             if self._compilation.options.replays:

@@ -232,6 +232,16 @@ class Partition:
                 part.write_backs.append(node)
                 self._steps.remove(node)
 
+    def computing(self, wanted: Sequence[fx.Node]) -> fx.GraphModule:
+        """As much of the graph as these nodes need, for PyTorch to run on the graph's arguments."""
+        needed, copier = set(wanted), _Copier(self)
+        for node in reversed(self.module.graph.nodes):
+            needed.update(self.roots(node) if node in needed else ())
+        for node in self.module.graph.nodes:
+            if node in needed or node.op == "placeholder":
+                copier.copy(node)
+        return copier.finish(list(wanted))
+
     def stitched(self, runners: Mapping[Part, Callable[..., Sequence[Any]]]) -> fx.GraphModule:
         """The whole graph, with a call of its runner in place of each part."""
         copier = _Copier(self)

@@ -15,6 +15,7 @@ from .._error import Error
 from .._library import native
 from .._settings import Settings
 from . import timing
+from .compilation import is_pure, writes
 from .kernels import Kernels
 from .partition import Part, Partition
 
@@ -28,7 +29,7 @@ _THREADS = 8
 _SCREENED: dict[tuple[str, Settings], str | None] = {}
 
 
-def slow_operators(partition: Partition, settings: Settings) -> dict[fx.Node, str]:
+def slow_operators(partition: Partition, arguments: Sequence[Any], settings: Settings) -> dict[fx.Node, str]:
     """Each with the reason. The partition's sizes are all numbers."""
     members = ((node, part.device) for part in partition.parts for node in part.members if _can_be_slow(node))
     parts = {node: _alone(partition, node, device) for node, device in members}
@@ -38,7 +39,7 @@ def slow_operators(partition: Partition, settings: Settings) -> dict[fx.Node, st
     with ThreadPoolExecutor(_THREADS) as pool:
         predictions = list(pool.map(_predict, new))
     for (key, part), optimized in zip(new.items(), predictions, strict=True):
-        _SCREENED[key] = None if optimized is None else _verdict(part, optimized)
+        _SCREENED[key] = None if optimized is None else _verdict(part, optimized.predicted_us(), arguments)
     return {node: reason for node, key in keys.items() if (reason := _SCREENED[key])}
 
 
@@ -74,33 +75,23 @@ def _predict(key: tuple[str, Settings]) -> native.Optimized | None:
         return None
 
 
-def _verdict(part: Part, optimized: native.Optimized) -> str | None:
+def _verdict(part: Part, ours_us: float, arguments: Sequence[Any]) -> str | None:
     # A fusion can save at most that the operands and results are written and read again.
-    card = torch.cuda.get_device_properties(part.device)
-    bytes_per_us = 2 * card.memory_clock_rate * card.memory_bus_width / 8e3
-    ours_us, saving_us = optimized.predicted_us(), 2 * _bytes(part) / bytes_per_us
-    if ours_us <= saving_us:
-        return None
-    try:
-        (theirs_us,) = timing.race([partial(part.as_traced().forward, *_made_up(part))], part.device)
-    except torch.OutOfMemoryError:
+    saving_us = 2 * _bytes(part) / timing.bytes_per_us(part.device)
+    if ours_us <= saving_us or (theirs_us := _pytorch_us(part, arguments)) is None:
         return None
     is_slow = ours_us > _DOUBT * theirs_us + saving_us
     return f"slow: {ours_us:.0f} us predicted against PyTorch's {theirs_us:.0f} us" if is_slow else None
 
 
-def _made_up(part: Part) -> Sequence[Any]:
-    """Its inputs, with integers that are in range as indices along any axis."""
-    bound = max(min((extent for tensor in _tensors(part) for extent in tensor.shape), default=1), 1)
-
-    def tensor(node: fx.Node) -> torch.Tensor:
-        like, device = part.whole.sizes.example(node), node.meta["val"].device
-        span = 1 + sum(max(extent - 1, 0) * stride for extent, stride in zip(like.shape, like.stride(), strict=True))
-        flat, own = torch.empty(span, dtype=like.dtype, device=device), torch.Generator(device)
-        if like.dtype.is_floating_point:
-            flat.normal_(generator=own)
-        else:
-            flat.random_(bound if like.itemsize > 1 else min(bound, 2), generator=own)
-        return flat.as_strided(like.shape, like.stride())
-
-    return list(map(tensor, part.inputs()))
+def _pytorch_us(part: Part, arguments: Sequence[Any]) -> float | None:
+    """On its real operands: on others a kernel may fail an assertion, which ends the process's use of the GPU."""
+    before = part.whole.computing(part.inputs())
+    if not is_pure(before) or writes(before):
+        return None
+    try:
+        with timing.keeping_random_state(part.device):
+            operands = before.forward(*arguments)
+        return timing.race([partial(part.as_traced().forward, *operands)], part.device)[0]
+    except torch.OutOfMemoryError:
+        return None

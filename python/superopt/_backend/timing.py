@@ -5,7 +5,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -25,6 +25,16 @@ Call = Callable[[], object]
 
 def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def bytes_per_us(device: torch.device) -> float:
+    """The peak rate of its memory."""
+    card = torch.cuda.get_device_properties(device)
+    return float(2 * card.memory_clock_rate * card.memory_bus_width / 8e3)
+
+
+def keeping_random_state(device: torch.device) -> AbstractContextManager[None]:
+    return torch.random.fork_rng([device] * (device.type == "cuda"))
 
 
 @contextmanager
