@@ -29,18 +29,18 @@ impl Clock {
         self.ends.iter_mut().flatten().for_each(|end| *end = end.checked_add(by).unwrap_or(*end));
     }
 
+    pub(super) fn is_interrupted(&self) -> bool {
+        self.interrupted.load(Ordering::Relaxed)
+    }
+
     pub(super) fn has_ended_screening(&self) -> bool {
-        self.interrupted.load(Ordering::Relaxed) || self.ends.is_some_and(|[end, _]| Instant::now() >= end)
+        self.is_interrupted() || self.ends.is_some_and(|[end, _]| Instant::now() >= end)
     }
 
     /// How long a race that starts now may take.
     pub(super) fn for_finalists(&self) -> Duration {
         let left = self.ends.map_or(Duration::MAX, |[_, end]| end.saturating_duration_since(Instant::now()));
-        if self.interrupted.load(Ordering::Relaxed) {
-            SHORTEST_FINAL
-        } else {
-            left.clamp(SHORTEST_FINAL, LONGEST_FINAL)
-        }
+        if self.is_interrupted() { SHORTEST_FINAL } else { left.clamp(SHORTEST_FINAL, LONGEST_FINAL) }
     }
 }
 

@@ -33,6 +33,8 @@ use superopt_ir::launch::Plan;
 
 /// A restart takes about a second, so screening ends after this many.
 const MOST_RESTARTS: usize = 5;
+/// The cost model does not foresee all spills, so a budget ends screening only after this many plans that have one.
+const LEAST_SPILLING: usize = 6;
 /// A kernel is taken to fill at least this share of the time between its events.
 const LEAST_OF_GAP: f64 = 0.2;
 
@@ -59,7 +61,8 @@ pub struct Rig {
     link: Option<Link>,
     restarts: usize,
     clock: Clock,
-    has_timed: bool,
+    /// Right plans that screening still has to time before a budget may end it.
+    owed: usize,
 }
 
 impl Rig {
@@ -82,7 +85,8 @@ impl Rig {
         });
         let setup = Err(Error::Worker("did not start".into()));
         let (starting, clock, is_exclusive) = (Some(starting), Clock::default(), device.is_exclusive);
-        Ok(Rig { compiler, ordinal, is_exclusive, starting, setup, link: None, restarts: 0, clock, has_timed: false })
+        let owed = LEAST_SPILLING;
+        Ok(Rig { compiler, ordinal, is_exclusive, starting, setup, link: None, restarts: 0, clock, owed })
     }
 
     /// Holds screening and races to this clock. It stands still while they wait for the rig to get ready.
@@ -92,21 +96,23 @@ impl Rig {
 
     /// Checks each plan and times it briefly, while later ones compile.
     ///
-    /// The last plans get no trial if the rig cannot work, or if time is up and some plan has been right.
+    /// The last plans get no trial if the rig cannot work, or if time is up and enough plans have been right.
     pub fn screen(&mut self, plans: &[Plan]) -> Vec<Trial> {
         let (compiler, has_ended) = (self.compiler.clone(), AtomicBool::new(false));
         std::thread::scope(|scope| {
             scope.spawn(|| compiler.prepare_while(plans, || !has_ended.load(Ordering::Relaxed)));
             self.await_start();
             let screen = |plan| {
-                if self.setup.is_err() || (self.has_timed && self.clock.has_ended_screening()) {
+                if self.setup.is_err() || self.may_end_screening() {
                     return None;
                 }
                 let trial = match self.restarts {
                     MOST_RESTARTS.. => Trial::Failed(format!("not run, since {MOST_RESTARTS} others faulted or hung")),
                     _ => self.trial(plan, Request::Screen),
                 };
-                self.has_timed |= matches!(trial, Trial::Timed { .. });
+                if self.owed > 0 && matches!(trial, Trial::Timed { .. }) {
+                    self.owed = if self.spills(plan) { self.owed - 1 } else { 0 };
+                }
                 self.setup.is_ok().then_some(trial)
             };
             let trials = plans.iter().map_while(screen).collect();
@@ -176,6 +182,16 @@ impl Rig {
             link.park(self.ordinal);
         }
         self.setup.map(drop)
+    }
+
+    fn may_end_screening(&self) -> bool {
+        let is_served = self.owed == 0 || (self.owed < LEAST_SPILLING && self.clock.is_interrupted());
+        is_served && self.clock.has_ended_screening()
+    }
+
+    fn spills(&self, plan: &Plan) -> bool {
+        let resources = self.compiler.collect(plan).map(|compiled| compiled.resources()).unwrap_or_default();
+        resources.into_iter().flatten().any(|own| own.local_bytes > 0)
     }
 
     fn trial(&mut self, plan: &Plan, request: fn(Compiled) -> Request) -> Trial {
