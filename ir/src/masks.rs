@@ -76,7 +76,7 @@ fn needed<M>(terms: &Terms, pass: &[Reduction], masks_of: impl Fn(TermId) -> Opt
         for (value, elsewhere) in [false, true].into_iter().zip(masks_of(test).into_iter().flatten()) {
             let mut known = FxHashMap::from_iter([(test, Scalar::Bool(value))]);
             for &term in &below {
-                if let Some(value) = forced(terms, term, &known, pass) {
+                if let Some(value) = forced(terms, term, &known) {
                     known.insert(term, value);
                 }
             }
@@ -89,7 +89,7 @@ fn needed<M>(terms: &Terms, pass: &[Reduction], masks_of: impl Fn(TermId) -> Opt
 }
 
 /// The value that the mask forces on a term. What a mask removes is taken to be finite.
-fn forced(terms: &Terms, term: TermId, known: &FxHashMap<TermId, Scalar>, pass: &[Reduction]) -> Option<Scalar> {
+fn forced(terms: &Terms, term: TermId, known: &FxHashMap<TermId, Scalar>) -> Option<Scalar> {
     let Term::Map(func, args) = &terms[term] else { return None };
     let masked: Vec<Option<Scalar>> = args.iter().map(|arg| known.get(arg).copied()).collect();
     masked.iter().find_map(|value| *value)?;
@@ -105,8 +105,7 @@ fn forced(terms: &Terms, term: TermId, known: &FxHashMap<TermId, Scalar>, pass: 
         Func::Or => absorbs(Scalar::Bool(true)),
         Func::Mul => absorbs(Scalar::real(0.0)),
         Func::Add => absorbs(never),
-        // A streamed max is never -inf while the pass runs.
-        Func::Sub if pass.iter().any(|r| r.term == args[1]) => masked[0].filter(|&value| value == never),
+        Func::Sub => masked[0].filter(|&value| value == never),
         _ => None,
     }
 }

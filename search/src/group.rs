@@ -2,6 +2,7 @@
 
 use crate::concrete::Excerpt;
 use crate::family::{expand, partial_bytes};
+use crate::fuse::Fused;
 use crate::refute::{Cores, Ground};
 use crate::space::{Empty, Space, TIME, Visited};
 use crate::{Builtin, Method, Settings};
@@ -117,11 +118,12 @@ fn own_rng(seed: u64, space: &Space) -> Rng {
 impl Group {
     /// All of a fusion's families, with no point visited.
     pub fn unsolved(fusion: Fusion, settings: &Settings) -> Group {
-        Group::within(f64::INFINITY, fusion, settings)
+        Group::within(f64::INFINITY, fusion, None, settings)
     }
 
-    fn within(limit_us: f64, fusion: Fusion, settings: &Settings) -> Group {
-        let (families, too_slow) = expand(&Arc::new(fusion), limit_us, settings);
+    fn within(limit_us: f64, fusion: Fusion, joined: Option<Fusion>, settings: &Settings) -> Group {
+        let (mut families, too_slow) = expand(&Arc::new(fusion), false, limit_us, settings);
+        families.extend(joined.into_iter().flat_map(|own| expand(&Arc::new(own), true, limit_us, settings).0));
         let families = families.into_iter().enumerate();
         let spaces: Vec<_> = families.map(|(number, own)| Space::new(own, number, settings.method.clone())).collect();
         let visited = vec![Visited::default(); spaces.len()];
@@ -130,14 +132,16 @@ impl Group {
 
     /// With an excerpt, by the concrete strategy.
     pub fn solve(
-        fusion: Fusion,
+        Fused { fusion, joined, .. }: &Fused,
         Allowance { room, us: limit_us }: Allowance,
         recorded: Option<usize>,
         excerpt: Option<Excerpt>,
         is_of_few: bool,
         settings: &Settings,
     ) -> Group {
-        let mut group = Group { recorded, ..Group::within(limit_us, fusion, settings) };
+        // Neither a recording nor the concrete strategy has joined forms.
+        let joined = joined.clone().filter(|_| recorded.is_none() && excerpt.is_none());
+        let mut group = Group { recorded, ..Group::within(limit_us, fusion.clone(), joined, settings) };
         for space in &mut group.spaces {
             if limit_us.is_finite() {
                 space.limit_time(limit_us);
@@ -223,7 +227,9 @@ impl Group {
         let (seed, within) = (rng.u64(..), self.method.threshold(Builtin::SLOW_FAMILIES, effort.within));
         let best = self.visited.iter().map(Visited::best_us).fold(f64::INFINITY, f64::min);
         let descend = |(family, (space, visited)): (usize, (&Space, &mut Visited))| {
-            if space.listed.is_none() && visited.best_us() >= within * best {
+            // Random points seldom hold an axis whole, and the solver's point says nothing about speed.
+            let is_unknown = space.expanded.is_joined && visited.count() == 1;
+            if space.listed.is_none() && !is_unknown && visited.best_us() >= within * best {
                 return Some(family);
             }
             let mut rng = own_rng(seed, space);

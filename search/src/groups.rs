@@ -71,11 +71,7 @@ impl Groups {
             let is_concrete = settings.method.strategy == Strategy::Concrete;
             let excerpt = is_concrete.then(|| Excerpt::new(liveness, &run.definitions, &fused.tensors));
             let allowance = Allowance { room: key.1, ..run.allowance };
-            (
-                key.clone(),
-                allowance.us,
-                Group::solve(fused.fusion.clone(), allowance, *recorded, excerpt, is_short, settings),
-            )
+            (key.clone(), allowance.us, Group::solve(fused, allowance, *recorded, excerpt, is_short, settings))
         });
         for (key, us, group) in solved.collect::<Vec<_>>() {
             self.by_key.insert(key, (self.all.len(), us));

@@ -4,18 +4,21 @@ use crate::fuse::Liveness;
 use crate::order::MUCH_LARGER;
 use crate::outline::Outline;
 use rustc_hash::FxHashSet;
+use superopt_ir::program::Definition;
 use superopt_ir::term::TensorId;
 
 /// A stored value is written and then read, so computing it again may read up to this many times its size.
 const TRIPS: u64 = 2;
 
-/// A plan that recomputes one huge value may store another in its place.
-pub const ROUNDS: [Worth; 3] = [Worth::Huge, Worth::Huge, Worth::HugeOrCheap];
+/// A plan that recomputes one huge value may store another in its place, or be held together by one that is shared.
+pub const ROUNDS: [Worth; 3] = [Worth::Huge, Worth::HugeOrShared, Worth::HugeOrCheap];
 
 /// Which values are worth recomputing.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Worth {
     Huge,
+    /// If some huge value is stored, also those that are not, and have several readers.
+    HugeOrShared,
     HugeOrCheap,
 }
 
@@ -50,11 +53,14 @@ impl Price {
 pub fn choose(liveness: &Liveness, plans: &[&Outline], worth: Worth, workspace: Option<u64>) -> Vec<bool> {
     let (definitions, prices) = (&liveness.program.definitions, prices(liveness));
     let stored: FxHashSet<&TensorId> = plans.iter().flat_map(|own| &own.cuts).flat_map(|cut| &cut.tensors).collect();
+    let is_stored_huge = |(price, own): (&Price, &Definition)| price.is_huge() && stored.contains(&own.tensor);
+    let takes_shared = worth == Worth::HugeOrShared && prices.iter().zip(definitions).any(is_stored_huge);
     let mut chosen = vec![false; prices.len()];
     for (position, price) in prices.iter().enumerate().rev() {
         let tensor = definitions[position].tensor;
         let is_stored = stored.contains(&tensor) || (plans.is_empty() && workspace.is_some());
         let may_gain = is_stored && (price.is_huge() || (worth == Worth::HugeOrCheap && price.is_cheap()));
+        let may_gain = may_gain || (takes_shared && price.is_huge() && price.readers > 1);
         let is_output = liveness.last_read(tensor).is_none();
         chosen[position] |= !is_output && (may_gain || workspace.is_some_and(|limit| price.bytes > limit));
         if chosen[position] {

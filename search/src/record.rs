@@ -141,7 +141,7 @@ impl<'a> Recorder<'a> {
                 };
                 let Some(fused) = runs.map(fuse).collect::<Option<Vec<_>>>() else { continue };
                 let mut outline = Outline { variant, cuts: Vec::new(), slots: Vec::new() };
-                for (instance, (Fused { fusion, tensors }, definitions)) in fused.into_iter().enumerate() {
+                for (instance, (Fused { fusion, tensors, .. }, definitions)) in fused.into_iter().enumerate() {
                     let group = *by_key.entry(Key::of(&fusion)).or_insert_with(|| {
                         fusions.push(fusion);
                         fusions.len() - 1

@@ -40,6 +40,12 @@ pub fn spread(
         let mut limits = fusion.needed(stores).into_iter().filter_map(|term| Limit::of(&fusion.terms, term));
         limits.any(|limit| limit.index.mentions(axis))
     };
+    // A long loop's largest reads are all in flight together.
+    let sharing = |axis: Axis| {
+        let is_largest = |own: &&Access| own.read.is_some() && volume(&own.axes) == volume(&accesses[0].axes);
+        let is_long = on_grid && axes.inner.contains(&axis) && span(axis) >= REGISTER_BUDGET;
+        if is_long { accesses.iter().filter(is_largest).count().max(1) as u64 } else { 1 }
+    };
     let mut tilings: Vec<Tiling<u64>> = Vec::new();
     for axis in order {
         let is_inner = axes.inner.contains(&axis);
@@ -69,7 +75,7 @@ pub fn spread(
             _ if on_grid && !is_inner => 1,
             _ if is_inner && axis.extent == 2 && is_limited(axis) => 1,
             Some(course) if course.held.contains(&axis) => needed,
-            _ => needed.div_ceil(needed.div_ceil((budget / vector).max(1))),
+            _ => needed.div_ceil(needed.div_ceil((budget / vector / sharing(axis)).max(1))),
         };
         let lanes = if lanes > 1 { Digit { stride, size: lanes } } else { Digit::none() };
         tilings.push(Tiling { axis, vector, lanes, repeats, warps: Digit::none() });

@@ -75,6 +75,8 @@ struct Builder<'a> {
     /// The terms that are needed outside any view.
     unviewed: FxHashSet<TermId>,
     passes: Vec<Pass>,
+    /// The stores that wait for a pass of partial totals to take them into its loop, each with that loop's axis.
+    riders: Vec<(Axis, TermId, Statement)>,
     open: Vec<Body>,
 }
 
@@ -82,6 +84,13 @@ pub fn build(fusion: &Fusion, setting: &Setting, stores: Vec<Store>, sink: impl 
     let mut builder = Builder::new(fusion, setting, &stores);
     let loops_of = |store: &Store| builder.looped(&fusion.terms.free_in(std::slice::from_ref(&store.offset)));
     let loops: Vec<Vec<Axis>> = stores.iter().map(loops_of).collect();
+    let is_outermost = |term: &&TermId| builder.looped(fusion.terms.free(**term)).is_empty();
+    let shared_loop =
+        Vec::from_iter(setting.partial.iter().find(is_outermost).and_then(|&own| fusion.terms[own].binder()));
+    let rides = |nest: &Vec<Axis>| !nest.is_empty() && *nest == shared_loop;
+    for (at, store) in stores.iter().enumerate().filter(|&(at, _)| rides(&loops[at])) {
+        builder.riders.push((shared_loop[0], store.value, Statement::Store { store: at, to: sink(store) }));
+    }
     let releases_first = setting.is_persistent && loops.iter().all(Vec::is_empty);
     if setting.overwrites_rings || releases_first {
         let outside = stores.iter().zip(&loops).filter(|(_, loops)| loops.is_empty());
@@ -89,7 +98,7 @@ pub fn build(fusion: &Fusion, setting: &Setting, stores: Vec<Store>, sink: impl 
     }
     builder.extend(setting.overwrites_rings.then_some(Statement::Barrier));
     builder.release_if(releases_first);
-    for (first, nest) in loops.iter().enumerate().filter(|&(at, nest)| !loops[..at].contains(nest)) {
+    for (first, nest) in loops.iter().enumerate().filter(|&(at, nest)| !loops[..at].contains(nest) && !rides(nest)) {
         nest.iter().for_each(|&axis| builder.enter(axis));
         for (at, store) in stores.iter().enumerate().skip(first).filter(|&(at, _)| loops[at] == *nest) {
             builder.evaluate(store.value, None);
@@ -137,7 +146,16 @@ impl<'a> Builder<'a> {
             reductions.retain(|own| !setting.merged.contains(&own.term));
             unviewed.retain(|term| !earlier.contains(term));
         }
-        Builder { fusion, setting, reductions, uses, unviewed, passes: Vec::new(), open: vec![Body::default()] }
+        Builder {
+            fusion,
+            setting,
+            reductions,
+            uses,
+            unviewed,
+            passes: Vec::new(),
+            riders: Vec::new(),
+            open: vec![Body::default()],
+        }
     }
 
     fn finish(mut self, stores: Vec<Store>) -> Phase {
@@ -235,7 +253,9 @@ impl<'a> Builder<'a> {
         let is_loop = self.setting.looped.contains(&axis);
         let is_scan = |part: TermId| terms.as_scan(part).is_some_and(|scan| scan.binder == axis);
         let has_scan = || terms.reachable(members.iter().map(|member| member.body)).into_iter().any(is_scan);
-        let narrows = is_loop && view.is_none() && !has_scan();
+        let is_outermost = self.open.len() == 1 && self.setting.partial.contains(&term);
+        let riders = Vec::from_iter(self.riders.extract_if(.., |(own, ..)| is_outermost && *own == axis));
+        let narrows = is_loop && view.is_none() && !has_scan() && riders.is_empty();
         let dot_of = |own: &Reduction| self.setting.dots.iter().find(|dot| dot.term == own.term).copied();
         let own = Pass {
             axis,
@@ -263,6 +283,10 @@ impl<'a> Builder<'a> {
             pass,
             &Vec::from_iter(own.totals.iter().enumerate().filter_map(|(at, total)| Some((at, total.dot?)))),
         );
+        for (_, value, store) in riders {
+            self.evaluate(value, None);
+            self.extend([store]);
+        }
         if is_loop {
             self.leave(Some(pass));
         }

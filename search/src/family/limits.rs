@@ -49,13 +49,20 @@ impl Needs {
 }
 
 /// `pieces` has one entry for each of the mapping's schedules.
-pub fn constrain(pieces: &[Folds], mapping: &Mapping<Formula>, sizes: &mut Sizes, target: &Target) -> Needs {
+pub fn constrain(
+    pieces: &[Folds],
+    mapping: &Mapping<Formula>,
+    is_joined: bool,
+    sizes: &mut Sizes,
+    target: &Target,
+) -> Needs {
     let scheduled: Vec<&Folds> =
         pieces.iter().zip(&mapping.schedules).filter(|(_, own)| own.is_some()).map(|(piece, _)| piece).collect();
     let most = |need: &dyn Fn(&Folds) -> Formula| greatest(scheduled.iter().map(|piece| need(piece)));
     let needs = Needs {
         threads: mapping.threads.clone() + most(&|piece| (32 * piece.program.schedule.producer_warps()).into()),
-        registers: most(&|piece| piece.total_registers() + piece.passing_registers()) + SPARE_REGISTERS,
+        registers: most(&|piece| piece.total_registers() + piece.passing_registers(&mapping.overlap, is_joined))
+            + SPARE_REGISTERS,
         totals: most(&|piece| piece.total_registers()),
         shared_bytes: most(&|piece| piece.shared_bytes(&mapping.threads)),
     };

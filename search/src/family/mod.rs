@@ -26,9 +26,11 @@ use std::sync::Arc;
 use superopt_codegen::tile;
 use superopt_ir::family::{Engine, Family, Mapping, Merge, OFF, Schedule, switch};
 use superopt_ir::formula::Formula;
-use superopt_ir::fusion::{Fusion, Piece};
+use superopt_ir::fusion::{Fusion, Piece, Store};
 use superopt_ir::halo::Halo;
+use superopt_ir::index::Axis;
 use superopt_ir::target::{Arch, Target};
+use superopt_ir::term::TermId;
 
 /// A piece that moves less than this share of the first piece's bytes is spread by the fixed rule.
 const MINOR_SHARE: u64 = 16;
@@ -50,6 +52,8 @@ struct Structure {
     /// Each thread holds neighbouring windows, which share their loads.
     has_halos: bool,
     staged_stores: bool,
+    /// It is of a fusion's joined form.
+    is_joined: bool,
 }
 
 /// A piece's schedule, the threads that it takes, and its lead axis in words.
@@ -64,6 +68,7 @@ struct Draft {
     label: String,
     sizes: Sizes,
     mapping: Mapping<Formula>,
+    is_joined: bool,
 }
 
 /// A family, and what its instances need of a multiprocessor.
@@ -73,15 +78,21 @@ pub struct Expanded {
     pub floor: Floor,
     /// The family's bound is the greatest of these.
     pub bounds_ns: Vec<Formula>,
+    pub is_joined: bool,
 }
 
-/// The first family spreads every piece by the fixed rule, which suits any fusion. An engine that cannot finish within
-/// `limit_us` gets no others, and is listed apart.
-pub fn expand(fusion: &Arc<Fusion>, limit_us: f64, settings: &Settings) -> (Vec<Expanded>, Vec<Engine>) {
+/// The first family spreads every piece by the fixed rule, which suits any fusion; a joined one does without. An engine
+/// that cannot finish within `limit_us` gets no others, and is listed apart.
+pub fn expand(
+    fusion: &Arc<Fusion>,
+    is_joined: bool,
+    limit_us: f64,
+    settings: &Settings,
+) -> (Vec<Expanded>, Vec<Engine>) {
     let (floor, target) = (Floor::of_fusion(fusion), &settings.target);
     let mut too_slow = Engine::of(target.arch);
     too_slow.retain(|&engine| !floor.is_up_to_data && floor.least_us(Some(engine), target) > limit_us);
-    let mut families = vec![plain(fusion).finish(fusion, floor, target)];
+    let mut families = Vec::from_iter((!is_joined).then(|| plain(fusion).finish(fusion, floor, target)));
     for prologue in Prologue::ALL.into_iter().filter(|_| fusion.terms.len() <= MOST_TERMS) {
         let Some(fusion) = prologue.apply(fusion) else { continue };
         let structures = structures(target.arch).filter(|s| prologue == Prologue::None || s.engine != Engine::Fma);
@@ -92,7 +103,7 @@ pub fn expand(fusion: &Arc<Fusion>, limit_us: f64, settings: &Settings) -> (Vec<
         let structures = structures.filter(|s| (is_picked || !s.picks_rows) && (has_halos || !s.has_halos));
         let drafts = Vec::from_iter(structures.filter(|s| !too_slow.contains(&s.engine)))
             .into_par_iter()
-            .filter_map(|structure| draft(&fusion, prologue, structure, floor, settings));
+            .filter_map(|structure| draft(&fusion, prologue, Structure { is_joined, ..structure }, floor, settings));
         families.par_extend(drafts.map(|draft| draft.finish(&fusion, floor, target)));
     }
     (families, too_slow)
@@ -113,6 +124,7 @@ fn structures(arch: Arch) -> impl Iterator<Item = Structure> {
                     picks_rows: false,
                     has_halos: false,
                     staged_stores,
+                    is_joined: false,
                 }));
             }
         }
@@ -147,7 +159,7 @@ fn plain(fusion: &Fusion) -> Draft {
         band: 1.into(),
         schedules: vec![None; fusion.pieces.len()],
     };
-    Draft { label: "fma, spread by the fixed rule".to_owned(), sizes, mapping }
+    Draft { label: "fma, spread by the fixed rule".to_owned(), sizes, mapping, is_joined: false }
 }
 
 fn draft(
@@ -160,7 +172,7 @@ fn draft(
     let target = &settings.target;
     let sketch = |piece: &Piece, sizes: &mut Sizes| {
         let split = match structure.merge {
-            Some(merge) => Some(split::split(fusion, piece, merge, sizes, target)?),
+            Some(merge) => Some(split::split(fusion, piece, (merge, structure.is_joined), sizes, target)?),
             None => None,
         };
         let sketch = match structure.engine {
@@ -168,7 +180,15 @@ fn draft(
             _ if fusion.course(&piece.stores).is_some() => None,
             _ => matrix::sketch(fusion, piece, structure, split, sizes, settings),
         };
-        sketch.filter(|own| !structure.rings || rings_can_serve(fusion, piece, &own.schedule))
+        let (sketch, looped) = (sketch?, looped_axes(fusion, piece, structure.is_joined));
+        for axis in fusion.axes(&piece.stores).inner.into_iter().filter(|axis| !looped.contains(axis)) {
+            sizes.require(
+                "a held axis",
+                axis.extent,
+                sketch.schedule.tiling(axis).tile() * sketch.schedule.parts(axis),
+            );
+        }
+        (!structure.rings || rings_can_serve(fusion, piece, &sketch.schedule, &looped)).then_some(sketch)
     };
     let bytes = |piece: &Piece| fusion.accesses(&piece.stores).iter().map(|a| fusion.bytes(a)).max().unwrap_or(0);
     let is_matrix = structure.engine != Engine::Fma;
@@ -205,30 +225,53 @@ fn draft(
         band: sizes.symbol("band", if is_banded { &[1, 4, 16, 64] } else { &[1] }),
         schedules,
     };
-    Some(Draft { label: structure.label(&first.lead, prologue), sizes, mapping })
+    Some(Draft { label: structure.label(&first.lead, prologue), sizes, mapping, is_joined: structure.is_joined })
 }
 
 /// One ring cannot serve both a loop and another inside it along the same axis, which takes a second axis between them.
-fn rings_can_serve(fusion: &Fusion, piece: &Piece, schedule: &Schedule<Formula>) -> bool {
-    let inner = fusion.axes(&piece.stores).inner;
-    inner.len() < 2 || !tile::open(fusion, piece, schedule, &inner).main().nests_in_itself()
+fn rings_can_serve(fusion: &Fusion, piece: &Piece, schedule: &Schedule<Formula>, looped: &[Axis]) -> bool {
+    looped.len() < 2 || !tile::open(fusion, piece, schedule, looped).main().nests_in_itself()
+}
+
+/// The inner axes that may take several steps. A joined form holds whole those that some reduction keeps: a loop along
+/// one would repeat the loops that it was joined to share.
+fn looped_axes(fusion: &Fusion, piece: &Piece, is_joined: bool) -> Vec<Axis> {
+    let mut inner = fusion.axes(&piece.stores).inner;
+    if is_joined {
+        let last = last_reductions(fusion, &piece.stores);
+        let longest = last.iter().filter_map(|&term| fusion.terms[term].binder()).max_by_key(|axis| axis.extent);
+        let is_kept = |axis: &Axis| {
+            last.iter().any(|&term| fusion.terms[term].binder() == longest && fusion.terms.free(term).contains(axis))
+        };
+        inner.retain(|axis| !is_kept(axis));
+    }
+    inner
+}
+
+/// Those that are inside no other.
+fn last_reductions(fusion: &Fusion, stores: &[Store]) -> Vec<TermId> {
+    let mut all = fusion.needed(stores);
+    all.retain(|&term| fusion.terms[term].binder().is_some());
+    let nested = fusion.terms.reachable(all.iter().flat_map(|&term| fusion.terms[term].operands()));
+    all.retain(|term| !nested.contains(term));
+    all
 }
 
 impl Draft {
     fn finish(self, fusion: &Arc<Fusion>, floor: Floor, target: &Target) -> Expanded {
-        let Draft { label, mut sizes, mapping } = self;
+        let Draft { label, mut sizes, mapping, is_joined } = self;
         let minor = Schedule::scalar(Vec::new());
         let program = |(piece, schedule): (&Piece, &Option<_>)| {
-            tile::open(fusion, piece, schedule.as_ref().unwrap_or(&minor), &fusion.axes(&piece.stores).inner)
+            tile::open(fusion, piece, schedule.as_ref().unwrap_or(&minor), &looped_axes(fusion, piece, is_joined))
         };
         let programs: Vec<_> = fusion.pieces.iter().zip(&mapping.schedules).map(program).collect();
         let pieces: Vec<Folds> = programs.iter().map(|program| Folds::new(fusion, program)).collect();
-        let needs = limits::constrain(&pieces, &mapping, &mut sizes, target);
+        let needs = limits::constrain(&pieces, &mapping, is_joined, &mut sizes, target);
         let bounds_ns = bound::bounds_ns(&pieces, &mapping, floor, target);
         let bound_ns = greatest(bounds_ns.iter().cloned());
         let Sizes { symbols, constraints } = sizes;
         let family = Family { label, fusion: fusion.clone(), symbols, constraints, bound_ns, mapping };
-        Expanded { family, needs, floor, bounds_ns }
+        Expanded { family, needs, floor, bounds_ns, is_joined }
     }
 }
 
@@ -241,7 +284,13 @@ impl Structure {
         });
         let feed = [(self.picks_rows, "ring of picked rows"), (self.rings, "ring"), (self.has_halos, "halos")];
         let feed = feed.into_iter().find_map(|(applies, words)| applies.then_some(words));
-        let options = [feed, merge, prologue.label(), self.staged_stores.then_some("TMA stores")];
+        let options = [
+            feed,
+            merge,
+            prologue.label(),
+            self.staged_stores.then_some("TMA stores"),
+            self.is_joined.then_some("joined"),
+        ];
         [self.engine.name(), lead].into_iter().chain(options.into_iter().flatten()).collect::<Vec<_>>().join(", ")
     }
 }

@@ -1,11 +1,12 @@
 //! What a block needs of a multiprocessor: folds over its tile program, as formulas in the family's symbols.
 
 use super::sizes::{greatest, product, rounded_up, sum};
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use superopt_codegen::emit::staging_bytes;
 use superopt_ir::dtype::DType;
-use superopt_ir::family::{Dot, Engine, Merge};
+use superopt_ir::family::{Dot, Engine, Merge, ON};
 use superopt_ir::formula::Formula;
 use superopt_ir::fusion::{Access, Fusion, Store};
 use superopt_ir::halo::Halo;
@@ -13,7 +14,7 @@ use superopt_ir::index::Axis;
 use superopt_ir::instruction::MOST_COARSE_COLUMNS;
 use superopt_ir::scalar::Func;
 use superopt_ir::term::{Term, TermId};
-use superopt_ir::tile::{Program, Role, Side, Sink, Source, Statement, Tile, View};
+use superopt_ir::tile::{Pass, Program, Role, Side, Sink, Source, Statement, Tile, View};
 
 /// What the dots' results meet afterwards is loaded a part at a time: into this many registers, or half at once.
 const LATE_REGISTERS: u64 = 40;
@@ -85,10 +86,12 @@ impl<'a> Folds<'a> {
     }
 
     /// The registers of the loads in flight, or of the largest value that is held meanwhile.
-    pub fn passing_registers(&self) -> Formula {
+    pub fn passing_registers(&self, overlap: &Formula, is_joined: bool) -> Formula {
         self.loading_registers().max(match self.program.schedule.engine {
-            Engine::Fma => self.largest_kept(),
-            _ => self.largest_operands(),
+            // What one direction's totals need is still needed after the other's are finished.
+            Engine::Fma if is_joined => sum(self.kept().map(|(elements, count)| elements * count)),
+            Engine::Fma => greatest(self.kept().map(|(elements, _)| elements)),
+            _ => self.largest_operands().max(self.delayed_operands(overlap)),
         })
     }
 
@@ -111,7 +114,8 @@ impl<'a> Folds<'a> {
         sum(early) + late.clone().min(LATE_REGISTERS).max(late.ceil_div(2))
     }
 
-    fn largest_kept(&self) -> Formula {
+    /// The values that have several uses, by shape.
+    fn kept(&self) -> impl Iterator<Item = (Formula, u64)> {
         let is_kept = |(tile, statement): &(Tile, &Statement)| {
             matches!(
                 (statement, &self.fusion.terms[tile.term]),
@@ -119,7 +123,7 @@ impl<'a> Folds<'a> {
             )
         };
         let kept = self.program.main().tiles().filter(is_kept).map(|(tile, _)| tile);
-        greatest(self.by_shape(kept).map(|(elements, _)| elements))
+        self.by_shape(kept)
     }
 
     fn largest_operands(&self) -> Formula {
@@ -137,6 +141,20 @@ impl<'a> Folds<'a> {
             }
         };
         greatest(self.program.schedule.dots.iter().map(operands))
+    }
+
+    /// Where the dots of one pass run a step late, all their left operands wait together. Else it is at most half of them.
+    fn delayed_operands(&self, overlap: &Formula) -> Formula {
+        let of_pass = |pass: &Pass| {
+            let dots =
+                pass.totals.iter().filter_map(|total| total.dot).filter(|dot| !self.program.main().takes(dot.left));
+            let words =
+                |dot: Dot| self.elements(dot.operand(&self.fusion.terms, Side::Left)).ceil_div(4 / dot.dtype.bytes());
+            let lefts = dots.unique_by(|dot| dot.left).map(words).collect_vec();
+            (lefts.len() > 1).then(|| (sum(lefts) * overlap.clone()).ceil_div(ON))
+        };
+        let passes = self.program.main().passes.iter().filter(|_| self.program.schedule.engine.is_asynchronous());
+        greatest(passes.filter_map(of_pass))
     }
 
     /// Those of one step, unrolled.

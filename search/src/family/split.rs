@@ -22,7 +22,7 @@ const SHORTEST_PART: u64 = 32;
 pub fn split(
     fusion: &Fusion,
     piece: &Piece,
-    merge: Merge,
+    (merge, is_joined): (Merge, bool),
     sizes: &mut Sizes,
     target: &Target,
 ) -> Option<Split<Formula>> {
@@ -51,7 +51,7 @@ pub fn split(
         Merge::Slices if is_stored(axis) => return None,
         Merge::Slices if all_wait => in_cluster,
         Merge::Slices if deferred.is_some() => &[1],
-        Merge::NextKernel if all_wait && !needs_prologue() && is_stored(axis) => {
+        Merge::NextKernel if all_wait && !needs_prologue() && is_stored(axis) && !is_joined => {
             return Some(Split { axis, parts: 1.into(), merge, defer_warps: true });
         }
         Merge::NextKernel if all_wait && !needs_prologue() => up_to(&GRID_PARTS, axis.extent / SHORTEST_PART),
@@ -63,10 +63,12 @@ pub fn split(
     Some(Split { axis, parts, merge, defer_warps: merge != Merge::Everywhere })
 }
 
-/// Gives each tile of a split axis a part of its own if the axis is stored too. A loop would compute the stores twice.
+/// Gives each tile of a split axis a part of its own if the axis is stored too, and the parts are no symbol.
 pub fn fit_parts(piece: &Piece, schedule: &mut Schedule<Formula>, sizes: &mut Sizes) {
     let tilings = &schedule.tilings;
-    let Some(split) = schedule.split.as_mut().filter(|split| split.defer_warps) else { return };
+    let Some(split) = schedule.split.as_mut().filter(|split| split.defer_warps && split.parts == 1.into()) else {
+        return;
+    };
     for tiling in tilings.iter().filter(|tiling| tiling.axis == split.axis) {
         if piece.stores.iter().any(|store| store.offset.mentions(split.axis)) {
             split.parts = Formula::from(split.axis.extent).ceil_div(tiling.tile());

@@ -1,7 +1,8 @@
 //! Chooses a piece's axes: one for each loop that the kernel should have.
 
+use super::Sharing;
 use rustc_hash::FxHashMap;
-use superopt_ir::fusion::{Fusion, Store};
+use superopt_ir::fusion::{Fusion, Product, Store};
 use superopt_ir::index::{Atom, Axis, Index};
 use superopt_ir::scan::Course;
 use superopt_ir::term::Term;
@@ -11,7 +12,7 @@ const FIRST_NAME: u32 = 256;
 const MOST_OUTER_AXES: usize = 12;
 
 /// The stores with axes replaced. A binder may only be replaced by another axis.
-fn reindexed(fusion: &mut Fusion, stores: &[Store], values: &[(Axis, Index)]) -> Vec<Store> {
+pub fn reindexed(fusion: &mut Fusion, stores: &[Store], values: &[(Axis, Index)]) -> Vec<Store> {
     let value_of = |axis: Axis| values.iter().find(|(own, _)| *own == axis).map(|(_, value)| value.clone());
     let mut moved = FxHashMap::default();
     for term in fusion.needed(stores) {
@@ -28,9 +29,9 @@ fn reindexed(fusion: &mut Fusion, stores: &[Store], values: &[(Axis, Index)]) ->
 }
 
 /// Chooses the axes of one piece. Says whether a kernel can run it.
-pub fn choose(fusion: &mut Fusion, stores: &mut Vec<Store>) -> bool {
+pub fn choose(fusion: &mut Fusion, stores: &mut Vec<Store>, sharing: Sharing) -> bool {
     if fusion.needed(stores).into_iter().all(|term| fusion.terms.as_scan(term).is_none()) {
-        identify(fusion, stores);
+        identify(fusion, stores, sharing);
         regroup(fusion, stores);
         return true;
     }
@@ -38,7 +39,7 @@ pub fn choose(fusion: &mut Fusion, stores: &mut Vec<Store>) -> bool {
     regroup(fusion, stores);
     align_scans(fusion, stores);
     Course::of(fusion, stores).is_ok() && {
-        identify(fusion, stores);
+        identify(fusion, stores, Sharing::Free);
         Course::of(fusion, stores).is_ok()
     }
 }
@@ -60,13 +61,13 @@ fn align_scans(fusion: &mut Fusion, stores: &mut [Store]) {
 
 /// Makes one axis of two that walk the same tensor in the same way and never meet. Reductions then share their
 /// terms and passes, and a row that is reduced and then stored stays on chip.
-fn identify(fusion: &mut Fusion, stores: &mut Vec<Store>) {
-    while let Some(identified) = identify_one(fusion, stores) {
+pub fn identify(fusion: &mut Fusion, stores: &mut Vec<Store>, sharing: Sharing) {
+    while let Some(identified) = identify_one(fusion, stores, sharing) {
         *stores = identified;
     }
 }
 
-fn identify_one(fusion: &mut Fusion, stores: &[Store]) -> Option<Vec<Store>> {
+fn identify_one(fusion: &mut Fusion, stores: &[Store], sharing: Sharing) -> Option<Vec<Store>> {
     let (axes, accesses) = (fusion.axes(stores), fusion.accesses(stores));
     let walks = |axis: Axis| {
         let along = accesses.iter().filter(move |access| access.offset.mentions(axis));
@@ -81,10 +82,12 @@ fn identify_one(fusion: &mut Fusion, stores: &[Store]) -> Option<Vec<Store>> {
     };
     for &from in axes.inner.iter().rev().chain(&axes.outer) {
         for &to in axes.inner.iter().filter(|&&to| to != from && to.extent == from.extent && !axes.meet(from, to)) {
-            if walks(from).any(|walk| walks(to).any(|other| walk == other)) {
+            let are_alike = walks(from).any(|walk| walks(to).any(|other| walk == other));
+            if are_alike || (sharing == Sharing::Most && contract_alike(fusion, stores, [from, to])) {
                 let identified = reindexed(fusion, stores, &[(from, to.into())]);
                 // A stored axis with reductions of its own is better shared out among blocks.
                 if axes.inner.contains(&from)
+                    || sharing == Sharing::Most
                     || reductions(fusion, &identified, None) <= reductions(fusion, stores, Some(from))
                 {
                     return Some(identified);
@@ -93,6 +96,15 @@ fn identify_one(fusion: &mut Fusion, stores: &[Store]) -> Option<Vec<Store>> {
         }
     }
     None
+}
+
+/// Whether products of one shape contract the two axes. In one loop, their operands can share rings.
+fn contract_alike(fusion: &Fusion, stores: &[Store], axes: [Axis; 2]) -> bool {
+    let [first, second] = axes.map(|axis| {
+        let contracts = |&term: &_| Product::of(&fusion.terms, term).is_some_and(|product| product.axis == axis);
+        fusion.needed(stores).into_iter().find(contracts).map(|term| fusion.terms.free(term))
+    });
+    first.is_some() && first == second
 }
 
 /// Splits outer axes where they are divided, and merges those that are adjacent wherever they occur.

@@ -24,7 +24,7 @@ pub struct Inliner<'a> {
 
 impl<'a> Inliner<'a> {
     pub fn new(liveness: &'a Liveness<'a>, run: Range<usize>) -> Self {
-        let fused = Fused { fusion: Fusion::default(), tensors: Vec::new() };
+        let fused = Fused { fusion: Fusion::default(), joined: None, tensors: Vec::new() };
         let members = liveness.members(&run);
         Inliner { liveness, run, members, atoms: 0, fused, locals: FxHashMap::default(), known: FxHashMap::default() }
     }

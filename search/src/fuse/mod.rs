@@ -3,15 +3,16 @@
 mod axes;
 mod compared;
 mod inline;
+mod pieces;
 
 use crate::floor::Floor;
+use crate::group::Key;
 use crate::order;
 use compared::{compared_totals, is_inexact_total};
 use inline::Inliner;
 use std::ops::Range;
 use superopt_ir::dtype::Kind;
 use superopt_ir::fusion::{Fusion, Piece, Store};
-use superopt_ir::index::Axis;
 use superopt_ir::masks;
 use superopt_ir::program::Program;
 use superopt_ir::scalar::Func;
@@ -45,9 +46,20 @@ pub struct Liveness<'a> {
     pub masked: Vec<bool>,
 }
 
+/// How much the stores and reductions of a kernel share.
+#[derive(Clone, Copy, PartialEq)]
+enum Sharing {
+    /// What leaves the blocks as many as they would be otherwise.
+    Free,
+    /// Also what makes a block hold more, or leave partial results.
+    Most,
+}
+
 /// A fusion, and the program's tensor behind each of its own.
 pub struct Fused {
     pub fusion: Fusion,
+    /// The same with more sharing and less parallelism, if it has such a form.
+    pub joined: Option<Fusion>,
     pub tensors: Vec<TensorId>,
 }
 
@@ -162,19 +174,28 @@ impl<'a> Liveness<'a> {
     pub fn fuse(&self, run: &Range<usize>) -> Option<Fused> {
         let (mut inliner, is_lone) = (Inliner::new(self, run.clone()), self.members(run).len() == 1);
         let stores = self.stored(run).map(|position| inliner.store(position)).collect::<Option<Vec<_>>>()?;
-        let Fused { mut fusion, tensors } = inliner.finish();
+        let Fused { fusion, tensors, .. } = inliner.finish();
         if !is_lone && fusion.terms.is_bulky(&fusion.needed(&stores)) {
             return None;
         }
         if ranks_totals(&fusion, &stores) || searches_for_limit(&fusion, &stores) {
             return None;
         }
-        let mut pieces = partition(&fusion, stores);
+        let arranged = |sharing| self.arranged(run, fusion.clone(), stores.clone(), sharing);
+        let apart = arranged(Sharing::Free)?;
+        let may_join = stores.len() > 1 || pieces::products(&fusion, &stores) > 1;
+        let joined = may_join.then(|| arranged(Sharing::Most)).flatten().filter(|own| Key::of(own) != Key::of(&apart));
+        Some(Fused { fusion: apart, joined, tensors })
+    }
+
+    /// The fusion with its stores in pieces, and its axes chosen.
+    fn arranged(&self, run: &Range<usize>, mut fusion: Fusion, stores: Vec<Store>, sharing: Sharing) -> Option<Fusion> {
+        let (mut pieces, is_lone) = (pieces::partition(&mut fusion, stores, sharing), self.members(run).len() == 1);
         if pieces.len() > MOST_PIECES {
             return None;
         }
         for stores in &mut pieces {
-            if !axes::choose(&mut fusion, stores) {
+            if !axes::choose(&mut fusion, stores, sharing) {
                 return None;
             }
             let is_reduction = |&term: &TermId| fusion.terms[term].binder().is_some();
@@ -187,7 +208,7 @@ impl<'a> Liveness<'a> {
             return None;
         }
         fusion.pieces = pieces.into_iter().map(|stores| Piece { prologue: Vec::new(), stores }).collect();
-        Some(Fused { fusion: compacted(fusion), tensors })
+        Some(compacted(fusion))
     }
 
     /// Whether the run has a total that must be computed in one place, and its pieces compute some total in several.
@@ -219,43 +240,6 @@ fn searches_for_limit(fusion: &Fusion, stores: &[Store]) -> bool {
         matches!(&terms[term], Term::Map(Func::Le, args) if args.iter().any(|&own| matches!(terms[own], Term::Index(_))))
             && terms.reachable([term]).into_iter().any(|part| masks::search(terms, part).is_some())
     })
-}
-
-/// Groups the stores whose blocks would read the same data.
-fn partition(fusion: &Fusion, mut stores: Vec<Store>) -> Vec<Vec<Store>> {
-    let axes_of = |store: &Store| fusion.terms.free_in(std::slice::from_ref(&store.offset));
-    let reads_of =
-        |store: &Store| fusion.accesses(std::slice::from_ref(store)).into_iter().filter(|a| a.read.is_some());
-    stores.sort_by_key(|store| std::cmp::Reverse(axes_of(store).len()));
-    let mut pieces: Vec<Vec<Store>> = Vec::new();
-    for store in stores {
-        let own: Vec<Axis> = axes_of(&store);
-        let shares_with = |other: &Store| {
-            reads_of(&store).any(|a| {
-                let agree = |b: &superopt_ir::fusion::Access| {
-                    own.iter().all(|&axis| a.axes.contains(&axis) && a.offset.stride(axis) == b.offset.stride(axis))
-                };
-                reads_of(other).any(|b| a.tensor == b.tensor && agree(&b))
-            })
-        };
-        let totals = fusion
-            .needed(std::slice::from_ref(&store))
-            .into_iter()
-            .filter(|&term| fusion.terms[term].binder().is_some() && fusion.terms.free(term) == own);
-        let totals: Vec<_> = totals.collect();
-        let shares_total = |other: &Store| totals.iter().any(|&total| fusion.terms.contains(other.value, total));
-        let fits = |piece: &&mut Vec<Store>| {
-            own.iter().all(|axis| axes_of(&piece[0]).contains(axis))
-                && piece.iter().any(|other| shares_with(other) || shares_total(other))
-        };
-        match pieces.iter_mut().find(fits) {
-            Some(piece) => piece.push(store),
-            None => pieces.push(vec![store]),
-        }
-    }
-    let bytes = |piece: &Vec<Store>| fusion.accesses(piece).iter().map(|a| fusion.bytes(a)).max();
-    pieces.sort_by_key(|piece| std::cmp::Reverse(bytes(piece)));
-    pieces
 }
 
 /// Drops the terms that no store needs, so that equal runs give equal fusions.

@@ -1,6 +1,7 @@
 mod algebra;
 mod bounded;
 mod instances;
+mod joined;
 mod limits;
 mod order;
 mod packed;
