@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from superopt._backend import saving
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -77,3 +78,73 @@ def test_a_range_of_lengths_shares_one_backward_build(compiled, caplog):
         torch._dynamo.maybe_mark_dynamic(labels, 0)
         assert_close(*(torch.autograd.grad(function(x, labels), [x, *norm.parameters()]) for function in (ours, loss)))
     assert caplog.text.count("backward graph") == caplog.text.count("backward graph, n0 from 2 to 64") == 1
+
+
+def saved_by(result, leaves):
+    given = {leaf.data_ptr() for leaf in leaves}
+    return sorted(tuple(one.shape) for one in result.grad_fn.saved_tensors if one.data_ptr() not in given)
+
+
+def plain_attention(q, k, v):
+    return (q @ k.T).tanh().softmax(-1) @ v
+
+
+def gated(x, w):
+    return (F.silu(x @ w) * (x @ w.T).tanh()).exp() @ w
+
+
+def first_class(x, w):
+    return (x @ w.T).log_softmax(-1)[:, 0].sum()
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "saved"),
+    [
+        (plain_attention, [(40, 4)] * 3, [(40, 1), (40, 1)]),
+        (gated, [(6, 8), (8, 8)], [(6, 8)] * 3),
+        (lambda x, w: x.exp().sin() @ w, [(6, 8), (8, 8)], [(6, 8)]),
+    ],
+)
+def test_only_what_is_dear_to_repeat_is_saved(compiled, function, shapes, saved):
+    leaves = [(0.3 * torch.randn(shape)).requires_grad_() for shape in shapes]
+    ours = compiled(function, budget=0)(*leaves)
+    assert saved_by(ours, leaves) == saved
+    assert_close(*(torch.autograd.grad(result.sin().sum(), leaves) for result in (ours, function(*leaves))))
+
+
+def test_max_workspace_bounds_what_is_saved(compiled, caplog):
+    leaves = [torch.randn(shape, requires_grad=True) for shape in ((48, 4), (56, 4))]
+    with pytest.MonkeyPatch.context() as patch:
+        # As if the product were deep.
+        patch.setattr(saving, "_MULTIPLY_ADDS_PER_BYTE", 0.25)
+        assert (48, 56) in saved_by(compiled(first_class, budget=0)(*leaves), leaves)
+        ours = compiled(first_class, max_workspace=4096)(*leaves)
+    assert saved_by(ours, leaves) == [(48, 1), (48, 1)]
+    assert_close(
+        *(torch.autograd.grad(result, leaves) for result in (ours, first_class(*leaves))), rtol=1e-4, atol=1e-4
+    )
+    assert "max_workspace" not in caplog.text
+    compiled(gated, max_workspace=0)(*(torch.randn(8, 8, requires_grad=True) for _ in range(2)))
+    assert "saved bytes, beyond max_workspace" in caplog.text
+
+
+def test_an_input_that_is_overwritten_is_not_read_again(compiled):
+    def function(x, scale):
+        y = (x * scale.exp()).sin()
+        scale.add_(1)
+        return y
+
+    x, scale = torch.randn(8, requires_grad=True), torch.randn(8)
+    results = compiled(function, budget=0)(x, scale.clone()), function(x, scale.clone())
+    assert_close(*(torch.autograd.grad(result.sum(), x) for result in results))
+
+
+def test_a_batch_norm_trains_in_bf16(compiled):
+    leaves = [torch.randn(shape).bfloat16().requires_grad_() for shape in ((6, 3, 4), (3,), (3,))]
+
+    def function(x, gain, shift):
+        return F.batch_norm(x, None, None, gain, shift, training=True)
+
+    results = compiled(function, budget=0)(*leaves), function(*leaves)
+    gradients = [torch.autograd.grad(result.sin().sum(), leaves) for result in results]
+    assert_close(*gradients, rtol=0.05, atol=0.1)

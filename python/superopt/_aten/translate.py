@@ -18,7 +18,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .foreach import is_foreach, one_by_one
-from .nodes import Node, Spec, Unsupported, constant, filled, missing, reshape, specs_of
+from .nodes import Node, Spec, Unsupported, cast, constant, filled, missing, reshape, specs_of
 from .symbols import Symbols
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -136,6 +136,9 @@ def _stamped(result: Any, out: Any) -> Any:
         return [_stamped(part, spec) for part, spec in zip(result, out, strict=True)]
     if not isinstance(out, Spec) or not isinstance(result, Node):
         return None
+    # On a CPU, some statistics have the input's type where the decomposition keeps f32.
+    if result.spec and result.spec == out._replace(dtype=torch.float32) and out.dtype.is_floating_point:
+        result = cast(result, out.dtype)
     if result.spec not in (None, out):
         return (
             filled(out, 0) if 0 in out.shape else missing("its decomposition gives another shape or type").having(*out)

@@ -10,7 +10,7 @@ from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._functorch.partitioners import default_partition
 from torch.utils._pytree import tree_leaves
 
-from . import random
+from . import random, saving
 from .attention import attention_kept_whole
 from .compilation import Compilation, is_pure, writes
 from .contest import Contest
@@ -40,8 +40,7 @@ def backend(
         return _theirs(graph, example_inputs, chosen) or graph.forward
     is_plain = all(map(_is_plain, example_inputs)) and len(gpus) == 1
     # DDP's bookkeeping of its buckets allows only one tracing.
-    is_training = torch.is_grad_enabled() and any(getattr(one, "requires_grad", False) for one in example_inputs)
-    if chosen.races and is_training and not is_plain:
+    if chosen.races and _trains(example_inputs) and not is_plain:
         return _unraced(graph, example_inputs, chosen) or _ours(graph, example_inputs, compilation)
     # Ours comes first, since Inductor changes the graph.
     ours = _ours(graph, example_inputs, compilation)
@@ -67,10 +66,9 @@ def _ours(graph: fx.GraphModule, examples: Sequence[Any], compilation: Compilati
 
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         random.merge_seeds(joint)
-        random.replay_in_backward(joint)
+        compilation.note_saved(saving.repeat_in_backward(joint, compilation.options.settings.max_workspace))
         halves = default_partition(joint, *args, **kwargs)
         backwards.append(halves[1])
-        compilation.has_backward = True
         return halves
 
     def forward(module: fx.GraphModule, _: Any) -> Graph:
@@ -90,7 +88,9 @@ def _ours(graph: fx.GraphModule, examples: Sequence[Any], compilation: Compilati
             fw_compiler=forward,
             bw_compiler=lambda module, _: Graph(module, "backward", compilation),
             partition_fn=partition,
-            decompositions=PADDINGS | random.decompositions(compilation.options),
+            decompositions=PADDINGS
+            | (saving.SOFTMAXES if _trains(examples) else {})
+            | random.decompositions(compilation.options),
             keep_inference_input_mutations=True,
         )(graph, examples)
 
@@ -107,6 +107,10 @@ def _theirs(graph: fx.GraphModule, examples: Sequence[Any], options: Options) ->
         LOG.warning("superopt: Inductor cannot compile a graph: %s", cause)
         return None
     return compiled  # type: ignore[no-any-return]
+
+
+def _trains(examples: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(one, "requires_grad", False) for one in examples)
 
 
 def _is_plain(example: Any) -> bool:

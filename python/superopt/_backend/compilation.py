@@ -9,7 +9,7 @@ from torch._functorch._aot_autograd.schemas import MutationType
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload
 
-from .options import Options
+from .options import LOG, Options
 
 _PURE_NAMESPACES = ("aten", "prims", "superopt")
 _PURE_HIGHER_ORDER = (
@@ -34,9 +34,19 @@ class Compilation:
     # While a race of the whole function is on: the time to beat.
     rival_us: float | None = None
     has_backward: bool = False
+    # What is saved for it, if that is within `max_workspace`.
+    saved_bytes: int = 0
     has_kernels: bool = False
     # Whether CUDA graphs can hold its graphs so far.
     can_replay: bool = True
+
+    def note_saved(self, size: int) -> None:
+        """While AOTAutograd parts the joint graph."""
+        self.has_backward, limit = True, self.options.settings.max_workspace
+        if limit is not None and size > limit:
+            LOG.warning("superopt: the backward pass needs %d saved bytes, beyond max_workspace", size)
+        else:
+            self.saved_bytes = size
 
     def find_overwritten(self, arguments: int) -> None:
         """While AOTAutograd compiles the forward graph of a function that takes this many."""

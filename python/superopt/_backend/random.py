@@ -4,7 +4,7 @@ The generator is SplitMix64 (Steele, Lea and Flood, 2014): a hash of a counter. 
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch._prims_common import compute_elementwise_output_logical_to_physical_p
 
 from .._aten.nodes import DTYPES, wrapped
 from .options import Options
+from .saving import is_backward
 
 aten = torch.ops.aten
 
@@ -147,9 +148,9 @@ def merge_seeds(module: fx.GraphModule) -> None:
             merge_seeds(inner)
     graph, groups = module.graph, dict[tuple[Any, bool], list[fx.Node]]()
     for node in graph.find_nodes(op="call_function", target=inductor_prims.seed):
-        groups.setdefault((node.args[0], _is_backward(node)), []).append(node)
-    for (device, is_backward), nodes in groups.items():
-        first = next(node for node in graph.nodes if node.op != "placeholder" and _is_backward(node) == is_backward)
+        groups.setdefault((node.args[0], is_backward(node)), []).append(node)
+    for (device, is_late), nodes in groups.items():
+        first = next(node for node in graph.nodes if node.op != "placeholder" and is_backward(node) == is_late)
         with graph.inserting_before(first):
             seeds = graph.call_function(aten.randint.default, (_SEEDS, [len(nodes)]), {"device": device})
         seeds.meta = {"val": nodes[0].meta["val"].new_empty(len(nodes)), "superopt_seeds": True}
@@ -157,45 +158,3 @@ def merge_seeds(module: fx.GraphModule) -> None:
         for at, node in enumerate(nodes):
             node.target, node.args, node.meta["val"] = aten.select.int, (seeds, 0, at), seeds.meta["val"][at]
     module.recompile()
-
-
-def replay_in_backward(joint: fx.GraphModule) -> None:
-    """The backward pass gets its own copy of what follows from seeds alone, so that only those are saved."""
-    # Of each node that is cheap to repeat: whether it is random.
-    is_random: dict[fx.Node, bool] = {}
-    copies: dict[fx.Node, fx.Node] = {}
-
-    def repeated(node: fx.Node) -> fx.Node:
-        if node in is_random and node not in copies:
-            copies[node] = joint.graph.node_copy(node, repeated)
-            copies[node].meta["partitioner_tag"] = "is_backward"
-            copies[node].meta.pop("recompute", None)
-        return copies.get(node, node)
-
-    for node in list(joint.graph.nodes):
-        tensors = _tensors(node.all_input_nodes)
-        if _is_backward(node):
-            with joint.graph.inserting_before(node):
-                for operand in filter(is_random.get, tensors):
-                    node.replace_input_with(operand, repeated(operand))
-        elif _is_cheap(node) and all(draws_seeds(one) or one in is_random for one in tensors):
-            is_random[node] = any(draws_seeds(one) or is_random[one] for one in tensors)
-    joint.recompile()
-
-
-def _is_backward(node: fx.Node) -> bool:
-    """The backward steps of an `autograd.Function` have no tag."""
-    return node.op == "call_function" and node.meta.get("partitioner_tag") not in ("is_forward", "must_be_in_forward")
-
-
-def _tensors(nodes: Sequence[fx.Node]) -> list[fx.Node]:
-    return [node for node in nodes if not isinstance(node.meta.get("val"), torch.SymInt)]
-
-
-def _is_cheap(node: fx.Node) -> bool:
-    op = node.target
-    if not isinstance(op, torch._ops.OpOverload) or not _tensors([node]) or op._schema.is_mutable:
-        return False
-    is_simple = op.overloadpacket in (aten.arange, aten._to_copy, aten.scalar_tensor, aten._unsafe_view)
-    is_pure = torch.Tag.nondeterministic_seeded not in op.tags and isinstance(node.meta.get("val"), Tensor)
-    return is_pure and (is_simple or op.is_view or torch.Tag.pointwise in op.tags)

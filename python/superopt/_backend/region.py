@@ -54,7 +54,9 @@ class Region:
 
     def _solve(self, args: Sequence[Any], rival_us: float | None) -> bool:
         # Predictions are for the largest sizes, and the rival's time is for these.
-        was_solved = self.kernels.solve(args, replace(self._settings, rival_us=None if self.kernels.dims else rival_us))
+        was_solved = self._solve_beside_saved(
+            args, replace(self._settings, rival_us=None if self.kernels.dims else rival_us)
+        )
         optimized = self.kernels.launcher.optimized
         self.verdict += f" in {optimized.kernels()} kernels" + " for all sizes together" * bool(self.kernels.dims)
         self.verdict += f" and {optimized.workspace_bytes()} bytes of workspace" + ", as an earlier region" * was_solved
@@ -62,12 +64,22 @@ class Region:
             self.verdict += f", after {faults} candidates failed their checks (a bug of superopt)"
         self.details = [] if was_solved else optimized.kernel_lines()
         self.proof = [line for line in optimized.summary().splitlines() if line.startswith("proof:") and not was_solved]
-        self.warnings = optimized.warnings()
+        self.warnings += optimized.warnings()
         self.deserves_warning = bool(faults)
         if self._options.save:
             optimized.write(folder := self._options.save / f"region_{self.kernels.digest[:10]}")
             self.details.append(f"saved in {folder}")
         return True
+
+    def _solve_beside_saved(self, args: Sequence[Any], settings: Settings) -> bool:
+        if settings.max_workspace is not None and (saved := self._compilation.saved_bytes):
+            try:
+                return self.kernels.solve(args, replace(settings, max_workspace=settings.max_workspace - saved))
+            except Error as error:
+                if "workspace limit" not in str(error):
+                    raise
+                self.warnings.append(f"max_workspace does not cover the {saved} bytes that are saved")
+        return self.kernels.solve(args, settings)
 
     def _race(self, args: Sequence[Any]) -> bool:
         whole_us, key = self._compilation.rival_us, (self.kernels.digest, self._settings)

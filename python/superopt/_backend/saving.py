@@ -1,0 +1,179 @@
+"""Chooses what a forward pass saves, and what the backward pass computes again: a minimum cut of the joint graph.
+
+Every cost is in bytes of traffic.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import networkx
+import torch
+from torch import Tensor, fx
+from torch._decomp import get_decompositions
+from torch._functorch.partitioners import _size_of, must_recompute
+from torch.fx.experimental.symbolic_shapes import size_hint
+from torch.utils.checkpoint import CheckpointPolicy
+
+aten = torch.ops.aten
+
+# In parts, so that a row's totals can be saved in place of the row.
+SOFTMAXES: dict[Any, Any] = get_decompositions([aten._softmax.default, aten._log_softmax.default])
+
+# What tensor cores do while memory moves one byte.
+_MULTIPLY_ADDS_PER_BYTE = 128
+# As in the planner, which may compute a value so much larger than its sources in each kernel that reads it.
+_MUCH_LARGER = 4
+# What a saved byte is made to cost in addition, in turn, until a limit holds.
+_PENALTIES = (0, 1, 4, 16, 256)
+# For a size that depends on data.
+_USUAL_EXTENT = 4096
+_PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
+_READ_WHOLE = (*_PRODUCTS, aten.convolution, aten.convolution_backward)
+_POINTWISE = (aten.arange, aten._to_copy, aten.scalar_tensor)
+
+
+def is_backward(node: fx.Node) -> bool:
+    """The backward steps of an `autograd.Function` have no tag."""
+    return node.op == "call_function" and node.meta.get("partitioner_tag") not in ("is_forward", "must_be_in_forward")
+
+
+def repeat_in_backward(joint: fx.GraphModule, limit: int | None) -> int:
+    """Gives the backward pass its own copy of what it should not read. Says how many bytes are left to save."""
+    costs = _Costs([node for node in joint.graph.nodes if _is_tensor(node) and not is_backward(node)])
+    cuts = (costs.cut(penalty) for penalty in _PENALTIES)
+    repeated, size = fastest = next(cuts)
+    if limit is not None and size > limit:
+        repeated, size = next((cut for cut in cuts if cut[1] <= limit), fastest)
+    _copy(joint.graph, repeated)
+    joint.recompile()
+    return size
+
+
+class _Costs:
+    def __init__(self, forward: list[fx.Node]) -> None:
+        self._forward = forward
+        # The least that the backward pass must read to have a node's value.
+        self._sources: dict[fx.Node, int] = {}
+        for node in forward:
+            sources = sum(self._sources.get(operand, 0) for operand in node.all_input_nodes)
+            self._sources[node] = min(sources, _size_of(node)) if _can_repeat(node) else _size_of(node)
+
+    def cut(self, penalty: int) -> tuple[set[fx.Node], int]:
+        """The nodes to repeat, and the bytes to save. Each node is an edge from its operator to its value."""
+        network = networkx.DiGraph()
+        network.add_nodes_from(["forward", "backward"])
+
+        def connect(start: object, end: object, cost: float = math.inf) -> None:
+            network.add_edge(start, end, **{"capacity": round(cost)} if cost < math.inf else {})
+
+        for node in self._forward:
+            connect("forward", (node, "operator"), self._repeating(node))
+            connect((node, "operator"), (node, "value"), self._saving(node, penalty))
+            for user in node.users:
+                if user in self._sources:
+                    connect((node, "value"), (user, "operator"))
+                elif is_backward(user) and not isinstance(user.meta.get("val"), torch.SymInt):
+                    connect((node, "value"), "backward")
+        _, (_, later) = networkx.minimum_cut(network, "forward", "backward")
+        repeated = {node for node in self._forward if (node, "operator") in later}
+        saved = {_base(node) for node in self._forward if (node, "value") in later and node not in repeated}
+        return repeated, sum(_size_of(node) for node in saved if not _is_given(node) and not must_recompute(node))
+
+    def _is_stored_for(self, node: fx.Node, backward: bool) -> bool:
+        """Whether one of the passes needs it in memory."""
+        is_operand = any(_packet(user) in _READ_WHOLE and is_backward(user) == backward for user in _readers(node))
+        return is_operand and not self._is_huge(node)
+
+    def _is_huge(self, node: fx.Node) -> bool:
+        return _MUCH_LARGER * self._sources[node] <= _size_of(node)
+
+    def _saving(self, node: fx.Node, penalty: int) -> float:
+        # PyTorch sees to the rest of a checkpoint.
+        if must_recompute(node):
+            return math.inf if self._repeating(node) < math.inf else 0
+        base = _base(node)
+        trips = 1 if _is_given(base) else 2 - self._is_stored_for(base, backward=False) + penalty
+        # One tensor is quicker to hand over than its views.
+        return trips * _size_of(node) + 2 * _is_view(node)
+
+    def _repeating(self, node: fx.Node) -> float:
+        """Beyond reading its operands. It is never 0, so that a tie saves what eager PyTorch would."""
+        if not _can_repeat(node):
+            return math.inf
+        if _packet(node) not in _PRODUCTS:
+            return 1 + 2 * _size_of(node) * (not _is_view(node) and self._is_stored_for(node, backward=True))
+        right: Any = node.args[-1]
+        elements, depth = _size_of(node) // node.meta["val"].itemsize, right.meta["val"].shape[-2]
+        multiply_adds = elements * size_hint(depth, fallback=_USUAL_EXTENT)
+        return 1 + multiply_adds / _MULTIPLY_ADDS_PER_BYTE if self._is_huge(node) else math.inf
+
+
+def _copy(graph: fx.Graph, repeated: set[fx.Node]) -> None:
+    """Each copy goes just before its first reader."""
+    copies: dict[fx.Node, fx.Node] = {}
+    for reader in list(filter(is_backward, graph.nodes)):
+        waiting = [operand for operand in reader.all_input_nodes if operand in repeated]
+        needed: set[fx.Node] = set()
+        while waiting:
+            if (node := waiting.pop()) in repeated and node not in copies and node not in needed:
+                needed.add(node)
+                waiting += node.all_input_nodes
+        with graph.inserting_before(reader):
+            for node in sorted(needed):
+                copies[node] = graph.node_copy(node, lambda operand: copies.get(operand, operand))
+                copies[node].meta["partitioner_tag"] = "is_backward"
+                copies[node].meta.pop("recompute", None)
+        for operand in repeated.intersection(reader.all_input_nodes):
+            reader.replace_input_with(operand, copies[operand])
+
+
+def _can_repeat(node: fx.Node) -> bool:
+    op = node.target
+    if (
+        not isinstance(op, torch._ops.OpOverload)
+        or op._schema.is_mutable
+        or torch.Tag.nondeterministic_seeded in op.tags
+    ):
+        return False
+    operands = list(filter(_is_tensor, node.all_input_nodes))
+    return (
+        (_is_view(node) or torch.Tag.pointwise in op.tags or _packet(node) in (*_POINTWISE, *_PRODUCTS))
+        and node.meta.get("recompute") != CheckpointPolicy.MUST_SAVE
+        and all(one.meta["val"].device == node.meta["val"].device for one in operands)
+        and not any(_is_overwritten(_base(one)) for one in operands)
+    )
+
+
+def _is_overwritten(node: fx.Node) -> bool:
+    schemas = (getattr(user.target, "_schema", None) for user in node.users if user.args[:1] == (node,))
+    return any(schema and schema.is_mutable for schema in schemas)
+
+
+def _is_given(node: fx.Node) -> bool:
+    """Whether the caller has it: an input, a constant or a result."""
+    return node.op != "call_function" or any(reader.op == "output" for reader in _readers(node))
+
+
+def _readers(node: fx.Node) -> Iterator[fx.Node]:
+    """Through views."""
+    for user in node.users:
+        yield from _readers(user) if _is_view(user) else [user]
+
+
+def _base(node: fx.Node) -> fx.Node:
+    while _is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _is_view(node: fx.Node) -> bool:
+    return _is_tensor(node) and (getattr(node.target, "is_view", False) or _packet(node) is aten._unsafe_view)
+
+
+def _is_tensor(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), Tensor)
+
+
+def _packet(node: fx.Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
