@@ -171,10 +171,12 @@ impl Dag {
             });
             together.dedup();
             for first in together {
-                let mut own = Some(first);
-                while let Some(tensor) = own {
+                let mut waiting = vec![first];
+                while let Some(tensor) = waiting.pop() {
                     placement.place(tensor);
-                    own = placement.epilogue(tensor);
+                    let mut epilogue = placement.epilogue(tensor);
+                    epilogue.sort_by_key(|own| Reverse(rank.get(own)));
+                    waiting.extend(epilogue);
                 }
             }
         }
@@ -226,13 +228,15 @@ impl<'a> Placement<'a> {
         together
     }
 
-    /// A tensor's only reader, if that is pointwise, no larger, and could be placed now.
-    fn epilogue(&self, own: NodeIndex) -> Option<NodeIndex> {
+    /// A tensor's readers, if all are pointwise, no larger, and could be placed now. Only a product may have several.
+    fn epilogue(&self, own: NodeIndex) -> Vec<NodeIndex> {
         let graph = &self.dag.0;
-        let mut readers = graph.neighbors_directed(own, Incoming);
-        readers.next().filter(|&reader| {
+        let readers = Vec::from_iter(graph.neighbors_directed(own, Incoming));
+        let follows = |&reader: &NodeIndex| {
             let is_light = graph[reader].role == Role::Pointwise && graph[reader].elements <= graph[own].elements;
-            is_light && readers.next().is_none() && self.missing[reader.index()] == 0
-        })
+            is_light && self.missing[reader.index()] == 0
+        };
+        let are_few = readers.len() == 1 || graph[own].role == Role::Product;
+        if are_few && readers.iter().all(follows) { readers } else { Vec::new() }
     }
 }

@@ -57,6 +57,9 @@ pub fn lower_by(lowering: Lowering, graph: &Graph, numerics: Numerics) -> Progra
         builder.program.inputs.push(tensor);
         tensors[input.value.0 as usize] = tensor;
     }
+    let mut uses = vec![0; tensors.len()];
+    let read = graph.nodes().iter().flat_map(|node| &node.operands).filter_map(|operand| operand.value());
+    read.chain(graph.outputs().iter().copied()).for_each(|value| uses[value.0 as usize] += 1);
     for node in graph.nodes() {
         let (value, demand) = (graph.value(node.value), demands[node.value.0 as usize]);
         builder.begin(&value.name, demand == Demand::Rounded);
@@ -73,6 +76,12 @@ pub fn lower_by(lowering: Lowering, graph: &Graph, numerics: Numerics) -> Progra
         }
         let result = match node.op {
             Op::Cast(_) if demand == Demand::Factor && builder.is_real(operands[0]) && rounding::is_real(value) => {
+                // What nothing else reads is rounded in any case, so a plan may store it so.
+                let is_sole = node.operands[0].value().is_some_and(|own| uses[own.0 as usize] == 1);
+                if lowering == Lowering::Current && is_sole && builder.is_computed(operands[0]) && value.dtype.is_half()
+                {
+                    builder.program.tensors[operands[0].0 as usize].dtype = value.dtype;
+                }
                 operands[0]
             }
             _ if lowering == Lowering::Released

@@ -184,8 +184,7 @@ impl Fusion {
 impl StridedView {
     /// Whether TMA can copy its boxes out of a tensor of so many elements.
     pub fn suits_copies(&self, element_bytes: u64, elements: u64) -> bool {
-        let (first, others) = (&self.dimensions[0], &self.dimensions[1..]);
-        let mut sizes = others.iter().map(|own| own.stride).chain([self.start, first.extent]);
+        let mut sizes = self.dimensions[1..].iter().map(|own| own.stride).chain([self.start]);
         let last = self.dimensions.iter().map(|own| u128::from(own.extent - 1) * u128::from(own.stride)).sum::<u128>();
         self.dimensions.len() <= 5
             && self.dimensions.iter().all(|own| own.extent < 1 << 30)

@@ -16,9 +16,17 @@ const DEPTHS: [u64; 9] = [2, 3, 4, 5, 6, 8, 10, 12, 16];
 /// Each ring has a producer warp, and producers fill at most one warpgroup.
 const MOST_RINGS: usize = 4;
 
-/// The tiled axes of a source, the contiguous one first, if its tiles are boxes that TMA can copy.
-fn box_axes(fusion: &Fusion, schedule: &Schedule<Formula>, source: &RingSource) -> Option<Vec<Axis>> {
-    let (contiguous, _) = source.run()?;
+/// The tiled axes of a source, the contiguous one first, if its tiles are boxes that TMA can copy. Only a load
+/// by TMA can end a row within a chunk of 16 bytes.
+fn box_axes(
+    fusion: &Fusion,
+    schedule: &Schedule<Formula>,
+    source: &RingSource,
+    loads_by_tma: bool,
+) -> Option<Vec<Axis>> {
+    let (contiguous, length) = source.run()?;
+    let may_end = (length * source.element_bytes).is_multiple_of(16)
+        || (loads_by_tma && source.offset.is_affine() && source.offset.parts().len() > 1);
     let is_tiled = |axis: Axis| *schedule.tiling(axis) != Tiling::single(axis);
     let mut others = fusion.terms.free_in(std::slice::from_ref(&source.offset));
     others.retain(|&axis| axis != contiguous && is_tiled(axis));
@@ -27,7 +35,7 @@ fn box_axes(fusion: &Fusion, schedule: &Schedule<Formula>, source: &RingSource) 
     others.sort_by_key(is_of_warps);
     let is_box = source.view(&others)?.suits_copies(source.element_bytes, fusion.tensor(source.tensor).elements());
     let has_rows = others.iter().skip(1).all(is_of_warps) && !others.first().is_some_and(is_of_warps);
-    (is_box && is_tiled(contiguous) && has_rows).then(|| [vec![contiguous], others].concat())
+    (is_box && may_end && is_tiled(contiguous) && has_rows).then(|| [vec![contiguous], others].concat())
 }
 
 /// The tiled axes of a source whose rows data picks: the contiguous one, and that of the rows.
@@ -45,7 +53,7 @@ fn picked_axes(fusion: &Fusion, schedule: &Schedule<Formula>, source: &RingSourc
 pub fn rings(
     (fusion, piece, stores): (&Fusion, &Piece, &[Store]),
     schedule: &Schedule<Formula>,
-    picks_rows: bool,
+    (picks_rows, by_tma): (bool, bool),
     sizes: &mut Sizes,
     wanted: impl Fn(&Access) -> bool,
 ) -> Option<Vec<Ring<Formula>>> {
@@ -59,7 +67,7 @@ pub fn rings(
             RingSource::of(fusion, term).filter(|own| own.offset.is_affine() || operands().any(|own| own == term))?;
         let is_off_chip = |part: TermId| !matches!(fusion.terms[part], Term::Read(tensor, ..) if !is_global(tensor));
         let tiled = match source.is_picked() {
-            false => box_axes(fusion, schedule, &source),
+            false => box_axes(fusion, schedule, &source, by_tma),
             true => picked_axes(fusion, schedule, &source).filter(|_| picks_rows),
         };
         Some((term, tiled.filter(|_| fusion.terms.reachable([term]).into_iter().all(is_off_chip))?, source))
@@ -120,7 +128,7 @@ pub fn staged_stores(fusion: &Fusion, piece: &Piece, schedule: &Schedule<Formula
     for (position, store) in stores.enumerate() {
         if store.offset.is_affine()
             && let Some([columns, rows, ..]) =
-                box_axes(fusion, schedule, &RingSource::at(fusion, store.tensor, &store.offset)).as_deref()
+                box_axes(fusion, schedule, &RingSource::at(fusion, store.tensor, &store.offset), false).as_deref()
             && *rows == schedule.dots[0].rows
             && schedule.split.as_ref().is_none_or(|split| split.axis == *columns)
             && fusion.tensor(store.tensor).dtype.is_half()

@@ -137,9 +137,13 @@ pub fn sketch(
     fit_parts(piece, &mut schedule, sizes);
     if structure.rings {
         let is_streamed = |access: &Access| access.axes.iter().any(|axis| depths.contains(axis));
-        schedule.rings = feed::rings((fusion, piece, &stores), &schedule, structure.picks_rows, sizes, |a| {
-            is_operand(a) && is_streamed(a)
-        })?;
+        schedule.rings = feed::rings(
+            (fusion, piece, &stores),
+            &schedule,
+            (structure.picks_rows, target.arch.abilities().tma),
+            sizes,
+            |a| is_operand(a) && is_streamed(a),
+        )?;
     }
     if is_asynchronous {
         constrain_descriptors(fusion, &schedule, sizes)?;

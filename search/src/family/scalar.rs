@@ -105,7 +105,7 @@ pub fn sketch(
     if structure.rings {
         let is_reduced = |access: &Access| access.axes.iter().any(|axis| axes.inner.contains(axis));
         schedule.rings =
-            feed::rings((fusion, piece, &stores), &schedule, false, sizes, |a| is_major(a) && is_reduced(a))?;
+            feed::rings((fusion, piece, &stores), &schedule, (false, false), sizes, |a| is_major(a) && is_reduced(a))?;
     }
     let lead = match slow.first() {
         Some(slow) => format!("threads over {slow} x {first}"),

@@ -7,7 +7,7 @@ use superopt_codegen::generate::generate;
 use superopt_graph::testing::Case;
 use superopt_ir::recipe::Recipe;
 use superopt_ir::target::{Arch, Target};
-use superopt_search::{Event, Outcome, Search, Settings, StopReason, optimize};
+use superopt_search::{Builtin, Event, Method, Outcome, Search, Settings, StopReason, optimize};
 use superopt_verify::{Deadline, Proof, Subject};
 
 /// `links` copies of `nodes`, which lead from "x" to "y". Other names that start with "_" are each copy's own.
@@ -31,6 +31,11 @@ pub fn input(name: &str, shape: &[u64], dtype: &str) -> Value {
 
 pub fn settings() -> Settings {
     Settings::new(Target::typical(Arch::Sm90a))
+}
+
+/// Small graphs are fastest in other ways.
+pub fn with_slow_plans() -> Settings {
+    Settings { method: Method { disabled: vec![Builtin::SLOW_PLANS], ..Method::default() }.into(), ..settings() }
 }
 
 fn right_outcome(case: &Case, settings: &Settings) -> Outcome {

@@ -1,11 +1,11 @@
 //! Joined forms: stores along different axes that share one pass, and products that share one ring.
 
-use crate::bounded::{case, check_samples, input, settings};
+use crate::bounded::{case, check_samples, input, settings, with_slow_plans};
 use serde_json::json;
 use superopt_graph::testing::Case;
 use superopt_ir::family::{Engine, Merge};
 use superopt_ir::recipe::{Instance, Recipe};
-use superopt_search::{Builtin, Method, Outcome, Settings, optimize};
+use superopt_search::{Outcome, Settings, optimize};
 
 fn joined(recipe: &Recipe) -> impl Iterator<Item = &Instance> {
     recipe.instances.iter().filter(|instance| instance.description.contains("joined"))
@@ -15,11 +15,6 @@ fn best(case: &Case) -> Outcome {
     let outcome = optimize(&case.graph, &settings(), None).unwrap();
     assert_eq!((&outcome.search.faults, &outcome.proof.not_proved), (&vec![], &vec![]));
     outcome
-}
-
-/// Small graphs are fastest in other ways.
-fn with_slow_plans() -> Settings {
-    Settings { method: Method { disabled: vec![Builtin::SLOW_PLANS], ..Method::default() }.into(), ..settings() }
 }
 
 /// Rows less their means, and two sums of columns.

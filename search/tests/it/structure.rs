@@ -1,5 +1,6 @@
 //! The plans that general rules find for programs that are in no benchmark.
 
+use crate::bounded;
 use superopt_ir::family::{Engine, Merge, Schedule};
 use superopt_ir::recipe::Recipe;
 use superopt_ir::target::{Arch, Target};
@@ -70,4 +71,18 @@ fn a_norm_between_two_products_has_no_pass_of_its_own() {
     let merge = |own: &Schedule<u64>| own.split.as_ref().map(|split| split.merge);
     let found: Vec<_> = schedules(&recipe).into_iter().map(|own| (own.engine, merge(own))).collect();
     assert_eq!(found, [(Engine::Wgmma, Some(Merge::NextKernel)), (Engine::Wgmma, None)]);
+}
+
+#[test]
+fn operands_of_odd_pitch_are_copied_for_rings() {
+    let product = |[m, k, n]: [u64; 3]| {
+        let inputs = [("a", [m, k]), ("b", [k, n])].map(|(name, shape)| bounded::input(name, &shape, "bf16"));
+        let nodes = [serde_json::json!({"name": "y", "op": "matmul", "inputs": ["a", "b"]})];
+        bounded::case(serde_json::json!({"inputs": inputs, "nodes": nodes, "outputs": ["y"]}))
+    };
+    let outcome = superopt_search::optimize(&product([2051, 1001, 1503]).graph, &bounded::settings(), None).unwrap();
+    assert!(outcome.predicted_us < 3.0 * outcome.floor_us, "{:?}", outcome.kernels);
+    let has_rings =
+        |recipe: &superopt_ir::recipe::Recipe| recipe.instances.iter().any(|own| own.description.contains("ring"));
+    bounded::check_samples(&product([130, 251, 131]), &bounded::with_slow_plans(), 4, has_rings);
 }
