@@ -92,7 +92,7 @@ struct Known<'k> {
     late: FxHashSet<(Vec<usize>, usize, Condition)>,
     skips: FxHashSet<(Vec<usize>, usize, Places, usize)>,
     runs: FxHashMap<(Id, TermId, usize, Ends), scans::Runs>,
-    carries: FxHashMap<(usize, TermId, Ends), (i64, (Index, Index))>,
+    carries: FxHashMap<(usize, TermId, Ends), scans::Start>,
     shares: FxHashMap<TensorId, partials::Share>,
     parts: FxHashMap<TensorId, Index>,
 }

@@ -49,13 +49,16 @@ struct Runs<'k> {
     after: &'k [Stmt],
 }
 
+/// Whether a variable holds a term at these coordinates.
+type Question = (VarId, TermId, Vec<(Axis, Index)>);
+
 struct Plain<'k> {
     program: &'k Program,
     kernel: &'k Kernel,
     assigned: Vec<bool>,
     tensors: Vec<Option<TensorId>>,
     meanings: FxHashMap<VarId, Meaning<'k>>,
-    answers: FxHashMap<(VarId, TermId, Vec<(Axis, Index)>), bool>,
+    answers: FxHashMap<Question, bool>,
     asked: Vec<Obligation>,
 }
 

@@ -29,6 +29,9 @@ pub(super) struct Runs {
     threads: Rc<[Option<Run>]>,
 }
 
+/// Where a tile starts, and the origin of its `Runs`.
+pub(super) type Start = (i64, (Index, Index));
+
 /// One component of a scan's state.
 #[derive(Clone, Copy)]
 struct Component<'a> {
@@ -106,7 +109,7 @@ impl<'k> Checker<'k> {
     }
 
     /// Where the tile of an iteration starts, and from what origin, given that its carry has all that lies before.
-    fn carry(&mut self, carried: usize, component: Component) -> Checked<'k, (i64, (Index, Index))> {
+    fn carry(&mut self, carried: usize, component: Component) -> Checked<'k, Start> {
         let key = (carried, component.term, component.ends.clone());
         if let Some(known) = self.known.carries.get(&key) {
             return Ok(known.clone());

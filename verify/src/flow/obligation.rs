@@ -150,6 +150,8 @@ impl Query<'_> {
     fn condition(&mut self, condition: &Condition) -> Bool {
         match condition {
             Condition::AtLeastZero(index) => self.index(index).ge(0),
+            // Z3 prints an empty `and` in a way that other solvers refuse.
+            Condition::All(parts) if parts.is_empty() => Bool::from_bool(true),
             Condition::All(parts) => Bool::and(&parts.iter().map(|part| self.condition(part)).collect::<Vec<_>>()),
             Condition::Not(inner) => self.condition(inner).not(),
             Condition::Open => {
