@@ -100,7 +100,7 @@ def first_class(x, w):
 @pytest.mark.parametrize(
     ("function", "shapes", "saved"),
     [
-        (plain_attention, [(40, 4)] * 3, [(40, 1), (40, 1)]),
+        (plain_attention, [(40, 4)] * 3, []),
         (gated, [(6, 8), (8, 8)], [(6, 8)] * 3),
         (lambda x, w: x.exp().sin() @ w, [(6, 8), (8, 8)], [(6, 8)]),
     ],
@@ -119,7 +119,7 @@ def test_max_workspace_bounds_what_is_saved(compiled, caplog):
         patch.setattr(saving, "_MULTIPLY_ADDS_PER_BYTE", 0.25)
         assert (48, 56) in saved_by(compiled(first_class, budget=0)(*leaves), leaves)
         ours = compiled(first_class, max_workspace=4096)(*leaves)
-    assert saved_by(ours, leaves) == [(48, 1), (48, 1)]
+    assert saved_by(ours, leaves) == []
     assert_close(
         *(torch.autograd.grad(result, leaves) for result in (ours, first_class(*leaves))), rtol=1e-4, atol=1e-4
     )
@@ -148,3 +148,18 @@ def test_a_batch_norm_trains_in_bf16(compiled):
     results = compiled(function, budget=0)(*leaves), function(*leaves)
     gradients = [torch.autograd.grad(result.sin().sum(), leaves) for result in results]
     assert_close(*gradients, rtol=0.05, atol=0.1)
+
+
+@pytest.mark.parametrize("limit", [None, 4096])
+def test_saved_totals_fit_the_scores_of_the_backward_pass(compiled, monkeypatch, limit):
+    def loss(x, w):
+        return F.linear(x, w).float().log_softmax(-1).gather(1, labels[:, None])[:, 0]
+
+    monkeypatch.setattr(saving, "_MULTIPLY_ADDS_PER_BYTE", 0.25)
+    # Each label wins by far, with a score that 16 bits round by up to 8.
+    labels, w = torch.arange(48), 6 * F.normalize(torch.randn(72, 6), dim=1)
+    x, w = (4000 * w[:48] / 36).bfloat16().requires_grad_(), w.bfloat16()
+    ours = compiled(loss, max_workspace=limit)(x, w)
+    assert (48, 1) in saved_by(ours, [x, w])
+    assert ((48, 72) in saved_by(ours, [x, w])) == (limit is None)
+    assert_close(*(torch.autograd.grad(result.sum(), x) for result in (ours, loss(x, w))), rtol=0, atol=0.01)

@@ -3,14 +3,17 @@
 use crate::KernelSummary;
 use crate::floor::Floor;
 use crate::group::Choice;
+use crate::order::MUCH_LARGER;
 use crate::planner::Groups;
 use superopt_ir::launch::Plan;
 use superopt_ir::program::Program;
 use superopt_ir::recipe::{Cut, Instance};
 use superopt_ir::target::Target;
+use superopt_ir::term::TensorId;
 
 /// A kernel's comment names at most this many tensors.
 const MOST_NAMES: usize = 12;
+const LAVISH_BYTES: u64 = 1 << 30;
 
 #[derive(Clone, Debug)]
 pub struct Outline {
@@ -56,6 +59,14 @@ impl Outline {
         let all: f64 = computed.iter().map(us).sum();
         computed.dedup();
         if all > 0.0 { computed.iter().map(us).sum::<f64>() / all } else { 1.0 }
+    }
+
+    /// Whether it stores a value that is large in itself, and much larger than all that the caller holds.
+    pub fn is_lavish(&self, program: &Program) -> bool {
+        let bytes = |tensor: &TensorId| program.tensor(*tensor).bytes();
+        let given = program.inputs.iter().chain(&program.outputs).map(bytes).fold(0, u64::saturating_add);
+        let largest = self.cuts.iter().flat_map(|cut| &cut.tensors).map(bytes).max().unwrap_or(0);
+        largest >= LAVISH_BYTES && largest / MUCH_LARGER > given
     }
 
     pub fn groups_in_order(&self) -> Vec<usize> {

@@ -114,7 +114,11 @@ fn attempt(
     let mut found: Vec<Outline> = Vec::new();
     let limit = |found: &[Outline], groups: &Groups| {
         let best = found.iter().map(|outline| outline.predicted_us(groups)).fold(f64::INFINITY, f64::min);
-        if only_best { best * 1.1 } else { best * SLACK.0 + SLACK.1 }
+        if only_best && !found.iter().any(|own| own.is_lavish(&variants[own.variant].program)) {
+            best * 1.1
+        } else {
+            best * SLACK.0 + SLACK.1
+        }
     };
     let keeps_all = !settings.method.uses(Builtin::SLOW_PLANS);
     let add_best = |planners: &mut [Planner], ceiling: u64, found: &mut Vec<Outline>, groups: &mut Groups| {
@@ -158,6 +162,13 @@ fn attempt(
     }
     planners.iter().for_each(|planner| planner.account(groups, settings));
     found.retain(|outline| settings.method.replay.as_ref().is_none_or(|replay| replay.has(outline, groups)));
+    if limits.workspace.is_none() && !keeps_all {
+        let limit = found.iter().map(|own| own.predicted_us(groups)).fold(f64::INFINITY, f64::min) * SLACK.0;
+        let is_lavish = |own: &Outline| own.is_lavish(&variants[own.variant].program);
+        if found.iter().any(|own| !is_lavish(own) && own.predicted_us(groups) < limit) {
+            found.retain(|own| !is_lavish(own));
+        }
+    }
     let rank = |found: &mut Vec<Outline>, groups: &Groups, most: usize| {
         let (limit, most) = if keeps_all { (f64::INFINITY, usize::MAX) } else { (limit(found, groups), most) };
         found.sort_by(|a, b| a.predicted_us(groups).total_cmp(&b.predicted_us(groups)));

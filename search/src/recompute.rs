@@ -9,6 +9,8 @@ use superopt_ir::term::TensorId;
 
 /// A stored value is written and then read, so computing it again may read up to this many times its size.
 const TRIPS: u64 = 2;
+/// A cheap value of this size is tried even if it is not stored, since it ties its readers to one kernel.
+const LARGE_BYTES: u64 = 1 << 28;
 
 /// A plan that recomputes one huge value may store another in its place, or be held together by one that is shared.
 pub const ROUNDS: [Worth; 3] = [Worth::Huge, Worth::HugeOrShared, Worth::HugeOrCheap];
@@ -61,6 +63,7 @@ pub fn choose(liveness: &Liveness, plans: &[&Outline], worth: Worth, workspace: 
         let is_stored = stored.contains(&tensor) || (plans.is_empty() && workspace.is_some());
         let may_gain = is_stored && (price.is_huge() || (worth == Worth::HugeOrCheap && price.is_cheap()));
         let may_gain = may_gain || (takes_shared && price.is_huge() && price.readers > 1);
+        let may_gain = may_gain || (worth == Worth::HugeOrCheap && price.is_cheap() && price.bytes >= LARGE_BYTES);
         let is_output = liveness.last_read(tensor).is_none();
         chosen[position] |= !is_output && (may_gain || workspace.is_some_and(|limit| price.bytes > limit));
         if chosen[position] {

@@ -40,7 +40,8 @@ def backend(
         return _theirs(graph, example_inputs, chosen) or graph.forward
     is_plain = all(map(_is_plain, example_inputs)) and len(gpus) == 1
     # DDP's bookkeeping of its buckets allows only one tracing.
-    if chosen.races and _trains(example_inputs) and not is_plain:
+    is_training = torch.is_grad_enabled() and any(getattr(one, "requires_grad", False) for one in example_inputs)
+    if chosen.races and is_training and not is_plain:
         return _unraced(graph, example_inputs, chosen) or _ours(graph, example_inputs, compilation)
     # Ours comes first, since Inductor changes the graph.
     ours = _ours(graph, example_inputs, compilation)
@@ -88,9 +89,7 @@ def _ours(graph: fx.GraphModule, examples: Sequence[Any], compilation: Compilati
             fw_compiler=forward,
             bw_compiler=lambda module, _: Graph(module, "backward", compilation),
             partition_fn=partition,
-            decompositions=PADDINGS
-            | (saving.SOFTMAXES if _trains(examples) else {})
-            | random.decompositions(compilation.options),
+            decompositions=PADDINGS | random.decompositions(compilation.options),
             keep_inference_input_mutations=True,
         )(graph, examples)
 
@@ -107,10 +106,6 @@ def _theirs(graph: fx.GraphModule, examples: Sequence[Any], options: Options) ->
         LOG.warning("superopt: Inductor cannot compile a graph: %s", cause)
         return None
     return compiled  # type: ignore[no-any-return]
-
-
-def _trains(examples: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any(getattr(one, "requires_grad", False) for one in examples)
 
 
 def _is_plain(example: Any) -> bool:

@@ -5,32 +5,33 @@ Every cost is in bytes of traffic.
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import networkx
 import torch
 from torch import Tensor, fx
-from torch._decomp import get_decompositions
 from torch._functorch.partitioners import _size_of, must_recompute
 from torch.fx.experimental.symbolic_shapes import size_hint
 from torch.utils.checkpoint import CheckpointPolicy
 
-aten = torch.ops.aten
+from . import totals
 
-# In parts, so that a row's totals can be saved in place of the row.
-SOFTMAXES: dict[Any, Any] = get_decompositions([aten._softmax.default, aten._log_softmax.default])
+aten = torch.ops.aten
 
 # What tensor cores do while memory moves one byte.
 _MULTIPLY_ADDS_PER_BYTE = 128
 # As in the planner, which may compute a value so much larger than its sources in each kernel that reads it.
 _MUCH_LARGER = 4
 # What a saved byte is made to cost in addition, in turn, until a limit holds.
-_PENALTIES = (0, 1, 4, 16, 256)
+_PENALTIES = (1, 4, 16, 256)
 # For a size that depends on data.
 _USUAL_EXTENT = 4096
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
 _READ_WHOLE = (*_PRODUCTS, aten.convolution, aten.convolution_backward)
 _POINTWISE = (aten.arange, aten._to_copy, aten.scalar_tensor)
+# They are repeated whole, since saved totals would not fit scores that the two passes round differently.
+_SOFTMAXES = (aten._softmax, aten._safe_softmax, aten._log_softmax)
 
 
 def is_backward(node: fx.Node) -> bool:
@@ -40,14 +41,32 @@ def is_backward(node: fx.Node) -> bool:
 
 def repeat_in_backward(joint: fx.GraphModule, limit: int | None) -> int:
     """Gives the backward pass its own copy of what it should not read. Says how many bytes are left to save."""
-    costs = _Costs([node for node in joint.graph.nodes if _is_tensor(node) and not is_backward(node)])
-    cuts = (costs.cut(penalty) for penalty in _PENALTIES)
-    repeated, size = fastest = next(cuts)
-    if limit is not None and size > limit:
-        repeated, size = next((cut for cut in cuts if cut[1] <= limit), fastest)
+    repeated, size = _best_cut(joint.graph, limit)
+    if [node for node in sorted(repeated) if _gets_totals(node, repeated, limit)]:
+        repeated, size = _best_cut(joint.graph, limit)
     _copy(joint.graph, repeated)
     joint.recompile()
     return size
+
+
+def _best_cut(graph: fx.Graph, limit: int | None) -> tuple[set[fx.Node], int]:
+    """The fastest within the limit, or else the fastest."""
+    costs = _Costs([node for node in graph.nodes if _is_tensor(node) and not is_backward(node)])
+    fastest = costs.cut(0)
+    cuts = chain([fastest], map(costs.cut, _PENALTIES))
+    return next((cut for cut in cuts if limit is None or cut[1] <= limit), fastest)
+
+
+def _gets_totals(node: fx.Node, repeated: set[fx.Node], limit: int | None) -> bool:
+    """A log-softmax of a product does, if both passes see the same scores: saved ones, or ones that none can store."""
+    if _packet(node) is not aten._log_softmax:
+        return False
+    product = _base(totals.scores_of(node))
+    is_saved = product not in repeated
+    is_same = is_saved or (limit is not None and _size_of(product) > limit)
+    if applies := is_same and _packet(product) in _PRODUCTS and product.meta["val"].itemsize == 2:
+        totals.with_totals(node, [user for user in node.users if is_backward(user) or user in repeated], is_saved)
+    return applies
 
 
 class _Costs:
@@ -101,6 +120,10 @@ class _Costs:
         """Beyond reading its operands. It is never 0, so that a tie saves what eager PyTorch would."""
         if not _can_repeat(node):
             return math.inf
+        if _packet(node) in _SOFTMAXES:
+            return self._sources[node.all_input_nodes[0]] + 2 * _size_of(node) * self._is_stored_for(
+                node, backward=True
+            )
         if _packet(node) not in _PRODUCTS:
             return 1 + 2 * _size_of(node) * (not _is_view(node) and self._is_stored_for(node, backward=True))
         right: Any = node.args[-1]
@@ -138,7 +161,7 @@ def _can_repeat(node: fx.Node) -> bool:
         return False
     operands = list(filter(_is_tensor, node.all_input_nodes))
     return (
-        (_is_view(node) or torch.Tag.pointwise in op.tags or _packet(node) in (*_POINTWISE, *_PRODUCTS))
+        (_is_view(node) or torch.Tag.pointwise in op.tags or _packet(node) in (*_POINTWISE, *_PRODUCTS, *_SOFTMAXES))
         and node.meta.get("recompute") != CheckpointPolicy.MUST_SAVE
         and all(one.meta["val"].device == node.meta["val"].device for one in operands)
         and not any(_is_overwritten(_base(one)) for one in operands)

@@ -45,7 +45,7 @@ fn one_pass_reduces_rows_and_columns() {
 }
 
 /// The three gradients of causal attention, from the saved log-sum-exp.
-fn gradients(heads: u64, length: u64, width: u64) -> Case {
+fn gradients(heads: u64, length: u64, width: u64, is_causal: bool) -> Case {
     let nodes = json!([
         {"name": "s", "op": "einsum", "inputs": ["q", "k"], "equation": "hid,hjd->hij"},
         {"name": "j", "op": "iota", "inputs": [], "size": length, "dtype": "i32"},
@@ -53,7 +53,7 @@ fn gradients(heads: u64, length: u64, width: u64) -> Case {
         {"name": "sees", "op": "ge", "inputs": ["i", "j"]},
         {"name": "scaled", "op": "mul", "inputs": ["s", 0.05]},
         {"name": "masked", "op": "where", "inputs": ["sees", "scaled", "-inf"]},
-        {"name": "shifted", "op": "sub", "inputs": ["masked", "log_sum"]},
+        {"name": "shifted", "op": "sub", "inputs": [if is_causal { "masked" } else { "scaled" }, "log_sum"]},
         {"name": "p", "op": "exp", "inputs": ["shifted"]},
         {"name": "dp", "op": "einsum", "inputs": ["up", "v"], "equation": "hid,hjd->hij"},
         {"name": "centred", "op": "sub", "inputs": ["dp", "expected"]},
@@ -70,10 +70,15 @@ fn gradients(heads: u64, length: u64, width: u64) -> Case {
 #[test]
 fn gradients_of_scores_take_no_workspace_and_skip_what_is_masked() {
     let (heads, length, width) = (4, 8192, 64);
-    let outcome = best(&gradients(heads, length, width));
+    let outcome = best(&gradients(heads, length, width, true));
     assert!(outcome.plan.workspace_bytes < 1 << 20 && joined(&outcome.recipe).count() > 0);
     let unmasked_us = (5 * 2 * heads * length * length * width) as f64 / settings().target.matrix_flops_per_us;
     assert!(outcome.predicted_us < 1.5 * unmasked_us, "{}", outcome.predicted_us);
+}
+
+#[test]
+fn scores_are_not_stored_for_a_small_gain() {
+    assert!(best(&gradients(1, 32768, 128, false)).plan.workspace_bytes < 1 << 26);
 }
 
 #[test]
@@ -84,6 +89,6 @@ fn gradients_that_share_their_scores_are_right() {
             let mut schedules = instance.mapping.schedules.iter().flatten();
             schedules.any(|own| own.engine == engine && own.dots.len() == 4 && !own.rings.is_empty())
         };
-        check_samples(&gradients(1, 200, 64), &settings, 4, |recipe| joined(recipe).any(shares));
+        check_samples(&gradients(1, 200, 64, true), &settings, 4, |recipe| joined(recipe).any(shares));
     }
 }
