@@ -282,7 +282,7 @@ impl<'k> Runner<'k> {
 
     fn labelled_word(&mut self, word: Id, stmt: &'k Stmt, note: &'k Element) -> Checked<'k, Id> {
         let (count, values) = (i64::from(4 / note.bytes), &mut self.run.values);
-        let word = if values.is_zero(word) && note.bytes <= 2 {
+        let word = if values.has_any_type(word) && note.bytes <= 2 {
             values.word(if note.bytes == 1 { DType::U8 } else { DType::Bf16 }, &vec![word; count as usize])
         } else {
             word

@@ -35,7 +35,7 @@ impl Values {
         match self[first.of] {
             _ if first.dtype == dtype => first.of,
             Value::Unreached => first.of,
-            Value::Labelled(own, _) if self.is_zero(own) && first.dtype.bytes() == dtype.bytes() => first.of,
+            Value::Labelled(own, _) if self.has_any_type(own) && first.dtype.bytes() == dtype.bytes() => first.of,
             Value::Const(value) => {
                 self.add(Value::Const(Scalar::from_bits(dtype, value.to_bits(first.dtype) >> (8 * first.number))))
             }
@@ -46,6 +46,11 @@ impl Values {
     /// Whether it is an integer with no bit set, which is a zero of any type.
     pub fn is_zero(&self, value: Id) -> bool {
         self.as_constant(value) == Some(Scalar::Int(0))
+    }
+
+    /// Whether it is the same however its bytes are cut into elements.
+    pub fn has_any_type(&self, value: Id) -> bool {
+        self.is_zero(value) || self[value] == Value::Unreached
     }
 
     /// A value as an element of this type.
