@@ -11,11 +11,13 @@ mod layouts;
 mod neighbourhood;
 mod packed;
 mod pitched;
+mod ranges;
 mod restructure;
 mod saturate;
 mod work;
 
 pub use build::{apply, cut};
+pub use ranges::in_ranges;
 pub use work::Work;
 
 use cost::Goal;

@@ -77,9 +77,11 @@ impl Floor {
             ..Floor::default()
         };
         if !members.iter().any(|&position| liveness.masked[position]) {
-            for product in members.iter().map(|&position| &liveness.products[position]) {
-                floor.matrix_flops += product.matrix_flops;
-                floor.scalar_flops += product.scalar_flops;
+            let least_share = members.iter().filter_map(|&position| liveness.range_share(position)).fold(1.0, f64::min);
+            for &position in &members {
+                let share = if liveness.is_recomputed[position] { least_share } else { 1.0 };
+                floor.matrix_flops += share * liveness.products[position].matrix_flops;
+                floor.scalar_flops += share * liveness.products[position].scalar_flops;
             }
         }
         floor

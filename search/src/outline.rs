@@ -6,10 +6,12 @@ use crate::group::Choice;
 use crate::order::MUCH_LARGER;
 use crate::planner::Groups;
 use superopt_ir::launch::Plan;
+use superopt_ir::law::Law;
 use superopt_ir::program::Program;
 use superopt_ir::recipe::{Cut, Instance};
 use superopt_ir::target::Target;
 use superopt_ir::term::TensorId;
+use superopt_rewrite::Variant;
 
 /// A kernel's comment names at most this many tensors.
 const MOST_NAMES: usize = 12;
@@ -50,7 +52,11 @@ impl Outline {
     }
 
     /// The share of its products that would be left if it recomputed none.
-    pub fn needed_share(&self, program: &Program, target: &Target) -> f64 {
+    pub fn needed_share(&self, Variant { program, derivation, .. }: &Variant, target: &Target) -> f64 {
+        // A range recomputes only its own part, which no other does.
+        if derivation.laws().any(|law| matches!(law, Law::Ranges(..))) {
+            return 1.0;
+        }
         let us = |&at: &usize| {
             Floor::of_products(&program.terms, &program.tensors, [program.definitions[at].body]).products_us(target)
         };

@@ -23,7 +23,7 @@ use superopt_ir::Error;
 use superopt_ir::launch::Plan;
 use superopt_ir::program::Program;
 use superopt_ir::recipe::Recipe;
-use superopt_rewrite::{Variant, variants_until};
+use superopt_rewrite::{Variant, in_ranges, variants_until};
 use superopt_verify::Deadline;
 
 /// A graph's variants, and the ways to cut them into kernels that are worth timing.
@@ -71,6 +71,8 @@ impl<'a> Search<'a> {
         let start = in_order(&input);
         let mut variants =
             variants_until(&start, &settings.rules, settings.numerics, &|| settings.must_stop().is_some());
+        let ranged = |limit| variants.iter().rev().find_map(|base| in_ranges(base, limit));
+        variants.extend(settings.max_workspace.and_then(ranged));
         variants.retain(|variant| lowering == Lowering::Current || !variant.derivation.uses_laws());
         variants.iter_mut().skip(1).for_each(|variant| variant.program = in_order(&variant.program));
         let mut statistics =
@@ -234,11 +236,11 @@ impl<'a> Search<'a> {
         let whole = Floor::of_run(&Liveness::new(&self.input), &(0..self.input.definitions.len()));
         let products_us = |outline: &Outline| {
             let own = |slot: &crate::outline::Slot| {
-                let floor = self.groups.all[slot.group].spaces.first().map(|space| space.expanded.floor);
-                slot.uses as f64 * floor.unwrap_or_default().products_us(target)
+                let floors =
+                    self.groups.all[slot.group].spaces.iter().map(|own| own.expanded.floor.products_us(target));
+                slot.uses as f64 * floors.reduce(f64::min).unwrap_or_default()
             };
-            outline.slots.iter().map(own).sum::<f64>()
-                * outline.needed_share(&self.variants[outline.variant].program, target)
+            outline.slots.iter().map(own).sum::<f64>() * outline.needed_share(&self.variants[outline.variant], target)
         };
         let products_us = self.outlines.iter().map(products_us).reduce(f64::min).unwrap_or_default();
         products_us.max(target.launch_us + whole.memory_us(target))

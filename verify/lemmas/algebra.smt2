@@ -1,7 +1,7 @@
 ; The laws of index algebra hold for sums of any length.
 ;
-; Each claim is the base or the step of an induction over a sum, whose hypothesis is assumed. A split, turn or deal of an
-; axis is the cover lemma, and the merge lemma lets summands come in any order. `power` is a decay as a function of its exponent.
+; Each claim is the base or the step of an induction over a sum, whose hypothesis is assumed. A split, turn, deal or ranges of an
+; axis are the cover lemma, and the merge lemma lets summands come in any order. `power` is a decay as a function of its exponent.
 (declare-fun a (Int) Real)
 (declare-fun power (Real) Real)
 (declare-fun u (Int) Real)
@@ -20,6 +20,10 @@
 
 ; lemma: a product of two masked operands adds nothing beyond the mask
 (assert (not (= (+ s (* (ite holds x 0.0) (ite holds y 0.0))) (ite holds (+ s (* x y)) s))))
+
+; lemma: within its range, a position is the start and its remainder from there
+(assert (and (<= f i) (< i (+ f n))))
+(assert (not (= (+ f (mod (- i f) n)) i)))
 
 ; lemma: a factor that is free of the axis moves across one more summand
 (assert (= t (* c s)))

@@ -41,6 +41,8 @@ pub enum Law {
     Deal(u64),
     /// A matrix product's axis grows to this extent, with zeros in both operands.
     Extend(u64),
+    /// A sum over this axis becomes one for each range of this length, written out. A term along it becomes a case for each.
+    Ranges(Axis, u64),
     /// A test also demands that this axis is at least the first value at which the test holds.
     FromFirst(Axis),
     /// Or that it is at most the last.
@@ -68,6 +70,9 @@ impl Law {
             Self::Turn(by) => turn(&mut context.terms, term, *by).ok_or("the number does not divide an axis of"),
             Self::Deal(by) => deal(&mut context.terms, term, *by).ok_or("the number does not divide a sum's axis in"),
             Self::Extend(to) => extend(&mut context.terms, term, *to).ok_or("no shorter product is"),
+            Self::Ranges(axis, length) => {
+                in_ranges(&mut context.terms, term, *axis, *length).ok_or("no few ranges cover an axis of")
+            }
             Self::FromFirst(axis) => bound(&mut context.terms, term, *axis, Monoid::Min).ok_or(NO_TEST),
             Self::UpToLast(axis) => bound(&mut context.terms, term, *axis, Monoid::Max).ok_or(NO_TEST),
             Self::Pick => pick::pick(context, term).ok_or("no mask picks one summand of"),
@@ -136,6 +141,32 @@ fn extend(terms: &mut Terms, term: TermId, extent: u64) -> Option<TermId> {
     Some(terms.reduce(Monoid::Sum, longer, body))
 }
 
+/// The start and the length of each range, from the last, which may be shorter, to the first.
+pub fn ranges(extent: u64, length: u64) -> impl DoubleEndedIterator<Item = (i64, u64)> {
+    (0..extent.div_ceil(length)).rev().map(move |at| ((at * length) as i64, length.min(extent - at * length)))
+}
+
+fn in_ranges(terms: &mut Terms, term: TermId, axis: Axis, length: u64) -> Option<TermId> {
+    (length > 0 && axis.extent.div_ceil(length) <= MOST_DEALT).then_some(())?;
+    if let Term::Reduce(Monoid::Sum, binder, body) = terms[term]
+        && binder == axis
+    {
+        let sum = |(start, extent): (i64, u64)| {
+            let short = Axis { extent, ..axis };
+            let body = terms.substitute(body, &[(axis, Index::from(short) + start)]);
+            terms.reduce(Monoid::Sum, short, body)
+        };
+        let sums = Vec::from_iter(ranges(axis.extent, length).map(sum));
+        return sums.into_iter().reduce(|done, next| terms.map(Func::Add, &[done, next]));
+    }
+    terms.free(term).contains(&axis).then_some(())?;
+    ranges(axis.extent, length).rev().fold(None, |earlier, (start, extent)| {
+        let own = terms.substitute(term, &[(axis, (Index::from(axis) - start).modulo(extent as i64) + start)]);
+        let is_within = terms.add(Term::Test(Index::from(axis) - start));
+        Some(earlier.map_or(own, |earlier| terms.map(Func::Select, &[is_within, own, earlier])))
+    })
+}
+
 fn bound(terms: &mut Terms, test: TermId, axis: Axis, extreme: Monoid) -> Option<TermId> {
     (terms.kind(test) == Kind::Bool && terms.free(test).contains(&axis) && axis.extent < 1 << 30).then_some(())?;
     let other = Names::above(terms, test).axis(axis.extent);
@@ -175,6 +206,7 @@ impl fmt::Display for Law {
             Self::Turn(by) => write!(f, "sum with the quotient by {by} innermost"),
             Self::Deal(by) => write!(f, "sum each remainder by {by} apart"),
             Self::Extend(to) => write!(f, "add zeros up to {to} summands"),
+            Self::Ranges(_, length) => write!(f, "take the axis in ranges of {length}"),
             Self::FromFirst(_) => f.write_str("start where the mask first holds"),
             Self::UpToLast(_) => f.write_str("end where the mask last holds"),
             Self::Pick => f.write_str("read the one summand that the mask leaves"),

@@ -125,6 +125,10 @@ class _Result:
         self._order = list(range(len(shape))) if is_expanded else memory_order(example)
         self._axes = self._order or range(len(shape))
         self.node = value and permute(value, self._axes)
+        # Written as what it was reshaped from, which other operators may read, it is not stored twice.
+        self._written: tuple[int, ...] | None = None
+        while self.node and self._order is not None and not sizes.dims and (source := self.node.under("reshape")):
+            self.node, self._written = source, tuple(source.shape)
         strides = [sizes.resolve(stride) for stride in self._traced.stride()]
         if is_expanded or not all(isinstance(stride, int | sympy.Expr) for stride in strides):
             strides = _dense_strides(shape, self._order)
@@ -135,7 +139,7 @@ class _Result:
     def room(self, sizes: Sequence[int]) -> tuple[int, ...]:
         """The shape that the kernels write."""
         shape, _ = self._layout(*sizes)
-        return tuple(shape[axis] for axis in self._axes)
+        return tuple(shape[axis] for axis in self._axes) if self._written is None else self._written
 
     def make(self, sizes: Sequence[int]) -> Any:
         """What the kernels write. A result that they do not compute is one that nothing reads."""

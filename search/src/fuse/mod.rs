@@ -157,8 +157,21 @@ impl<'a> Liveness<'a> {
             let own = &mut ready[self.program.inputs[input].0 as usize];
             *own = self.defined_at[self.program.outputs[output].0 as usize].map_or(0, |at| at + 1).max(*own);
         }
+        // A range of a larger value is there to be stored.
+        for position in (0..self.parts.len()).filter(|&position| self.range_share(position).is_some()) {
+            ready[self.program.definitions[position].tensor.0 as usize] = position + 1;
+        }
         let latest = |reads: &Vec<(TensorId, f64)>| reads.iter().map(|(tensor, _)| ready[tensor.0 as usize]).max();
         self.reads.iter().map(|reads| latest(reads).unwrap_or(0)).collect()
+    }
+
+    /// If a definition only copies a part of a recomputed value for others to read, the share of that part.
+    pub fn range_share(&self, position: usize) -> Option<f64> {
+        let (program, own) = (self.program, &self.program.definitions[position]);
+        let read @ &Term::Read(whole, ..) = &program.terms[own.body] else { return None };
+        let share = program.tensor(own.tensor).elements() as f64 / program.tensor(whole).elements() as f64;
+        let is_copy = read.operands().is_empty() && self.last_read(own.tensor).is_some();
+        (is_copy && share < 1.0 && self.is_recomputed[self.defined_at(whole)?]).then_some(share)
     }
 
     /// The definitions of `run` whose tensors are needed after it.

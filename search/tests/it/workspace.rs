@@ -74,3 +74,29 @@ fn tuning_uses_the_limit_and_no_more() {
     let outcome = optimize(&long_sums().graph, &limited(512), Some(&mut timer)).unwrap();
     assert_eq!((timer.0, outcome.plan.workspace_bytes, outcome.search.faults), (512, 512, vec![]));
 }
+
+/// Scores that both gradients of a product read.
+fn two_products(rows: u64, classes: u64, width: u64) -> superopt_graph::testing::Case {
+    let nodes = serde_json::json!([
+        {"name": "s", "op": "linear", "inputs": ["x", "w"]},
+        {"name": "p", "op": "tanh", "inputs": ["s"]},
+        {"name": "dx", "op": "matmul", "inputs": ["p", "w"]},
+        {"name": "dw", "op": "einsum", "inputs": ["p", "x"], "equation": "rc,rh->ch"},
+    ]);
+    let inputs = [("x", rows), ("w", classes)].map(|(name, rows)| crate::bounded::input(name, &[rows, width], "bf16"));
+    crate::bounded::case(serde_json::json!({"inputs": inputs, "nodes": nodes, "outputs": ["dx", "dw"]}))
+}
+
+#[test]
+fn a_value_beyond_the_limit_is_stored_a_range_at_a_time() {
+    let is_ranged = |recipe: &superopt_ir::recipe::Recipe| {
+        recipe.derivation.laws().any(|law| matches!(law, superopt_ir::law::Law::Ranges(..)))
+    };
+    let limited = |limit, settings| Settings { max_workspace: Some(limit), ..settings };
+    let settings = limited(200 << 20, crate::bounded::settings());
+    let outcome = superopt_search::optimize(&two_products(8192, 13001, 1024).graph, &settings, None).unwrap();
+    assert!(is_ranged(&outcome.recipe) && outcome.proof.not_proved.is_empty());
+    assert!(outcome.predicted_us < 1.6 * outcome.floor_us, "{} us", outcome.predicted_us);
+    let settings = limited(200_000, crate::bounded::with_slow_plans());
+    crate::bounded::check_samples(&two_products(200, 601, 16), &settings, 3, is_ranged);
+}
