@@ -11,6 +11,8 @@ pub enum Layer {
     Schedule,
     SecondOpinion,
     DataFlow,
+    Arithmetic,
+    Wrapping,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -35,6 +37,8 @@ impl fmt::Display for Layer {
             Self::Schedule => "schedule",
             Self::SecondOpinion => "second opinion",
             Self::DataFlow => "data flow",
+            Self::Arithmetic => "arithmetic",
+            Self::Wrapping => "wrapping",
         })
     }
 }

@@ -39,7 +39,7 @@ pub(super) fn check(plan: &Plan) -> Result<Vec<Vec<u64>>, Verdict> {
 }
 
 /// A variable that hides another declaration of itself. The proofs keep one value for each variable.
-fn shadowed(body: &[Stmt], open: &mut Vec<VarId>) -> Option<VarId> {
+pub(super) fn shadowed(body: &[Stmt], open: &mut Vec<VarId>) -> Option<VarId> {
     let outer = open.len();
     for stmt in body {
         let before = open.len();
@@ -72,7 +72,10 @@ impl Written {
         let sizes = bound().map(|(_, buffer)| bytes(plan, buffer)).collect::<Result<Vec<u64>, String>>()?;
         for ((parameter, buffer), _) in bound().zip(&sizes).filter(|(_, bytes)| **bytes > 0) {
             let name = &parameter.name;
-            if !parameter.written {
+            let is_constant = matches!(buffer, Buffer::Input(input) if plan.inputs[input as usize].constant);
+            if parameter.constant && !is_constant {
+                return Err(format!("`{name}` is taken for a constant"));
+            } else if !parameter.written {
                 self.holds(buffer).then_some(()).ok_or_else(|| format!("`{name}` is read, but holds no result"))?;
             } else if bound().filter(|&(_, other)| overlap(buffer, other)).count() > 1 {
                 return Err(format!("`{name}` is written, and shares bytes with another buffer of the launch"));
@@ -111,7 +114,7 @@ impl Written {
     }
 }
 
-fn bytes(plan: &Plan, buffer: Buffer) -> Result<u64, String> {
+pub(crate) fn bytes(plan: &Plan, buffer: Buffer) -> Result<u64, String> {
     let bytes = match buffer {
         Buffer::Input(index) => plan.inputs.get(index as usize).map(|tensor| tensor.bytes()),
         Buffer::Output(index) => plan.outputs.get(index as usize).map(|tensor| tensor.bytes()),
@@ -123,7 +126,7 @@ fn bytes(plan: &Plan, buffer: Buffer) -> Result<u64, String> {
     bytes.ok_or_else(|| format!("the plan has no {buffer:?}"))
 }
 
-fn overlap(a: Buffer, b: Buffer) -> bool {
+pub(crate) fn overlap(a: Buffer, b: Buffer) -> bool {
     match (a, b) {
         (Buffer::Workspace { offset, bytes }, Buffer::Workspace { offset: other, bytes: other_bytes }) => {
             offset.max(other) < (offset + bytes).min(other + other_bytes)

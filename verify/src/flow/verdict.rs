@@ -14,6 +14,8 @@ pub enum Claim {
     Writers,
     /// Each shared access is in bounds, and barriers order it with every access that it conflicts with.
     Order,
+    /// Nothing is touched, and no thread exits, before what may be using it has been waited for.
+    Pending,
     /// Values that meet, in a matrix instruction or at a store, have the same coordinates.
     Tags,
 }
@@ -92,7 +94,7 @@ fn position(kernel: &Kernel, stmt: &Stmt) -> usize {
 }
 
 /// A statement's number, its kind and what it touches.
-pub(super) fn describe(kernel: &Kernel, stmt: &Stmt) -> String {
+pub(crate) fn describe(kernel: &Kernel, stmt: &Stmt) -> String {
     let buffer = |buffer: u32| format!("`{}`", kernel.buffers[buffer as usize].name);
     let memory = |space: &Space| match space {
         Space::Global(index) => buffer(*index),
