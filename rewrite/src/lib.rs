@@ -97,12 +97,12 @@ pub fn variants_until(
     let mut laid_out =
         Vec::from_iter(ways.filter_map(|(base, few)| layouts::laid_out(&mut rewriter.context, base, few)));
     laid_out.dedup_by(|a, b| a.derivation == b.derivation);
-    let pitched = variants.last().and_then(pitched::pitched);
     let unpacked = (numerics == Numerics::Stable).then(|| rewriter.unpacked(must_stop)).flatten();
     let bounded = rewriter.bounded(must_stop);
     let with_laws = rules.iter().filter(|rule| !rule.moves.is_empty());
     let directed = with_laws.filter_map(|rule| rewriter.directed(rule, must_stop)).take(MOST_DIRECTED);
-    variants.into_iter().chain(laid_out).chain(unpacked).chain(bounded).chain(directed).chain(pitched).collect()
+    let pitched = variants.last().and_then(pitched::pitched);
+    variants.into_iter().chain(pitched).chain(laid_out).chain(unpacked).chain(bounded).chain(directed).collect()
 }
 
 struct Rewriter<'a> {

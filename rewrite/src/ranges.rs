@@ -37,11 +37,16 @@ pub fn in_ranges(base: &Variant, limit: u64) -> Option<Variant> {
             let room = (limit / 8 * 7).checked_sub(readers.iter().map(|own| own.partial_bytes(program)).sum())?;
             let longest = room / (whole / extent) / GRAIN * GRAIN;
             let count = extent.div_ceil(longest.max(1));
-            let length = extent.div_ceil(count).next_multiple_of(GRAIN);
-            (longest > 0 && count <= MOST_RANGES).then_some((tensor, dimension, length, readers))
+            // What is left over may have an odd pitch, so it is kept short.
+            let length = (extent / count / GRAIN).max(1) * GRAIN;
+            (longest > 0 && extent.div_ceil(length) <= MOST_RANGES).then_some((tensor, dimension, length, readers))
         })
     });
-    let (tensor, dimension, length, readers) = ways.max_by_key(|own| (program.tensor(own.0).bytes(), own.2))?;
+    let (tensor, dimension, length, readers) = ways.max_by_key(|&(tensor, dimension, length, _)| {
+        let whole = program.tensor(tensor);
+        let suits_rings = whole.shape[dimension + 1..].last().is_none_or(|row| row * whole.dtype.bytes() % 16 == 0);
+        (whole.bytes(), suits_rings, length)
+    })?;
     let mut variant = Variant { label: format!("{}, in ranges", base.label), ..base.clone() };
     let (program, mut added) = (&mut variant.program, Vec::new());
     let mut pieces = Vec::new();

@@ -13,6 +13,7 @@ use crate::{
     Builtin, Event, Measured, Outcome, Proof, Settings, Statistics, StopReason, Strategy, Timer, Trial, ledger,
 };
 use fastrand::Rng;
+use itertools::Itertools;
 use rayon::prelude::*;
 use std::time::Instant;
 use superopt_codegen::emit::{Emitted, emit};
@@ -71,8 +72,11 @@ impl<'a> Search<'a> {
         let start = in_order(&input);
         let mut variants =
             variants_until(&start, &settings.rules, settings.numerics, &|| settings.must_stop().is_some());
-        let ranged = |limit| variants.iter().rev().find_map(|base| in_ranges(base, limit));
-        variants.extend(settings.max_workspace.and_then(ranged));
+        // Ranges need no copy in longer rows, which is all that a variant with an earlier one's steps adds.
+        let bases = variants.iter().dedup_by(|a, b| a.derivation == b.derivation).collect_vec();
+        let ranged = |limit| bases.iter().rev().find_map(|base| in_ranges(base, limit));
+        let ranged = settings.max_workspace.and_then(ranged);
+        variants.extend(ranged);
         variants.retain(|variant| lowering == Lowering::Current || !variant.derivation.uses_laws());
         variants.iter_mut().skip(1).for_each(|variant| variant.program = in_order(&variant.program));
         let mut statistics =

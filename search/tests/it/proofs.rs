@@ -119,12 +119,12 @@ fn the_second_opinion_alone_sees_a_changed_fusion() {
 
 #[test]
 fn a_long_sort_gets_its_second_opinion_in_parts() {
-    let sort = crate::algebra::graph(&[("x", &[8192], "i32")], "y argsort x");
+    let sort = crate::algebra::graph(&[("x", &[65536], "i32")], "y argsort x");
     let searched = Searched::new(crate::bounded::case(sort), Numerics::Stable, 0);
     let opinion = |recipe: &Recipe| second_opinion(&searched.input, recipe, &[]);
     assert!(opinion(&searched.recipes[0]).unwrap().contains("kernel by kernel"));
     let narrow = |terms: &mut Terms| {
-        let change = |term| if let Term::Map(Func::Le, args) = term { Term::Map(Func::Eq, args) } else { term };
+        let change = |term| if let Term::Map(Func::Lt, args) = term { Term::Map(Func::Eq, args) } else { term };
         *terms = Vec::from_iter(Vec::from(terms.clone()).into_iter().map(change)).try_into().unwrap();
     };
     let mut recipe = searched.recipes[0].clone();
