@@ -13,6 +13,7 @@ use crate::{
     Builtin, Event, Measured, Outcome, Proof, Settings, Statistics, StopReason, Strategy, Timer, Trial, ledger,
 };
 use fastrand::Rng;
+use itertools::Itertools;
 use rayon::prelude::*;
 use std::time::Instant;
 use superopt_codegen::emit::{Emitted, emit};
@@ -23,7 +24,7 @@ use superopt_ir::Error;
 use superopt_ir::launch::Plan;
 use superopt_ir::program::Program;
 use superopt_ir::recipe::Recipe;
-use superopt_rewrite::{Variant, variants_until};
+use superopt_rewrite::{Variant, in_ranges, variants_until};
 use superopt_verify::Deadline;
 
 /// A graph's variants, and the ways to cut them into kernels that are worth timing.
@@ -71,6 +72,11 @@ impl<'a> Search<'a> {
         let start = in_order(&input);
         let mut variants =
             variants_until(&start, &settings.rules, settings.numerics, &|| settings.must_stop().is_some());
+        // Ranges need no copy in longer rows, which is all that a variant with an earlier one's steps adds.
+        let bases = variants.iter().dedup_by(|a, b| a.derivation == b.derivation).collect_vec();
+        let ranged = |limit| bases.iter().rev().find_map(|base| in_ranges(base, limit));
+        let ranged = settings.max_workspace.and_then(ranged);
+        variants.extend(ranged);
         variants.retain(|variant| lowering == Lowering::Current || !variant.derivation.uses_laws());
         variants.iter_mut().skip(1).for_each(|variant| variant.program = in_order(&variant.program));
         let mut statistics =
@@ -234,11 +240,11 @@ impl<'a> Search<'a> {
         let whole = Floor::of_run(&Liveness::new(&self.input), &(0..self.input.definitions.len()));
         let products_us = |outline: &Outline| {
             let own = |slot: &crate::outline::Slot| {
-                let floor = self.groups.all[slot.group].spaces.first().map(|space| space.expanded.floor);
-                slot.uses as f64 * floor.unwrap_or_default().products_us(target)
+                let floors =
+                    self.groups.all[slot.group].spaces.iter().map(|own| own.expanded.floor.products_us(target));
+                slot.uses as f64 * floors.reduce(f64::min).unwrap_or_default()
             };
-            outline.slots.iter().map(own).sum::<f64>()
-                * outline.needed_share(&self.variants[outline.variant].program, target)
+            outline.slots.iter().map(own).sum::<f64>() * outline.needed_share(&self.variants[outline.variant], target)
         };
         let products_us = self.outlines.iter().map(products_us).reduce(f64::min).unwrap_or_default();
         products_us.max(target.launch_us + whole.memory_us(target))
