@@ -44,7 +44,8 @@ pub fn in_ranges(base: &Variant, limit: u64) -> Option<Variant> {
     });
     let (tensor, dimension, length, readers) = ways.max_by_key(|&(tensor, dimension, length, _)| {
         let whole = program.tensor(tensor);
-        let suits_rings = whole.shape[dimension + 1..].last().is_none_or(|row| row * whole.dtype.bytes() % 16 == 0);
+        let suits_rings =
+            whole.shape[dimension + 1..].last().is_none_or(|row| (row * whole.dtype.bytes()).is_multiple_of(16));
         (whole.bytes(), suits_rings, length)
     })?;
     let mut variant = Variant { label: format!("{}, in ranges", base.label), ..base.clone() };
