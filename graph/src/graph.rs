@@ -218,6 +218,10 @@ impl Graph {
         Ok(())
     }
 
+    pub(crate) fn without_outputs(&self) -> Graph {
+        Graph { outputs: Vec::new(), in_place: Vec::new(), ..self.clone() }
+    }
+
     /// Lets an output live in an input's buffer.
     pub fn add_in_place(&mut self, pair: InPlace) -> Result<()> {
         self.check_in_place(pair).map(|()| self.in_place.push(pair))

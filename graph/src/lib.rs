@@ -20,6 +20,7 @@ pub mod roundings;
 pub mod sample;
 pub mod tensor_file;
 pub mod testing;
+mod ties;
 pub mod window;
 
 pub use evaluate::evaluate;

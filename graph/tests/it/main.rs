@@ -3,6 +3,7 @@ mod onnx;
 mod operators;
 mod parsing;
 mod tensors;
+mod ties;
 
 use superopt_graph::{Graph, parse};
 

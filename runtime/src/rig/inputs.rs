@@ -104,10 +104,10 @@ pub struct Accuracy {
 }
 
 impl Accuracy {
-    /// Whether some outputs fail, but only on harsh inputs, and with no NaN or infinity out of place.
+    /// Whether some outputs fail, but with no NaN or infinity out of place.
     pub(super) fn may_be_chance(outputs: &[Accuracy]) -> bool {
         let mut failed = outputs.iter().filter(|output| output.excess().is_some()).peekable();
-        failed.peek().is_some() && failed.all(|output| output.inputs.is_harsh() && output.error.worst_row.is_finite())
+        failed.peek().is_some() && failed.all(|output| output.error.worst_row.is_finite())
     }
 
     /// What is wrong, if the error is more than allowed.

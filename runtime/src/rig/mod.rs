@@ -79,8 +79,8 @@ impl Rig {
                 shared.cubin(tools::SOURCE)
             });
             let (exact, op_by_op) = (shared.collect(exact)?, shared.collect(op_by_op)?);
-            let (tools, allowance) = (tools?, reference.allowance);
-            let setup = Setup { ordinal, l2_bytes, seed, tools, distributions, exact, op_by_op, allowance };
+            let (tools, allowance, has_ties) = (tools?, reference.allowance, reference.has_ties);
+            let setup = Setup { ordinal, l2_bytes, seed, tools, distributions, exact, op_by_op, allowance, has_ties };
             set_up(&mut link, &setup).map(|()| (setup, link))
         });
         let setup = Err(Error::Worker("did not start".into()));

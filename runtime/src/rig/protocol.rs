@@ -10,7 +10,7 @@ use std::io::{self, Read, Write};
 use std::time::Duration;
 
 /// The last number changes whenever a message does.
-pub(super) const GREETING: &str = concat!("superopt ", env!("CARGO_PKG_VERSION"), " timing process 3\n");
+pub(super) const GREETING: &str = concat!("superopt ", env!("CARGO_PKG_VERSION"), " timing process 4\n");
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Setup {
@@ -23,6 +23,7 @@ pub(super) struct Setup {
     pub op_by_op: Compiled,
     /// As in `Reference`.
     pub allowance: Duration,
+    pub has_ties: bool,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -16,6 +16,8 @@ const LONGEST_ANSWER: Duration = Duration::from_secs(6);
 pub struct Reference {
     /// With every float in f32.
     pub exact: Plan,
+    /// Rounding may decide an order, and `exact` marks the results that hang on it.
+    pub has_ties: bool,
     pub op_by_op: Plan,
     /// The predicted time of both plans, for one kind of inputs.
     pub seconds: f64,
@@ -25,12 +27,18 @@ pub struct Reference {
 
 impl Reference {
     pub fn of(graph: &Graph, target: &Target) -> Reference {
-        let mut program = superopt_graph::lower(graph, Numerics::Strict);
-        program.tensors.iter_mut().for_each(|tensor| tensor.frozen = false);
+        let lowered = |graph: &Graph| {
+            let mut program = superopt_graph::lower(graph, Numerics::Strict);
+            program.tensors.iter_mut().for_each(|tensor| tensor.frozen = false);
+            program
+        };
+        let (plain, marked) = (lowered(graph), graph.marking_ties().as_ref().map(lowered));
+        let wide = marked.as_ref().unwrap_or(&plain);
         Reference {
-            exact: naive(&program, target.arch, true),
-            op_by_op: naive(&program, target.arch, false),
-            seconds: 2e-6 * predicted_us(&program, target),
+            exact: naive(wide, target.arch, true),
+            has_ties: marked.is_some(),
+            op_by_op: naive(&plain, target.arch, false),
+            seconds: 1e-6 * (predicted_us(wide, target) + predicted_us(&plain, target)),
             allowance: ALLOWANCE.1,
         }
     }

@@ -98,15 +98,21 @@ struct Compare {
   Type type;
   u64 elements, row_length, lanes;
   double typical_size;
-  // Leaves out elements whose exact value is not finite, or nearly overflows.
+  // Leaves out elements whose exact value is not finite, nearly overflows, or is the least i32 or i64.
   u64 finite_only;
   Totals* totals;
 };
 
+template <typename Word>
+__device__ bool differs(const Compare& c, u64 i) {
+  const Word exact = ((const Word*)c.exact)[i], least = Word(1) << (8 * sizeof(Word) - 1);
+  return ((const Word*)c.got)[i] != exact && !(c.finite_only && exact == least);
+}
+
 __device__ void add_element(const Compare& c, u64 i, double& size, double& miss) {
   if (c.type > F8E5M2) {
-    if (c.type == I64) miss += ((const i64*)c.got)[i] != ((const i64*)c.exact)[i];
-    else if (c.type == I32) miss += ((const int*)c.got)[i] != ((const int*)c.exact)[i];
+    if (c.type == I64) miss += differs<u64>(c, i);
+    else if (c.type == I32) miss += differs<unsigned>(c, i);
     else miss += c.got[i] != c.exact[i];
     return;
   }

@@ -25,7 +25,7 @@ pub(super) struct Exact {
     pub memory: Memory,
     /// The mean over rows of their squared norm, which the first comparison finds.
     typical_size: Option<f64>,
-    /// Elements that are not finite, or nearly overflow, are left out of comparisons.
+    /// Elements that are not finite, nearly overflow, or are the least i32 or i64, are left out of comparisons.
     finite_only: bool,
 }
 

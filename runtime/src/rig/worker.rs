@@ -37,6 +37,8 @@ const PROFILES: usize = 3;
 /// Overflow and cancellation show on every draw of harsh inputs. A near tie among huge scores, which any rounding can
 /// tip, shows on few. So each kind may be drawn again, this many times for all finalists together.
 const MOST_REDRAWS: u64 = 2;
+/// A few rows that all hang on near ties are judged whole. So in a graph with ties, one check may draw again so often.
+const REDRAWS_FOR_TIES: u64 = 4;
 /// Sustained work reaches the card's power limit, so a turn follows a rest of this many times its length, up to a cap.
 const REST: (f64, Duration) = (8.0, Duration::from_millis(30));
 
@@ -102,6 +104,9 @@ pub(super) struct Worker {
     /// One for each of `Inputs::ALL`, or for as many as there was time for.
     answers: Vec<Answer>,
     redraws: [u64; Inputs::ALL.len()],
+    has_ties: bool,
+    /// What is left of the time for the draws that ties ask for.
+    spare: Duration,
     /// The plans that give the answers: in f32, and op by op.
     references: Rc<[Loaded; 2]>,
     /// How long op-by-op evaluation takes, which no candidate should exceed by much.
@@ -113,7 +118,7 @@ pub(super) struct Worker {
 
 impl Worker {
     pub fn new(setup: Setup) -> Result<Worker> {
-        let Setup { ordinal, l2_bytes, seed, tools, distributions, exact, op_by_op, allowance } = setup;
+        let Setup { ordinal, l2_bytes, seed, tools, distributions, exact, op_by_op, allowance, has_ties } = setup;
         let context = Context::primary(ordinal)?;
         let entered = context.enter()?;
         let (inputs, outputs) = (op_by_op.inputs.clone(), op_by_op.outputs.clone());
@@ -134,6 +139,8 @@ impl Worker {
             prepared: Vec::new(),
             answers: Vec::new(),
             redraws: Default::default(),
+            has_ties,
+            spare: if has_ties { allowance } else { Duration::ZERO },
             references: Rc::new([Loaded::new(exact, ordinal)?, Loaded::new(op_by_op, ordinal)?]),
             plain_call: None,
             best_us: f64::INFINITY,
@@ -171,7 +178,8 @@ impl Worker {
         let [wide, plain] = &*self.references.clone();
         self.reserve(wide.plan.workspace_bytes.max(plain.plan.workspace_bytes))?;
         self.sample(inputs, 1)?;
-        let memory = |tensor: &Tensor| Memory::new(tensor.bytes()).map(|memory| Exact::new(memory, inputs.is_harsh()));
+        let finite_only = inputs.is_harsh() || self.has_ties;
+        let memory = |tensor: &Tensor| Memory::new(tensor.bytes()).map(|memory| Exact::new(memory, finite_only));
         let mut exact = wide.plan.outputs.iter().map(memory).collect::<Result<Vec<_>>>()?;
         let outputs: Vec<u64> = exact.iter().map(|exact| exact.memory.address).collect();
         let pointers = Pointers { inputs: &self.inputs.addresses(0), outputs: &outputs, workspace: self.workspace() };
@@ -282,9 +290,26 @@ impl Worker {
         Ok((us, errors?.into_iter().zip(&answer.op_by_op).zip(&self.signature.1).map(accuracy).collect()))
     }
 
+    /// As `judge`, on further draws while a failure may be chance.
+    fn judge_fairly(&mut self, plan: &Loaded, inputs: Inputs) -> Result<(f64, Vec<Accuracy>)> {
+        let (kind, mut judged) = (inputs as usize, self.judge(plan, inputs)?);
+        let last_for_ties = self.redraws[kind] + REDRAWS_FOR_TIES;
+        while Accuracy::may_be_chance(&judged.1)
+            && (inputs.is_harsh() && self.redraws[kind] < MOST_REDRAWS
+                || !self.spare.is_zero() && self.redraws[kind] < last_for_ties)
+        {
+            let start = Instant::now();
+            self.redraws[kind] += 1;
+            self.answers[kind] = self.answer(inputs)?;
+            judged = self.judge(plan, inputs)?;
+            self.spare = self.spare.saturating_sub(start.elapsed());
+        }
+        Ok(judged)
+    }
+
     /// One call, judged by its outputs.
     fn check(&mut self, plan: &Loaded) -> Result<Trial> {
-        let (us, accuracy) = self.judge(plan, Inputs::Sampled)?;
+        let (us, accuracy) = self.judge_fairly(plan, Inputs::Sampled)?;
         let Some(excess) = accuracy.iter().find_map(Accuracy::excess) else { return Ok(Trial::Timed { us }) };
         // It may have written over the inputs too.
         self.sample(Inputs::Sampled, self.sets)?;
@@ -295,13 +320,7 @@ impl Worker {
         let mut accuracy = Vec::new();
         for inputs in Inputs::ALL.into_iter().take(self.answers.len()) {
             self.sample(inputs, 1)?;
-            let mut own = self.judge(plan, inputs)?.1;
-            while Accuracy::may_be_chance(&own) && self.redraws[inputs as usize] < MOST_REDRAWS {
-                self.redraws[inputs as usize] += 1;
-                self.answers[inputs as usize] = self.answer(inputs)?;
-                own = self.judge(plan, inputs)?.1;
-            }
-            accuracy.extend(own);
+            accuracy.extend(self.judge_fairly(plan, inputs)?.1);
         }
         self.sample(Inputs::Sampled, 1).map(|()| accuracy)
     }

@@ -3,7 +3,9 @@
 use crate::algebra::graph;
 use crate::bounded::{case, proved_outcome, settings};
 use serde_json::{Value, json};
-use superopt_graph::{Precision, evaluate, lower};
+use superopt_codegen::naive::naive;
+use superopt_graph::{Precision, evaluate, interpret, lower};
+use superopt_ir::target::Arch;
 use superopt_ir::{Numerics, normalise};
 use superopt_rewrite::Work;
 
@@ -97,4 +99,20 @@ fn their_kernels_are_right_and_proved() {
     for file in [top, router, graph(&[("x", &[600], "f16")], "y argsort x")] {
         proved_outcome(&case(file), &settings());
     }
+}
+
+#[test]
+fn the_plain_kernels_mark_near_ties_as_the_interpreter_does() {
+    let lines = "s mul x 3\n top topk s {'k': 3}\n at argtopk s {'k': 3}\n rows gather w at
+        y einsum top rows {'equation': 'tk,tkd->td'}";
+    let mut file = graph(&[("x", &[40, 64], "bf16"), ("w", &[64, 8], "bf16")], lines);
+    file["outputs"] = json!(["at", "y"]);
+    let case = case(file);
+    let marked = case.graph.marking_ties().unwrap();
+    let plan = naive(&lower(&marked, Numerics::Strict), Arch::Sm80, true);
+    let got = superopt_emulator::run(&plan, &case.inputs).unwrap();
+    let wanted = interpret(&marked, &case.inputs, Precision::Exact).unwrap();
+    assert_eq!(got[0], wanted[0]);
+    let [got, wanted] = [&got[1], &wanted[1]].map(|y| Vec::from_iter(y.values().map(|value| value.to_f64().is_nan())));
+    assert!(got == wanted && got.contains(&true) && got.contains(&false));
 }
