@@ -163,3 +163,14 @@ def test_saved_totals_fit_the_scores_of_the_backward_pass(compiled, monkeypatch,
     assert (48, 1) in saved_by(ours, [x, w])
     assert ((48, 72) in saved_by(ours, [x, w])) == (limit is None)
     assert_close(*(torch.autograd.grad(result.sum(), x) for result in (ours, loss(x, w))), rtol=0, atol=0.01)
+
+
+def test_saved_totals_serve_a_row_that_is_masked_whole(compiled):
+    def loss(mask, x, w):
+        return F.cross_entropy(torch.addmm(mask, x, w).float(), labels, reduction="sum")
+
+    labels, mask = torch.arange(3), torch.tensor([[0], [-1e9], [-3e38]]).repeat(1, 16).bfloat16().requires_grad_()
+    inputs = mask, torch.randn(3, 32).bfloat16() / 8, torch.randn(32, 16).bfloat16()
+    ours = compiled(loss)(*inputs)
+    assert (3, 1) in saved_by(ours, inputs)
+    assert_close(*(torch.autograd.grad(result, mask) for result in (ours, loss(*inputs))), rtol=0, atol=0.01)

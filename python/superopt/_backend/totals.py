@@ -36,7 +36,9 @@ def with_totals(softmax: fx.Node, readers: list[fx.Node], rounded: bool) -> None
             scores = cast(cast(scores, torch.float32), scores.meta["val"].dtype)
             softmax.update_arg(0, cast(scores, softmax.all_input_nodes[0].meta["val"].dtype))
         wide = cast(scores, torch.float32)
-        totals = call(aten.logsumexp.default, wide, [softmax.args[1]], True)
-        result = cast(call(aten.sub.Tensor, wide, totals), softmax.meta["val"].dtype)
+        # The maximum stays apart from the logarithm, which a huge one would absorb.
+        shifted = call(aten.sub.Tensor, wide, call(aten.amax.default, wide, [softmax.args[1]], True))
+        sums = call(aten.sum.dim_IntList, call(aten.exp.default, shifted), [softmax.args[1]], True)
+        result = cast(call(aten.sub.Tensor, shifted, call(aten.log.default, sums)), softmax.meta["val"].dtype)
     for reader in readers:
         reader.replace_input_with(softmax, result)

@@ -44,6 +44,9 @@ const DRAWS: [Draw; 8] = [
 /// This draw, of standard normals, is rounded to whole numbers: only zeros and ties tell `<` from `<=`.
 const DRAW_OF_TIES: usize = DRAWS.len() + 2;
 
+/// In this one, half of the integers are the ends of their type, where arithmetic wraps around.
+const DRAW_OF_ENDS: usize = DRAWS.len() + 3;
+
 /// The draws that a proof must survive, as far as these steps allow. None is so wide that f64 overflows.
 const CHALLENGE_DRAWS: [usize; 7] = [0, 3, DRAW_OF_TIES, 5, 1, 2, 4];
 const CHALLENGE_STEPS: f64 = 1e9;
@@ -172,6 +175,12 @@ fn drawn(inputs: &Graph, draw: usize, seed: u64) -> Result<Vec<Array>, Error> {
     for array in arrays.iter_mut().filter(|array| draw == DRAW_OF_TIES && array.dtype.kind() == Kind::Real) {
         let whole = array.values().map(|value| Scalar::real(value.to_f64().round()));
         *array = Array::from_values(array.shape.clone(), array.dtype, whole);
+    }
+    for array in arrays.iter_mut().filter(|_| draw == DRAW_OF_ENDS) {
+        let Some((least, most)) = array.dtype.int_range() else { continue };
+        let ends = [Some(most), Some(least), None, None].into_iter().cycle();
+        let values = array.values().zip(ends).map(|(value, end)| end.map_or(value, Scalar::Int));
+        *array = Array::from_values(array.shape.clone(), array.dtype, values);
     }
     Ok(arrays)
 }

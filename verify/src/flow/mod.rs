@@ -1,6 +1,6 @@
 //! The data-flow proof of a plan's thread programs, at their full sizes. `docs/data-flow.md` states the claims.
 //!
-//! `bounds` keeps blocks, threads and loop counters symbolic. `writers` visits every store of the grid. `order` runs
+//! `bounds` keeps blocks, threads and loop counters symbolic. `writers` marks every store of the grid. `order` runs
 //! the barriers and shared accesses of one cluster for each way in which clusters differ, and tells `tags` which
 //! writes each read sees. `tags` follows coordinates through every thread, with blocks and counters symbolic again.
 
@@ -14,12 +14,14 @@ mod footprint;
 mod given;
 mod halos;
 mod lanes;
+mod lattice;
 mod moves;
 mod obligation;
 mod order;
 mod pending;
 mod slice;
 mod sources;
+mod stores;
 mod symbolic;
 mod tag;
 mod tags;

@@ -1,9 +1,12 @@
 //! Cuts a kernel down to some statements of interest and the integer arithmetic that leads to them.
 
+use super::affine::affine;
 use super::given::Given;
 use super::verdict::{Checked, unknown};
+use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
 use std::mem::discriminant;
+use superopt_ir::index::{Axis, Index};
 use superopt_ir::scalar::Func;
 use superopt_ir::thread::{Element, Expr, Kernel, Stmt, Ty, VarId};
 use superopt_ir::thread_walk::noted;
@@ -179,6 +182,29 @@ pub(super) fn fold_loops(nodes: &mut [Node], may_fold: fn(&Stmt) -> bool) {
         let folded = std::mem::replace(node, whole);
         node.folded = Some(folded.into());
     }
+}
+
+/// The indices through which alone the block's number enters a slice, if its first statements declare them all.
+pub(super) fn block_digits(kernel: &Kernel, slice: &[Node]) -> Option<Vec<Index>> {
+    fn index(expr: &Expr, block: Axis, known: &FxHashMap<VarId, Index>) -> Option<Index> {
+        match expr {
+            Expr::Block => Some(block.into()),
+            Expr::Var(var) => known.get(var).cloned(),
+            _ => affine(expr, &expr.operands().map(|own| index(own, block, known)).collect::<Option<Vec<_>>>()?),
+        }
+    }
+    let (block, number) = (Axis { name: 0, extent: kernel.blocks.into() }, VarId(kernel.vars.len() as u32 + 1));
+    let (mut known, mut rest) = (FxHashMap::default(), slice);
+    while let [node @ Node { stmt: Stmt::Let(var, value), .. }, later @ ..] = rest {
+        if known.keys().chain([&number]).any(|&own| reads(std::slice::from_ref(node), own)) {
+            known.insert(*var, index(value, block, &known)?);
+        } else {
+            known.remove(var);
+        }
+        rest = later;
+    }
+    let used = known.into_iter().filter(|(var, _)| reads(rest, *var));
+    (!reads(rest, number)).then(|| used.map(|(_, digit)| digit).collect())
 }
 
 /// The statements of a slice, other than declarations, that have an operand computed from the block's number.

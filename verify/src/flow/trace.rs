@@ -4,13 +4,15 @@ use super::batch::{BatchId, Batches};
 use super::footprint::{Effect, FootprintId, Footprints, Request, Shape};
 use super::given::{Given, given};
 use super::lanes::{ALL, LANES, Lanes};
-use super::slice::{Node, control_operands, depending_on_block, fold_loops, reads, slice};
+use super::slice::{Node, block_digits, control_operands, depending_on_block, fold_loops, reads, slice};
 use super::verdict::{Checked, refuted, unknown};
 use super::walk::{Counter, Unrolling, Walker};
 use crate::deadline::Deadline;
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use superopt_ir::thread::{Expr, Kernel, Space, Stmt, WgmmaLeft};
+use superopt_ir::thread_walk::statements;
 
 const MOST_BLOCKS: u32 = 1 << 24;
 const MOST_CASES: u64 = 1 << 12;
@@ -115,32 +117,48 @@ impl<'k> Tracer<'k> {
             operands(stmt).or_else(|| control_operands(stmt)).filter(|_| varying.contains(&std::ptr::from_ref(stmt)))
         };
         let nodes = slice(kernel, &wanted, &self.given)?;
-        let mut classes: FxHashMap<Vec<i64>, Vec<u32>> = FxHashMap::default();
+        let strides = |stmt: &Stmt| {
+            matches!(stmt, Stmt::For { step: 2.., unroll: false, .. }) && varying.contains(&std::ptr::from_ref(stmt))
+        };
+        let digits = block_digits(kernel, &nodes).filter(|_| !statements(&kernel.body).any(strides));
+        // Clusters with the same digits need not be run apart.
+        let mut alike: BTreeMap<Vec<i64>, Vec<u32>> = BTreeMap::new();
         for cluster in 0..kernel.blocks / kernel.cluster {
-            let mut signature: Vec<i64> = Vec::new();
-            for block in cluster * kernel.cluster..(cluster + 1) * kernel.cluster {
-                self.walker.run(&nodes, block, &mut |walker, node, values| {
-                    match (node.stmt, values) {
-                        (Stmt::If { .. }, _) => {
-                            signature.push((values[0].lanes_where(|v| v != 0) & walker.active).into())
-                        }
-                        (Stmt::For { step: step @ 2.., unroll: false, .. }, [Lanes::Same(from), Lanes::Same(to)]) => {
-                            let turns = (to.saturating_sub(*from).max(0) as u64).div_ceil((*step).into());
-                            signature.extend([0, turns as i64, from - i64::from(block)]);
-                        }
-                        _ => values.iter().for_each(|value| match value {
-                            Lanes::Same(value) => signature.extend([1, *value]),
-                            Lanes::Each(values) => signature.extend([2].iter().chain(values.iter())),
-                        }),
-                    }
-                    Ok(())
-                })?;
-            }
-            classes.entry(signature).or_default().push(cluster);
+            let blocks = cluster * kernel.cluster..(cluster + 1) * kernel.cluster;
+            let key = digits.as_ref().map_or(vec![cluster.into()], |digits| {
+                blocks.flat_map(|block| digits.iter().map(move |own| own.evaluate(&mut |_| block.into()))).collect()
+            });
+            alike.entry(key).or_default().push(cluster);
+        }
+        let mut classes: FxHashMap<Vec<i64>, Vec<u32>> = FxHashMap::default();
+        for clusters in alike.into_values() {
+            classes.entry(self.signature(&nodes, clusters[0])?).or_default().extend(clusters);
         }
         let mut classes: Vec<Vec<u32>> = classes.into_values().collect();
+        classes.iter_mut().for_each(|class| class.sort_unstable());
         classes.sort_unstable();
         Ok(classes)
+    }
+
+    fn signature(&mut self, nodes: &[Node<'k>], cluster: u32) -> Checked<'k, Vec<i64>> {
+        let mut signature: Vec<i64> = Vec::new();
+        for block in cluster * self.kernel.cluster..(cluster + 1) * self.kernel.cluster {
+            self.walker.run(nodes, block, &mut |walker, node, values| {
+                match (node.stmt, values) {
+                    (Stmt::If { .. }, _) => signature.push((values[0].lanes_where(|v| v != 0) & walker.active).into()),
+                    (Stmt::For { step: step @ 2.., unroll: false, .. }, [Lanes::Same(from), Lanes::Same(to)]) => {
+                        let turns = (to.saturating_sub(*from).max(0) as u64).div_ceil((*step).into());
+                        signature.extend([0, turns as i64, from - i64::from(block)]);
+                    }
+                    _ => values.iter().for_each(|value| match value {
+                        Lanes::Same(value) => signature.extend([1, *value]),
+                        Lanes::Each(values) => signature.extend([2].iter().chain(values.iter())),
+                    }),
+                }
+                Ok(())
+            })?;
+        }
+        Ok(signature)
     }
 
     /// The events of each warp of each of the cluster's blocks.

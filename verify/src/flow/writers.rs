@@ -1,7 +1,11 @@
-//! Each byte of a written buffer has exactly one writer, by visiting every store of every block.
+//! Each byte of a written buffer has exactly one writer, by marking every store of every block.
+//!
+//! The stores are marked as lattices of long runs. Where that fails, each is visited, which also finds whom to blame.
 
 use super::lanes::{Lanes, each_lane};
+use super::lattice::Lattice;
 use super::slice::{Node, slice};
+use super::stores::{self, Stores};
 use super::verdict::{Checked, refuted, unknown};
 use super::walk::Walker;
 use crate::deadline::Deadline;
@@ -15,6 +19,9 @@ use superopt_ir::thread_walk::statements;
 const MOST_UNITS: u64 = 1 << 31;
 /// The grid is visited in so many parts, each with a walker's limit on work. That must not depend on the machine.
 const PARTS: u32 = 16;
+/// Cutting lattices may take about as long as visiting would: one cut for so many bytes, within these bounds.
+const BYTES_PER_CUT: u64 = 1 << 13;
+const CUTS: (u64, u64) = (1 << 7, 1 << 18);
 
 /// Which units of a buffer have been written. A unit is as large as the narrowest store allows.
 struct Coverage {
@@ -52,6 +59,11 @@ pub(super) fn check<'k>(kernel: &'k Kernel, sizes: &[u64], deadline: Deadline) -
         coverage.push(Coverage { unit_bits, units, words });
     }
     let stores = slice(kernel, &|stmt| written(kernel, stmt).map(|(.., operands)| operands), &[])?;
+    if is_covered_by_lattices(kernel, &stores, &coverage, deadline) {
+        return Ok(());
+    }
+    let clear = || coverage.iter().flat_map(|own| &own.words).for_each(|word| word.store(0, Relaxed));
+    clear();
     let size = kernel.blocks.div_ceil(PARTS);
     let part = |number: u32| {
         visit(kernel, &stores, number * size..kernel.blocks.min((number + 1) * size), &coverage, deadline)
@@ -59,7 +71,7 @@ pub(super) fn check<'k>(kernel: &'k Kernel, sizes: &[u64], deadline: Deadline) -
     let outcomes = Vec::from_par_iter((0..PARTS).into_par_iter().map(part));
     if outcomes.iter().any(|own| own.as_ref().is_err_and(|failure| failure.is_refuted)) {
         // Which of two writers comes second is a matter of chance, unless the parts take turns.
-        coverage.iter().flat_map(|own| &own.words).for_each(|word| word.store(0, Relaxed));
+        clear();
         (0..PARTS).try_for_each(part)?;
     }
     outcomes.into_iter().collect::<Checked>()?;
@@ -69,6 +81,17 @@ pub(super) fn check<'k>(kernel: &'k Kernel, sizes: &[u64], deadline: Deadline) -
         }
     }
     Ok(())
+}
+
+fn is_covered_by_lattices(kernel: &Kernel, slice: &[Node], coverage: &[Coverage], deadline: Deadline) -> bool {
+    let bytes: u64 = coverage.iter().map(|own| own.units << own.unit_bits).sum();
+    let mut cuts_left = (bytes / BYTES_PER_CUT).clamp(CUTS.0, CUTS.1);
+    let is_marked = |Stores { buffer, bytes, accesses }| {
+        let mark = |lattice: &Lattice| coverage[buffer].mark_lattice(lattice, bytes, deadline);
+        !deadline.has_passed() && accesses.lattices(&mut cuts_left).is_some_and(|all| all.par_iter().all(mark))
+    };
+    stores::of_grid(kernel, slice).is_some_and(|all| all.into_iter().all(is_marked))
+        && coverage.iter().all(|own| own.first_gap().is_none())
 }
 
 fn visit<'k>(
@@ -154,6 +177,24 @@ impl Coverage {
             }
         }
         Ok(())
+    }
+
+    /// Whether none of its bytes was written before.
+    fn mark_lattice(&self, lattice: &Lattice, bytes: u32, deadline: Deadline) -> bool {
+        let (mut run, mut steps) = (i64::from(bytes), &lattice.steps[..]);
+        while let [(stride, extent), rest @ ..] = steps
+            && *stride == run
+        {
+            (run, steps) = (run * *extent as i64, rest);
+        }
+        self.mark_runs(lattice.first..lattice.first + run, steps, deadline)
+    }
+
+    fn mark_runs(&self, run: Range<i64>, steps: &[(i64, u64)], deadline: Deadline) -> bool {
+        let Some((&(stride, extent), inner)) = steps.split_last() else { return self.mark(run).is_ok() };
+        (inner.len() < 2 || !deadline.has_passed())
+            && (0..extent as i64)
+                .all(|at| self.mark_runs(run.start + at * stride..run.end + at * stride, inner, deadline))
     }
 
     fn mark(&self, bytes: Range<i64>) -> Result<(), (i64, &'static str)> {
