@@ -2,9 +2,10 @@
 
     python3 bench/models.py [TASK]... [--jobs N] [--timeout SECONDS] [--budget SECONDS] [--no-tune]
 
-llama qwen3 qwen3_moe gpt2 bert vit are checked against PyTorch, with nothing left to it.
+llama llama_8b qwen3 qwen3_moe gpt2 bert vit are checked against PyTorch, with nothing left to it.
 decode                     also times a Qwen3-0.6B step at batch 1, with a static cache of 1024 that starts half full.
 decode_int4                the same with each layer's weights in 4 bits, and a scale for each 128 of them.
+decode_8b                  the same with a model of the size of Llama 3 8B.
 decode_moe                 the same with four layers of Qwen3-30B-A3B, and with a token drawn from the top 50.
 encode                     also times BERT-base on 32 sequences of 128 tokens, with no padding.
 
@@ -32,16 +33,24 @@ LLAMA = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16
 EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
 MOE = {"hidden_size": 2048, "num_hidden_layers": 4, "num_attention_heads": 32, "num_key_value_heads": 4}
 DECODER = {"num_key_value_heads": 8, "tie_word_embeddings": True}
-# Llama 3.2 1B, Qwen3 0.6B, a part of Qwen3 30B-A3B, GPT-2 124M, BERT-base and ViT-B/16.
+LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
+# Llama 3.2 1B and 3 8B, Qwen3 0.6B, a part of Qwen3 30B-A3B, GPT-2 124M, BERT-base and ViT-B/16.
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("LlamaForCausalLM", LLAMA | DECODER | {"vocab_size": 128256}),
+    "llama_8b": ("LlamaForCausalLM", LLAMA_8B | {"num_key_value_heads": 8, "vocab_size": 128256}),
     "qwen3": ("Qwen3ForCausalLM", QWEN3 | DECODER | {"vocab_size": 151936, "head_dim": 128}),
     "qwen3_moe": ("Qwen3MoeForCausalLM", MOE | EXPERTS | {"vocab_size": 151936, "head_dim": 128}),
     "gpt2": ("GPT2LMHeadModel", {}),
     "bert": ("BertModel", {}),
     "vit": ("ViTModel", {}),
 }
-TIMED = {"decode": "qwen3", "decode_int4": "qwen3", "decode_moe": "qwen3_moe", "encode": "bert"}
+TIMED = {
+    "decode": "qwen3",
+    "decode_int4": "qwen3",
+    "decode_8b": "llama_8b",
+    "decode_moe": "qwen3_moe",
+    "encode": "bert",
+}
 MODES = {"max-autotune": "max-autotune-no-cudagraphs", "compile": "default"}
 CACHE, FILLED, TOP = 1024, 512, 50
 # Marks the lines of a task's log that are results.
@@ -112,6 +121,8 @@ def perform(task: str, args: argparse.Namespace) -> int:
     make = caller(task, args)
     log.info("the model is built")
     exact, eager = (make(lambda model: model, wide)() for wide in (True, False))
+    # The search's own process needs the memory that the copy in f32 had.
+    torch.cuda.empty_cache()
     log.info("it has run in PyTorch")
 
     def first_call(name: str, **how: Any) -> tuple[Call, str | None]:
