@@ -7,10 +7,12 @@ mod forms;
 mod functions;
 mod inputs;
 mod integers;
+mod orders;
 mod products;
 mod reductions;
 mod refute;
 mod residue;
+mod same;
 mod substitute;
 mod translate;
 
@@ -57,11 +59,13 @@ pub enum Prover {
 /// Inputs match by name and outputs by position. Fails if they do not.
 pub fn equivalence(a: &Graph, b: &Graph, seed: u64) -> Result<Equivalence, Error> {
     let inputs = inputs::matched(a, b)?;
-    let (programs, mut open) = (programs(a, b), Vec::from_iter(0..a.outputs().len()));
+    let bare = bare(a, b);
+    let (programs, mut open) = (programs(&bare), same::unlike_outputs(&bare));
     let trial = Trial { graphs: [a, b], programs: &programs, inputs: &inputs, seed };
     let name = |output: usize| &a.value(a.outputs()[output]).name;
     if prove_with_any(&programs, EFFORTS, &mut open) {
-        return Ok(match trial.challenge() {
+        // With their functions on, keys may saturate in f64.
+        return Ok(match (Trial { graphs: bare.each_ref(), ..trial }).challenge() {
             None => Equivalence::Proved,
             Some(Difference { found, is_steady: true, .. }) => Equivalence::Refuted(found),
             Some(Difference { found: Counterexample { output, element, values: [x, y], .. }, .. }) => {
@@ -85,7 +89,7 @@ pub fn proves_equal(a: &Graph, b: &Graph, prover: Prover) -> Result<bool, Error>
     inputs::matched(a, b)?;
     let efforts = EFFORTS.into_iter().chain([LAST_EFFORT]);
     let efforts = efforts.map(|effort| Effort { asks_z3: prover == Prover::WithZ3, ..effort });
-    Ok(prove_with_any(&programs(a, b), efforts, &mut (0..a.outputs().len()).collect()))
+    Ok(prove_with_any(&programs(&bare(a, b)), efforts, &mut (0..a.outputs().len()).collect()))
 }
 
 /// Pairs of a graph's outputs, all of one shape, that have one normal form. A fuzzer tries all pairs at once this way.
@@ -106,8 +110,12 @@ pub fn alike_outputs(graph: &Graph) -> BTreeSet<[usize; 2]> {
     pairs
 }
 
-fn programs(a: &Graph, b: &Graph) -> [Program; 2] {
-    [a, b].map(|graph| normalise(&lower(graph, Numerics::Stable)))
+fn bare(a: &Graph, b: &Graph) -> [Graph; 2] {
+    [a, b].map(|graph| orders::with_bare_keys(graph).unwrap_or_else(|_| graph.clone()))
+}
+
+fn programs(graphs: &[Graph; 2]) -> [Program; 2] {
+    graphs.each_ref().map(|graph| normalise(&lower(graph, Numerics::Stable)))
 }
 
 /// Whether no output stays open.

@@ -183,9 +183,36 @@ fn integers_picks_and_places_of_maxima_are_proved() {
         ("p = neg x; y = argmax p", "y = argmin x", true),
         ("p = neg x; y = argmax p", "y = argmax x", false),
         ("p = relu x; y = argmax p", "y = argmax x", false),
+        ("p = sigmoid x; q = sub 1.0 p; y = argmax q", "y = argmin x", true),
+        ("p = softmax x; y = argtopk p k=2", "p = div x 0.7; y = argtopk p k=2", true),
+        ("p = softmax x axis=0; y = argtopk p k=2", "y = argtopk x k=2", false),
     ] {
         assert_eq!(has_proof(INTEGERS, a, b), is_equal, "{a}");
     }
+}
+
+#[test]
+fn monotone_functions_keep_an_order() {
+    assert_proved(&[
+        ("x:2,5000", "p = mul -2.0 x; q = exp p; y = argsort q", "y = argsort x descending=true"),
+        (MATRICES, "p = tanh x; y = topk p k=2", "t = topk x k=2; y = tanh t"),
+    ]);
+    for (a, b) in [
+        ("p = div 2.0 x; y = argsort p", "y = argsort x descending=true"),
+        ("p = tanh x; y = topk p k=2", "y = topk x k=2"),
+        ("y = argsort x", "y = argsort a"),
+    ] {
+        assert!(matches!(answer(MATRICES, a, b), Equivalence::Refuted(_)), "{a}");
+    }
+}
+
+#[test]
+fn scans_and_convolutions_in_other_words_are_proved() {
+    const IMAGES: &str = "x:1,4,9,9 w:3,4,3,3 u:3,4,3,3";
+    assert_proved(&[
+        (MATRICES, "y = logcumsumexp x axis=1", "e = exp x; s = cumsum e axis=1; y = log s"),
+        (IMAGES, "a = conv2d x w; b = conv2d x u; y = add a b", "v = add w u; y = conv2d x v"),
+    ]);
 }
 
 #[test]
