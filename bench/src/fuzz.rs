@@ -101,7 +101,10 @@ fn emulate(plan: &Plan, inputs: &[Array]) -> Result<Vec<Array>, String> {
 /// Runs a plan and proves it.
 fn try_plan(subject: Subject, plan: &Plan, case: &Case, runner: Runner) -> Result<(), (Kind, String)> {
     let proof = Proof::of_recipe(subject).and_then(|proof| prove_kernels(proof, subject.recipe, subject.target, plan));
-    let said = proof.as_ref().err().map_or("no proof objects".into(), ToString::to_string);
+    let said = match &proof {
+        Ok(proof) => proof.not_proved.first().map_or("yet it was proved".into(), |gap| format!("not proved: {gap}")),
+        Err(error) => error.to_string(),
+    };
     let outputs = (runner.run)(plan, &case.inputs).map_err(|fault| (Kind::Fault, format!("{fault}; {said}")))?;
     case.check(&outputs).map_err(|error| (Kind::WrongResult, format!("{error}; {said}")))?;
     let gaps = proof.map_err(|_| (Kind::Refuted, said))?.not_proved;

@@ -14,16 +14,21 @@ pub fn proved(mut outcome: Outcome, input: &Program, settings: &Settings, deadli
     let (start, Settings { numerics, rules, target, .. }) = (Instant::now(), settings);
     let subject = Subject { input, numerics: *numerics, rules, recipe: &outcome.recipe, target };
     let witnesses = &witnesses(&outcome.recipe, target).unwrap_or_default();
-    match Proof::before(deadline, subject, Kernels { plan: &outcome.plan, witnesses }) {
-        Ok(proof) => outcome.proof = Proof { seconds: start.elapsed().as_secs_f64(), obligations: Vec::new(), ..proof },
-        Err(error) if outcome.recipe.cuts.is_none() => outcome.proof.not_proved.push(error.to_string()),
-        Err(error) => {
-            outcome.search.faults.insert(0, format!("the winner failed its proof; {error}"));
-            let plan = naive(input, target.arch, false);
-            let recipe = Recipe::plain(input);
-            let plain = Outcome { kernels: plain_summaries(&plan), plan, recipe, time_us: None, ..outcome };
-            return proved(plain, input, settings, deadline);
+    let fault = match Proof::before(deadline, subject, Kernels { plan: &outcome.plan, witnesses }) {
+        // Only a check on a GPU can vouch for code that does not look like its terms.
+        Ok(Proof { objection: Some(objection), .. }) if outcome.time_us.is_none() => objection,
+        Ok(proof) => {
+            let proof = Proof { seconds: start.elapsed().as_secs_f64(), obligations: Vec::new(), ..proof };
+            return Outcome { proof, ..outcome };
         }
+        Err(error) => error.to_string(),
+    };
+    if outcome.recipe.cuts.is_none() {
+        outcome.proof.not_proved.push(fault);
+        return outcome;
     }
-    outcome
+    outcome.search.faults.insert(0, format!("the winner failed its proof; {fault}"));
+    let (plan, recipe) = (naive(input, target.arch, false), Recipe::plain(input));
+    let plain = Outcome { kernels: plain_summaries(&plan), plan, recipe, time_us: None, ..outcome };
+    proved(plain, input, settings, deadline)
 }

@@ -47,6 +47,9 @@ pub struct Proof {
     /// What a test confirmed, beside the proof.
     pub passed: Vec<String>,
     pub not_proved: Vec<String>,
+    /// Where the code was seen to differ from its terms. It may equal them all the same.
+    #[serde(skip)]
+    pub objection: Option<String>,
     /// The rules that it relies on, as lines of a rule file.
     pub rules: Vec<String>,
     /// For the caller to fill in.
@@ -111,7 +114,11 @@ impl Proof {
                 asked.retain(|own| seen.insert(own.script.clone()));
                 self.discharge(Layer::Arithmetic, asked, false, deadline)?;
             }
-            Err(cause) => self.not_proved.push(format!("{}: {cause}", Layer::Arithmetic)),
+            Err(cause) => {
+                let gap = format!("{}: {cause}", Layer::Arithmetic);
+                self.objection = (!deadline.has_passed()).then(|| gap.clone());
+                self.not_proved.push(gap);
+            }
         }
         self.record(Layer::Arithmetic, format!("the statements of {all} compute the terms"));
         Ok(self)

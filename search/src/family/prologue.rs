@@ -31,7 +31,7 @@ impl Prologue {
         }
     }
 
-    /// `None` if the first piece has nothing of this kind.
+    /// `None` if the first piece has nothing of this kind that a block can compute alone.
     pub fn apply(self, original: &Arc<Fusion>) -> Option<Arc<Fusion>> {
         if self == Self::None {
             return Some(original.clone());
@@ -54,7 +54,12 @@ impl Prologue {
                 store.value = fusion.terms.replace(store.value, &reads);
             }
         }
-        Some(Arc::new(fusion))
+        // A block has only its own tile of an axis on the grid, so its prologue cannot reduce along one.
+        let is_whole = |piece: &Piece| {
+            let grid = fusion.axes(&piece.stores).outer;
+            fusion.axes(&piece.prologue).inner.iter().all(|axis| !grid.contains(axis))
+        };
+        fusion.pieces.iter().all(is_whole).then(|| Arc::new(fusion))
     }
 
     fn choose(self, fusion: &Fusion, piece: &Piece) -> Vec<Choice> {

@@ -92,3 +92,18 @@ fn gradients_that_share_their_scores_are_right() {
         check_samples(&gradients(1, 200, 64, true), &settings, 4, |recipe| joined(recipe).any(shares));
     }
 }
+
+/// The scores contract the axis that the first gradient's columns run along, which the blocks share out.
+#[test]
+fn a_prologue_sums_all_of_an_axis_that_is_stored_too() {
+    let nodes = json!([
+        {"name": "s", "op": "linear", "inputs": ["x", "w"]},
+        {"name": "p", "op": "tanh", "inputs": ["s"]},
+        {"name": "dx", "op": "matmul", "inputs": ["p", "w"]},
+        {"name": "dw", "op": "einsum", "inputs": ["p", "x"], "equation": "tv,th->vh"},
+    ]);
+    let inputs = [input("x", &[40, 64], "bf16"), input("w", &[96, 64], "bf16")];
+    let case = case(json!({"inputs": inputs, "nodes": nodes, "outputs": ["dx", "dw"]}));
+    let has_prologue = |instance: &Instance| instance.description.contains("operands first");
+    check_samples(&case, &with_slow_plans(), 12, |recipe| recipe.instances.iter().any(has_prologue));
+}

@@ -39,6 +39,10 @@ pub(crate) fn check_schedule(
         let course = Course::of(fusion, &piece.stores)?;
         let has_scan = course.is_some() || Course::of(fusion, &piece.prologue) != Ok(None);
         ensure(!has_scan || piece.prologue.is_empty(), || "a piece has a scan and a prologue".into())?;
+        let grid = fusion.axes(&piece.stores).outer;
+        ensure(fusion.axes(&piece.prologue).inner.iter().all(|axis| !grid.contains(axis)), || {
+            "a prologue reduces along an axis that the blocks share out".into()
+        })?;
         lemmas.extend(has_scan.then_some(Lemma::Scan));
         let Some(schedule) = schedule else { continue };
         let check = Check { fusion, piece, schedule, needed: fusion.needed(&piece.stores) };
