@@ -39,6 +39,7 @@ pub(super) const STEPS: &[(usize, Step)] = &[
     (4, window),
     (2, order),
     (2, narrow_product),
+    (5, gradients),
 ];
 
 fn product(g: &mut G, x: ValueId) -> Result<ValueId> {
@@ -402,4 +403,27 @@ fn window(g: &mut G, x: ValueId) -> Result<ValueId> {
         }
     };
     g.node(Op::Windowed(op), &[image])
+}
+
+/// As in a backward pass, tensors serve several products or reductions, along different axes.
+fn gradients(g: &mut G, x: ValueId) -> Result<ValueId> {
+    let ((_, depth), width) = (g.last(x), g.extent());
+    let rows = g.graph.value(x).elements() / depth;
+    let x = g.node(Op::Reshape(vec![rows, depth]), &[x])?;
+    let (result, along_rows) = if g.rng.u8(..3) == 0 {
+        let up = g.normal(&[rows, depth], 0.0, 1.0)?;
+        let product = g.binary(Mul, x, up)?;
+        let mean = reduced(g, Reduction::Mean, product, 1)?;
+        (g.binary(Sub, up, mean)?, reduced(g, Reduction::Sum, product, 0)?)
+    } else {
+        let w = g.weights(&[width, depth], depth)?;
+        let scores = g.node(Op::Linear, &[x, w])?;
+        let p = if g.rng.u8(..3) == 0 { norm(g, scores)? } else { activation(g, scores)? };
+        let turned = g.node(Op::Transpose(vec![1, 0]), &[p])?;
+        (g.node(Op::Matmul, &[p, w])?, g.node(Op::Matmul, &[turned, x])?)
+    };
+    if g.rng.u8(..4) > 0 {
+        g.graph.add_output(along_rows)?;
+    }
+    if g.rng.bool() { g.binary(Add, result, x) } else { Ok(result) }
 }
