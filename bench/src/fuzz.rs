@@ -18,7 +18,7 @@ use superopt_ir::launch::Plan;
 use superopt_ir::recipe::Recipe;
 use superopt_ir::target::Arch;
 use superopt_runtime::{Compiler, Device, Loaded};
-use superopt_search::Settings;
+use superopt_search::{Builtin, Method, Settings};
 use superopt_verify::{Proof, Subject};
 
 /// Every this many seeds, one keeps all roundings, and one has a large graph.
@@ -48,6 +48,9 @@ pub struct Options {
     /// Emulate the samples that --gpu would run, however long they take
     #[arg(long)]
     any_effort: bool,
+    /// Sample plans within this many bytes of workspace, slow ones too: they recompute, or work in ranges
+    #[arg(long)]
+    max_workspace: Option<u64>,
     /// Where graphs that fail are written, after shrinking, with their kernels
     #[arg(long, short, default_value = "out/fuzz")]
     out: PathBuf,
@@ -92,6 +95,7 @@ struct Runner<'a> {
     run: Run<'a>,
     /// Random instances that take more are drawn again.
     most_effort: u64,
+    max_workspace: Option<u64>,
 }
 
 fn emulate(plan: &Plan, inputs: &[Array]) -> Result<Vec<Array>, String> {
@@ -123,7 +127,10 @@ impl Tally {
 
     fn try_on(&mut self, arch: Arch, case: &Case, (seed, samples): (u64, usize), runner: Runner) {
         let numerics = if seed % STRICT_EVERY == STRICT_EVERY - 1 { Numerics::Strict } else { Numerics::Stable };
-        let settings = Settings { seed, numerics, ..Settings::new(small_target(arch)) };
+        let max_workspace = runner.max_workspace;
+        let disabled = Vec::from_iter(max_workspace.map(|_| Builtin::SLOW_PLANS));
+        let method = Method { disabled, ..Method::default() }.into();
+        let settings = Settings { seed, numerics, max_workspace, method, ..Settings::new(small_target(arch)) };
         let mut report = |kind, text, plan| self.problems.push(Problem { kind, arch, text, plan });
         let suits = |recipe: &Recipe| {
             generate(recipe, &settings.target).map_or(true, |plan| effort(&plan) <= runner.most_effort)
@@ -187,7 +194,7 @@ pub fn run(options: &Options) -> Outcome {
         })
     };
     let most_effort = if options.gpu || options.any_effort { u64::MAX } else { MOST_EMULATED_EFFORT };
-    let runner = Runner { run: &run, most_effort };
+    let runner = Runner { run: &run, most_effort, max_workspace: options.max_workspace };
     let files = options.files.iter().map(|path| superopt_graph::load(path)).collect::<Result<Vec<Graph>, _>>()?;
     let count = if files.is_empty() { options.graphs } else { files.len() as u64 };
     std::fs::create_dir_all(&options.out)
@@ -208,7 +215,8 @@ pub fn run(options: &Options) -> Outcome {
             for (path, text) in source.chain([(path.clone(), graph.to_json())]) {
                 std::fs::write(&path, text).map_err(|error| format!("cannot write {}: {error}", path.display()))?;
             }
-            let repeat = format!("fuzz {} --seed {seed} --samples {SAMPLES_WHILE_SHRINKING}", path.display());
+            let mut repeat = format!("fuzz {} --seed {seed} --samples {SAMPLES_WHILE_SHRINKING}", path.display());
+            repeat.extend(options.max_workspace.map(|bytes| format!(" --max-workspace {bytes}")));
             println!("{} nodes, for `{repeat}`: {}\n", graph.nodes().len(), problem.text);
         }
         Ok::<Tally, String>(tally)
@@ -234,7 +242,7 @@ mod tests {
     use super::*;
 
     fn runner(run: Run) -> Runner {
-        Runner { run, most_effort: MOST_EMULATED_EFFORT }
+        Runner { run, most_effort: MOST_EMULATED_EFFORT, max_workspace: None }
     }
 
     #[test]
