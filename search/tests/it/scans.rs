@@ -67,3 +67,10 @@ fn the_predicted_time_is_near_that_of_a_copy() {
         assert!(outcome.predicted_us < passes * outcome.floor_us, "{shape:?}: {}", outcome.predicted_us);
     }
 }
+
+#[test]
+fn a_strict_scan_of_one_element_is_a_proved_copy() {
+    let file = crate::algebra::graph(&[("x", &[300, 1], "f16")], "y cumsum x {'axis': 1}");
+    let strict = superopt_search::Settings { numerics: Numerics::Strict, ..settings() };
+    proved_outcome(&case(file), &strict);
+}

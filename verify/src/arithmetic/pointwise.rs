@@ -202,6 +202,13 @@ impl<'k> Checker<'k> {
             (_, Term::Map(Func::Cast(to @ (DType::F32 | DType::I64)), args)) if to.kind() == terms.kind(args[0]) => {
                 self.is_term(value, args[0], context)
             }
+            (own, Term::Map(Func::Cast(to), args))
+                if !matches!(own, Value::Map(..))
+                    && let Term::Read(tensor, ..) = terms[args[0]]
+                    && self.witness.fusion.tensor(tensor).dtype == *to =>
+            {
+                self.is_term(value, args[0], context)
+            }
             (_, Term::Reduce(..)) => self.is_total(value, term, context),
             (_, Term::Scan(scan)) => self.is_scan(value, (term, scan), context),
             (Value::Const(own), Term::Const(wanted)) => holds(are_same(own, *wanted)),
