@@ -7,6 +7,7 @@ use crate::graph::{Graph, Operand, Sample, Value, ValueId};
 use crate::interpret::{Precision, interpret};
 use crate::op::{Binary, Op};
 use fastrand::Rng;
+use superopt_ir::array::Array;
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::error::Result;
 
@@ -36,7 +37,7 @@ pub(super) fn case(seed: u64, is_large: bool) -> Case {
         let graph =
             Generator::grow(format!("random_{seed}"), rng.fork(), is_large).expect("an input and outputs are valid");
         let case = Case::sampled(graph, seed);
-        if is_well_conditioned(&case) {
+        if is_well_conditioned(&case) && !norms_a_level_row(&case) {
             return case;
         }
     }
@@ -52,6 +53,20 @@ fn is_well_conditioned(Case { graph, inputs, .. }: &Case) -> bool {
         errors(rounded, exact).whole <= limit
             && (!is_real || is_moderate && exact.len() as u64 >= FEWEST_OUTPUT_ELEMENTS)
     })
+}
+
+/// A layer norm magnifies the rounding of such a row's mean, which op-by-op evaluation does not round.
+fn norms_a_level_row(Case { graph, inputs, .. }: &Case) -> bool {
+    let mut normed = graph.without_outputs();
+    for node in graph.nodes().iter().filter(|node| matches!(node.op, Op::LayerNorm { eps } if eps < 0.01)) {
+        normed.add_output(node.operands[0].value().expect("it norms a tensor")).expect("it is of this graph");
+    }
+    let is_level = |row: &[f64]| row.iter().all(|value| (value - row[0]).abs() < 0.05 * row[0].abs());
+    let has_level_row = |x: &Array| {
+        Vec::from_iter(x.values().map(|value| value.to_f64())).chunks(x.shape[x.shape.len() - 1] as usize).any(is_level)
+    };
+    !normed.outputs().is_empty()
+        && interpret(&normed, inputs, Precision::Exact).expect("a small graph fits in memory").iter().any(has_level_row)
 }
 
 impl Generator {
