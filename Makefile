@@ -21,7 +21,7 @@ $(WITH_TOOLS) maturin build --profile $(1) --interpreter $(PYTHON) --out target/
 $(PIP_INSTALL) --no-deps --target target/python/installed target/python/wheel/*.whl
 endef
 
-.PHONY: setup tools demo test test-python test-extras test-distributed train race opinfo snapshots pruning fit lint
+.PHONY: setup tools demo test test-long test-python test-extras test-distributed train race opinfo snapshots pruning fit lint
 
 # Z3, NVRTC and nvcc from their makers' wheels. None of them needs a GPU.
 setup: .deps/nvidia/cu13/bin/nvcc
@@ -36,6 +36,10 @@ demo: setup
 
 test: setup
 	cargo test --workspace
+
+# The same with many more random graphs.
+test-long: setup
+	SUPEROPT_TEST_GRAPHS=300 cargo test --workspace
 
 tools: $(TOOLS_STAMP)
 

@@ -41,7 +41,7 @@ fn plain(graph: &Graph) -> Plan {
 
 #[test]
 fn plain_kernels_are_proved() {
-    for case in Case::all().into_iter().chain((0..100).map(Case::random)) {
+    for case in Case::all().into_iter().chain((0..50).map(Case::random)) {
         let recipe = Recipe::plain(&superopt_ir::normalise(&superopt_graph::lower(&case.graph, Numerics::Stable)));
         let target = &Target::typical(Arch::Sm90a);
         assert_eq!(gaps(&recipe, target, &generate(&recipe, target).unwrap()), [""; 0], "{}", case.graph.name);

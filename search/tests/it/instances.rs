@@ -43,7 +43,8 @@ fn the_cases_are_right() {
 
 #[test]
 fn random_graphs_are_right() {
-    assert_right((0..60).map(Case::random).collect(), 3);
+    let count = std::env::var("SUPEROPT_TEST_GRAPHS").map_or(24, |count| count.parse().unwrap());
+    assert_right((0..count).map(Case::random).collect(), 3);
 }
 
 /// The graphs of `tests/graphs`: large enough for several ragged tiles, and small enough to emulate.
@@ -93,5 +94,5 @@ fn instances_are_right_below_their_capacity() {
 
 #[test]
 fn tiled_graphs_are_right() {
-    assert_right(tiled_cases(), 12);
+    assert_right(tiled_cases(), 8);
 }

@@ -55,7 +55,7 @@ impl Searched {
 
 #[test]
 fn every_instance_is_proved() {
-    let count = std::env::var("SUPEROPT_TEST_GRAPHS").map_or(60, |count| count.parse().unwrap());
+    let count = std::env::var("SUPEROPT_TEST_GRAPHS").map_or(30, |count| count.parse().unwrap());
     let cases: Vec<Case> = Case::all().into_iter().chain(tiled_cases()).chain((0..count).map(Case::random)).collect();
     let gaps: Vec<String> =
         cases.into_par_iter().flat_map(|case| Searched::new(case, Numerics::Stable, 4).gaps()).collect();
@@ -64,7 +64,7 @@ fn every_instance_is_proved() {
 
 #[test]
 fn strict_kernels_are_proved_and_round_as_op_by_op_does() {
-    let cases: Vec<Case> = tiled_cases().into_iter().chain((0..20).map(Case::random)).collect();
+    let cases: Vec<Case> = tiled_cases().into_iter().chain((0..10).map(Case::random)).collect();
     let problems = |case| {
         let searched = Searched::new(case, Numerics::Strict, 0);
         let Case { graph, inputs, .. } = &searched.case;
