@@ -14,16 +14,17 @@ pub fn proved(mut outcome: Outcome, input: &Program, settings: &Settings, deadli
     let (start, Settings { numerics, rules, target, .. }) = (Instant::now(), settings);
     let subject = Subject { input, numerics: *numerics, rules, recipe: &outcome.recipe, target };
     let witnesses = &witnesses(&outcome.recipe, target).unwrap_or_default();
+    let is_plain = outcome.recipe.cuts.is_none();
     let fault = match Proof::before(deadline, subject, Kernels { plan: &outcome.plan, witnesses }) {
         // Only a check on a GPU can vouch for code that does not look like its terms.
-        Ok(Proof { objection: Some(objection), .. }) if outcome.time_us.is_none() => objection,
+        Ok(Proof { objection: Some(objection), .. }) if !is_plain && outcome.time_us.is_none() => objection,
         Ok(proof) => {
             let proof = Proof { seconds: start.elapsed().as_secs_f64(), obligations: Vec::new(), ..proof };
             return Outcome { proof, ..outcome };
         }
         Err(error) => error.to_string(),
     };
-    if outcome.recipe.cuts.is_none() {
+    if is_plain {
         outcome.proof.not_proved.push(fault);
         return outcome;
     }

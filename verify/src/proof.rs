@@ -47,7 +47,7 @@ pub struct Proof {
     /// What a test confirmed, beside the proof.
     pub passed: Vec<String>,
     pub not_proved: Vec<String>,
-    /// Where the code was seen to differ from its terms. It may equal them all the same.
+    /// Why the arithmetic was left open, if not for the deadline. The code may equal its terms all the same.
     #[serde(skip)]
     pub objection: Option<String>,
     /// The rules that it relies on, as lines of a rule file.

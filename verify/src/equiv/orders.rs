@@ -4,7 +4,7 @@ use superopt_graph::Graph;
 use superopt_graph::graph::{Node, Operand, ValueId};
 use superopt_graph::op::{Binary, Op, Reduction, Unary};
 use superopt_ir::Error;
-use superopt_ir::dtype::Kind;
+use superopt_ir::dtype::{DType, Kind};
 
 /// The operand that a node is a strictly monotone function of along an axis, and whether it falls.
 fn monotone(graph: &Graph, node: &Node, axis: usize) -> Option<(ValueId, bool)> {
@@ -12,7 +12,7 @@ fn monotone(graph: &Graph, node: &Node, axis: usize) -> Option<(ValueId, bool)> 
     let (operand, falls) = match (&node.op, &node.operands[..]) {
         (Op::Unary(Exp | Expm1 | Log | Log1p | Sqrt | Sigmoid | Tanh | Erf), &[Value(x)]) => (x, false),
         (Op::Unary(Neg | Rsqrt), &[Value(x)]) => (x, true),
-        (Op::Cast(dtype), &[Value(x)]) if !dtype.is_f8() => (x, false),
+        (Op::Cast(_), &[Value(x)]) => (x, false),
         (Op::Softmax { axis: own } | Op::LogSoftmax { axis: own }, &[Value(x)]) if *own == axis => (x, false),
         (Op::Binary(binary), &[Value(x), Number(by)] | &[Number(by), Value(x)]) if (by.to_f64() as f32).is_normal() => {
             let (by, is_first) = (by.to_f64(), node.operands[0] == Value(x));
@@ -24,8 +24,8 @@ fn monotone(graph: &Graph, node: &Node, axis: usize) -> Option<(ValueId, bool)> 
         }
         _ => return None,
     };
-    let is_plain = |value| Some(graph.value(value).dtype).is_some_and(|own| own.kind() == Kind::Real && !own.is_f8());
-    (is_plain(operand) && is_plain(node.value)).then_some((operand, falls))
+    let is_plain = |dtype: DType| dtype.kind() == Kind::Real && !dtype.is_f8();
+    (is_plain(graph.value(operand).dtype) && is_plain(graph.value(node.value).dtype)).then_some((operand, falls))
 }
 
 /// What the keys are a monotone function of, and whether that falls.

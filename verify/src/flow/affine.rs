@@ -48,3 +48,8 @@ pub(crate) fn affine(expr: &Expr, operands: &[Index]) -> Option<Index> {
     };
     (magnitude(&result) < LARGEST).then_some(result)
 }
+
+/// The same, with each operand's value from `index`.
+pub(super) fn affine_by(expr: &Expr, index: impl FnMut(&Expr) -> Option<Index>) -> Option<Index> {
+    affine(expr, &expr.operands().map(index).collect::<Option<Vec<_>>>()?)
+}

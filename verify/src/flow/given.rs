@@ -2,7 +2,7 @@
 //!
 //! Whatever holds for each of their values holds for all data.
 
-use super::affine::affine;
+use super::affine::affine_by;
 use std::ops::RangeInclusive;
 use superopt_ir::index::{Axis, Index};
 use superopt_ir::scalar::Func;
@@ -73,7 +73,7 @@ impl Agreement<'_> {
         match expr {
             Expr::Block => Some(Index::from(self.block[0]) * self.kernel.cluster.into() + self.block[1]),
             Expr::Var(var) => self.exact[var.0 as usize].clone(),
-            _ => affine(expr, &expr.operands().map(|operand| self.index(operand)).collect::<Option<Vec<_>>>()?),
+            _ => affine_by(expr, |operand| self.index(operand)),
         }
     }
 

@@ -1,6 +1,6 @@
 //! Cuts a kernel down to some statements of interest and the integer arithmetic that leads to them.
 
-use super::affine::affine;
+use super::affine::affine_by;
 use super::given::Given;
 use super::verdict::{Checked, unknown};
 use rustc_hash::FxHashMap;
@@ -190,7 +190,7 @@ pub(super) fn block_digits(kernel: &Kernel, slice: &[Node]) -> Option<Vec<Index>
         match expr {
             Expr::Block => Some(block.into()),
             Expr::Var(var) => known.get(var).cloned(),
-            _ => affine(expr, &expr.operands().map(|own| index(own, block, known)).collect::<Option<Vec<_>>>()?),
+            _ => affine_by(expr, |operand| index(operand, block, known)),
         }
     }
     let (block, number) = (Axis { name: 0, extent: kernel.blocks.into() }, VarId(kernel.vars.len() as u32 + 1));

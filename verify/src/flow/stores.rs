@@ -1,6 +1,6 @@
 //! The stores of a whole grid as formulas in its blocks, threads and loop counters, where index algebra can say them.
 
-use super::affine::{affine, scaled};
+use super::affine::{affine_by, scaled};
 use super::lanes::LANES;
 use super::lattice::Accesses;
 use super::obligation::Condition;
@@ -84,7 +84,7 @@ impl Reader<'_> {
             Expr::Warp => Some(self.thread.floor_div(LANES as i64)),
             Expr::Var(var) => self.indices[var.0 as usize].clone(),
             Expr::Noted(value, _) => self.index(value),
-            _ => affine(expr, &expr.operands().map(|operand| self.index(operand)).collect::<Option<Vec<_>>>()?),
+            _ => affine_by(expr, |operand| self.index(operand)),
         }
     }
 
