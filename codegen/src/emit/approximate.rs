@@ -2,7 +2,8 @@
 
 use super::value::Value;
 use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E};
-use superopt_ir::scalar::Func;
+use superopt_ir::scalar::{Func, Monoid};
+use superopt_ir::term::{Term, TermId, Terms};
 use superopt_ir::thread::Approx;
 
 /// Below this size, a function that passes through 0 takes its series, since the instruction's error is absolute.
@@ -18,6 +19,27 @@ const ERF_EXPONENT: [f64; 8] = [
     -0.918416396,
     -1.62790859,
 ];
+
+/// Whether approximations could cost a term its accuracy as an f32. In a sum of `exp(s - max s)` they cannot: the
+/// summands that count have small arguments.
+pub fn would_show(terms: &Terms, term: TermId) -> bool {
+    let is_weight = |part: TermId| match &terms[part] {
+        Term::Map(Func::Exp, args) => matches!(&terms[args[0]], Term::Map(Func::Sub, pair)
+            if matches!(terms[pair[1]], Term::Reduce(Monoid::Max, _, score) if score == pair[0])),
+        _ => false,
+    };
+    let is_approximated = |part: TermId| {
+        matches!(
+            terms[part],
+            Term::Map(Func::Recip | Func::Rsqrt | Func::Exp | Func::Tanh | Func::Log1p | Func::Erf, _)
+        )
+    };
+    let shows_in = |user: TermId| match terms[user] {
+        Term::Reduce(Monoid::Sum, _, body) if is_weight(body) => false,
+        _ => terms[user].operands().into_iter().any(is_approximated),
+    };
+    is_approximated(term) || terms.reachable([term]).into_iter().any(shows_in)
+}
 
 /// Within 3e-7 or two ulps, and within 4e-5 of the result. Any other function is exact.
 pub fn approximately(func: Func, args: &[Value]) -> Value {

@@ -4,6 +4,7 @@ use super::builder::{Role, only_if};
 use super::note::Meaning;
 use super::ring::Window;
 use super::scope::Emitter;
+use super::strips::Strip;
 use super::value::{Array, Value};
 use superopt_ir::family::Digit;
 use superopt_ir::fusion::Store;
@@ -13,7 +14,7 @@ use superopt_ir::thread::{Stmt, Ty};
 use superopt_ir::tile::{RingSource, Sink, Statement, View};
 
 /// A staged store leaves in boxes of 16 rows of this many columns, which is one swizzled row of 16-bit elements.
-const BOX_COLUMNS: u64 = 64;
+pub const BOX_COLUMNS: u64 = 64;
 
 impl Emitter<'_, '_> {
     /// The row of a matrix that this lane addresses, and which of `count` matrices that is.
@@ -91,14 +92,22 @@ impl Emitter<'_, '_> {
 
         let label = self.label((&window.axes, None), &[row_group, column_group], place).with(place, &0.into());
 
+        let strip = self.scope().strip;
         let builder = &*self.builder;
         let phase = &self.context.phase;
-        let are_alike = phase.statements().all(|statement| match *statement {
-            Statement::Store { store, to: Sink::Staged } => phase.stores[store].offset.stride(columns) == Some(1),
-            _ => true,
+        let staged = Vec::from_iter(phase.statements().filter_map(|statement| match *statement {
+            Statement::Store { store, to: Sink::Staged } => Some(&phase.stores[store]),
+            _ => None,
+        }));
+        // In strips, the stores take turns.
+        let (turn_of_store, turns) = strip.map_or((0, 1), |Strip { number, count }| {
+            let earlier = staged.iter().take_while(|&&other| other != store).count();
+            (number * staged.len() as u64 + earlier as u64, count * staged.len() as u64)
         });
-        let alternates = are_alike && (down.extent * across.extent).is_multiple_of(2);
-        let number = (Index::from(down) * across.extent as i64 + across).modulo(2);
+        let are_alike = staged.iter().all(|own| own.offset.stride(columns) == Some(1));
+        let alternates = are_alike && (turns * down.extent * across.extent).is_multiple_of(2);
+        let number =
+            ((Index::from(down) + (turn_of_store * down.extent) as i64) * across.extent as i64 + across).modulo(2);
         let base = (Index::from(warp) * 2 + number) * window.panels.bytes() as i64 + self.shared.staging as i64;
         let mut fill = vec![Stmt::Declare(out, None)];
         fill.extend((0..4).flat_map(|matrix| {

@@ -27,6 +27,7 @@ mod scope;
 mod spread;
 mod statement;
 mod steps;
+mod strips;
 mod transfer;
 mod value;
 
@@ -36,10 +37,12 @@ pub use memory::Panels;
 use builder::{Builder, apply, int};
 use grid::Grid;
 use piece::{Settings, emit_piece};
+use std::cmp::Reverse;
 use std::sync::Arc;
 use superopt_ir::dtype::Kind;
 use superopt_ir::family::{Mapping, OFF, ON, Schedule};
-use superopt_ir::fusion::{Fusion, Piece};
+use superopt_ir::fusion::{Fusion, Piece, Store};
+use superopt_ir::index::Axis;
 use superopt_ir::program::Tensor;
 use superopt_ir::recipe::{Instance, Witness};
 use superopt_ir::scalar::Func;
@@ -121,7 +124,8 @@ pub fn default_schedule(fusion: &Fusion, piece: &Piece, threads: u64) -> Schedul
     Schedule::scalar(spread::spread(fusion, &piece.stores, threads, &|axis| axis.extent, true))
 }
 
-/// Whether every result is a 16-bit float, and no step function can turn an error of a few ulps into a large one.
+/// Whether the results are 16-bit floats, and no step function can turn an error of a few ulps into a large one. Wider
+/// ones may stand beside them, if those are as accurate either way.
 pub fn tolerates_approximation(fusion: &Fusion) -> bool {
     let stores = || fusion.pieces.iter().flat_map(|piece| piece.prologue.iter().chain(&piece.stores));
     let terms = &fusion.terms;
@@ -131,11 +135,29 @@ pub fn tolerates_approximation(fusion: &Fusion) -> bool {
         Term::Map(Func::Bits(_), _) => true,
         _ => false,
     };
-    fusion.pieces.iter().flat_map(|piece| &piece.stores).all(|store| fusion.tensor(store.tensor).dtype.is_half())
-        && !terms.reachable(stores().map(|store| store.value)).into_iter().any(is_step)
+    let results = fusion.pieces.iter().flat_map(|piece| &piece.stores);
+    let (narrow, wide): (Vec<&Store>, Vec<&Store>) = results.partition(|own| fusion.tensor(own.tensor).dtype.is_half());
+    let has_prologue = fusion.pieces.iter().any(|piece| !piece.prologue.is_empty());
+    let is_spared =
+        |store: &&Store| !narrow.is_empty() && !has_prologue && !approximate::would_show(terms, store.value);
+    wide.iter().all(is_spared) && !terms.reachable(stores().map(|store| store.value)).into_iter().any(is_step)
 }
 
 type Launchable = (Kernel, Vec<TensorId>);
+
+/// Pieces that use clusters come first, so that their blocks start on a cluster's boundary. Then come those with the
+/// longest loops, whose blocks would otherwise run on alone at the end.
+fn in_starting_order(fusion: &Fusion, mapping: &Mapping<u64>) -> Vec<(Piece, Schedule<u64>)> {
+    let scheduled = |(piece, schedule): (&Piece, &Option<Schedule<u64>>)| {
+        (piece.clone(), schedule.clone().unwrap_or_else(|| default_schedule(fusion, piece, mapping.threads)))
+    };
+    let mut pieces = Vec::from_iter(fusion.pieces.iter().zip(&mapping.schedules).map(scheduled));
+    pieces.sort_by_cached_key(|(piece, schedule)| {
+        let steps = |axis: Axis| schedule.tiling(axis).steps(axis.extent, schedule.parts(axis), false);
+        (schedule.cluster() == 1, Reverse(fusion.axes(&piece.stores).inner.into_iter().map(steps).max()))
+    });
+    pieces
+}
 
 /// The kernel, and the pieces that it leaves to a second one. Its tile programs are added to `tiles`.
 fn emit_kernel(
@@ -155,11 +177,7 @@ fn emit_kernel(
     let mut builder = Builder::default();
     let (mut blocks, mut shared_bytes) = (0, 0);
     let (mut branches, mut merges, mut programs) = (Vec::new(), Vec::new(), Vec::new());
-    let mut pieces: Vec<_> = fusion.pieces.clone().into_iter().zip(&mapping.schedules).collect();
-    // Pieces that use clusters come first, so that their blocks start on a cluster's boundary.
-    pieces.sort_by_key(|(_, schedule)| schedule.is_none());
-    for (piece, schedule) in pieces {
-        let schedule = schedule.clone().unwrap_or_else(|| default_schedule(fusion, &piece, mapping.threads));
+    for (piece, schedule) in in_starting_order(fusion, mapping) {
         let grid = Grid::new(&mut builder, (fusion, &piece), (mapping, &schedule), blocks, persistent);
         let (body, phases, stores) = emit_piece(&mut builder, fusion, (&piece, &schedule, &grid), &settings);
         programs.push(Program { grid: fusion.axes(&piece.stores).outer, schedule, phases });

@@ -98,7 +98,7 @@ pub fn emit_piece(
     }
     consumer.extend((can.dependent_launch).then_some(Stmt::WaitForPrevious));
     let mut work =
-        if early { in_each(builder, &mut shared, &mut contexts, |this| this.load_early()) } else { Vec::new() };
+        in_each(builder, &mut shared, &mut contexts, |this| if early { this.load_early() } else { this.announce() });
     let mut is_first = true;
     work.extend(in_each(builder, &mut shared, &mut contexts, |this| this.run_phase(std::mem::take(&mut is_first))));
     consumer.extend(grid.per_tile(builder, work));
@@ -215,16 +215,29 @@ impl Emitter<'_, '_> {
         self.early_loads().into_iter().for_each(|tile| self.fetch(tile));
     }
 
-    /// Loads a read, or only brings it into L2 if it would crowd the registers of a loop of products that does not need it.
-    fn fetch(&mut self, tile: Tile) {
-        let (terms, dots) = (&self.fusion().terms, &self.context.dots);
-        let waits = dots.iter().any(|dot| self.is_looped(dot.contracted))
-            && dots.iter().all(|dot| !terms.contains(dot.term, tile.term));
-        if waits && volume(&self.register_axes(self.free(tile.term), tile.view)) > FEW_ELEMENTS {
-            self.prefetch(tile.term, tile.view);
-        } else {
-            self.load_once(tile);
+    /// Brings into L2 the matrices that are loaded after a loop of `wgmma`. Its blocks are too few to hide each other's waits.
+    fn announce(&mut self) {
+        let phase = self.context.phase.clone();
+        let later = phase.body.iter().skip_while(|statement| !matches!(statement, Statement::Loop { .. }));
+        let is_later = |tile| later.clone().any(|own| matches!(*own, Statement::Load { tile: own, .. } if own == tile));
+        for tile in self.early_loads() {
+            let is_matrix = self.free(tile.term).len() > 1;
+            if self.shared.engine.is_asynchronous() && is_matrix && is_later(tile) && self.would_crowd(tile) {
+                self.prefetch(tile.term, tile.view);
+            }
         }
+    }
+
+    fn fetch(&mut self, tile: Tile) {
+        if self.would_crowd(tile) { self.prefetch(tile.term, tile.view) } else { self.load_once(tile) }
+    }
+
+    /// Whether a read would take many registers from a loop of products that does not need it.
+    fn would_crowd(&self, tile: Tile) -> bool {
+        let (terms, dots) = (&self.fusion().terms, &self.context.dots);
+        dots.iter().any(|dot| self.is_looped(dot.contracted))
+            && dots.iter().all(|dot| !terms.contains(dot.term, tile.term))
+            && volume(&self.register_axes(self.free(tile.term), tile.view)) > FEW_ELEMENTS
     }
 
     fn run_phase(&mut self, is_first: bool) {
@@ -236,7 +249,7 @@ impl Emitter<'_, '_> {
         } else if !is_first || (self.shared.persistent && !is_main) {
             self.emit([self.barrier()]);
         }
-        self.run(&phase.body);
+        self.run_with_strips(&phase.body);
         if reads_peers {
             // No block may exit while another still reads its shared memory.
             self.emit([Stmt::ClusterArrive { release: true }, Stmt::ClusterWait]);

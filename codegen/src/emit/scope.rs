@@ -9,6 +9,7 @@ use super::phase::{Block, LaidOut, Layout, Partial};
 use super::reduce::Active;
 use super::ring::{Feed, RingState};
 use super::scan::Tuple;
+use super::strips::Strip;
 use super::value::Value;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
@@ -28,7 +29,7 @@ pub struct Shared<'a> {
     pub arch: Arch,
     pub engine: Engine,
     pub threads: u64,
-    /// Every result is a 16-bit float, so approximate instructions are accurate enough.
+    /// Approximate instructions are accurate enough.
     pub approximate: bool,
     pub homes: FxHashMap<TensorId, Home>,
     pub rings: Vec<RingState>,
@@ -64,6 +65,8 @@ pub struct Scope {
     pub feeds: Vec<Feed>,
     /// The rings whose stages were handed back before the end of the body.
     pub released: Vec<usize>,
+    /// The strip of columns that the body is for.
+    pub strip: Option<Strip>,
 }
 
 /// One phase's own state.
@@ -79,7 +82,7 @@ pub struct Context {
     pub active: FxHashMap<usize, Active>,
     pub delayed: Option<Delayed>,
     /// The two register axes of each axis: the repeat, and the place in the vector.
-    registers: FxHashMap<Axis, [Axis; 2]>,
+    pub registers: FxHashMap<Axis, [Axis; 2]>,
 }
 
 pub struct Emitter<'a, 'f> {
