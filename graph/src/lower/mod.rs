@@ -10,6 +10,7 @@
 
 mod builder;
 mod layout;
+mod outputs;
 mod pointwise;
 mod product;
 mod reduce;
@@ -103,7 +104,8 @@ pub fn lower_by(lowering: Lowering, graph: &Graph, numerics: Numerics) -> Progra
         }
         builder.program.outputs.push(tensor);
     }
-    builder.program.without_unused()
+    let program = builder.program.without_unused();
+    if lowering == Lowering::Current { outputs::read_where_returned(program) } else { program }
 }
 
 impl Builder {
