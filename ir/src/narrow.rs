@@ -10,6 +10,8 @@ use crate::term::{Term, TermId, Terms};
 const EXACT_IN_BF16: i64 = 256;
 /// So many products of two bytes cannot overflow 32 bits.
 const MOST_INTEGER_TERMS: u64 = 1 << 15;
+/// Tensor cores truncate as they add. Over so many terms, that stays within the accuracy of f32 products.
+const MOST_TRUNCATED_TERMS: u64 = 2048;
 /// How many operators below a term are looked at.
 const DEPTH: u32 = 10;
 
@@ -92,7 +94,11 @@ impl Product {
         };
         let bytes = [DType::I8, DType::U8, DType::F8e4m3, DType::F8e5m2].into_iter();
         let bytes = bytes.filter(|&dtype| product.operands.iter().all(|&operand| holds(dtype, operand))).take(1);
-        bytes.map(|dtype| Product { dtype, ..product }).chain(real.map(|own| own.narrowed(terms, tensors))).collect()
+        let real = real.map(|own| own.narrowed(terms, tensors));
+        let is_short = real.is_some_and(|own| own.dtype == DType::F32 && own.axis.extent <= MOST_TRUNCATED_TERMS);
+        let holds_both = |&dtype: &DType| product.operands.iter().all(|&operand| holds(dtype, operand));
+        let half = [DType::Bf16, DType::F16].into_iter().filter(|_| is_short).find(holds_both);
+        bytes.chain(half).map(|dtype| Product { dtype, ..product }).chain(real).collect()
     }
 
     fn of_integers(terms: &Terms, term: TermId) -> Option<Product> {
