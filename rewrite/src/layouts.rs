@@ -19,6 +19,8 @@ use superopt_ir::term::{TensorId, Term, TermId, Terms};
 
 /// The shortest run that fills a matrix instruction's depth.
 const SHORTEST_RUN: u64 = 16;
+/// One that fills a swizzled row.
+const WIDEST_RUN: u64 = 64;
 /// The elements of a thread's widest load.
 const LONGEST_VECTOR: u64 = 8;
 /// In elements. No card would hold more.
@@ -110,6 +112,12 @@ pub fn laid_out(context: &mut Context, base: &Variant, few: FewChannels) -> Opti
     Some(Variant { label: format!("{}, {how}", base.label), program, derivation })
 }
 
+/// The first of a term's reads that have most axes.
+fn main_read(terms: &Terms, term: TermId) -> Option<&Term> {
+    let reads = terms.reachable([term]).into_iter().filter(|&part| matches!(terms[part], Term::Read(..)));
+    Some(&terms[reads.max_by_key(|&read| (terms.free(read).len(), std::cmp::Reverse(read)))?])
+}
+
 /// The divisor of a reduction's top digit, if a tensor that it reads now has that digit innermost.
 fn turn_to_follow(terms: &Terms, body: TermId, layouts: &[Layout]) -> Option<u64> {
     let Term::Reduce(_, axis, _) = terms[body] else { return None };
@@ -196,10 +204,30 @@ impl Arranger<'_> {
         let Product { operands, dtype, .. } = Product::of(&self.program.terms, body)?;
         for (operand, axis) in operands.into_iter().zip(dimensions) {
             let Term::Read(tensor, indices, kind) = self.program.terms[operand].clone() else { return None };
-            let tensor = self.having_innermost(tensor, axis, dtype);
+            // Tensor cores also take an operand that runs along its rows or columns, which spares it a copy.
+            let is_long =
+                |own: Axis| own.extent.is_multiple_of(WIDEST_RUN) && self.program.terms.free(body).contains(&own);
+            let given = self.given_innermost(tensor).filter(|&at| indices[at].as_axis().is_some_and(is_long));
+            let tensor = self.having_innermost(tensor, given.filter(|_| dtype.is_half()).unwrap_or(axis), dtype);
             replacements.insert(operand, self.program.terms.add(Term::Read(tensor, indices, kind)));
         }
         Some(self.program.terms.replace(body, &replacements))
+    }
+
+    /// The axis that a tensor has innermost, or would have if it lay as the tensor that it is mainly made from.
+    fn given_innermost(&self, tensor: TensorId) -> Option<usize> {
+        let (mut current, mut way) = (tensor, Vec::new());
+        while !self.is_fixed(current) && !self.innermost.contains_key(&current) {
+            let definition = self.program.definitions.iter().rfind(|own| own.tensor == current)?;
+            let Term::Read(source, indices, _) = main_read(&self.program.terms, definition.body)? else { return None };
+            way.push((&definition.axes, indices));
+            current = *source;
+        }
+        let last = self.program.tensor(current).shape.iter().rposition(|&extent| extent > 1);
+        let follow = |at: usize, (axes, indices): (&Vec<Axis>, &Vec<Index>)| {
+            axes.iter().position(|&axis| indices[at].as_axis() == Some(axis))
+        };
+        way.into_iter().rev().try_fold(self.innermost.get(&current).copied().or(last)?, follow)
     }
 
     /// A product whose operands are read from tensors of its type, which have these axes innermost and hold all zeros.
@@ -370,7 +398,7 @@ impl Arranger<'_> {
     }
 
     /// The stride of each of a definition's axes in the read that has most of them, if that tensor is laid out anew or
-    /// the definition is turned. An axis that the read lacks takes the place of the reduced one.
+    /// by the caller, or the definition is turned. An axis that the read lacks takes the place of the reduced one.
     fn strides_to_follow<'l>(
         &self,
         Definition { tensor, axes, body }: &Definition,
@@ -378,13 +406,13 @@ impl Arranger<'_> {
         turned: &[TensorId],
     ) -> Option<Vec<i64>> {
         let terms = &self.program.terms;
-        let reads = terms.reachable([*body]).into_iter().filter(|&part| matches!(terms[part], Term::Read(..)));
-        let main = reads.max_by_key(|&read| (terms.free(read).len(), std::cmp::Reverse(read)))?;
-        let Term::Read(source, indices, _) = &terms[main] else { return None };
-        let shape = &self.program.tensor(*source).shape;
+        let Term::Read(source, indices, _) = main_read(terms, *body)? else { return None };
+        let (shape, is_pointwise) = (&self.program.tensor(*source).shape, terms[*body].binder().is_none());
         let offset = match layout_of(*source) {
             Some(layout) => Index::flatten(&layout.arrange(indices), &layout.arrange(shape)),
-            None if turned.contains(tensor) => Index::flatten(indices, shape),
+            None if turned.contains(tensor) || (self.is_fixed(*source) && is_pointwise) => {
+                Index::flatten(indices, shape)
+            }
             None => return None,
         };
         let stride = |axis: Axis| {

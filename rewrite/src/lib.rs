@@ -51,7 +51,7 @@ const VARIANTS: [(&str, &[Goal]); 3] = [
 ];
 
 /// A restructured variant must cost at most this share of the cheapest other.
-const RESTRUCTURED_SHARE: f64 = 0.9;
+const RESTRUCTURED_SHARE: f64 = 0.99;
 
 /// So many of the rules that name laws get a variant each.
 const MOST_DIRECTED: usize = 4;
