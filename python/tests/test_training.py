@@ -93,6 +93,12 @@ def gated(x, w):
     return (F.silu(x @ w) * (x @ w.T).tanh()).exp() @ w
 
 
+def split_twice(x, w):
+    a, b = (x @ w).split(4, -1)
+    c, d = (x @ w.T).view(-1, 2, 4).unbind(1)
+    return torch.cat([a * b, c * d], -1)
+
+
 def first_class(x, w):
     return (x @ w.T).log_softmax(-1)[:, 0].sum()
 
@@ -102,6 +108,7 @@ def first_class(x, w):
     [
         (plain_attention, [(40, 4)] * 3, []),
         (gated, [(6, 8), (8, 8)], [(6, 8)] * 3),
+        (split_twice, [(6, 8), (8, 8)], [(6, 8)] * 2),
         (lambda x, w: x.exp().sin() @ w, [(6, 8), (8, 8)], [(6, 8)]),
     ],
 )

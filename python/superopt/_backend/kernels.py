@@ -147,7 +147,7 @@ class _Result:
             return None
         if self.node and self._order is not None:
             return self._strided(sizes)
-        return torch.zeros(self._layout(*sizes)[0], **self._kind)
+        return torch.empty(self._layout(*sizes)[0], **self._kind)
 
     def finish(self, made: Any, sizes: Sequence[int]) -> Any:
         return self._strided(sizes).copy_(made) if self.node and self._order is None else made

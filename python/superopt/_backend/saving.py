@@ -15,7 +15,7 @@ from torch._functorch.partitioners import _size_of, must_recompute
 from torch.fx.experimental.symbolic_shapes import size_hint
 from torch.utils.checkpoint import CheckpointPolicy
 
-from . import totals
+from . import parts, totals
 
 aten = torch.ops.aten
 
@@ -41,6 +41,7 @@ def is_backward(node: fx.Node) -> bool:
 
 def repeat_in_backward(joint: fx.GraphModule, limit: int | None) -> int:
     """Gives the backward pass its own copy of what it should not read. Says how many bytes are left to save."""
+    parts.as_views(joint.graph)
     repeated, size = _best_cut(joint.graph, limit)
     if [node for node in sorted(repeated) if _gets_totals(node, repeated, limit)]:
         repeated, size = _best_cut(joint.graph, limit)
