@@ -136,7 +136,7 @@ fn the_rig_outlives_wrong_faulting_and_hanging_candidates() {
     let right = reversal(512);
     let incomplete = with_kernel(right.clone(), |kernel| kernel.blocks -= 1);
     let unlaunchable = with_kernel(right.clone(), |kernel| kernel.shared_bytes = 1 << 20);
-    let faulting = with_operand(right.clone(), "Load", 0, 1, |offset: E| offset + 1);
+    let faulting = with_operand(right.clone(), "Load", 0, 0, |offset: E| offset + 1);
     let hanging =
         changed(right.clone(), "Comment", 0, |stmt| *stmt = Stmt::MbarrierInit { barrier: expr(256), arrivals: 99 });
     let hanging =
