@@ -36,6 +36,12 @@ const MOST_ALIKE: usize = 2;
 const MOST_DETOURS: usize = 48;
 /// A kernel that is predicted at this many times its floor is also tried as two.
 const FAR_FROM_FLOOR: f64 = 1.75;
+/// What a kernel takes beyond this many times its floor, the runs that contain its own are taken to need as well.
+const AWKWARD: f64 = 4.0;
+/// A run is solved only after its beginnings of these lengths, which show most that is awkward for a fraction of the work.
+const BEGINNINGS: [usize; 3] = [3, 6, 12];
+/// Neither of the two applies to a program of so few definitions, whose runs are soon solved.
+const FEW_DEFINITIONS: usize = 32;
 
 /// The share of its time that a kernel counts for if it only prepares: enough to prefer fewer and faster ones.
 const PREPARING: f64 = 1e-3;
@@ -56,6 +62,8 @@ struct Edge {
     run: Range<usize>,
     floor: Floor,
     floor_us: f64,
+    /// The most that a run within it takes for being awkward.
+    inherited_us: f64,
     /// With more, no plan that has it beats the best time known.
     allowed_us: f64,
     workspace: u64,
@@ -134,6 +142,10 @@ fn attempt(
     // A recording has no plan that recomputes.
     for variant in (0..planners.len()).rev().filter(|_| settings.method.replay.is_none()) {
         let mut tried = vec![planners[variant].liveness.is_recomputed.clone()];
+        let is_enough = |own: &Outline| own.variant == variant && planners[variant].is_one_fast_kernel(own, groups);
+        if found.iter().any(is_enough) {
+            continue;
+        }
         for worth in recompute::ROUNDS {
             let plans = Vec::from_iter(found.iter().filter(|outline| outline.variant == variant));
             let chosen = recompute::choose(&planners[variant].liveness, &plans, worth, limits.workspace);
@@ -217,6 +229,7 @@ impl<'a> Planner<'a> {
                 run,
                 floor,
                 floor_us: target.launch_us * LEAST_LAUNCH + floor.us(target),
+                inherited_us: 0.0,
                 allowed_us: f64::INFINITY,
             }
         };
@@ -259,7 +272,7 @@ impl<'a> Planner<'a> {
 
     fn unlimited_us(&self, edge: usize, groups: &Groups) -> f64 {
         let us = match self.edges[edge].state {
-            State::Open => self.edges[edge].floor_us,
+            State::Open => self.edges[edge].floor_us + self.edges[edge].inherited_us,
             State::Impossible | State::Hopeless => f64::INFINITY,
             State::Empty => 0.0,
             State::Solved(group, _) => groups.all[group].best.as_ref().map_or(f64::INFINITY, |best| best.predicted_us),
@@ -337,7 +350,39 @@ impl<'a> Planner<'a> {
             if !path.iter().any(|&edge| self.is_open(edge)) {
                 return Some(path);
             }
-            self.solve(&path, groups, settings, || if is_late { grace.has_passed() } else { must_stop() });
+            let next = Vec::from_iter(path.iter().map(|&edge| self.first_to_solve(edge, settings)));
+            self.solve(&next, groups, settings, || if is_late { grace.has_passed() } else { must_stop() });
+        }
+    }
+
+    /// Such a plan stores nothing, and has nothing to gain from being cut.
+    fn is_one_fast_kernel(&self, outline: &Outline, groups: &Groups) -> bool {
+        let whole = self.edges.iter().find(|edge| edge.run.len() == self.liveness.program.definitions.len());
+        outline.cuts.len() == 1
+            && whole.is_some_and(|edge| outline.predicted_us(groups) < FAR_FROM_FLOOR * edge.floor_us)
+    }
+
+    fn learns(&self, settings: &Settings) -> bool {
+        self.liveness.program.definitions.len() > FEW_DEFINITIONS && settings.method.replay.is_none()
+    }
+
+    /// The edge itself, unless it is open and so is one of its beginnings.
+    fn first_to_solve(&self, edge: usize, settings: &Settings) -> usize {
+        let start = self.edges[edge].run.start;
+        let shorter = self.edges[..edge].partition_point(|own| own.run.start < start)..edge;
+        let beginning = |length: usize| shorter.clone().find(|&own| self.edges[own].run.len() >= length);
+        let mut beginnings = BEGINNINGS.into_iter().filter_map(beginning).filter(|&own| self.is_open(own));
+        beginnings.next().filter(|_| self.is_open(edge) && self.learns(settings)).unwrap_or(edge)
+    }
+
+    /// Tells the runs around a solved one what it takes for being awkward.
+    fn pass_on(&mut self, edge: usize, groups: &Groups) {
+        let (run, us) = (self.edges[edge].run.clone(), self.unlimited_us(edge, groups));
+        let excess_us = us - AWKWARD * self.edges[edge].floor_us;
+        let [first, end] = [run.end.saturating_sub(LONGEST_RUN), run.start + 1]
+            .map(|start| self.edges.partition_point(|own| own.run.start < start));
+        for own in self.edges[first..end].iter_mut().filter(|own| own.run.end >= run.end && us.is_finite()) {
+            own.inherited_us = own.inherited_us.max(excess_us);
         }
     }
 
@@ -442,7 +487,12 @@ impl<'a> Planner<'a> {
         }));
         let states =
             self.repeats.solve(&self.liveness, runs, |new| groups.solve(&self.liveness, new, settings, must_stop));
-        open.into_iter().zip(states).for_each(|(edge, state)| self.edges[edge].state = state);
+        for (edge, state) in open.into_iter().zip(states) {
+            self.edges[edge].state = state;
+            if self.learns(settings) {
+                self.pass_on(edge, groups);
+            }
+        }
     }
 
     fn outline(&self, path: &[usize]) -> Outline {

@@ -10,7 +10,7 @@ use superopt_ir::term::TensorId;
 /// A stored value is written and then read, so computing it again may read up to this many times its size.
 const TRIPS: u64 = 2;
 /// A cheap value of this size is tried even if it is not stored, since it ties its readers to one kernel.
-const LARGE_BYTES: u64 = 1 << 28;
+const LARGE_BYTES: u64 = 1 << 25;
 
 /// A plan that recomputes one huge value may store another in its place, or be held together by one that is shared.
 pub const ROUNDS: [Worth; 3] = [Worth::Huge, Worth::HugeOrShared, Worth::HugeOrCheap];

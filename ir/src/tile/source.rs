@@ -116,14 +116,23 @@ impl RingSource {
 
     /// The axis along which elements are consecutive, and how many are before it jumps.
     pub fn run(&self) -> Option<(Axis, u64)> {
-        let (atom, _) = self.offset.parts().iter().find(|(_, stride)| *stride == 1)?;
+        self.stretch(self.offset.parts().iter().find(|(_, stride)| *stride == 1)?)
+    }
+
+    /// Those of a tile's axes along which the offset jumps, each with the length that no tile may reach beyond.
+    pub fn jumps(&self, tiled: &[Axis]) -> Vec<(Axis, u64)> {
+        let stretches = self.offset.parts().iter().filter_map(|part| self.stretch(part));
+        stretches.filter(|(axis, length)| tiled.contains(axis) && *length < axis.extent).collect()
+    }
+
+    /// The axis of a part of the offset, and for how many of its values that part alone changes.
+    fn stretch(&self, (atom, stride): &(Atom, i64)) -> Option<(Axis, u64)> {
         let (axis, length) = match atom {
             Atom::Axis(axis) => (*axis, axis.extent),
             Atom::Mod(inner, length) => (inner.as_axis()?, *length as u64),
             _ => return None,
         };
-        let rest = self.offset.clone() - atom.clone();
-        // Nothing else may change within a run.
+        let rest = self.offset.clone() - Index::from(atom.clone()) * *stride;
         let [far, near] =
             [(u32::MAX, axis.extent / length), (u32::MAX - 1, length)].map(|(name, extent)| Axis { name, extent });
         let digits = Index::from(far) * length as i64 + near;
@@ -132,7 +141,7 @@ impl RingSource {
             .then_some((axis, length))
     }
 
-    /// The view in which a tile is a box, given the tile's axes but for that of the runs. Its tile must divide a run.
+    /// The view in which a tile is a box, given the tile's axes but for that of the runs. No tile may lie across a jump.
     pub fn view(&self, tiled: &[Axis]) -> Option<StridedView> {
         let (axis, length) = self.run().filter(|_| !self.is_picked())?;
         let mut edges = self.edges.clone();
@@ -146,6 +155,13 @@ impl RingSource {
         }));
         others.sort_unstable();
         for own in tiled.iter().copied().chain(others.into_iter().map(|(_, own)| own)) {
+            if let [(_, extent)] = self.jumps(&[own])[..] {
+                let coordinate = Index::from(own).modulo(extent as i64);
+                let (_, stride) = *rest.parts().iter().find(|(atom, _)| coordinate == atom.clone().into())?;
+                rest = rest - coordinate.clone() * stride;
+                dimensions.push(Dimension { coordinate, extent, stride: u64::try_from(stride).ok()? });
+                continue;
+            }
             let dimension = match edges.iter().position(|edge| edge.coordinate.mentions(own)) {
                 Some(at) => edges.remove(at),
                 None => {

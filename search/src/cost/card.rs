@@ -52,10 +52,11 @@ impl<'a> Card<'a> {
         let (all, totals) = (needs.registers.evaluate(values) as f64, needs.totals.evaluate(values) as f64);
         let hoisted = if mapping.early == ON { rates.early_appetite } else { 0.0 };
         let wanted = totals + (all - totals) * (rates.register_appetite + hoisted);
-        let missing = (wanted / needs.register_limit(mapping, values) as f64 - 1.0).max(0.0);
+        let missing = |wanted: f64| (wanted / needs.register_limit(mapping, values) as f64 - 1.0).max(0.0);
+        let spilling = 1.0 + rates.spill * missing(wanted).max(missing(needs.widened.evaluate(values) as f64));
         let occupancy = needs.occupancy(values, mapping.resident, target) as f64;
         let newest = Engine::of(target.arch).pop().unwrap_or(Engine::Fma);
-        Card { mapping, target, rates, occupancy, spilling: 1.0 + rates.spill * missing, newest }
+        Card { mapping, target, rates, occupancy, spilling, newest }
     }
 
     /// Nearly the greatest, and more when the others come close to it.

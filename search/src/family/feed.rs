@@ -80,14 +80,12 @@ pub fn rings(
         // An operand's zeros come with it, if they can.
         let bordered = operands().filter(|&operand| operand != read && unmasked(fusion, operand) == read);
         let Some((read, tiled, source)) = bordered.chain([read]).find_map(fetch) else { continue };
-        if !source.offset.is_affine() {
-            // No tile lies across a jump, and none lies beyond the last.
-            let (tile, (axis, length)) = (schedule.tiling(tiled[0]).tile(), source.run()?);
+        // No tile lies across a jump, and none lies beyond the last.
+        for (axis, length) in source.jumps(&tiled).into_iter().filter(|_| !source.is_picked()) {
+            let tile = schedule.tiling(axis).tile();
             let step = tile.clone() * schedule.parts(axis);
-            if length < axis.extent {
-                sizes.require("whole runs", Formula::from(length).ceil_div(tile.clone()) * tile, length);
-                sizes.require("whole runs", Formula::from(axis.extent).ceil_div(step.clone()) * step, axis.extent);
-            }
+            sizes.require("whole runs", Formula::from(length).ceil_div(tile.clone()) * tile, length);
+            sizes.require("whole runs", Formula::from(axis.extent).ceil_div(step.clone()) * step, axis.extent);
         }
         let tensor = fusion.tensor(access.tensor);
         sizes.require_multiple("alignment", schedule.tiling(tiled[0]).tile() * tensor.dtype.bytes(), 16);

@@ -28,6 +28,8 @@ pub struct Needs {
     pub registers: Formula,
     /// Those of the registers that hold totals, which are known exactly.
     pub totals: Formula,
+    /// What a tile takes that waits for its second use, with the spare ones.
+    pub widened: Formula,
     pub shared_bytes: Formula,
 }
 
@@ -64,6 +66,7 @@ pub fn constrain(
         registers: most(&|piece| piece.total_registers() + piece.passing_registers(&mapping.overlap, is_joined))
             + SPARE_REGISTERS,
         totals: most(&|piece| piece.total_registers()),
+        widened: most(&|piece| piece.reused_elements()) + SPARE_REGISTERS,
         shared_bytes: most(&|piece| piece.shared_bytes(&mapping.threads)),
     };
     fit_multiprocessor(&needs, mapping, sizes, target);

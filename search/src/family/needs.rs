@@ -114,6 +114,17 @@ impl<'a> Folds<'a> {
         sum(early) + late.clone().min(LATE_REGISTERS).max(late.ceil_div(2))
     }
 
+    /// The elements of the largest load that several statements use. The compiler keeps those widened.
+    pub fn reused_elements(&self) -> Formula {
+        let (main, terms) = (self.program.main(), &self.fusion.terms);
+        let users = Vec::from_iter(main.tiles().map(|(tile, _)| tile).chain(main.totals(terms)));
+        let uses = |tile: Tile| users.iter().filter(|user| terms[user.term].operands().contains(&tile.term)).count();
+        let loads = main.tiles().filter(|(_, statement)| matches!(statement, Statement::Load { .. }));
+        let reused =
+            loads.map(|(tile, _)| tile).filter(|&tile| self.program.schedule.engine == Engine::Fma && uses(tile) > 1);
+        greatest(self.by_shape(reused).map(|(elements, _)| elements))
+    }
+
     /// The values that have several uses, by shape.
     fn kept(&self) -> impl Iterator<Item = (Formula, u64)> {
         let is_kept = |(tile, statement): &(Tile, &Statement)| {

@@ -15,6 +15,7 @@ use superopt_ir::term::{Term, TermId};
 
 const CLUSTER_PARTS: [u64; 9] = [1, 2, 3, 4, 5, 6, 7, 8, 16];
 const GRID_PARTS: [u64; 17] = [2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 128, 256, 512];
+const MOST_DIVISOR_PARTS: u64 = 64;
 /// A part shorter than this costs more to merge than it saves.
 const SHORTEST_PART: u64 = 32;
 
@@ -54,13 +55,24 @@ pub fn split(
         Merge::NextKernel if all_wait && !needs_prologue() && is_stored(axis) && !is_joined => {
             return Some(Split { axis, parts: 1.into(), merge, defer_warps: true });
         }
-        Merge::NextKernel if all_wait && !needs_prologue() => up_to(&GRID_PARTS, axis.extent / SHORTEST_PART),
+        Merge::NextKernel if all_wait && !needs_prologue() => &grid_parts(fusion, piece, axis),
         _ => return None,
     };
     let parts = sizes.symbol("parts", parts);
     // The first piece chose the values, which must suit this one too.
     sizes.require("cluster size", parts.clone(), if all_wait || merge == Merge::Everywhere { u64::MAX } else { 1 });
     Some(Split { axis, parts, merge, defer_warps: merge != Merge::Everywhere })
+}
+
+/// Rings need equal parts of an axis along which their source jumps. Its own divisors may then fill the card better.
+fn grid_parts(fusion: &Fusion, piece: &Piece, axis: Axis) -> Vec<u64> {
+    let (most, mut parts) = (axis.extent / SHORTEST_PART, up_to(&GRID_PARTS, axis.extent / SHORTEST_PART).to_vec());
+    if fusion.accesses(&piece.stores).iter().any(|access| access.offset.stride(axis).is_none()) {
+        parts.extend((2..=MOST_DIVISOR_PARTS).filter(|&own| most.is_multiple_of(own)));
+        parts.sort_unstable();
+        parts.dedup();
+    }
+    parts
 }
 
 /// Gives each tile of a split axis a part of its own if the axis is stored too, and the parts are no symbol.

@@ -4,6 +4,7 @@ use super::Sharing;
 use rustc_hash::FxHashMap;
 use superopt_ir::fusion::{Fusion, Product, Store};
 use superopt_ir::index::{Atom, Axis, Index};
+use superopt_ir::passes;
 use superopt_ir::scan::Course;
 use superopt_ir::term::Term;
 
@@ -33,6 +34,10 @@ pub fn choose(fusion: &mut Fusion, stores: &mut Vec<Store>, sharing: Sharing) ->
     if fusion.needed(stores).into_iter().all(|term| fusion.terms.as_scan(term).is_none()) {
         identify(fusion, stores, sharing);
         regroup(fusion, stores);
+        // Rows that were several axes, as a batch and its tokens are, only now match the axis of a sum of columns.
+        if sharing == Sharing::Most {
+            identify(fusion, stores, sharing);
+        }
         return true;
     }
     // A scan within chunks is read along an axis only once that is split.
@@ -87,7 +92,7 @@ fn identify_one(fusion: &mut Fusion, stores: &[Store], sharing: Sharing) -> Opti
                 let identified = reindexed(fusion, stores, &[(from, to.into())]);
                 // A stored axis with reductions of its own is better shared out among blocks.
                 if axes.inner.contains(&from)
-                    || sharing == Sharing::Most
+                    || (sharing == Sharing::Most && streams(fusion, &identified) >= streams(fusion, stores))
                     || reductions(fusion, &identified, None) <= reductions(fusion, stores, Some(from))
                 {
                     return Some(identified);
@@ -96,6 +101,11 @@ fn identify_one(fusion: &mut Fusion, stores: &[Store], sharing: Sharing) -> Opti
         }
     }
     None
+}
+
+/// How many sums run beside their max.
+fn streams(fusion: &Fusion, stores: &[Store]) -> usize {
+    passes::reductions(fusion, stores, |_, _| true).iter().filter(|own| own.stream.is_some()).count()
 }
 
 /// Whether products of one shape contract the two axes. In one loop, their operands can share rings.

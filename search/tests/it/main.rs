@@ -14,5 +14,6 @@ mod snapshots;
 mod sorts;
 mod structure;
 mod tiles;
+mod training;
 mod windows;
 mod workspace;

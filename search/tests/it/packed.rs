@@ -83,6 +83,14 @@ fn a_product_of_8_bit_floats_runs_on_tensor_cores_and_loses_nothing() {
     check_samples(&case(file), &settings(), 3, |recipe| has_dot(recipe, Engine::Mma, DType::Bf16));
 }
 
+#[test]
+fn a_short_product_of_widened_operands_runs_in_16_bits() {
+    let of_depth = |depth| case(of_bytes([40, 24, depth], ["bf16", "f32", "f32"]));
+    check_samples(&of_depth(96), &settings(), 2, |recipe| has_dot(recipe, Engine::Mma, DType::Bf16));
+    let long = superopt_search::optimize(&of_depth(4096).graph, &settings(), None).unwrap();
+    assert!(!has_dot(&long.recipe, Engine::Mma, DType::Bf16));
+}
+
 fn has_dot(recipe: &Recipe, engine: Engine, dtype: DType) -> bool {
     let schedules = recipe.instances.iter().flat_map(|own| own.mapping.schedules.iter().flatten());
     schedules.filter(|own| own.engine == engine).flat_map(|own| &own.dots).any(|dot| dot.dtype == dtype)

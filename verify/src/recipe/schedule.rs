@@ -5,6 +5,7 @@ use crate::lemmas::Lemma;
 use superopt_ir::dtype::DType;
 use superopt_ir::family::{Digit, Dot, Engine, Mapping, Merge, Schedule, Split, Tiling};
 use superopt_ir::fusion::{Fusion, Piece, Product};
+use superopt_ir::index::Axis;
 use superopt_ir::passes::{deferrable, reductions};
 use superopt_ir::recipe::Instance;
 use superopt_ir::scan::Course;
@@ -182,16 +183,18 @@ impl Check<'_> {
         let is_box = |read: &TermId, is_picked: bool| {
             let source = self.needed.contains(read).then(|| RingSource::of(self.fusion, *read))?;
             let source = source.filter(|own| own.is_picked() == is_picked)?;
-            let (run, length) = source.run()?;
-            let (tile, parts) = (self.schedule.tiling(run).tile(), self.schedule.parts(run));
+            let (run, _) = source.run()?;
+            let tile = |axis| self.schedule.tiling(axis).tile();
             let mut tiled = self.fusion.terms.free(*read).to_vec();
-            tiled.retain(|&axis| axis != run && self.schedule.tiling(axis).tile() > 1);
+            tiled.retain(|&axis| axis != run && tile(axis) > 1);
             if is_picked {
-                return (tiled.len() == 1 && (tile * source.element_bytes).is_multiple_of(16)).then_some(());
+                return (tiled.len() == 1 && (tile(run) * source.element_bytes).is_multiple_of(16)).then_some(());
             }
             source.view(&tiled)?;
-            (length == run.extent || (length.is_multiple_of(tile) && run.extent.is_multiple_of(tile * parts)))
-                .then_some(())
+            let is_whole = |(axis, length): (Axis, u64)| {
+                length.is_multiple_of(tile(axis)) && axis.extent.is_multiple_of(tile(axis) * self.schedule.parts(axis))
+            };
+            source.jumps(&[&[run], &tiled[..]].concat()).into_iter().all(is_whole).then_some(())
         };
         let are_rings = rings.iter().all(|ring| {
             (1..=MOST_STAGES).contains(&ring.stages)
