@@ -156,21 +156,22 @@ impl Block {
         lines: Range<usize>,
         who: &Accessor,
     ) -> Step<Vec<Panel>> {
-        if start % 16 != 0 || start % 1024 >= 128 {
+        let [leading, stride, width] = [matrix.leading, matrix.stride, matrix.swizzle_bytes()].map(i64::from);
+        if start % 16 != 0 || start % (8 * width) >= width {
             let cause =
                 format!("a wgmma operand at {start} is not 16-byte aligned in the first row of a swizzle pattern");
             return trap(FaultKind::Misaligned, ALL, cause);
         }
-        let (leading, stride) = (i64::from(matrix.leading), i64::from(matrix.stride));
         let mut panels = vec![empty_panel(dtype); lines.len() / 8];
         for (panel, group) in panels.iter_mut().zip(lines.start as i64 / 8..) {
             // A chunk is eight lines at one k if the matrix is transposed, and else half of K on one line.
             for (half, row) in (0..16).map(|chunk| (chunk / 8, chunk % 8)) {
                 let core = match matrix.transposed {
-                    true => group / 8 * leading + group % 8 * 16 + half as i64 * stride,
+                    true => group * 16 / width * leading + group * 16 % width + half as i64 * stride,
                     false => group * stride + half as i64 * 16,
                 };
-                let bytes = self.shared.read(swizzle(start + core + row as i64 * 128, 128), CHUNK, ALL, || *who)?;
+                let offset = swizzle(start + core + row as i64 * width, matrix.swizzle_bytes());
+                let bytes = self.shared.read(offset, CHUNK, ALL, || *who)?;
                 let start = panel.len() / 2 * half;
                 for (position, element) in elements(dtype, bytes).enumerate() {
                     let (k, line) = if matrix.transposed { (row, position) } else { (position, row) };

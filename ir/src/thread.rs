@@ -126,7 +126,7 @@ pub struct Address {
     pub offset: Expr,
 }
 
-/// A `wgmma` operand in shared memory with the 128-byte swizzle: the fields of its descriptor, in bytes.
+/// A `wgmma` operand in shared memory, in swizzled rows: the fields of its descriptor, in bytes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SharedMatrix {
     pub address: Expr,
@@ -414,6 +414,13 @@ pub struct Kernel {
     pub dependent: bool,
     pub vars: Vec<Var>,
     pub body: Vec<Stmt>,
+}
+
+impl SharedMatrix {
+    /// The bytes of a row. Narrow rows come in groups of eight with nothing between them, so the stride tells.
+    pub fn swizzle_bytes(&self) -> u32 {
+        if matches!(self.stride, 256 | 512) { self.stride / 8 } else { 128 }
+    }
 }
 
 impl Field {

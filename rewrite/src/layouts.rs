@@ -91,6 +91,8 @@ pub fn laid_out(context: &mut Context, base: &Variant, few: FewChannels) -> Opti
         {
             definition.body = arranger.with_innermost(definition.body, dimensions)?;
             turned.push(definition.tensor);
+        } else {
+            arranger.keep_flattened(definition.body);
         }
         arranger.program.definitions.push(definition);
     }
@@ -212,6 +214,19 @@ impl Arranger<'_> {
             replacements.insert(operand, self.program.terms.add(Term::Read(tensor, indices, kind)));
         }
         Some(self.program.terms.replace(body, &replacements))
+    }
+
+    /// An operand that a product flattens, as a classifier does its features, must run as the other operand does.
+    fn keep_flattened(&mut self, body: TermId) {
+        let Some(Product { axis, operands, .. }) = Product::of(&self.program.terms, body) else { return };
+        for operand in operands {
+            if let Term::Read(tensor, indices, _) = &self.program.terms[operand]
+                && Index::flatten(indices, &self.program.tensor(*tensor).shape).stride(axis) == Some(1)
+                && indices.iter().filter(|index| index.mentions(axis)).count() > 1
+            {
+                self.innermost.entry(*tensor).or_insert(indices.len() - 1);
+            }
+        }
     }
 
     /// The axis that a tensor has innermost, or would have if it lay as the tensor that it is mainly made from.

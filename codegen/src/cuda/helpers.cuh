@@ -257,6 +257,14 @@ u64 matrix(int smem, int chunks, int leading, int stride) {
   return r;
 }
 
+// The same for rows of 64 or 32 bytes, of which `stride` spans eight.
+u64 narrow_matrix(int smem, int chunks, int leading, int stride) {
+  const unsigned low = (smem & 0x3ffff) / 16 + (leading / 16 << 16) + chunks;
+  u64 r;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(r) : "r"(low), "r"(stride / 16 | (stride == 512 ? 2u : 3u) << 30));
+  return r;
+}
+
 void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -198,7 +198,8 @@ impl<'a> Printer<'a> {
     }
 
     fn matrix(&mut self, matrix: &SharedMatrix) -> String {
-        let (function, base) = (self.helpers.fixed("matrix"), self.builtin(Builtin::Shared));
+        let name = if matrix.swizzle_bytes() < 128 { "narrow_matrix" } else { "matrix" };
+        let (function, base) = (self.helpers.fixed(name), self.builtin(Builtin::Shared));
         format!("{function}({base}, {}, {}, {})", self.text_of(&chunks(&matrix.address)), matrix.leading, matrix.stride)
     }
 

@@ -220,7 +220,7 @@ impl Emitter<'_, '_> {
         let address =
             self.builder.narrow(&(base + window.panels.linear(&row, &(column * window.source.element_bytes as i64))));
         let leading = if transposed { window.panels.panel_bytes() as u32 } else { 16 };
-        SharedMatrix { address, leading, stride: 1024, transposed }
+        SharedMatrix { address, leading, stride: 8 * window.panels.width as u32, transposed }
     }
 
     /// A fence and the `wgmma` instructions of some dots, on the current stages or on those of the `previous` step.

@@ -21,6 +21,9 @@ const WARPS: [u64; 7] = [1, 2, 3, 4, 6, 8, 16];
 /// Repeats are counted in groups of eight elements, and an instruction contracts two of them, or four of bytes.
 const COLUMN_REPEATS: [u64; 14] = [1, 2, 3, 4, 5, 6, 8, 9, 10, 12, 16, 20, 24, 32];
 const CONTRACTED_REPEATS: [u64; 10] = [2, 4, 6, 8, 10, 12, 16, 20, 24, MOST_COARSE_TERMS / 8];
+/// In bytes, the fastest first. Along a longer run than this, what a last tile wastes costs less than narrow rows.
+const SWIZZLES: [u64; 3] = [128, 64, 32];
+const SHORT_RUN: u64 = 256;
 
 pub fn sketch(
     fusion: &Fusion,
@@ -251,8 +254,8 @@ fn layouts_agree(fusion: &Fusion, stores: &[Store], dots: &[Dot]) -> bool {
     stores.iter().all(|store| fits(&terms.free_in(std::slice::from_ref(&store.offset)), None))
 }
 
-/// `wgmma` takes right operands, and plain left ones, from shared memory in rows of 128 bytes. Bytes must
-/// all come from there, and run along the contracted axis.
+/// `wgmma` takes right operands, and plain left ones, from shared memory in rows of 128 bytes, or of 64 or 32 where
+/// a short run is no multiple of that. Bytes must all come from there, and run along the contracted axis.
 fn constrain_descriptors(fusion: &Fusion, schedule: &Schedule<Formula>, sizes: &mut Sizes) -> Option<()> {
     for dot in &schedule.dots {
         let staged = |operand: TermId| {
@@ -260,9 +263,14 @@ fn constrain_descriptors(fusion: &Fusion, schedule: &Schedule<Formula>, sizes: &
             RingSource::of(fusion, operand).filter(|own| in_ring && fusion.tensor(own.tensor).dtype == dot.dtype)
         };
         let left = if dot.dtype.is_half() { staged(dot.left) } else { Some(staged(dot.left)?) };
-        for source in [Some(staged(dot.right)?), left].into_iter().flatten() {
-            let (run, _) = source.run().filter(|(run, _)| dot.dtype.is_half() || *run == dot.contracted)?;
-            sizes.require_multiple("swizzle width", schedule.tiling(run).tile(), 128 / dot.dtype.bytes());
+        let sources = [Some(staged(dot.right)?), left].into_iter().flatten();
+        let runs = sources.map(|source| source.run().filter(|(run, _)| dot.dtype.is_half() || *run == dot.contracted));
+        let runs: Vec<(Axis, u64)> = runs.collect::<Option<_>>()?;
+        for &(run, _) in &runs {
+            let length = runs.iter().filter(|own| own.0 == run).map(|own| own.1).min()?;
+            let divides = |width: &u64| length <= SHORT_RUN && (length * dot.dtype.bytes()).is_multiple_of(*width);
+            let width = SWIZZLES.into_iter().find(divides).unwrap_or(SWIZZLES[0]);
+            sizes.require_multiple("swizzle width", schedule.tiling(run).tile(), width / dot.dtype.bytes());
         }
     }
     Some(())

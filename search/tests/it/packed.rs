@@ -91,6 +91,21 @@ fn a_short_product_of_widened_operands_runs_in_16_bits() {
     assert!(!has_dot(&long.recipe, Engine::Mma, DType::Bf16));
 }
 
+#[test]
+fn short_rows_take_narrow_swizzles_either_way_round() {
+    for width in [32, 48] {
+        let inputs = [("x", &[70, width][..], "bf16"), ("k", &[64, width], "bf16")];
+        let case = case(graph(&inputs, "s linear x k\n t tanh s\n y matmul t k"));
+        let is_narrow = |own: &Schedule<u64>| {
+            own.engine == Engine::Wgmma
+                && own.dots.iter().any(|dot| dot.columns.extent == width && own.tiling(dot.columns).tile() % 64 > 0)
+        };
+        check_samples(&case, &with_slow_plans(Arch::Sm90a), 2, |recipe| {
+            recipe.instances.iter().flat_map(|own| own.mapping.schedules.iter().flatten()).any(is_narrow)
+        });
+    }
+}
+
 fn has_dot(recipe: &Recipe, engine: Engine, dtype: DType) -> bool {
     let schedules = recipe.instances.iter().flat_map(|own| own.mapping.schedules.iter().flatten());
     schedules.filter(|own| own.engine == engine).flat_map(|own| &own.dots).any(|dot| dot.dtype == dtype)

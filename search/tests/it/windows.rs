@@ -63,6 +63,13 @@ fn windows_in_rings_are_right_and_proved() {
             false,
         ),
         (
+            convolution("conv2d", &[2, 32, 5, 7], &[24, 32, 2, 3], "'padding': 1", true),
+            Arch::Sm90a,
+            Engine::Wgmma,
+            true,
+        ),
+        (convolution("conv1d", &[2, 48, 9], &[16, 48, 3], "'padding': 1", true), Arch::Sm90a, Engine::Wgmma, true),
+        (
             convolution("conv3d", &[1, 64, 3, 4, 6], &[8, 64, 2, 1, 3], "'padding': [1, 0, 1]", true),
             Arch::Sm90a,
             Engine::Wgmma,
@@ -153,6 +160,15 @@ fn a_padded_input_with_its_channels_last_is_read_where_it_lies() {
     assert!(has_window(&outcome.recipe, Engine::Wgmma, true));
     assert_eq!((outcome.plan.launches.len(), outcome.plan.workspace_bytes), (1, 0));
     assert!(outcome.predicted_us < 2.0 * outcome.floor_us, "{}", outcome.predicted_us);
+}
+
+#[test]
+fn a_classifier_after_a_convolution_reads_its_weights_in_order() {
+    let lines = "c conv2d x v {'padding': 1}\n r relu c\n f reshape r {'shape': [256, 4608]}\n y linear f w";
+    let inputs = [("x", &[256, 128, 6, 6][..], "f16"), ("v", &[128, 128, 3, 3], "f16"), ("w", &[4096, 4608], "f16")];
+    let outcome = planned(&graph(&inputs, lines));
+    assert!(has_window(&outcome.recipe, Engine::Wgmma, true));
+    assert!(outcome.predicted_us < 2.75 * outcome.floor_us, "{}", outcome.predicted_us);
 }
 
 #[test]

@@ -203,18 +203,18 @@ fn runs<'k>(kernel: &Kernel, walker: &Walker, request: &Request<'k, '_>) -> Chec
             let positions = (0..map.box_extents.iter().product::<u32>() * map.element_bytes).step_by(CHUNK as usize);
             (positions.map(|at| (first_lane, swizzle(start + i64::from(at), map.swizzle_bytes))).collect(), CHUNK)
         }
-        Shape::Operand { .. } if start % 1024 >= 128 => {
-            return refuted(stmt, fault(first_lane, start, "is not in the first row of a swizzle pattern"));
-        }
         Shape::Operand { matrix, first, count } => {
-            let (leading, stride) = (i64::from(matrix.leading), i64::from(matrix.stride));
+            let [leading, stride, width] = [matrix.leading, matrix.stride, matrix.swizzle_bytes()].map(i64::from);
+            if start % (8 * width) >= width {
+                return refuted(stmt, fault(first_lane, start, "is not in the first row of a swizzle pattern"));
+            }
             let run = |run: i64| {
                 let (group, half, row) = (run / 16, run / 8 % 2, run % 8);
                 let core = match matrix.transposed {
-                    true => group / 8 * leading + group % 8 * 16 + half * stride,
+                    true => group * 16 / width * leading + group * 16 % width + half * stride,
                     false => group * stride + half * 16,
                 };
-                (first_lane, swizzle(start + core + row * 128, 128))
+                (first_lane, swizzle(start + core + row * width, matrix.swizzle_bytes()))
             };
             ((2 * first..2 * (first + count)).map(i64::from).map(run).collect(), CHUNK)
         }
