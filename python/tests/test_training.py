@@ -99,6 +99,11 @@ def split_twice(x, w):
     return torch.cat([a * b, c * d], -1)
 
 
+def heads_of_one_product(x, w):
+    q, k, v = (part.view(1, 6, 2, 4).transpose(1, 2) for part in (x @ w).split(8, -1))
+    return F.scaled_dot_product_attention(q, k, v) * 2
+
+
 def first_class(x, w):
     return (x @ w.T).log_softmax(-1)[:, 0].sum()
 
@@ -109,6 +114,7 @@ def first_class(x, w):
         (plain_attention, [(40, 4)] * 3, []),
         (gated, [(6, 8), (8, 8)], [(6, 8)] * 3),
         (split_twice, [(6, 8), (8, 8)], [(6, 8)] * 2),
+        (heads_of_one_product, [(6, 8), (8, 24)], [(1, 2, 6), (1, 2, 6, 4), (6, 24)]),
         (lambda x, w: x.exp().sin() @ w, [(6, 8), (8, 8)], [(6, 8)]),
     ],
 )

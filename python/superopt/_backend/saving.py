@@ -114,7 +114,8 @@ class _Costs:
             return math.inf if self._repeating(node) < math.inf else 0
         base = _base(node)
         trips = 1 if _is_given(base) else 2 - self._is_stored_for(base, backward=False) + penalty
-        # One tensor is quicker to hand over than its views.
+        # A part of a tensor has gaps, which a copy must close. And one tensor is quicker to hand over than its views.
+        trips += 2 * (_size_of(node) < _size_of(base))
         return trips * _size_of(node) + 2 * _is_view(node)
 
     def _repeating(self, node: fx.Node) -> float:
