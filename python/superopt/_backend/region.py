@@ -61,7 +61,7 @@ class Region:
         self.verdict += f" in {optimized.kernels()} kernels" + " for all sizes together" * bool(self.kernels.dims)
         self.verdict += f" and {optimized.workspace_bytes()} bytes of workspace" + ", as an earlier region" * was_solved
         if faults := optimized.faults():
-            self.verdict += f", after {faults} candidates failed their checks (a bug of superopt)"
+            self.verdict += f", after {faults} candidates failed their checks (by rounding, or a bug of superopt)"
         self.details = [] if was_solved else optimized.kernel_lines()
         self.proof = [line for line in optimized.summary().splitlines() if line.startswith("proof:") and not was_solved]
         self.warnings += optimized.warnings()
