@@ -152,6 +152,21 @@ def test_an_input_that_is_overwritten_is_not_read_again(compiled):
     assert_close(*(torch.autograd.grad(result.sum(), x) for result in results))
 
 
+@pytest.mark.parametrize("shape", [(6, 8), (2, 3, 8)])
+@pytest.mark.parametrize("parts", [lambda y: y.chunk(2, -1), lambda y: (y, y)])
+def test_the_caller_may_overwrite_a_result_that_eager_does_not_save(compiled, shape, parts):
+    def function(x, w):
+        a, b = parts(y := F.linear(x, w))
+        return y, (a + 1) * (b + 2)
+
+    def gradients(function):
+        y, z = function(*leaves)
+        return torch.autograd.grad(y.mul_(2).sum() + z.sum(), leaves)
+
+    leaves = [torch.randn(own, requires_grad=True) for own in (shape, (8, 8))]
+    assert_close(gradients(compiled(function, budget=0)), gradients(function))
+
+
 def test_a_batch_norm_trains_in_bf16(compiled):
     leaves = [torch.randn(shape).bfloat16().requires_grad_() for shape in ((6, 3, 4), (3,), (3,))]
 

@@ -25,6 +25,8 @@ _MULTIPLY_ADDS_PER_BYTE = 128
 _MUCH_LARGER = 4
 # What a saved byte is made to cost in addition, in turn, until a limit holds.
 _PENALTIES = (1, 4, 16, 256)
+# Finite, since a checkpoint may leave no other cut.
+_LAST_RESORT = 1 << 60
 # For a size that depends on data.
 _USUAL_EXTENT = 4096
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
@@ -113,6 +115,9 @@ class _Costs:
         if must_recompute(node):
             return math.inf if self._repeating(node) < math.inf else 0
         base = _base(node)
+        # The caller may write over a result that eager PyTorch would not have saved.
+        if base.op == "call_function" and _is_given(base) and not any(map(is_backward, node.users)):
+            return _LAST_RESORT
         trips = 1 if _is_given(base) else 2 - self._is_stored_for(base, backward=False) + penalty
         # A part of a tensor has gaps, which a copy must close. And one tensor is quicker to hand over than its views.
         trips += 2 * (_size_of(node) < _size_of(base))
