@@ -47,6 +47,15 @@ fn only_what_depends_on_other_inputs_is_left_in_a_call() {
 }
 
 #[test]
+fn a_value_that_is_returned_transposed_is_still_prepared() {
+    let transpose = r#"{"name": "t", "op": "transpose", "inputs": ["p"], "perm": [1, 0]}, {"name": "y""#;
+    let text =
+        FACTORS.replace(r#"{"name": "y""#, transpose).replace(r#"["y"]"#, r#"["y", "t"]"#).replace("512", "8192");
+    let report = report(&optimized(&text.parse().unwrap()));
+    assert!(report["prepared_bytes"].as_u64() > Some(0) && !called(&report).contains(&"p"), "{report}");
+}
+
+#[test]
 fn constants_are_prepared_only_once_they_are_frozen() {
     let graph: Graph = FACTORS.replace("frozen", "constant").parse().unwrap();
     let plain = optimized(&graph);

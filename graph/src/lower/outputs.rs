@@ -1,6 +1,6 @@
 //! An output that only transposes a value takes that value's place, so that no plan stores both.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use superopt_ir::index::{Axis, Index};
 use superopt_ir::normalise::inline;
 use superopt_ir::program::{Definition, Program};
@@ -9,12 +9,17 @@ use superopt_ir::term::{TensorId, Term};
 /// The same program, in which a value that is both read and returned in another order is read from that output.
 pub fn read_where_returned(mut program: Program) -> Program {
     let mut readers: FxHashMap<TensorId, usize> = FxHashMap::default();
-    for part in program.definitions.iter().flat_map(|own| program.terms.reachable([own.body])) {
-        if let Term::Read(tensor, ..) = program.terms[part] {
-            *readers.entry(tensor).or_default() += 1;
+    let mut varying = FxHashSet::from_iter(program.inputs.iter().copied().filter(|&own| !program.tensor(own).frozen));
+    for own in &program.definitions {
+        for part in program.terms.reachable([own.body]) {
+            if let Term::Read(tensor, ..) = program.terms[part] {
+                *readers.entry(tensor).or_default() += 1;
+                varying.extend(varying.contains(&tensor).then_some(own.tensor));
+            }
         }
     }
-    for output in program.outputs.clone() {
+    // What follows from frozen inputs alone is computed once, unless it is an output.
+    for output in program.outputs.clone().into_iter().filter(|own| varying.contains(own)) {
         exchange(&mut program, output, &readers);
     }
     program.without_unused()
