@@ -10,8 +10,9 @@ use crate::term::{Term, TermId, Terms};
 const EXACT_IN_BF16: i64 = 256;
 /// So many products of two bytes cannot overflow 32 bits.
 const MOST_INTEGER_TERMS: u64 = 1 << 15;
-/// Tensor cores truncate as they add. Over so many terms, that stays within the accuracy of f32 products.
-const MOST_TRUNCATED_TERMS: u64 = 2048;
+/// Tensor cores truncate as they add. Over so many terms of one sign, that loses less than 5e-6 of the sum.
+/// Products of f16 have more bits to lose.
+const MOST_TRUNCATED_TERMS: [(DType, u64); 2] = [(DType::Bf16, 2048), (DType::F16, 512)];
 /// How many operators below a term are looked at.
 const DEPTH: u32 = 10;
 
@@ -95,9 +96,9 @@ impl Product {
         let bytes = [DType::I8, DType::U8, DType::F8e4m3, DType::F8e5m2].into_iter();
         let bytes = bytes.filter(|&dtype| product.operands.iter().all(|&operand| holds(dtype, operand))).take(1);
         let real = real.map(|own| own.narrowed(terms, tensors));
-        let is_short = real.is_some_and(|own| own.dtype == DType::F32 && own.axis.extent <= MOST_TRUNCATED_TERMS);
+        let is_short = |most| real.is_some_and(|own| own.dtype == DType::F32 && own.axis.extent <= most);
         let holds_both = |&dtype: &DType| product.operands.iter().all(|&operand| holds(dtype, operand));
-        let half = [DType::Bf16, DType::F16].into_iter().filter(|_| is_short).find(holds_both);
+        let half = MOST_TRUNCATED_TERMS.into_iter().filter(|own| is_short(own.1)).map(|own| own.0).find(holds_both);
         bytes.chain(half).map(|dtype| Product { dtype, ..product }).chain(real).collect()
     }
 

@@ -87,8 +87,12 @@ fn a_product_of_8_bit_floats_runs_on_tensor_cores_and_loses_nothing() {
 fn a_short_product_of_widened_operands_runs_in_16_bits() {
     let of_depth = |depth| case(of_bytes([40, 24, depth], ["bf16", "f32", "f32"]));
     check_samples(&of_depth(96), &settings(), 2, |recipe| has_dot(recipe, Engine::Mma, DType::Bf16));
-    let long = superopt_search::optimize(&of_depth(4096).graph, &settings(), None).unwrap();
-    assert!(!has_dot(&long.recipe, Engine::Mma, DType::Bf16));
+    for (long, dtype) in
+        [(of_depth(4096), DType::Bf16), (case(of_bytes([40, 24, 1024], ["f16", "f32", "f32"])), DType::F16)]
+    {
+        let outcome = superopt_search::optimize(&long.graph, &settings(), None).unwrap();
+        assert!(!has_dot(&outcome.recipe, Engine::Mma, dtype));
+    }
 }
 
 #[test]
