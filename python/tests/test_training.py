@@ -115,7 +115,7 @@ def first_class(x, w):
         (gated, [(6, 8), (8, 8)], [(6, 8)] * 3),
         (split_twice, [(6, 8), (8, 8)], [(6, 8)] * 2),
         (heads_of_one_product, [(6, 8), (8, 24)], [(1, 2, 6), (1, 2, 6, 4), (6, 24)]),
-        (lambda x, w: x.exp().sin() @ w, [(6, 8), (8, 8)], [(6, 8)]),
+        (lambda x, w: x.cos().exp().sin() @ w, [(6, 8), (8, 8)], [(6, 8)]),
     ],
 )
 def test_only_what_is_dear_to_repeat_is_saved(compiled, function, shapes, saved):
@@ -165,6 +165,18 @@ def test_the_caller_may_overwrite_a_result_that_eager_does_not_save(compiled, sh
 
     leaves = [torch.randn(own, requires_grad=True) for own in (shape, (8, 8))]
     assert_close(gradients(compiled(function, budget=0)), gradients(function))
+
+
+def test_the_caller_may_add_to_an_input_that_eager_does_not_save(compiled):
+    def block(x, w):
+        return x.relu().sin() @ w
+
+    def gradients(block):
+        x = leaves[0] * 2
+        return torch.autograd.grad(x.add_(block(x, leaves[1])).sum(), leaves)
+
+    leaves = [torch.randn(8, 8, requires_grad=True) for _ in range(2)]
+    assert_close(gradients(compiled(block, budget=0)), gradients(block))
 
 
 def test_a_batch_norm_trains_in_bf16(compiled):

@@ -41,6 +41,10 @@ def is_backward(node: fx.Node) -> bool:
     return node.op == "call_function" and node.meta.get("partitioner_tag") not in ("is_forward", "must_be_in_forward")
 
 
+def _reads_in_backward(node: fx.Node) -> bool:
+    return is_backward(node) and not isinstance(node.meta.get("val"), torch.SymInt)
+
+
 def repeat_in_backward(joint: fx.GraphModule, limit: int | None) -> int:
     """Gives the backward pass its own copy of what it should not read. Says how many bytes are left to save."""
     parts.as_views(joint.graph)
@@ -95,7 +99,7 @@ class _Costs:
             for user in node.users:
                 if user in self._sources:
                     connect((node, "value"), (user, "operator"))
-                elif is_backward(user) and not isinstance(user.meta.get("val"), torch.SymInt):
+                elif _reads_in_backward(user):
                     connect((node, "value"), "backward")
         _, (_, later) = networkx.minimum_cut(network, "forward", "backward")
         repeated = {node for node in self._forward if (node, "operator") in later}
@@ -116,9 +120,12 @@ class _Costs:
             return math.inf if self._repeating(node) < math.inf else 0
         base = _base(node)
         # The caller may write over a result that eager PyTorch would not have saved.
-        if base.op == "call_function" and _is_given(base) and not any(map(is_backward, node.users)):
+        if base.op == "call_function" and _is_given(base) and not any(map(_reads_in_backward, node.users)):
             return _LAST_RESORT
         trips = 1 if _is_given(base) else 2 - self._is_stored_for(base, backward=False) + penalty
+        # So it may over such an input, as in `x += f(x)`, which then raises. One value of its size is not worth that.
+        if base.op == "placeholder" and not any(map(_reads_in_backward, _readers(base))):
+            trips = 3
         # A part of a tensor has gaps, which a copy must close. And one tensor is quicker to hand over than its views.
         trips += 2 * (_size_of(node) < _size_of(base))
         return trips * _size_of(node) + 2 * _is_view(node)

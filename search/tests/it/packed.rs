@@ -102,7 +102,10 @@ fn short_rows_take_narrow_swizzles_either_way_round() {
         let case = case(graph(&inputs, "s linear x k\n t tanh s\n y matmul t k"));
         let is_narrow = |own: &Schedule<u64>| {
             own.engine == Engine::Wgmma
-                && own.dots.iter().any(|dot| dot.columns.extent == width && own.tiling(dot.columns).tile() % 64 > 0)
+                && own
+                    .dots
+                    .iter()
+                    .any(|dot| dot.columns.extent == width && !own.tiling(dot.columns).tile().is_multiple_of(64))
         };
         check_samples(&case, &with_slow_plans(Arch::Sm90a), 2, |recipe| {
             recipe.instances.iter().flat_map(|own| own.mapping.schedules.iter().flatten()).any(is_narrow)
