@@ -143,7 +143,7 @@ fn attempt(
     for variant in (0..planners.len()).rev().filter(|_| settings.method.replay.is_none()) {
         let mut tried = vec![planners[variant].liveness.is_recomputed.clone()];
         let is_enough = |own: &Outline| own.variant == variant && planners[variant].is_one_fast_kernel(own, groups);
-        if found.iter().any(is_enough) {
+        if limits.workspace.is_none() && found.iter().any(is_enough) {
             continue;
         }
         for worth in recompute::ROUNDS {
