@@ -21,11 +21,15 @@ BUILDERS: dict[str, tuple[str, Builder]] = {}
 
 @dataclass
 class Expert:
-    """Another way to the same result. `prepare` converts the inputs beforehand, and is not timed."""
+    """Another way to the same result. `prepare` converts the inputs beforehand, and is not timed.
+
+    One that is not `capturable` in a CUDA graph is timed by the wall clock.
+    """
 
     fn: Function
     prepare: Function = lambda *inputs: inputs
     compiled: bool = False
+    capturable: bool = True
 
 
 @dataclass
