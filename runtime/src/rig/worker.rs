@@ -18,6 +18,8 @@ const ALIGNMENT: u64 = 512;
 /// The sets together exceed the L2 this many times over, so that each call finds it cold.
 const L2_TURNOVER: u64 = 4;
 const MOST_SETS: u64 = 256;
+/// One set of so many bytes is enough, and answers of that size for harsh inputs are computed anew for each plan.
+const HUGE_BYTES: u64 = 1 << 30;
 /// A replay makes at least this many calls, unless each is long enough to hide the gap between replays.
 const FEWEST_CALLS: u64 = 8;
 const LONG_SCREEN_CALL_US: f64 = 60.0;
@@ -102,7 +104,7 @@ pub(super) struct Worker {
     /// A prepared buffer for each set. The last is that of the plan that was loaded last, and the others are finalists'.
     prepared: Vec<Memory>,
     /// One for each of `Inputs::ALL`, or for as many as there was time for.
-    answers: Vec<Answer>,
+    answers: Vec<Option<Answer>>,
     redraws: [u64; Inputs::ALL.len()],
     has_ties: bool,
     /// What is left of the time for the draws that ties ask for.
@@ -123,7 +125,7 @@ impl Worker {
         let entered = context.enter()?;
         let (inputs, outputs) = (op_by_op.inputs.clone(), op_by_op.outputs.clone());
         let bytes = inputs.iter().chain(&outputs).fold(1u64, |sum, tensor| sum.saturating_add(tensor.bytes()));
-        let sets = (L2_TURNOVER * l2_bytes).div_ceil(bytes).clamp(2, MOST_SETS);
+        let sets = (L2_TURNOVER * l2_bytes).div_ceil(bytes).clamp(if bytes < HUGE_BYTES { 2 } else { 1 }, MOST_SETS);
         let mut worker = Worker {
             finalists: Vec::new(),
             stream: Stream::new()?,
@@ -146,17 +148,23 @@ impl Worker {
             best_us: f64::INFINITY,
             _entered: entered,
         };
-        let start = Instant::now();
+        let mut spent = Duration::ZERO;
         for (done, inputs) in (1..).zip(Inputs::ALL) {
-            let answer = worker.answer(inputs)?;
+            let start = Instant::now();
+            let answer = worker.keeps(inputs).then(|| worker.answer(inputs)).transpose()?;
+            spent += if answer.is_some() { start.elapsed() } else { spent / (done - 1) };
             worker.answers.push(answer);
-            if start.elapsed() / done * (done + 1) > allowance {
+            if spent / done * (done + 1) > allowance {
                 break;
             }
         }
         worker.workspaces.clear();
         worker.sample(Inputs::Sampled, sets)?;
         Ok(worker)
+    }
+
+    fn keeps(&self, inputs: Inputs) -> bool {
+        !inputs.is_harsh() || self.references[0].plan.outputs.iter().map(Tensor::bytes).sum::<u64>() < HUGE_BYTES
     }
 
     /// Draws the first `sets` sets afresh. A set gets the same values each time.
@@ -277,17 +285,17 @@ impl Worker {
 
     /// One call over poison on the first set, which must hold these inputs: its time, and each output's errors.
     fn judge(&mut self, plan: &Loaded, inputs: Inputs) -> Result<(f64, Vec<Accuracy>)> {
-        self.poison_outputs(1)?;
-        let us = self.call_once(plan, 0)?;
-        let mut exact = std::mem::take(&mut self.answers[inputs as usize].exact);
-        let errors = self.errors(&mut exact);
-        let answer = &mut self.answers[inputs as usize];
-        answer.exact = exact;
+        let mut answer = self.answers[inputs as usize].take().map_or_else(|| self.answer(inputs), Ok)?;
+        let called = self.poison_outputs(1).and_then(|()| self.call_once(plan, 0));
+        let judged = called.and_then(|us| Ok((us, self.errors(&mut answer.exact)?)));
+        let op_by_op = answer.op_by_op.clone();
+        self.answers[inputs as usize] = Some(answer).filter(|_| self.keeps(inputs));
+        let (us, errors) = judged?;
         let accuracy = |((error, &op_by_op), tensor): ((Errors, &Errors), &Tensor)| {
             let allowed = inputs.allowance(op_by_op, tensor.dtype);
             Accuracy { inputs, output: tensor.name.clone(), error, op_by_op, allowed }
         };
-        Ok((us, errors?.into_iter().zip(&answer.op_by_op).zip(&self.signature.1).map(accuracy).collect()))
+        Ok((us, errors.into_iter().zip(&op_by_op).zip(&self.signature.1).map(accuracy).collect()))
     }
 
     /// As `judge`, on further draws while a failure may be chance.
@@ -300,7 +308,7 @@ impl Worker {
         {
             let start = Instant::now();
             self.redraws[kind] += 1;
-            self.answers[kind] = self.answer(inputs)?;
+            self.answers[kind] = None;
             judged = self.judge(plan, inputs)?;
             self.spare = self.spare.saturating_sub(start.elapsed());
         }
@@ -336,8 +344,8 @@ impl Worker {
         if self.sets > 2 && us * self.sets as f64 > LONGEST_REPLAY_US {
             us = us.min(self.call_once(plan, 1)?);
         }
-        let sets = ((LONGEST_REPLAY_US / us) as u64).clamp(2, self.sets);
-        let calls = if long_calls || us > LONG_RACE_CALL_US { sets } else { FEWEST_CALLS.next_multiple_of(sets) };
+        let sets = ((LONGEST_REPLAY_US / us) as u64).max(2).min(self.sets);
+        let calls = if long_calls || us > LONG_RACE_CALL_US { sets.max(2) } else { FEWEST_CALLS.next_multiple_of(sets) };
         (0..sets).try_for_each(|set| self.prepare(plan, set))?;
         let replay = self.stream.capture(|| (0..calls).try_for_each(|call| self.call(plan, call % sets)))?;
         Ok(Runner { replay, calls, sets })
@@ -361,10 +369,10 @@ impl Worker {
         };
         let limit = HOPELESS.0 * self.best_us + HOPELESS.1;
         if us > limit && us < limit + JITTER_US {
-            us = us.min(self.call_once(&plan, 1)?);
+            us = us.min(self.call_once(&plan, 1 % self.sets)?);
         }
         if us <= limit.min(SLOW_CALL_US) {
-            us = self.time(&self.runner(&plan, us, us > LONG_SCREEN_CALL_US && self.sets == 2)?, 2)?;
+            us = self.time(&self.runner(&plan, us, us > LONG_SCREEN_CALL_US && self.sets <= 2)?, 2)?;
         }
         self.best_us = self.best_us.min(us);
         Ok(Trial::Timed { us })
@@ -422,7 +430,7 @@ impl Worker {
     /// The least time, over a few calls, between the events that surround each kernel.
     pub fn profile(&mut self, plan: Compiled) -> Result<Vec<f64>> {
         let plan = self.load(plan)?;
-        let us = self.call_once(&plan, 1)?;
+        let us = self.call_once(&plan, 1 % self.sets)?;
         let ahead = (us < SLOW_CALL_US).then(|| self.runner(&plan, us, false)).transpose()?;
         let (inputs, outputs) = (self.arguments(&plan, 0), self.outputs.addresses(0));
         self.prepare(&plan, 0)?;
