@@ -105,7 +105,7 @@ struct Vectors {
     /// The instructions, and the bytes of each.
     count: f64,
     bytes: f64,
-    /// The bytes that lie together in one thread, the lanes whose runs lie together, and those that differ at all.
+    /// The bytes that one thread's run spans, the lanes whose runs lie together, and those that differ at all.
     run_bytes: f64,
     neighbours: f64,
     distinct: f64,
@@ -285,13 +285,13 @@ impl Tiles<'_> {
         let lanes_of = |axis: usize| if operation.view == Some(axis) { 8 } else { in_warp(self.tiling(axis).lanes) };
         let unviewed = movement.contiguous.filter(|&axis| operation.view != Some(axis));
         let run_bytes = unviewed.map_or(1, |axis| self.tiling(axis).vector) as f64 * element_bytes;
-        let bytes = if movement.is_aligned { run_bytes.min(16.0) } else { element_bytes };
+        let bytes = run_bytes.min(movement.aligned_bytes as f64);
         let is_whole = unviewed.is_some_and(|axis| self.tiling(axis).vector == self.tiling(axis).axis.extent);
         Vectors {
             elements,
             count: elements * element_bytes / bytes,
             bytes,
-            run_bytes,
+            run_bytes: run_bytes * movement.step as f64,
             neighbours: movement.continued.filter(|_| is_whole).or(movement.contiguous).map_or(1, lanes_of) as f64,
             distinct: operation.axes.iter().map(|&axis| lanes_of(axis)).product::<u64>() as f64,
         }
@@ -359,6 +359,7 @@ impl Tiles<'_> {
         }
         // Loads that fill less than a sector find the rest of it in L1, but stores do not.
         let filled = if movement.place == Place::Output { vectors.bytes * vectors.neighbours } else { copied };
+        let filled = filled.min(32.0) / movement.step as f64;
         let sector_bytes = block_bytes * (32.0 / filled).max(1.0);
         demand.l2_bytes += sector_bytes;
         match movement.place {

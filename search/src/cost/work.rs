@@ -18,6 +18,8 @@ use superopt_ir::tile::{Pass, Phase, Program, Role, Sink, Source, Statement, Til
 /// The instructions that round one element into a fragment, and that cut one of f32 into three limbs.
 const ROUNDING: f64 = 0.5;
 const CUTTING: f64 = 7.5;
+/// Of a thread's loads and stores.
+const WIDEST_BYTES: u64 = 16;
 /// A look-up in so many bytes stays in a few lines of L1, and costs what one in shared memory does.
 const LARGEST_TABLE: u64 = 512;
 /// A guess at a count that data decides, and the most that it is taken to be of its ceiling.
@@ -78,12 +80,15 @@ pub struct Move {
     pub element_bytes: u64,
     /// The most bytes that it reaches in all blocks together.
     pub bytes: u64,
+    /// The axis along which elements lie close together, and how many apart they are.
     pub contiguous: Option<usize>,
+    pub step: u64,
     /// The axis that continues it, if it is short.
     pub continued: Option<usize>,
     /// An axis that the offset has only as a quotient, and the divisor.
     pub divided: Option<(usize, u64)>,
-    pub is_aligned: bool,
+    /// The widest access that every run's start allows.
+    pub aligned_bytes: u64,
     pub window: Option<Window>,
     /// Tensor cores read it, and no thread does.
     pub is_bypassed: bool,
@@ -382,11 +387,14 @@ impl Listing<'_> {
     fn movement(&mut self, access: &Access, place: Place) -> Action {
         let element_bytes = self.fusion.tensor(access.tensor).dtype.bytes();
         // An offset that is not affine in an axis often still runs along it.
-        let runs_along = |&axis: &Axis| access.offset.slope(axis) == 1;
-        let contiguous = access.contiguous().or_else(|| access.axes.iter().copied().find(runs_along));
-        let is_aligned = contiguous.is_some_and(|axis| {
+        let step = |axis: &Axis| access.offset.slope(*axis).unsigned_abs();
+        let is_close = |axis: &Axis| (1..=WIDEST_BYTES / element_bytes).contains(&step(axis));
+        let contiguous = access.contiguous().or_else(|| access.axes.iter().copied().filter(is_close).min_by_key(step));
+        let aligned_bytes = contiguous.filter(|&axis| access.offset.slope(axis) == 1).and_then(|axis| {
             let is_shifted = self.schedule.align.is_some_and(|(shifted, _)| shifted == axis);
-            is_shifted || access.offset.with(axis, &0.into()).is_multiple_of(16 / element_bytes as i64)
+            let start = access.offset.with(axis, &0.into());
+            let mut widths = std::iter::successors(Some(WIDEST_BYTES), |&own| (own > element_bytes).then_some(own / 2));
+            widths.find(|own| is_shifted || start.is_multiple_of((own / element_bytes) as i64))
         });
         let divided = access.offset.parts().iter().find_map(|(atom, _)| {
             let Atom::Div(inner, by) = atom else { return None };
@@ -416,7 +424,8 @@ impl Listing<'_> {
             contiguous: contiguous.map(|axis| self.position(axis)),
             continued: short_run(access).map(|[_, next]| self.position(next)),
             divided,
-            is_aligned,
+            step: contiguous.as_ref().map_or(1, step),
+            aligned_bytes: aligned_bytes.unwrap_or(element_bytes),
             stays_packed: access.read.is_some_and(|read| {
                 let is_cut = |(tile, _): (Tile, _)| {
                     is_field(self.fusion, tile.term) && self.fusion.terms[tile.term].arguments()[0] == read
