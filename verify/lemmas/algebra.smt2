@@ -29,6 +29,13 @@
 (assert (= t (* c s)))
 (assert (not (= (+ t (* c x)) (* c (+ s x)))))
 
+; lemma: the sum of two terms' sum, or difference, is that of their sums, after one more summand too
+(assert (not (and (= (+ (+ s t) (+ x y)) (+ (+ s x) (+ t y))) (= (+ (- s t) (- x y)) (- (+ s x) (+ t y))))))
+
+; lemma: one more summand that is free of the axis counts once more
+(assert (= s (* t c)))
+(assert (not (= (+ s c) (* (+ t 1.0) c))))
+
 ; lemma: a mask moves across factors, and across one more summand if it is free of the axis
 (assert (not (and (= (* (ite holds x 0.0) y) (ite holds (* x y) 0.0) (* (ite holds x 0.0) (ite holds y 0.0)))
                   (= (+ (ite holds s 0.0) (ite holds x 0.0)) (ite holds (+ s x) 0.0)))))

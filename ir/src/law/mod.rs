@@ -4,6 +4,7 @@
 mod chunk;
 mod contraction;
 mod pick;
+mod spread;
 
 pub use contraction::{Contraction, Join, Mask, conjuncts, is_link};
 
@@ -47,12 +48,14 @@ pub enum Law {
     FromFirst(Axis),
     /// Or that it is at most the last.
     UpToLast(Axis),
+    /// A sum goes inside the additions, and the factors free of its axis, that stand between it and a matrix product.
+    Spread,
 }
 
 impl Law {
     /// The others change at most the order of a sum.
     pub fn moves_roundings(&self) -> bool {
-        matches!(self, Self::Inline(_) | Self::Pick | Self::Order(_) | Self::Chunk(_))
+        matches!(self, Self::Inline(_) | Self::Pick | Self::Order(_) | Self::Chunk(_) | Self::Spread)
     }
 
     pub fn bounds(&self) -> bool {
@@ -75,6 +78,7 @@ impl Law {
             }
             Self::FromFirst(axis) => bound(&mut context.terms, term, *axis, Monoid::Min).ok_or(NO_TEST),
             Self::UpToLast(axis) => bound(&mut context.terms, term, *axis, Monoid::Max).ok_or(NO_TEST),
+            Self::Spread => spread::spread(&mut context.terms, term).ok_or("no offset product is summed in"),
             Self::Pick => pick::pick(context, term).ok_or("no mask picks one summand of"),
             Self::Order(joins) => {
                 Contraction::of(context, term).ordered(context, joins).ok_or("that is no order of the factors of")
@@ -209,6 +213,7 @@ impl fmt::Display for Law {
             Self::Ranges(_, length) => write!(f, "take the axis in ranges of {length}"),
             Self::FromFirst(_) => f.write_str("start where the mask first holds"),
             Self::UpToLast(_) => f.write_str("end where the mask last holds"),
+            Self::Spread => f.write_str("sum a product apart from its offsets"),
             Self::Pick => f.write_str("read the one summand that the mask leaves"),
             Self::Order(_) => f.write_str("order the products"),
             Self::Chunk(1) => f.write_str("carry the sum as a scan"),

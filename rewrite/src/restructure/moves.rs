@@ -118,6 +118,7 @@ impl Mover<'_, '_> {
             let is_whole = form.steps.iter().all(|step| !matches!(step.by, Reason::Law(Law::Chunk(_))));
             let lengths = chunk_lengths(extent).into_iter().filter(|_| is_whole);
             opened.extend(lengths.map_while(|length| self.step(form, &path, Reason::Law(Law::Chunk(length)))));
+            opened.extend(self.step(form, &path, Reason::Law(Law::Spread)));
             let swapped = self.step(form, &[&path[..], &[0]].concat(), Reason::Rule("multiply-commutes".into()));
             for side in [Some(form), swapped.as_ref()].into_iter().flatten() {
                 opened.extend(self.step(side, &path, Reason::Rule("distribute-product".into())));
