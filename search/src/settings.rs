@@ -46,9 +46,17 @@ pub trait Timer {
     fn profile(&mut self, _plan: &Plan, _us: f64) -> Option<Vec<f64>> {
         None
     }
+    /// Whether a clock of its own leaves time for screening, though the search's deadline has passed.
+    fn has_time(&self) -> bool {
+        false
+    }
 }
 
 impl Timer for Rig {
+    fn has_time(&self) -> bool {
+        self.has_time_to_screen()
+    }
+
     fn screen(&mut self, plans: &[Plan]) -> Vec<Trial> {
         Rig::screen(self, plans)
     }

@@ -102,4 +102,8 @@ impl Timer for Limited<'_> {
     fn profile(&mut self, plan: &Plan, us: f64) -> Option<Vec<f64>> {
         self.timer.profile(plan, us)
     }
+
+    fn has_time(&self) -> bool {
+        self.timer.has_time()
+    }
 }

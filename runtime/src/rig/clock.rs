@@ -13,6 +13,8 @@ const LONGEST_FINAL: Duration = Duration::from_secs(3);
 pub struct Clock {
     /// When screening ends, and when the finalists' time does.
     ends: Option<[Instant; 2]>,
+    /// For how long it has stood still.
+    behind: Duration,
     interrupted: Arc<AtomicBool>,
 }
 
@@ -22,11 +24,15 @@ impl Clock {
             let left = deadline.saturating_duration_since(Instant::now());
             [deadline - (left / FINAL_PART).min(LONGEST_FINAL), deadline]
         });
-        Clock { ends, interrupted }
+        Clock { ends, behind: Duration::ZERO, interrupted }
     }
 
     pub(super) fn postpone(&mut self, by: Duration) {
-        self.ends.iter_mut().flatten().for_each(|end| *end = end.checked_add(by).unwrap_or(*end));
+        self.behind += by;
+    }
+
+    pub(super) fn now(&self) -> Instant {
+        Instant::now() - self.behind
     }
 
     pub(super) fn is_interrupted(&self) -> bool {
@@ -34,12 +40,17 @@ impl Clock {
     }
 
     pub(super) fn has_ended_screening(&self) -> bool {
-        self.is_interrupted() || self.ends.is_some_and(|[end, _]| Instant::now() >= end)
+        self.is_interrupted() || self.ends.is_some_and(|[end, _]| self.now() >= end)
+    }
+
+    /// Whether screening has an end, and has not reached it.
+    pub(super) fn is_running(&self) -> bool {
+        self.ends.is_some() && !self.has_ended_screening()
     }
 
     /// How long a race that starts now may take.
     pub(super) fn for_finalists(&self) -> Duration {
-        let left = self.ends.map_or(Duration::MAX, |[_, end]| end.saturating_duration_since(Instant::now()));
+        let left = self.ends.map_or(Duration::MAX, |[_, end]| end.saturating_duration_since(self.now()));
         if self.is_interrupted() { SHORTEST_FINAL } else { left.clamp(SHORTEST_FINAL, LONGEST_FINAL) }
     }
 }
@@ -59,7 +70,7 @@ mod tests {
         let [screening, all] = clock(600).ends.unwrap();
         assert_eq!(all - screening, LONGEST_FINAL);
         let mut late = clock(0);
-        late.postpone(Duration::from_secs(600));
+        late.postpone(LONGEST_FINAL * 2);
         assert_eq!(state(&late), (false, LONGEST_FINAL));
     }
 }

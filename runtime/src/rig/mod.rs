@@ -89,9 +89,13 @@ impl Rig {
         Ok(Rig { compiler, ordinal, is_exclusive, starting, setup, link: None, restarts: 0, clock, owed })
     }
 
-    /// Holds screening and races to this clock. It stands still while they wait for the rig to get ready.
+    /// Holds screening and races to this clock. It stands still while they wait for the rig or for the card.
     pub fn timed_by(self, clock: Clock) -> Rig {
         Rig { clock, ..self }
+    }
+
+    pub fn has_time_to_screen(&self) -> bool {
+        self.clock.is_running()
     }
 
     /// Checks each plan and times it briefly, while later ones compile.
@@ -127,13 +131,13 @@ impl Rig {
     pub fn race(&mut self, plans: &[Plan]) -> Vec<Trial> {
         self.compiler.prepare(plans);
         self.await_start();
-        let (end, restarts) = (Instant::now() + self.clock.for_finalists(), self.restarts);
+        let (end, restarts) = (self.clock.now() + self.clock.for_finalists(), self.restarts);
         let mut trials = vec![Trial::Timed { us: 0.0 }; plans.len()];
         let in_race = |trial: &Trial| matches!(trial, Trial::Timed { .. });
         // A restart forgets the finalists, so those that are left enter again.
         let mut next = 0;
         while let Some(position) = (next..plans.len()).find(|&position| in_race(&trials[position])) {
-            if Instant::now() >= end && self.restarts == restarts && trials[..position].iter().any(in_race) {
+            if self.clock.now() >= end && self.restarts == restarts && trials[..position].iter().any(in_race) {
                 trials.truncate(position);
                 break;
             }
@@ -144,7 +148,7 @@ impl Rig {
             return Vec::new();
         }
         if trials.iter().any(in_race) {
-            let times = self.ask(&Request::Race(end.saturating_duration_since(Instant::now())));
+            let times = self.ask(&Request::Race(end.saturating_duration_since(self.clock.now())));
             for (place, trial) in trials.iter_mut().filter(|trial| in_race(trial)).enumerate() {
                 *trial = nth(&times, place);
             }
@@ -212,7 +216,7 @@ impl Rig {
     fn ask(&mut self, request: &Request) -> Result<Findings> {
         self.await_start();
         let mut link = self.link.take().map_or_else(|| self.restart(), Ok)?;
-        let reply = link.ask(request);
+        let reply = link.ask(request).inspect(|findings| self.clock.postpone(findings.waited));
         match &reply {
             Err(failure) if failure.fatal => self.restarts += 1,
             _ => self.link = Some(link),

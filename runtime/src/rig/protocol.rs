@@ -10,7 +10,7 @@ use std::io::{self, Read, Write};
 use std::time::Duration;
 
 /// The last number changes whenever a message does.
-pub(super) const GREETING: &str = concat!("superopt ", env!("CARGO_PKG_VERSION"), " timing process 4\n");
+pub(super) const GREETING: &str = concat!("superopt ", env!("CARGO_PKG_VERSION"), " timing process 5\n");
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Setup {
@@ -52,6 +52,8 @@ pub(super) struct Findings {
     pub accuracy: Vec<Accuracy>,
     /// The time from the end of each kernel to that of the next.
     pub gaps_us: Vec<f64>,
+    /// For other searches to give up the card.
+    pub waited: Duration,
 }
 
 pub(super) type Reply = Result<Findings, Failure>;

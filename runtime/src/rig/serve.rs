@@ -8,6 +8,7 @@ use crate::driver::Context;
 use crate::error::{Error, Result};
 use std::io::{self, Write};
 use std::sync::mpsc;
+use std::time::Instant;
 
 /// The argument that makes the `superopt` command a timing process.
 pub const WORKER_ARGUMENT: &str = "--serve-timing";
@@ -35,8 +36,10 @@ pub(super) fn answer(requests: impl Iterator<Item = Request>, mut replies: impl 
         if let Request::Reset(ordinal) = request {
             turns = Turns::of(ordinal);
         }
+        let start = Instant::now();
         let _turn = turns.as_ref().filter(|_| !matches!(request, Request::Reset(_))).map(Turns::take);
-        let reply = handle(&mut worker, request).map_err(|error| {
+        let findings = Findings { waited: start.elapsed(), ..Findings::default() };
+        let reply = handle(&mut worker, request, findings).map_err(|error| {
             let fatal = worker.as_ref().is_none_or(|worker| !worker.survives(&error));
             Failure { error, fatal }
         });
@@ -45,8 +48,7 @@ pub(super) fn answer(requests: impl Iterator<Item = Request>, mut replies: impl 
     Ok(())
 }
 
-fn handle(worker: &mut Option<Worker>, request: Request) -> Result<Findings> {
-    let mut findings = Findings::default();
+fn handle(worker: &mut Option<Worker>, request: Request, mut findings: Findings) -> Result<Findings> {
     match (request, &mut *worker) {
         (Request::Reset(ordinal), _) => {
             *worker = None;

@@ -345,7 +345,8 @@ impl Worker {
             us = us.min(self.call_once(plan, 1)?);
         }
         let sets = ((LONGEST_REPLAY_US / us) as u64).max(2).min(self.sets);
-        let calls = if long_calls || us > LONG_RACE_CALL_US { sets.max(2) } else { FEWEST_CALLS.next_multiple_of(sets) };
+        let calls =
+            if long_calls || us > LONG_RACE_CALL_US { sets.max(2) } else { FEWEST_CALLS.next_multiple_of(sets) };
         (0..sets).try_for_each(|set| self.prepare(plan, set))?;
         let replay = self.stream.capture(|| (0..calls).try_for_each(|call| self.call(plan, call % sets)))?;
         Ok(Runner { replay, calls, sets })

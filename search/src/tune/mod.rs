@@ -81,7 +81,7 @@ impl Tuner<'_> {
         let mut idle_rounds = 0;
         for round in 0..MOST_ROUNDS {
             let optimism = OPTIMISM[round.min(OPTIMISM.len() - 1)];
-            let stop = self.settings.must_stop();
+            let stop = self.stop(timer);
             let is_near_floor = progress.best_us() < NEAR_FLOOR * (floor_us - self.settings.target.launch_us);
             let has_converged = idle_rounds >= if is_near_floor { 1 } else { 2 };
             if stop == Some(StopReason::Interrupted) || (stop.is_some() && round > 0) || has_converged {
@@ -99,8 +99,12 @@ impl Tuner<'_> {
             idle_rounds = if progress.best_us() < before * (1.0 - NEGLIGIBLE) { 0 } else { idle_rounds + 1 };
         }
         let ending = if progress.is_cut_short { StopReason::Budget } else { StopReason::Converged };
-        self.statistics.stop_reason = self.settings.must_stop().unwrap_or(ending);
+        self.statistics.stop_reason = self.stop(timer).unwrap_or(ending);
         self.race(&progress, timer)
+    }
+
+    fn stop(&self, timer: &dyn Timer) -> Option<StopReason> {
+        self.settings.must_stop().filter(|&reason| reason != StopReason::Budget || !timer.has_time())
     }
 
     /// An outline with the best instance so far in each slot.
