@@ -73,7 +73,7 @@ train: setup tools
 race: setup tools
 	$(call install_wheel,release)
 	$(WITH_WHEEL) TORCHINDUCTOR_COMPILE_THREADS=1 $(PYTHON) bench/yardstick/race.py \
-		$(filter-out %/models.py,$(wildcard bench/programs/*.py)) --fallback --peers compile $(RACE_OPTIONS)
+		$(filter-out %/models.py %/specialists.py,$(wildcard bench/programs/*.py)) --fallback --peers compile $(RACE_OPTIONS)
 
 # PyTorch's own operator samples through the back end.
 opinfo: setup tools

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from suite import BENCH, Record, read
 
-RACE = ["--fallback", "--peers", "compile", "--budget", "3", "--jobs", "4", "--resume"]
+RACE = ["--fallback", "--peers", "compile", "--budget", "3", "--jobs", "16", "--memory", "82", "--resume"]
 
 
 def problems(checkout: Path, half: str, levels: list[int]) -> list[Path]:
@@ -36,8 +36,22 @@ def is_right(row: Record) -> bool:
     return not row["failed"].keys() & {"superopt", "harness"}
 
 
+def unjudged(row: Record) -> str | None:
+    """Why a failure says nothing of superopt's kernels."""
+    if "superopt" in row["failed"] and row.get("is_eager_off"):
+        return "eager PyTorch is itself over 10% off"
+    if "superopt" in row["failed"] and any("whole graph is left to PyTorch" in text for text in row["log"]):
+        return f"it stays with Inductor, which fails: {row['failed']['superopt']}"
+    cause: str | None = row["failed"].get("harness")
+    return cause
+
+
+def is_uniform(row: Record) -> bool:
+    return bool(row.get("is_constant") or row.get("collapses"))
+
+
 def table(rows: Record) -> list[str]:
-    """A line for each level, and one for all. A problem with a constant output counts in no speed."""
+    """A line for each level, and one for all. A problem whose output is constant or collapses counts in no speed."""
     lines = [
         "| level | problems | right | need no fallback | timed | faster | geometric mean | lowest |",
         "|---|--:|--:|--:|--:|--:|--:|--:|",
@@ -45,8 +59,8 @@ def table(rows: Record) -> list[str]:
     for level in [*sorted({name.split("/")[0] for name in rows}), "all"]:
         own = [row for name, row in rows.items() if level in ("all", name.split("/")[0])]
         right = list(filter(is_right, own))
-        ratios = [gain for row in right if not row["is_constant"] and (gain := ratio(row))]
-        counts = [own, right, [row for row in right if not row["unsupported"]], ratios, [r for r in ratios if r > 1]]
+        ratios = [gain for row in right if not is_uniform(row) and (gain := ratio(row))]
+        counts = [own, right, [row for row in own if row.get("unsupported") == []], ratios, [r for r in ratios if r > 1]]
         speeds = (f"{mean(ratios):.2f}x" if ratios else "" for mean in (statistics.geometric_mean, min))
         lines.append("| " + " | ".join([level, *(str(len(some)) for some in counts), *speeds]) + " |")
     return lines
@@ -54,9 +68,9 @@ def table(rows: Record) -> list[str]:
 
 def exceptions(rows: Record) -> list[str]:
     causes: dict[str, Callable[[Record], object]] = {
-        "Wrong or failed": lambda row: row["failed"].get("superopt"),
-        "Not judged": lambda row: row["failed"].get("harness"),
-        "Constant output": lambda row: row.get("is_constant") and "all elements are equal",
+        "Wrong or failed": lambda row: not unjudged(row) and row["failed"].get("superopt"),
+        "Not judged": unjudged,
+        "Output is constant, or alike for the whole batch": lambda row: is_uniform(row) and f"{ratio(row) or 0:.2f}x",
         "Needs the fallback": lambda row: "; ".join(row.get("unsupported", [])),
     }
     found = ((title, name, cause(row)) for title, cause in causes.items() for name, row in rows.items())
