@@ -1,10 +1,13 @@
 //! The timed candidates of one recorded graph, ready to be predicted with other constants than the fitted ones.
 
 use crate::group::Choice;
+use crate::order::ordered;
 use crate::recording::Section;
 use crate::replay::{Found, find};
 use crate::{Rates, Settings};
+use rayon::prelude::*;
 use superopt_graph::Graph;
+use superopt_ir::program::Program;
 use superopt_ir::target::Target;
 use superopt_rewrite::variants;
 
@@ -20,8 +23,16 @@ pub struct Samples {
 impl Samples {
     pub fn new(graph: &Graph, section: &Section, settings: &Settings) -> Samples {
         let input = superopt_ir::normalise(&superopt_graph::lower(graph, settings.numerics));
-        let variants = variants(&input, &settings.rules, settings.numerics);
-        let kernels = Vec::from_iter(section.kernels.iter().map(|kernel| find(kernel, &variants, settings)));
+        // `record` names kernels by their places in the file's order, and the log of a search by those in the planner's.
+        let found = [false, true].map(|is_planned| {
+            let in_order = |own: &Program| if is_planned { ordered(own, &settings.waits) } else { own.clone() };
+            let mut variants = variants(&in_order(&input), &settings.rules, settings.numerics);
+            variants.iter_mut().skip(1).for_each(|variant| variant.program = in_order(&variant.program));
+            section.kernels.par_iter().map(|kernel| find(kernel, &variants, settings)).collect::<Vec<_>>()
+        });
+        let count =
+            |kernels: &Vec<Option<Found>>| kernels.iter().flatten().flat_map(|own| &own.instances).flatten().count();
+        let kernels = found.into_iter().max_by_key(count).unwrap_or_default();
         let instance = |&(kernel, pick): &(usize, usize)| kernels.get(kernel)?.as_ref()?.instances.get(pick)?.as_ref();
         let (mut times, mut picks) = (Vec::new(), Vec::new());
         for plan in &section.plans {

@@ -36,7 +36,7 @@ impl Grid {
             let count = axis.extent.div_ceil(span);
             let mut number = if schedule.dots.first().is_some_and(|dot| dot.rows == axis) {
                 // Blocks that run together then share both operands in L2.
-                let band = (1..=mapping.band.min(count)).rfind(|band| count.is_multiple_of(*band)).unwrap_or(1);
+                let band = Grid::band(mapping.band, count);
                 slow.push(builder.axis("row_band", count / band, Role::Uniform));
                 fast.push(builder.axis("row_tile", band, Role::Uniform));
                 Index::from(slow[0]) * band as i64 + fast[0]
@@ -53,6 +53,11 @@ impl Grid {
         let tiles = volume(&coordinates);
         let tile = builder.axis("tile_number", tiles, Role::Uniform);
         Grid { block, coordinates, tile, first, blocks: persistent.map_or(tiles, |blocks| blocks.min(tiles)) }
+    }
+
+    /// The tiles in a band: as many as are wanted, if those divide all that there are.
+    pub fn band(wanted: u64, count: u64) -> u64 {
+        (1..=wanted.min(count)).rfind(|band| count.is_multiple_of(*band)).unwrap_or(1)
     }
 
     pub fn is_persistent(&self) -> bool {

@@ -32,10 +32,10 @@ mod transfer;
 mod value;
 
 pub use fragments::staging_bytes;
+pub use grid::Grid;
 pub use memory::Panels;
 
 use builder::{Builder, apply, int};
-use grid::Grid;
 use piece::{Settings, emit_piece};
 use std::cmp::Reverse;
 use std::sync::Arc;

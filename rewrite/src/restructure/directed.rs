@@ -12,7 +12,8 @@ use superopt_ir::rule::{Move, Rule};
 
 /// The definitions whose bodies the rule matches, and to which all its laws then apply.
 pub fn directed(context: &mut Context, rules: &[Rule], rule: &Rule) -> Restructured {
-    let (program, mut mover) = (context.program, Mover { context, rules, dependence: Dependence::default() });
+    let (program, mut mover) =
+        (context.program, Mover { context, rules, dependence: Dependence::default(), shares: false });
     let follow = |definition: &Definition| {
         let written = Form { term: definition.body, steps: Vec::new() };
         let matched = mover.step(&written, &[], Reason::Rule(rule.name.clone()))?;

@@ -44,7 +44,7 @@ pub fn restructure(
     must_stop: &dyn Fn() -> bool,
 ) -> Option<Restructured> {
     let program = context.program;
-    let mover = Mover { context, rules, dependence: Dependence::default() };
+    let mover = Mover { context, rules, dependence: Dependence::default(), shares: false };
     let (mut restructurer, mut all) =
         (Restructurer { mover, readers, prices: FxHashMap::default() }, Restructured::default());
     for definition in &program.definitions {
@@ -78,6 +78,7 @@ impl Restructurer<'_, '_> {
             let (mut before, mut largest) = (self.mover.price(form.term), 0);
             for _ in 0..=MOST_INLINED {
                 if seen.insert(form.term) {
+                    self.mover.shares = inlined.iter().any(|own: &TensorId| self.readers[own.0 as usize] > 1);
                     let least = best.as_ref().map_or(0.0, |(_, saved): &(Form, Price)| saved.total());
                     best = self.saving(definition, &form, (before, least), largest).or(best);
                 }

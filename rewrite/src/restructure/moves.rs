@@ -30,6 +30,8 @@ pub struct Mover<'a, 'p> {
     pub context: &'a mut Context<'p>,
     pub rules: &'a [Rule],
     pub dependence: Dependence,
+    /// Others read a value that the term has taken in, so a sum that goes inside it would not spare its product.
+    pub shares: bool,
 }
 
 struct Place {
@@ -118,7 +120,9 @@ impl Mover<'_, '_> {
             let is_whole = form.steps.iter().all(|step| !matches!(step.by, Reason::Law(Law::Chunk(_))));
             let lengths = chunk_lengths(extent).into_iter().filter(|_| is_whole);
             opened.extend(lengths.map_while(|length| self.step(form, &path, Reason::Law(Law::Chunk(length)))));
-            opened.extend(self.step(form, &path, Reason::Law(Law::Spread)));
+            if !self.shares {
+                opened.extend(self.step(form, &path, Reason::Law(Law::Spread)));
+            }
             let swapped = self.step(form, &[&path[..], &[0]].concat(), Reason::Rule("multiply-commutes".into()));
             for side in [Some(form), swapped.as_ref()].into_iter().flatten() {
                 opened.extend(self.step(side, &path, Reason::Rule("distribute-product".into())));

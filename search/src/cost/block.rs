@@ -13,9 +13,7 @@ use superopt_ir::term::{Term, TermId};
 
 /// The elements of a minor phase that one thread loads at a time.
 const MINOR_ELEMENTS: f64 = 128.0;
-/// The issue slots that a window's addresses take: for dividing out a tap, and for each load.
-const TAP_SLOTS: f64 = 10.0;
-const WINDOW_SLOTS: f64 = 3.0;
+const SECTOR_BYTES: f64 = 32.0;
 
 #[derive(Clone, Debug, Default)]
 pub struct Demand {
@@ -86,6 +84,8 @@ pub struct Stream {
     /// The bytes of a row that one copy takes.
     pub copied: f64,
     pub spans_rows: bool,
+    /// Its consecutive elements are those of a dot's rows.
+    pub runs_along_rows: bool,
     pub is_repeat: bool,
     pub is_store: bool,
 }
@@ -204,7 +204,8 @@ impl Tiles<'_> {
     fn miss_share(&self, work: &Work, operation: &Operation, movement: &Move) -> f64 {
         let along = movement.divided.filter(|(axis, _)| work.nests[operation.nest].loops.last() == Some(axis));
         along.map_or(self.new_share(operation, movement), |(axis, by)| {
-            (self.span(axis) * movement.element_bytes as f64 / by as f64 / 32.0).clamp(self.rates.hit_share, 1.0)
+            (self.span(axis) * movement.element_bytes as f64 / by as f64 / SECTOR_BYTES)
+                .clamp(self.rates.hit_share, 1.0)
         })
     }
 
@@ -287,12 +288,18 @@ impl Tiles<'_> {
         let run_bytes = unviewed.map_or(1, |axis| self.tiling(axis).vector) as f64 * element_bytes;
         let bytes = run_bytes.min(movement.aligned_bytes as f64);
         let is_whole = unviewed.is_some_and(|axis| self.tiling(axis).vector == self.tiling(axis).axis.extent);
+        let neighbours = movement.continued.filter(|_| is_whole).or(movement.contiguous).map_or(1, lanes_of) as f64;
+        // Runs that lie in one line cost no more than a longer one.
+        let in_line = |(run, next): (u64, Option<usize>)| {
+            let pitch = (run * next.map_or(1, |axis| self.tiling(axis).axis.extent)) as f64 * element_bytes;
+            run as f64 * element_bytes / run_bytes * (128.0 / pitch).max(next.map_or(1, lanes_of) as f64)
+        };
         Vectors {
             elements,
             count: elements * element_bytes / bytes,
             bytes,
             run_bytes: run_bytes * movement.step as f64,
-            neighbours: movement.continued.filter(|_| is_whole).or(movement.contiguous).map_or(1, lanes_of) as f64,
+            neighbours: movement.wraps.map_or(neighbours, |own| neighbours.min(in_line(own).max(1.0))),
             distinct: operation.axes.iter().map(|&axis| lanes_of(axis)).product::<u64>() as f64,
         }
     }
@@ -313,11 +320,20 @@ impl Tiles<'_> {
             demand.slots +=
                 times * vectors.elements * rates.edge_slots * f64::from(operation.axes.iter().any(is_ragged));
             demand.slots += times * (rates.global_move_slots * vectors.count + unpacking);
+            if self.schedule.align.is_some() && operation.nest == 0 {
+                demand.slots += times * vectors.elements * rates.shifted_slots;
+            }
             if let Some(Window { taps, pitch_bytes, .. }) = movement.window {
-                // Neighbouring windows lie in the same lines, but for those taps that are in another row.
-                lines = lines.min(2.0 * (8.0 * pitch_bytes as f64 / 128.0).ceil().max(1.0));
+                if vectors.bytes < 4.0 {
+                    // Halves of a register come from different rows or planes.
+                    lines = lines.min(rates.scattered_lines);
+                    demand.slots += times * vectors.count * rates.scattered_slots;
+                } else {
+                    // Neighbouring windows lie in the same lines, but for those taps that are in another row.
+                    lines = lines.min(rates.window_lines * (8.0 * pitch_bytes as f64 / 128.0).ceil().max(1.0));
+                }
                 let along = self.tiling(taps).registers() as f64 * vectors.count / vectors.elements;
-                demand.slots += times * (TAP_SLOTS * along + WINDOW_SLOTS * vectors.count);
+                demand.slots += times * (rates.tap_slots * along + rates.window_slots * vectors.count);
             }
             demand.shared_cycles += times * warps * vectors.count * lines.max(1.0) * rates.line_cycles;
         } else {
@@ -342,6 +358,9 @@ impl Tiles<'_> {
         {
             width = width.max(128.0);
         }
+        if let Some((run, next)) = movement.wraps {
+            width = width.min(bytes * run as f64 * next.map_or(1.0, |axis| self.span(axis)));
+        }
         let (is_store, is_repeat) = (matches!(movement.place, Place::Output | Place::StagedOutput), movement.is_repeat);
         let cold_bytes = block_bytes.min(movement.bytes as f64 / self.blocks) * f64::from(!is_repeat && !is_store);
         let mut copied = width;
@@ -359,8 +378,8 @@ impl Tiles<'_> {
         }
         // Loads that fill less than a sector find the rest of it in L1, but stores do not.
         let filled = if movement.place == Place::Output { vectors.bytes * vectors.neighbours } else { copied };
-        let filled = filled.min(32.0) / movement.step as f64;
-        let sector_bytes = block_bytes * (32.0 / filled).max(1.0);
+        let filled = filled.min(SECTOR_BYTES) / movement.step as f64;
+        let sector_bytes = block_bytes * (SECTOR_BYTES / filled).max(1.0);
         demand.l2_bytes += sector_bytes;
         match movement.place {
             Place::Ring(_) => demand.shared_cycles += block_bytes / 128.0,
@@ -376,6 +395,7 @@ impl Tiles<'_> {
             width,
             copied,
             spans_rows,
+            runs_along_rows: movement.contiguous.as_ref().is_some_and(is_rows),
             is_repeat,
             is_store,
         });
@@ -391,7 +411,9 @@ impl Demand {
             let mut volume: f64 = fusion.terms.free(term).iter().map(|&axis| span(axis)).product();
             match fusion.terms[term] {
                 Term::Read(tensor, ..) => {
-                    self.l2_bytes += volume * fusion.tensor(tensor).dtype.bytes() as f64;
+                    let bytes = fusion.tensor(tensor).dtype.bytes() as f64;
+                    let run = fusion.loaded(term).and_then(|own| own.contiguous()).map_or(volume, &span);
+                    self.l2_bytes += volume * bytes.max(SECTOR_BYTES / run);
                     rounds = rounds.max((volume / threads as f64 / MINOR_ELEMENTS).ceil());
                 }
                 Term::Reduce(_, axis, _) => {

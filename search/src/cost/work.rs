@@ -1,7 +1,7 @@
 //! A tile program's statements as a flat list of operations, each with the loops around it.
 
 use super::rates::Rates;
-use crate::family::{halos, short_run};
+use crate::family::{halos, runs_in_parts, short_run};
 use crate::floor::{LIMB_PRODUCTS, unmasked_share};
 use rustc_hash::{FxHashMap, FxHashSet};
 use superopt_ir::dtype::{DType, Kind};
@@ -85,6 +85,8 @@ pub struct Move {
     pub step: u64,
     /// The axis that continues it, if it is short.
     pub continued: Option<usize>,
+    /// If its runs end before it does: their length, and any axis that continues them.
+    pub wraps: Option<(u64, Option<usize>)>,
     /// An axis that the offset has only as a quotient, and the divisor.
     pub divided: Option<(usize, u64)>,
     /// The widest access that every run's start allows.
@@ -384,12 +386,29 @@ impl Listing<'_> {
         (!halos.is_empty()).then(|| Window { taps: self.position(dot.contracted), halos, pitch_bytes })
     }
 
+    /// Whether it counts the cells of a window, of which no vector loads several.
+    fn is_tap(&self, access: &Access, axis: Axis) -> bool {
+        let mut wraps = false;
+        access.offset.walk(&mut |atom| wraps |= matches!(atom, Atom::Mod(inner, _) if inner.as_axis() == Some(axis)));
+        wraps && self.schedule.dots.is_empty() && !runs_in_parts(access, axis)
+    }
+
+    fn wraps(&self, access: &Access, axis: Axis) -> Option<(u64, Option<usize>)> {
+        let run = access.offset.parts().iter().find_map(|part| match part {
+            (Atom::Mod(inner, by), 1) if inner.as_axis() == Some(axis) && self.schedule.dots.is_empty() => Some(*by),
+            _ => None,
+        })?;
+        let next = access.axes.iter().find(|&&own| access.offset.stride(own) == Some(run));
+        Some((run as u64, next.map(|&own| self.position(own))))
+    }
+
     fn movement(&mut self, access: &Access, place: Place) -> Action {
         let element_bytes = self.fusion.tensor(access.tensor).dtype.bytes();
         // An offset that is not affine in an axis often still runs along it.
         let step = |axis: &Axis| access.offset.slope(*axis).unsigned_abs();
         let is_close = |axis: &Axis| (1..=WIDEST_BYTES / element_bytes).contains(&step(axis));
-        let contiguous = access.contiguous().or_else(|| access.axes.iter().copied().filter(is_close).min_by_key(step));
+        let rank = |axis: &Axis| (self.is_tap(access, *axis), step(axis));
+        let contiguous = access.contiguous().or_else(|| access.axes.iter().copied().filter(is_close).min_by_key(rank));
         let aligned_bytes = contiguous.filter(|&axis| access.offset.slope(axis) == 1).and_then(|axis| {
             let is_shifted = self.schedule.align.is_some_and(|(shifted, _)| shifted == axis);
             let start = access.offset.with(axis, &0.into());
@@ -423,6 +442,7 @@ impl Listing<'_> {
             bytes: self.fusion.bytes(access),
             contiguous: contiguous.map(|axis| self.position(axis)),
             continued: short_run(access).map(|[_, next]| self.position(next)),
+            wraps: contiguous.and_then(|axis| self.wraps(access, axis)).filter(|_| !matches!(place, Place::Ring(_))),
             divided,
             step: contiguous.as_ref().map_or(1, step),
             aligned_bytes: aligned_bytes.unwrap_or(element_bytes),

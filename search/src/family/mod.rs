@@ -13,7 +13,7 @@ mod split;
 pub use feed::STAGES;
 pub use limits::{Needs, SHARED_MEMORY};
 pub use needs::halos;
-pub use scalar::short_run;
+pub use scalar::{runs_in_parts, short_run};
 pub use split::partial_bytes;
 
 use crate::Settings;

@@ -122,7 +122,7 @@ pub fn short_run(access: &Access) -> Option<[Axis; 2]> {
 }
 
 /// Whether elements are consecutive along an axis until its remainder by some even number wraps around.
-fn runs_in_parts(access: &Access, axis: Axis) -> bool {
+pub fn runs_in_parts(access: &Access, axis: Axis) -> bool {
     let is_run =
         |part: &(Atom, i64)| matches!(part, (Atom::Mod(inner, by), 1) if inner.as_axis() == Some(axis) && by % 2 == 0);
     access.offset.parts().iter().any(is_run)
@@ -144,8 +144,8 @@ fn fit_scans(course: &Course, tilings: &[Tiling<Formula>], sizes: &mut Sizes) {
 }
 
 /// The axes of the largest access from the most contiguous on, then those of the next, and so on.
-/// With `sees_borders`, an axis of a padded window counts by its stride inside the border.
-fn by_importance(axes: &Axes, accesses: &[Access], sees_borders: bool) -> Vec<Axis> {
+/// An axis of a padded window counts by its stride inside the border. With `taps_last`, those that have none come last.
+fn by_importance(axes: &Axes, accesses: &[Access], taps_last: bool) -> Vec<Axis> {
     let ordered = accesses.iter().flat_map(|access| {
         let mut own = access.axes.clone();
         own.sort_by_key(|&axis| {
@@ -157,7 +157,8 @@ fn by_importance(axes: &Axes, accesses: &[Access], sees_borders: bool) -> Vec<Ax
                     access.offset.slope(axis)
                 }
             };
-            let stride = if sees_borders { Some(inside()) } else { access.offset.stride(axis) };
+            let bordered = || Some(inside()).filter(|&slope| taps_last || slope != 0);
+            let stride = access.offset.stride(axis).filter(|_| !taps_last).or_else(bordered);
             stride.map_or(2, |stride| if stride == 0 { i64::MAX } else { stride.abs() })
         });
         own
