@@ -239,3 +239,18 @@ fn a_sum_equals_its_own_maximum_somewhere_in_every_plan() {
         assert!(outputs[0].values().all(|found| found.to_f64() == 1.0));
     }
 }
+
+#[test]
+fn reads_that_skip_or_run_backwards_are_predicted_near_their_floor() {
+    let cases: [(&[u64], _); 3] = [
+        (&[8, 24, 96, 96, 96], "y avg_pool3d x {'kernel': 3, 'stride': 2, 'padding': 1}"),
+        (&[8, 24, 96, 96, 96], "y max_pool3d x {'kernel': 3, 'stride': 2, 'padding': 1, 'dilation': 3}"),
+        (&[8192, 8192], "j iota {'size': 8192}\n back sub 8191 j\n y gather x back {'axis': 1}"),
+    ];
+    for (shape, line) in cases {
+        let graph =
+            superopt_graph::parse(graph(&[("x", shape, "bf16")], line).to_string().as_bytes(), "graph").unwrap();
+        let Outcome { predicted_us, floor_us, .. } = Search::new(&graph, &settings(), true).finish(None);
+        assert!(predicted_us < 2.5 * floor_us, "{line}: {predicted_us} against {floor_us}");
+    }
+}
