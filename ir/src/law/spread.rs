@@ -20,9 +20,10 @@ fn inside(terms: &mut Terms, axis: Axis, body: TermId, depth: u32) -> Option<Ter
     }
     let Term::Map(func @ (Func::Add | Func::Sub | Func::Mul), args) = terms[body].clone() else { return None };
     let has_sum = |&own: &TermId| terms.reachable([own]).into_iter().any(|part| terms[part].binder().is_some());
-    // Two sums could be large and nearly equal.
     let side = args.iter().position(has_sum).filter(|&side| depth > 0 && !has_sum(&args[1 - side]))?;
     let other = args[1 - side];
+    // An offset for each element may be what the product nearly equals, and the two sums would cancel.
+    terms.free(args[side]).iter().any(|own| !terms.free(other).contains(own)).then_some(())?;
     let mut sums = [inside(terms, axis, args[side], depth - 1)?; 2];
     sums[1 - side] = match (func, terms.free(other).contains(&axis)) {
         (Func::Mul, true) => return None,

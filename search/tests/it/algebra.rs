@@ -227,6 +227,38 @@ fn a_law_refuses_what_its_premises_do_not_cover() {
 }
 
 #[test]
+fn the_mean_of_a_biased_product_is_a_product_of_means() {
+    let file = |n: u64| {
+        let lines = "p linear x w b\n q sub p c\n r mul q 0.5\n y mean r {'axes': [1]}";
+        graph(&[("x", &[n, n], "bf16"), ("w", &[n, n], "bf16"), ("b", &[n], "bf16"), ("c", &[n], "bf16")], lines)
+    };
+    check(file, [256, 4096], 100.0);
+}
+
+#[test]
+fn so_is_that_of_a_convolution_over_its_positions() {
+    let file = |n: u64| {
+        let inputs: [(_, &[u64], _); 3] =
+            [("x", &[2, 4, n, n], "f32"), ("w", &[64, 4, 3, 3], "f32"), ("b", &[64], "f32")];
+        graph(&inputs, "c conv2d x w b\n y mean c {'axes': [2, 3]}")
+    };
+    check(file, [12, 512], 20.0);
+}
+
+#[test]
+fn a_sum_stays_outside_a_difference_that_may_cancel_and_a_product_that_others_read() {
+    let square: &[u64] = &[1024, 1024];
+    let inputs = [("x", square, "bf16"), ("w", square, "bf16"), ("t", square, "bf16"), ("b", &[1024], "bf16")];
+    for lines in [
+        "p linear x w\n q sub p t\n y mean q {'axes': [1]}",
+        "p linear x w b\n m mean p {'axes': [1], 'keepdims': true}\n y sub p m",
+    ] {
+        let variant = restructured(&program(&graph(&inputs, lines)));
+        assert!(variant.is_none_or(|own| own.derivation.laws().all(|law| *law != Law::Spread)), "{lines}");
+    }
+}
+
+#[test]
 fn a_rule_can_name_laws_that_the_search_would_not_choose() {
     let inputs: [(_, &[u64], _); 3] = [("q", &[24, 16], "bf16"), ("k", &[24, 16], "bf16"), ("v", &[24, 16], "bf16")];
     let lines = "s linear q k\n j iota {'size': 24}\n i reshape j {'shape': [24, 1]}\n seen le j i
