@@ -133,6 +133,15 @@ impl Compiler {
         })
     }
 
+    /// Whether `collect` would not have to wait.
+    pub(crate) fn has(&self, plan: &Plan) -> bool {
+        let kernels = FxHashSet::from_iter(plan.launches.iter().map(|launch| &launch.kernel));
+        kernels.into_iter().map(|kernel| kernel_source(kernel, plan.arch)).all(|source| {
+            let by_source = self.by_source.lock().unwrap_or_else(PoisonError::into_inner);
+            by_source.get(&source).is_some_and(|slot| slot.get().is_some())
+        })
+    }
+
     fn binary(&self, kernel: &Kernel, arch: Arch) -> Result<Binary> {
         let &Kernel { blocks, threads, cluster, shared_bytes, dependent, .. } = kernel;
         let grid = Grid { blocks, threads, cluster, shared_bytes, dependent };

@@ -162,8 +162,11 @@ impl Group {
             let unlisted = group.spaces.par_iter().zip(&mut group.visited).filter(|(space, _)| space.listed.is_none());
             unlisted
                 .for_each(|(space, own)| space.sample(QUICK.samples, &mut own_rng(seed, space), own, &settings.target));
-            let mut cores = Cores::default();
-            group.keep(|space, visited| space.start(&mut cores, visited, settings));
+            let open = group.spaces.iter().zip(&group.visited).filter(|(space, own)| space.needs_solver(own));
+            let mut answers = Cores::decide(&Vec::from_iter(open.map(|(space, _)| space.family()))).into_iter();
+            group.keep(|space, own| {
+                space.start(space.needs_solver(own).then(|| answers.next()).flatten(), own, settings)
+            });
             group.descend(QUICK, &mut rng, &settings.target);
             // A kernel that is mostly launch has little to gain, unless the graph has little else.
             let is_long = |space: &Space| space.expanded.floor.us(&settings.target) > 4.0 * settings.target.launch_us;

@@ -1,5 +1,6 @@
 //! Proves that a family has no sizes, as cheaply as it can, and remembers why for the fusion's other families.
 
+use rayon::prelude::*;
 use superopt_ir::family::Family;
 use superopt_ir::formula::{Constraint, Formula, Symbol};
 use superopt_verify::{Feasibility, feasible_within};
@@ -57,15 +58,33 @@ fn is_special_case(general: (&Formula, &[Symbol]), special: (&Formula, &[Symbol]
 }
 
 impl Cores {
-    pub fn decide(&mut self, Family { symbols, constraints, .. }: &Family) -> Answer {
+    /// As if each were decided after the one before, so the answers do not depend on the number of threads.
+    pub fn decide(families: &[&Family]) -> Vec<Answer> {
+        let (mut cores, mut answers) = (Cores::default(), Vec::new());
+        for batch in families.chunks(rayon::current_num_threads()) {
+            let solve = |family: &&Family| match cores.refuting(family) {
+                Some(_) => Feasibility::Unknown,
+                None => feasible_within(&family.symbols, &family.constraints, MOST_BOXES),
+            };
+            let solved: Vec<Feasibility> = batch.par_iter().map(solve).collect();
+            answers.extend(batch.iter().zip(solved).map(|(family, solved)| cores.learn(family, solved)));
+        }
+        answers
+    }
+
+    fn refuting(&self, Family { symbols, constraints, .. }: &Family) -> Option<&String> {
         let has = |known: &Constraint, over: &[Symbol]| {
             let is_alike = |a: &Formula, b: &Formula| is_special_case((a, over), (b, symbols));
             constraints.iter().any(|own| is_alike(&known.need, &own.need) && is_alike(&known.limit, &own.limit))
         };
-        if let Some((.., reason)) = self.0.iter().find(|(core, over, _)| core.iter().all(|known| has(known, over))) {
+        self.0.iter().find(|(core, over, _)| core.iter().all(|known| has(known, over))).map(|(.., reason)| reason)
+    }
+
+    fn learn(&mut self, family @ Family { symbols, constraints, .. }: &Family, solved: Feasibility) -> Answer {
+        if let Some(reason) = self.refuting(family) {
             return Answer::Refuted(reason.clone(), Ground::Core);
         }
-        match feasible_within(symbols, constraints, MOST_BOXES) {
+        match solved {
             Feasibility::Feasible(values) => Answer::Fits(values),
             Feasibility::Infeasible { reason, core } if core.is_empty() => Answer::Refuted(reason, Ground::Intervals),
             Feasibility::Infeasible { reason, core } => {

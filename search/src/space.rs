@@ -163,17 +163,22 @@ impl Space {
         family.constraints.splice(0..0, bounds_ns.iter().map(|bound_ns| within_time(bound_ns, us)));
     }
 
-    /// Where chance has found no point, the solver finds one or says why there is none.
-    pub fn start(&mut self, cores: &mut Cores, visited: &mut Visited, settings: &Settings) -> Result<(), Empty> {
+    /// Where chance has found no point, the solver is to find one or say why there is none.
+    pub fn needs_solver(&self, visited: &Visited) -> bool {
+        visited.count() == 0 && self.method.uses(Builtin::INFEASIBLE)
+    }
+
+    /// Visits a first point, if there is none. `answer` is the solver's, if it was needed.
+    pub fn start(&mut self, answer: Option<Answer>, visited: &mut Visited, settings: &Settings) -> Result<(), Empty> {
         let target = &settings.target;
-        if visited.count() == 0 && self.method.uses(Builtin::INFEASIBLE) {
-            match cores.decide(self.family()) {
+        if let Some(answer) = answer {
+            match answer {
                 Answer::Fits(values) => drop(self.visit(&values, visited, target)),
                 Answer::Refuted(reason, ground) => return Err(Empty::Infeasible(reason, ground)),
                 // What is not proved too slow stays.
                 Answer::Unknown if self.family().constraints.iter().any(|own| own.reason == TIME) => {
                     self.expanded.family.constraints.retain(|own| own.reason != TIME);
-                    return self.start(cores, visited, settings);
+                    return self.start(Cores::decide(&[self.family()]).pop(), visited, settings);
                 }
                 Answer::Unknown => {}
             }

@@ -65,6 +65,8 @@ class Region:
         self.details = [] if was_solved else optimized.kernel_lines()
         self.proof = [line for line in optimized.summary().splitlines() if line.startswith("proof:") and not was_solved]
         self.warnings += optimized.warnings()
+        if (why := optimized.untimed()) and self._settings.tune and self.part.device.type == "cuda":
+            self.verdict += f", not tuned ({why})"
         self.deserves_warning = bool(faults)
         if self._options.save:
             optimized.write(folder := self._options.save / f"region_{self.kernels.digest[:10]}")

@@ -27,7 +27,7 @@ use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use superopt_graph::Graph;
 use superopt_ir::launch::Plan;
 
@@ -35,6 +35,8 @@ use superopt_ir::launch::Plan;
 const MOST_RESTARTS: usize = 5;
 /// The cost model does not foresee all spills, so a budget ends screening only after this many plans that have one.
 const LEAST_SPILLING: usize = 6;
+/// Plans that were compiled while a slower one held them up are screened for this long after the time is up.
+const OVERTIME: Duration = Duration::from_millis(300);
 /// A kernel is taken to fill at least this share of the time between its events.
 const LEAST_OF_GAP: f64 = 0.2;
 
@@ -106,9 +108,15 @@ impl Rig {
         std::thread::scope(|scope| {
             scope.spawn(|| compiler.prepare_while(plans, || !has_ended.load(Ordering::Relaxed)));
             self.await_start();
+            let mut overtime = None;
             let screen = |plan| {
-                if self.setup.is_err() || self.may_end_screening() {
+                if self.setup.is_err() {
                     return None;
+                }
+                if self.may_end_screening() {
+                    has_ended.store(true, Ordering::Relaxed);
+                    let end = *overtime.get_or_insert(self.clock.now() + OVERTIME);
+                    (self.clock.now() < end && !self.clock.is_interrupted() && compiler.has(plan)).then_some(())?;
                 }
                 let trial = match self.restarts {
                     MOST_RESTARTS.. => Trial::Failed(format!("not run, since {MOST_RESTARTS} others faulted or hung")),
