@@ -16,6 +16,8 @@ from pathlib import Path
 from suite import BENCH, Record, read
 
 RACE = ["--fallback", "--peers", "compile", "--budget", "3", "--jobs", "16", "--memory", "82", "--resume"]
+# Within this, a problem may just as well have stayed with Inductor.
+TIE = 1.02
 
 
 def problems(checkout: Path, half: str, levels: list[int]) -> list[Path]:
@@ -60,7 +62,8 @@ def table(rows: Record) -> list[str]:
         own = [row for name, row in rows.items() if level in ("all", name.split("/")[0])]
         right = list(filter(is_right, own))
         ratios = [gain for row in right if not is_uniform(row) and (gain := ratio(row))]
-        counts = [own, right, [row for row in own if row.get("unsupported") == []], ratios, [r for r in ratios if r > 1]]
+        supported = [row for row in own if row.get("unsupported") == []]
+        counts = [own, right, supported, ratios, [gain for gain in ratios if gain > TIE]]
         speeds = (f"{mean(ratios):.2f}x" if ratios else "" for mean in (statistics.geometric_mean, min))
         lines.append("| " + " | ".join([level, *(str(len(some)) for some in counts), *speeds]) + " |")
     return lines

@@ -21,7 +21,7 @@ Work = Callable[[str, argparse.Namespace, Connection], None]
 
 
 def batches(shares: dict[str, float], jobs: int) -> list[list[str]]:
-    """`shares` are footprints, as parts of the GPU's memory. The largest go first, each to the first batch with room."""
+    """`shares` are footprints, as parts of the GPU's memory. The largest go first, each to a batch with room."""
     found: list[list[str]] = []
     for name in sorted(shares, key=lambda name: -shares[name]):
         free = (b for b in found if len(b) < jobs and COMPILING * sum(shares[own] for own in (*b, name)) <= 1)
