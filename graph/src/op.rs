@@ -83,6 +83,8 @@ pub struct Equation {
 pub enum Op {
     Unary(Unary),
     Cast(DType),
+    /// A cast from f32 to 16 bits that may stay wide, as the result of any arithmetic may.
+    Narrow(DType),
     /// The same bytes as elements of another type.
     Bitcast(DType),
     Binary(Binary),
@@ -211,7 +213,7 @@ impl Op {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Unary(unary) => unary.name(),
-            Self::Cast(_) => "cast",
+            Self::Cast(_) | Self::Narrow(_) => "cast",
             Self::Bitcast(_) => "bitcast",
             Self::Binary(binary) => binary.name(),
             Self::Where => "where",

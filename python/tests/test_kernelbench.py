@@ -29,7 +29,7 @@ def test_a_half_is_counted_and_a_second_run_goes_on(tmp_path):
     run({"level1/1_a": "x.softmax(-1)", "level1/2_even": "1 / 0", "level1/3_b": "x - x"})
     report = run({"level1/1_a": "1 / 0", "level2/1_c": "torch.rand_like(x)", "level2/3_d": "x.tolist() and x + 1"})
     assert "| level1 | 2 | 2 | 2 | 0 |" in report
-    assert "| level2 | 2 | 1 | 0 | 0 |" in report
-    assert "Constant output: level1/3" in report
+    assert "| level2 | 2 | 1 | 1 | 0 |" in report
+    assert "alike for the whole batch: level1/3" in report
     assert "Not judged: level2/1" in report
     assert "Needs the fallback: level2/3: not traced" in report

@@ -87,6 +87,24 @@ def test_the_gradient_of_attention_may_cover_a_part_of_the_keys():
     assert_close(ours(*inputs), fn(*inputs))
 
 
+def test_a_decomposed_operator_may_stay_wide_and_a_cast_may_not(compiled):
+    # The probabilities take few values, so the roundings of `t * log(t)` add up to 2% of the divergence.
+    p, t = ((torch.rand(4, 16384) * spread).softmax(-1).bfloat16() for spread in (0.5, 1))
+
+    def divergence(p, t):
+        return F.kl_div(p.log(), t, reduction="batchmean")
+
+    assert_close(compiled(divergence)(p, t).double(), divergence(p.double(), t.double()), rtol=4e-3, atol=0)
+
+    def lost(x):
+        return x - F.hardtanh(x.bfloat16(), -9.0, 9.0).float(), x - x.type_as(t).float()
+
+    x = torch.randn(64)
+    assert_same(compiled(lost)(x), lost(x))
+    strict = compiled(lambda t: t.xlogy(t).float(), numerics="strict")(t)
+    assert_same(strict, strict.bfloat16().float())
+
+
 def test_a_scaled_product_is_rounded_once(compiled):
     def fn(bias, a, b):
         return torch.baddbmm(bias, a, b, alpha=2**-10), torch.addmm(bias[0], a[0], b[0], alpha=2**-10, beta=2)

@@ -154,7 +154,8 @@ impl Padder<'_> {
         self.padded.get_mut().graph.rename(result, self.name);
         self.handles.insert(node.value, result);
         let is_zero_padded = |x: &Operand| x.value().is_some_and(|x| self.zero_padded.contains(&x));
-        if matches!(node.op, Op::Transpose(_) | Op::Cast(_)) && node.operands.iter().all(is_zero_padded) {
+        if matches!(node.op, Op::Transpose(_) | Op::Cast(_) | Op::Narrow(_)) && node.operands.iter().all(is_zero_padded)
+        {
             self.zero_padded.insert(node.value);
         }
         Ok(())

@@ -92,7 +92,10 @@ pub(crate) fn infer(graph: &Graph, op: &Op, operands: &[Operand]) -> Inferred {
     call.check_bytes(op)?;
     match op {
         Op::Unary(unary) => Ok((shape, call.unary(*unary)?)),
-        Op::Cast(dtype) => Ok((shape, *dtype)),
+        Op::Narrow(dtype) if !dtype.is_half() || call.dtypes[0] != DType::F32 => {
+            fail!(Type, "only a cast from f32 to f16 or bf16 can have \"rounds\": false")
+        }
+        Op::Cast(dtype) | Op::Narrow(dtype) => Ok((shape, *dtype)),
         Op::Bitcast(dtype) => call.bitcast(*dtype),
         Op::Binary(binary) => {
             Ok((broadcast(&call.shapes)?, call.binary(*binary, graph.operand_type(*binary, operands)?)?))

@@ -109,7 +109,7 @@ impl Call<'_> {
         }
         match &self.node.op {
             Op::Unary(unary) => self.unary(*unary),
-            Op::Cast(_) | Op::Broadcast(_) => self.each(|at| x().at(at)),
+            Op::Cast(_) | Op::Narrow(_) | Op::Broadcast(_) => self.each(|at| x().at(at)),
             Op::Bitcast(_) => self.bitcast(),
             Op::Binary(binary) => self.binary(*binary),
             Op::Where => self.each(|at| self.operands[if x().at(at).to_i64() != 0 { 1 } else { 2 }].at(at)),

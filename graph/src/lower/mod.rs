@@ -76,7 +76,9 @@ pub fn lower_by(lowering: Lowering, graph: &Graph, numerics: Numerics) -> Progra
             builder.offer_cut(operands[0], builder.dtype(operands[0]));
         }
         let result = match node.op {
-            Op::Cast(_) if demand == Demand::Factor && builder.is_real(operands[0]) && rounding::is_real(value) => {
+            Op::Cast(_) | Op::Narrow(_)
+                if demand == Demand::Factor && builder.is_real(operands[0]) && rounding::is_real(value) =>
+            {
                 // What nothing else reads is rounded in any case, so a plan may store it so.
                 let is_sole = node.operands[0].value().is_some_and(|own| uses[own.0 as usize] == 1);
                 if lowering == Lowering::Current && is_sole && builder.is_computed(operands[0]) && value.dtype.is_half()
@@ -123,6 +125,7 @@ impl Builder {
                 self.unary(*unary, x)
             }
             Op::Cast(dtype) => self.cast(x, *dtype),
+            Op::Narrow(_) => x,
             Op::Bitcast(dtype) => self.bitcast(x, *dtype, shape),
             Op::Binary(binary) => {
                 let common = graph.operand_type(*binary, &node.operands).unwrap_or(dtype);

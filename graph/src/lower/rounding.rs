@@ -41,7 +41,7 @@ pub(super) fn demands(graph: &Graph, numerics: Numerics) -> Vec<Demand> {
                 Op::Attention { .. } if position < 3 => Demand::Factor,
                 Op::Einsum(_) if node.operands.len() > 1 => Demand::Factor,
                 op if op.is_layout() && graph.value(operand).dtype == result.dtype => own,
-                Op::Unary(_) | Op::Binary(_) | Op::Where => own.max(Demand::Wide),
+                Op::Unary(_) | Op::Narrow(_) | Op::Binary(_) | Op::Where => own.max(Demand::Wide),
                 op if keeps_values(op) => own.max(Demand::Wide),
                 _ => Demand::Wide,
             };

@@ -13,7 +13,7 @@ use superopt_ir::scalar::Scalar;
 /// The operators that are not a [`Unary`], [`Binary`], [`Reduction`] or [`Running`] and have no window, and the attributes of each.
 const ATTRIBUTES: &[(&str, &[&str])] = &[
     ("gelu", &["approximate"]),
-    ("cast", &["dtype"]),
+    ("cast", &["dtype", "rounds"]),
     ("bitcast", &["dtype"]),
     ("where", &[]),
     ("matmul", &["dtype"]),
@@ -95,6 +95,7 @@ pub(super) fn read(name: &str, node: &Object, shapes: &[&[u64]]) -> Result<Op> {
             let axes = if reduction.is_arg() { vec![axis_or(last)?] } else { listed()? };
             Op::Reduce { reduction, axes, keepdims: node.or("keepdims", false, Field::flag)? }
         }
+        "cast" if !node.or("rounds", true, Field::flag)? => Op::Narrow(node.require("dtype")?.dtype()?),
         "cast" => Op::Cast(node.require("dtype")?.dtype()?),
         "bitcast" => Op::Bitcast(node.require("dtype")?.dtype()?),
         "where" => Op::Where,

@@ -84,6 +84,7 @@ fn attributes(op: &Op) -> Members {
         Op::Unary(_) | Op::Binary(_) | Op::Where | Op::Matmul | Op::Linear => vec![],
         Op::WideMatmul => vec![("dtype", text("f32"))],
         Op::Cast(dtype) | Op::Bitcast(dtype) => vec![("dtype", text(dtype.name()))],
+        Op::Narrow(dtype) => vec![("dtype", text(dtype.name())), ("rounds", plain(false))],
         Op::Bincount { size } => vec![("size", plain(size))],
         Op::Sort { axis, descending, count: None, .. } => {
             vec![("axis", plain(axis)), ("descending", plain(descending))]

@@ -93,7 +93,8 @@ fn norm(g: &mut G, x: ValueId) -> Result<ValueId> {
         let padded = g.binary(Add, mean, 1e-2)?;
         let scale = g.node(Op::Unary(Unary::Rsqrt), &[padded])?;
         let scaled = g.binary(Mul, wide, scale)?;
-        return g.node(Op::Cast(g.dtype), &[scaled]);
+        let may_stay_wide = g.dtype.is_half() && width % 2 == 0;
+        return g.node(if may_stay_wide { Op::Narrow(g.dtype) } else { Op::Cast(g.dtype) }, &[scaled]);
     }
     for mean in [1.0, 0.0].into_iter().take(g.rng.usize(..=if form < 3 { 1 } else { 2 })) {
         operands.push(g.normal(&[width], mean, 0.1)?);

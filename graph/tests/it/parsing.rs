@@ -24,6 +24,7 @@ fn a_wrong_node_gets_its_line_its_name_and_the_cause() {
         ("op: 'matmul', inputs: ['x', 'x']", "the inner extents 6 and 4 differ"),
         ("op: 'and', inputs: ['x', 'x']", "and is not defined on f32"),
         ("op: 'reshape', inputs: ['x'], shape: [5, -1]", "cannot work out the -1"),
+        ("op: 'cast', inputs: ['x'], dtype: 'i32', rounds: false", "only a cast from f32 to f16 or bf16"),
         ("op: 'cast', inputs: ['x'], dtype: 'f64'", "the type f64 is not supported"),
         ("op: 'slice', inputs: ['x']", "\"axis\" is missing"),
         ("op: 'broadcast', inputs: ['x'], shape: [1e18, 1e18, 4, 6]", "too large"),

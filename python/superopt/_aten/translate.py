@@ -152,6 +152,8 @@ class _Tracer(TorchDispatchMode):
     def __init__(self, enclosing: tuple[OpOverload, ...]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._enclosing, self._symbols = enclosing, Symbols()
+        # Earlier nodes are the user's.
+        self._first_serial = Node("cast").serial
         # The tensors are kept so that their ids stay theirs.
         self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}
 
@@ -181,7 +183,17 @@ class _Tracer(TorchDispatchMode):
         self._enclosing = enclosing
         if result is NotImplemented:
             raise Unsupported(f"no graph operator computes {f'its step {op}' if enclosing else 'it'}")
-        return result
+        return map_aggregate(result, partial(self._unrounded, args[0] if args else None))
+
+    def _unrounded(self, operand: Any, result: Any) -> Any:
+        """A decomposition computes in f32 and casts back. That is no step of the user's, so it need not round."""
+        is_narrow = isinstance(operand, torch.Tensor) and operand.dtype in (torch.float16, torch.bfloat16)
+        if not is_narrow or result is operand or id(result) not in self._nodes or result.dtype != operand.dtype:
+            return result
+        node = self.node(result)
+        if node.serial < self._first_serial or not (wide := node.under("cast")) or wide.dtype != torch.float32:
+            return result
+        return self.tensor(Node("cast", wide, **node.attributes | {"rounds": False}).having(node.shape, node.dtype))
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operands = map_aggregate((args, kwargs or {}), self.node)

@@ -12,7 +12,7 @@ fn monotone(graph: &Graph, node: &Node, axis: usize) -> Option<(ValueId, bool)> 
     let (operand, falls) = match (&node.op, &node.operands[..]) {
         (Op::Unary(Exp | Expm1 | Log | Log1p | Sqrt | Sigmoid | Tanh | Erf), &[Value(x)]) => (x, false),
         (Op::Unary(Neg | Rsqrt), &[Value(x)]) => (x, true),
-        (Op::Cast(_), &[Value(x)]) => (x, false),
+        (Op::Cast(_) | Op::Narrow(_), &[Value(x)]) => (x, false),
         (Op::Softmax { axis: own } | Op::LogSoftmax { axis: own }, &[Value(x)]) if *own == axis => (x, false),
         (Op::Binary(binary), &[Value(x), Number(by)] | &[Number(by), Value(x)]) if (by.to_f64() as f32).is_normal() => {
             let (by, is_first) = (by.to_f64(), node.operands[0] == Value(x));
