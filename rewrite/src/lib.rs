@@ -62,15 +62,16 @@ pub fn builtin_rules() -> Vec<Rule> {
 
 /// The normalised program as written, then its distinct rewritings.
 pub fn variants(program: &Program, rules: &[Rule], numerics: Numerics) -> Vec<Variant> {
-    variants_until(program, rules, numerics, &|| false)
+    variants_until(program, rules, numerics, [&|| false; 2])
 }
 
-/// Those of [`variants`] that are finished before `must_stop` says so.
+/// Those of [`variants`] that are finished before `must_stop` says so. The search of the laws, which can take longest and
+/// which most programs do without, ends when `is_late` does.
 pub fn variants_until(
     program: &Program,
     rules: &[Rule],
     numerics: Numerics,
-    must_stop: &dyn Fn() -> bool,
+    [must_stop, is_late]: [&dyn Fn() -> bool; 2],
 ) -> Vec<Variant> {
     let rules: Vec<Rule> = rules.iter().filter(|rule| rule.tier.is_allowed(numerics)).cloned().collect();
     let mut rewriter = Rewriter::new(program, &rules);
@@ -85,7 +86,7 @@ pub fn variants_until(
         }
     }
     if numerics == Numerics::Stable
-        && let Some(variant) = rewriter.restructured(must_stop)
+        && let Some(variant) = rewriter.restructured(&|| must_stop() || is_late())
         && let price = Price::of_program(&variant.program)
         && variants.iter().all(|other| price <= RESTRUCTURED_SHARE * Price::of_program(&other.program))
     {

@@ -70,8 +70,9 @@ impl<'a> Search<'a> {
         let in_order =
             |own: &Program| if settings.method.replay.is_some() { own.clone() } else { ordered(own, &settings.waits) };
         let start = in_order(&input);
+        let (must_stop, restructuring) = (|| settings.must_stop().is_some(), settings.restructuring());
         let mut variants =
-            variants_until(&start, &settings.rules, settings.numerics, &|| settings.must_stop().is_some());
+            variants_until(&start, &settings.rules, settings.numerics, [&must_stop, &|| restructuring.has_passed()]);
         // Ranges need no copy in longer rows, which is all that a variant with an earlier one's steps adds.
         let bases = variants.iter().dedup_by(|a, b| a.derivation == b.derivation).collect_vec();
         let ranged = |limit| bases.iter().rev().find_map(|base| in_ranges(base, limit));

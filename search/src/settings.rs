@@ -16,6 +16,7 @@ use crate::{Method, StopReason};
 
 /// How long work that a result needs may go on past the deadline: this long, or this part of the budget if that is more.
 const GRACE: (Duration, u32) = (Duration::from_secs(5), 4);
+const LEAST_RESTRUCTURING: Duration = Duration::from_secs(2);
 const LEAST_COMPARING: Duration = Duration::from_secs(8);
 
 #[derive(Clone)]
@@ -110,6 +111,12 @@ impl Settings {
             return Some(StopReason::Interrupted);
         }
         self.deadline.filter(|&deadline| Instant::now() >= deadline).map(|_| StopReason::Budget)
+    }
+
+    /// When to give up on the laws of index algebra. With no time to plan, a model gets a kernel for each definition.
+    pub(crate) fn restructuring(&self) -> Deadline {
+        let now = Instant::now();
+        Deadline(self.deadline.map(|end| now + (end.saturating_duration_since(now) / 4).max(LEAST_RESTRUCTURING)))
     }
 
     /// When to stop looking for further plans, so that most of what is left of the budget goes to timing them.

@@ -6,6 +6,7 @@
 mod directed;
 mod moves;
 mod order;
+mod outline;
 
 pub use directed::directed;
 
@@ -13,6 +14,7 @@ use crate::build::can_cut;
 use crate::digits::Dependence;
 use crate::work::Price;
 use moves::{Form, Mover};
+use outline::Outline;
 use rustc_hash::{FxHashMap, FxHashSet};
 use superopt_ir::derivation::{Context, Reason, Step};
 use superopt_ir::dtype::Kind;
@@ -34,6 +36,8 @@ struct Restructurer<'a, 'p> {
     readers: &'a [u32],
     /// Each definition's own price, less what restructuring it saves there and before it.
     prices: FxHashMap<TensorId, Price>,
+    /// The price of the cheapest form of each term so far, by whether it shares a value. A model's layers repeat them.
+    cheapest: FxHashMap<(Outline, bool), Price>,
 }
 
 /// Nothing if `must_stop` says so first. `readers` counts the definitions that read each tensor.
@@ -45,8 +49,10 @@ pub fn restructure(
 ) -> Option<Restructured> {
     let program = context.program;
     let mover = Mover { context, rules, dependence: Dependence::default(), shares: false };
-    let (mut restructurer, mut all) =
-        (Restructurer { mover, readers, prices: FxHashMap::default() }, Restructured::default());
+    let (mut restructurer, mut all) = (
+        Restructurer { mover, readers, prices: FxHashMap::default(), cheapest: FxHashMap::default() },
+        Restructured::default(),
+    );
     for definition in &program.definitions {
         if must_stop() {
             return None;
@@ -115,11 +121,19 @@ impl Restructurer<'_, '_> {
         }
         let read = crate::tensors_read(terms, form.term).into_iter().map(|tensor| program.tensor(tensor).elements());
         let largest = read.fold(largest, u64::max);
+        let saving = |after: Price| {
+            let saved = before.plus(after, -1.0);
+            (after.arithmetic * WORTHWHILE <= before.arithmetic && saved.total() > least).then_some(saved)
+        };
+        let key = (Outline::of(self.mover.context, form.term), self.mover.shares);
+        if let Some(&known) = self.cheapest.get(&key) {
+            saving(known)?;
+        }
         let best = self.mover.best(form.clone());
         let after = self.mover.price(best.term);
-        let saved = before.plus(after, -1.0);
-        let pays = after.arithmetic * WORTHWHILE <= before.arithmetic && saved.total() > least;
-        (pays && can_cut(self.mover.context, definition, (&best.steps, best.term), largest)).then_some((best, saved))
+        self.cheapest.insert(key, after);
+        let saved = saving(after)?;
+        can_cut(self.mover.context, definition, (&best.steps, best.term), largest).then_some((best, saved))
     }
 
     /// The tensors that a law could see into, and those of which the term needs only a part.

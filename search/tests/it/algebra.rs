@@ -9,7 +9,7 @@ use superopt_ir::law::{Join, Law};
 use superopt_ir::program::Program;
 use superopt_ir::rule::parse_rules;
 use superopt_ir::{Numerics, normalise};
-use superopt_rewrite::{Variant, Work, builtin_rules, variants};
+use superopt_rewrite::{Variant, Work, builtin_rules, variants, variants_until};
 use superopt_search::{Builtin, Search};
 
 /// A graph from lines of `name op operand.. {attributes}`. The last is the output.
@@ -243,6 +243,27 @@ fn so_is_that_of_a_convolution_over_its_positions() {
         graph(&inputs, "c conv2d x w b\n y mean c {'axes': [2, 3]}")
     };
     check(file, [12, 512], 20.0);
+}
+
+#[test]
+fn terms_that_recur_are_each_restructured() {
+    let square: &[u64] = &[1024, 1024];
+    let inputs = [("x", square, "bf16"), ("v", square, "bf16"), ("w", square, "bf16"), ("b", &[1024], "bf16")];
+    let lines = "p linear x v b\n q linear x w b\n s mean p {'axes': [1]}\n t mean q {'axes': [1]}\n y maximum s t";
+    let variant = restructured(&program(&graph(&inputs, lines))).unwrap();
+    assert_eq!(variant.derivation.laws().filter(|&law| *law == Law::Spread).count(), 2);
+}
+
+#[test]
+fn laws_that_run_out_of_time_cost_no_other_variant() {
+    let inputs: [(_, &[u64], _); 3] =
+        [("x", &[2, 16, 256, 256], "bf16"), ("w", &[256, 16, 3, 3], "bf16"), ("b", &[256], "bf16")];
+    let written = program(&graph(&inputs, "c conv2d x w b\n y mean c {'axes': [2, 3]}"));
+    for is_late in [false, true] {
+        let all = variants_until(&written, &builtin_rules(), Numerics::Stable, [&|| false, &|| is_late]);
+        let has = |label: &str| all.iter().any(|own| own.label == label);
+        assert_eq!((has("restructured"), has("as written, laid out")), (!is_late, true));
+    }
 }
 
 #[test]
