@@ -25,6 +25,8 @@ _MULTIPLY_ADDS_PER_BYTE = 128
 _MUCH_LARGER = 4
 # What a saved byte is made to cost in addition, in turn, until a limit holds.
 _PENALTIES = (1, 4, 16, 256)
+# More than storing and loading a value of its size.
+_TRIPS_OF_UNSAVED_INPUT = 3
 # Finite, since a checkpoint may leave no other cut.
 _LAST_RESORT = 1 << 60
 # For a size that depends on data.
@@ -125,7 +127,7 @@ class _Costs:
         trips = 1 if _is_given(base) else 2 - self._is_stored_for(base, backward=False) + penalty
         # So it may over such an input, as in `x += f(x)`, which then raises. One value of its size is not worth that.
         if base.op == "placeholder" and not any(map(_reads_in_backward, _readers(base))):
-            trips = 3
+            trips = _TRIPS_OF_UNSAVED_INPUT
         # A part of a tensor has gaps, which a copy must close. And one tensor is quicker to hand over than its views.
         trips += 2 * (_size_of(node) < _size_of(base))
         return trips * _size_of(node) + 2 * _is_view(node)
