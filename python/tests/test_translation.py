@@ -105,6 +105,20 @@ def test_a_decomposed_operator_may_stay_wide_and_a_cast_may_not(compiled):
     assert_same(strict, strict.bfloat16().float())
 
 
+@pytest.mark.parametrize(("activation", "norm_first"), [("relu", False), ("gelu", True)])
+def test_an_encoder_layer_in_inference_is_taken_apart(compiled, caplog, activation, norm_first):
+    layer = nn.TransformerEncoderLayer(16, 2, 24, activation=activation, norm_first=norm_first, batch_first=True).eval()
+    for parameter in layer.requires_grad_(False).parameters():
+        parameter.normal_(0, 0.4)
+    x, padding = torch.randn(2, 5, 16), torch.tensor([[0, 0, 0, 1, 1], [0] * 5]).bool()
+
+    with torch.no_grad():
+        assert_close(compiled(layer, budget=0)(x), layer(x), rtol=1e-4, atol=1e-4)
+        padded = compiled(layer, budget=0, fallback=True)(x, src_key_padding_mask=padding)
+        assert_close(padded, layer(x, src_key_padding_mask=padding), rtol=1e-4, atol=1e-4)
+    assert "it has a mask" in caplog.text
+
+
 def test_a_scaled_product_is_rounded_once(compiled):
     def fn(bias, a, b):
         return torch.baddbmm(bias, a, b, alpha=2**-10), torch.addmm(bias[0], a[0], b[0], alpha=2**-10, beta=2)

@@ -1,7 +1,21 @@
 """Translates PyTorch's ATen operators into the nodes of a graph file."""
 
 # Importing them registers their rules.
-from . import attention, flex, grouped, index, layout, pointwise, product, quantized, reduce, scan, sort, window  # noqa: F401
+from . import (  # noqa: F401
+    attention,
+    encoder,
+    flex,
+    grouped,
+    index,
+    layout,
+    pointwise,
+    product,
+    quantized,
+    reduce,
+    scan,
+    sort,
+    window,
+)
 from .nodes import Node, Unsupported, document, source
 from .translate import describe, has_rule, is_bookkeeping, translate
 
