@@ -119,6 +119,18 @@ def test_an_encoder_layer_in_inference_is_taken_apart(compiled, caplog, activati
     assert "it has a mask" in caplog.text
 
 
+def test_the_mean_of_a_product_is_accurate_where_its_bias_cancels(compiled, tmp_path):
+    x, w = (torch.randn(128, 64, 256) + 8).bfloat16(), (torch.randn(512, 256) / 16).bfloat16()
+    bias = (-8 * w.double().sum(1)).bfloat16()
+
+    def fn(x, w, bias):
+        return F.linear(x, w, bias).mean(1)
+
+    exact = fn(x.double(), w.double(), bias.double())
+    assert (compiled(fn, tune=False, save=tmp_path)(x, w, bias) - exact).norm() < 4e-3 * exact.norm()
+    assert '"spread"' in next(tmp_path.glob("*/certificate.json")).read_text()
+
+
 def test_a_scaled_product_is_rounded_once(compiled):
     def fn(bias, a, b):
         return torch.baddbmm(bias, a, b, alpha=2**-10), torch.addmm(bias[0], a[0], b[0], alpha=2**-10, beta=2)

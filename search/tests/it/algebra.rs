@@ -239,7 +239,7 @@ fn the_mean_of_a_biased_product_is_a_product_of_means() {
 fn so_is_that_of_a_convolution_over_its_positions() {
     let file = |n: u64| {
         let inputs: [(_, &[u64], _); 3] =
-            [("x", &[2, 4, n, n], "f32"), ("w", &[64, 4, 3, 3], "f32"), ("b", &[64], "f32")];
+            [("x", &[2, 4, n, n], "bf16"), ("w", &[256, 4, 3, 3], "bf16"), ("b", &[256], "bf16")];
         graph(&inputs, "c conv2d x w b\n y mean c {'axes': [2, 3]}")
     };
     check(file, [12, 512], 20.0);
@@ -277,6 +277,8 @@ fn a_sum_stays_outside_a_difference_that_may_cancel_and_a_product_that_others_re
         let variant = restructured(&program(&graph(&inputs, lines)));
         assert!(variant.is_none_or(|own| own.derivation.laws().all(|law| *law != Law::Spread)), "{lines}");
     }
+    let wide = inputs.map(|(name, shape, _)| (name, shape, "f32"));
+    assert!(restructured(&program(&graph(&wide, "p linear x w b\n y mean p {'axes': [1]}"))).is_none());
 }
 
 #[test]
