@@ -35,7 +35,7 @@ fn program(file: &Value) -> Program {
 }
 
 fn restructured(program: &Program) -> Option<Variant> {
-    variants(program, &builtin_rules(), Numerics::Stable).pop().filter(|variant| variant.derivation.uses_laws())
+    variants(program, &builtin_rules(), Numerics::Stable).into_iter().find(|variant| variant.label == "restructured")
 }
 
 /// At the large size, the work shrinks `times` times and the planner takes that form. At the small one, it is right.
