@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from superopt._backend import build, graph, inductor, kernels, options, region, screen, timing
+from superopt._backend import build, graph, inductor, kernels, options, region, replay, screen, timing
 from torch._dynamo import lookup_backend
 from torch._inductor import compile_fx
 from torch.testing import assert_close
@@ -38,7 +38,7 @@ def launches(monkeypatch):
 @pytest.fixture
 def racing(monkeypatch, launches):
     """Races in the emulator, where a call takes `times[True]` if it launches superopt's kernels."""
-    times = {True: 1e3, False: 2e3, "host": 20.0}
+    times = {True: 1e3, False: 2e3, "host": 20.0, "their host": 10.0}
 
     def race(calls, device, undo=lambda: None):
         def time(call):
@@ -51,7 +51,7 @@ def racing(monkeypatch, launches):
 
     monkeypatch.setattr(options.Options, "races", True)
     monkeypatch.setattr(timing, "race", race)
-    monkeypatch.setattr(timing, "host_us", lambda calls, undo: [times["host"], 10.0])
+    monkeypatch.setattr(timing, "host_us", lambda calls, undo: [times["host"], times["their host"]])
     monkeypatch.setattr(region, "_RACED", {})
     monkeypatch.setattr(build, "slow_operators", lambda *_: {})
     monkeypatch.setattr(compile_fx, "compile_fx", lambda module, *_, **__: module.forward)
@@ -198,6 +198,38 @@ def test_kernels_that_keep_the_host_too_busy_serve_only_in_cuda_graphs(compiled,
         monkeypatch.setattr(timing, "is_capturing", lambda now=is_captured: now)
         assert ours(x).tolist() == [1, 1]
         assert bool(launches) == is_captured
+
+
+@pytest.mark.parametrize(
+    ("captured_us", "their_host_us", "host_us", "serves"),
+    [
+        (3e3, 1.5e3, 20.0, [True, False]),
+        (None, 1.5e3, 20.0, [True, False]),
+        (3e3, 1.5e3, 3e3, [False, False]),
+        (1.9e3, 1.5e3, 20.0, [True, True]),
+        (None, 10.0, 20.0, [True, True]),
+    ],
+    ids=["loses", "cannot be captured", "loses both ways", "wins", "is too far ahead to be raced"],
+)
+def test_a_cuda_graph_gets_the_winner_of_captured_calls(
+    compiled, racing, launches, monkeypatch, captured_us, their_host_us, host_us, serves
+):
+    def replays(calls, device, undo):
+        if captured_us is None:
+            raise torch.OutOfMemoryError("no room for a pool")
+        racing[True] = captured_us
+        return calls
+
+    racing |= {"their host": their_host_us, "host": host_us}
+    monkeypatch.setattr(timing, "replays", replays)
+    monkeypatch.setattr(replay, "obstacle", lambda _: None)
+    ours, x = compiled(torch.exp, fallback=True), torch.zeros(2)
+    ours(x)
+    for is_captured, is_ours in zip((False, True), serves, strict=True):
+        launches.clear()
+        monkeypatch.setattr(timing, "is_capturing", lambda now=is_captured: now)
+        assert ours(x).tolist() == [1, 1]
+        assert bool(launches) == is_ours
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -73,22 +73,40 @@ class Contest:
             return self._give_up("no region is kept")
         if compilation.options.replays and not compilation.can_replay:
             return self._give_up("only Inductor can replay parts of it as CUDA graphs")
-        ours_us, theirs_us = timing.race([ours, theirs], self._device, undo)
-        times = f"{ours_us:.1f} us against torch.compile's {theirs_us:.1f} us"
+        return self._faster([ours, theirs], undo)
+
+    def _faster(self, steps: Sequence[timing.Call], undo: timing.Call) -> Function:
+        """Plain and captured calls may have different winners."""
+        ours_us, theirs_us = timing.race(steps, self._device, undo)
         if ours_us * timing.MARGIN > theirs_us:
-            return self._give_up(times)
-        LOG.info("superopt: the whole graph takes %s", times)
-        if compilation.options.replays:
-            return self._ours
-        ours_us, host_us = timing.host_us([ours, theirs], undo)
-        if ours_us <= _HOST_MARGIN * max(theirs_us, host_us):
+            return self._give_up(_against(ours_us, theirs_us))
+        ours_host_us, theirs_host_us = timing.host_us(steps, undo)
+        # A CUDA graph closes the gaps between kernels. Those are shorter than it takes the host to launch them.
+        could_turn = self._compilation.can_replay and ours_us > theirs_us - theirs_host_us
+        captured_loss = self._captured_loss(steps, undo) if could_turn else None
+        keeps_up = ours_host_us <= _HOST_MARGIN * max(theirs_us, theirs_host_us)
+        if captured_loss and (self._compilation.options.replays or not keeps_up):
+            return self._give_up(f"in a CUDA graph, {captured_loss}")
+        LOG.info("superopt: the whole graph takes %s", _against(ours_us, theirs_us))
+        if captured_loss:
+            LOG.warning("superopt: its kernels serve only outside CUDA graphs, since in one, %s", captured_loss)
+            return lambda *args: (self._theirs if timing.is_capturing() else self._ours)(*args)
+        if keeps_up or self._compilation.options.replays:
             return self._ours
         LOG.warning(
             "superopt: its kernels serve only in CUDA graphs, since a call takes the host %.0f us against %.0f us",
-            ours_us,
-            host_us,
+            ours_host_us,
+            theirs_host_us,
         )
         return lambda *args: (self._ours if timing.is_capturing() else self._theirs)(*args)
+
+    def _captured_loss(self, steps: Sequence[timing.Call], undo: timing.Call) -> str | None:
+        try:
+            ours_us, theirs_us = timing.race(timing.replays(steps, self._device, undo), self._device, undo)
+        except Exception as cause:
+            LOG.debug("superopt: the race of captured calls failed", exc_info=True)
+            return f"they could not be timed: {cause}"
+        return f"they take {_against(ours_us, theirs_us)}" if ours_us > theirs_us else None
 
     @contextmanager
     def _rehearsal(self, args: Sequence[Any]) -> Iterator[timing.Call]:
@@ -134,6 +152,10 @@ class _Step:
                 raise
             self._retains = False
             self()
+
+
+def _against(ours_us: float, theirs_us: float) -> str:
+    return f"{ours_us:.1f} us against torch.compile's {theirs_us:.1f} us"
 
 
 def _rounded(size: int) -> int:

@@ -40,12 +40,15 @@ class Graph:
         # Inductor's forms of all of it, for sizes beyond the last build.
         self._beyond: list[inductor.Compiled] = []
         self._compiling = threading.Lock()
-        self._replayed = self._for_replay() if compilation.options.replays and compilation.can_replay else None
+        self._replayed = self._for_replay() if compilation.can_replay else None
 
     def _for_replay(self) -> replay.Boxed | None:
-        if obstacle := replay.obstacle(self._module):
+        obstacle = replay.obstacle(self._module)
+        self._compilation.can_replay = not obstacle
+        if not self._compilation.options.replays:
+            return None
+        if obstacle:
             LOG.warning("superopt: a %s graph is not replayed as a CUDA graph: %s", self._role, obstacle)
-            self._compilation.can_replay = False
             return None
         return replay.replayed(self._run, self._module, self._role == "backward", self._role == "inference")
 

@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -69,6 +70,27 @@ def race(calls: Sequence[Call], device: torch.device, undo: Call = lambda: None)
                 if time.monotonic() > deadline:
                     break
         return [statistics.median(times) for _, _, times in turns]
+
+
+def replays(calls: Sequence[Call], device: torch.device, undo: Call) -> list[Call]:
+    """Each call as a CUDA graph. They share their memory, so only one may run at a time."""
+    with torch.cuda.device(device):
+        stream, pool = _capturing_stream(device), torch.cuda.graph_pool_handle()
+        graphs = [torch.cuda.CUDAGraph() for _ in calls]
+        for call, graph in zip(calls, graphs, strict=True):
+            undo()
+            torch.cuda.synchronize()
+            # What libraries allocate at their first call in a stream must outlive the graph.
+            with torch.cuda.stream(stream):
+                call()
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                call()
+        return [graph.replay for graph in graphs]
+
+
+@cache
+def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 @contextmanager
