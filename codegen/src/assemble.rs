@@ -131,6 +131,7 @@ mod tests {
             cluster: 1,
             shared_bytes: 0,
             resident_blocks: 1,
+            eager_choices: false,
             dependent: false,
             vars: Vec::new(),
             body: Vec::new(),

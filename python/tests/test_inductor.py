@@ -322,7 +322,7 @@ def test_one_slow_operator_is_cut_out_alone(caplog):
 
 @needs_gpu
 @pytest.mark.parametrize("fallback", [False, True])
-def test_reduce_overhead_replays(launches, monkeypatch, fallback):
+def test_reduce_overhead_replays(caplog, launches, monkeypatch, fallback):
     monkeypatch.setattr(timing, "MARGIN", 0)
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.BatchNorm1d(64), torch.nn.Tanh()).cuda()
@@ -339,3 +339,4 @@ def test_reduce_overhead_replays(launches, monkeypatch, fallback):
         del results
     assert torch._inductor.cudagraph_trees.get_manager(0).roots
     assert not launches
+    assert "left to PyTorch" not in caplog.text

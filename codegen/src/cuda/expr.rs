@@ -74,6 +74,14 @@ pub(super) fn type_name(ty: Ty) -> &'static str {
     }
 }
 
+fn has_approx(expr: &Expr) -> bool {
+    match expr {
+        Expr::Approx(..) => true,
+        Expr::Apply(_, operands) => operands.iter().any(has_approx),
+        _ => false,
+    }
+}
+
 impl Printer<'_> {
     pub(super) fn text_of(&mut self, expr: &Expr) -> String {
         self.expr(expr).text
@@ -182,6 +190,9 @@ impl Printer<'_> {
     fn apply(&mut self, func: Func, operands: &[Expr]) -> Code {
         let (a, b) = (&operands[0], &operands[operands.len() - 1]);
         match (func, self.kernel.type_of(b)) {
+            (Func::Select, Ty::F32) if self.kernel.eager_choices && operands[1..].iter().any(has_approx) => {
+                self.helper("choose", operands)
+            }
             (Func::Select, _) => {
                 let condition = self.expr(a).within(Binding::Logical);
                 let then = self.expr(&operands[1]).within(Binding::Logical);

@@ -12,6 +12,9 @@ float min(float a, float b) {
   return r;
 }
 
+// Both arms are computed first, so there is no branch.
+float choose(bool holds, float then, float otherwise) { return holds ? then : otherwise; }
+
 float approx_exp2(float a) {
   float r;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(a));

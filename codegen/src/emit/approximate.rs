@@ -2,7 +2,7 @@
 
 use super::value::Value;
 use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E};
-use superopt_ir::scalar::{Func, Monoid};
+use superopt_ir::scalar::{Func, Monoid, Scalar};
 use superopt_ir::term::{Term, TermId, Terms};
 use superopt_ir::thread::Approx;
 
@@ -39,6 +39,21 @@ pub fn would_show(terms: &Terms, term: TermId) -> bool {
         _ => terms[user].operands().into_iter().any(is_approximated),
     };
     is_approximated(term) || terms.reachable([term]).into_iter().any(shows_in)
+}
+
+/// Whether it is `tanh(x) + 1` or `erf(x) + 1`, as in a GELU. Such a sum needs no series near 0.
+pub fn is_one_plus_curve(terms: &Terms, term: TermId) -> bool {
+    matches!(&terms[term], Term::Map(Func::Add, args)
+        if matches!(terms[args[0]], Term::Map(Func::Tanh | Func::Erf, _))
+            && terms.as_constant(args[1]) == Some(Scalar::real(1.0)))
+}
+
+/// What `approximately` gave, unless that is in registers already, with an error near 0 that is only absolute.
+pub fn without_series(curve: &Value) -> Value {
+    match curve {
+        Value::Apply(Func::Select, arms) => arms[2].clone(),
+        _ => curve.clone(),
+    }
 }
 
 /// Within 3e-7 or two ulps, and within 4e-5 of the result. Any other function is exact.

@@ -1,6 +1,6 @@
 //! Pointwise statements, and the registers that hold their results.
 
-use super::approximate::approximately;
+use super::approximate::{approximately, is_one_plus_curve, without_series};
 use super::builder::{position, volume};
 use super::scope::Emitter;
 use super::value::{Array, Value, register_type};
@@ -11,6 +11,7 @@ use superopt_ir::index::{Atom, Axis, Index};
 use superopt_ir::masks::Limit;
 use superopt_ir::narrow::Values;
 use superopt_ir::scalar::{Func, Monoid, Scalar};
+use superopt_ir::target::Formulas;
 use superopt_ir::term::{Term, TermId, Terms};
 use superopt_ir::thread::{Approx, Expr, Stmt, Ty};
 use superopt_ir::tile::{Tile, View};
@@ -101,10 +102,13 @@ impl Emitter<'_, '_> {
                     (Func::Rsqrt, _) if at_least(&self.fusion().terms, args[0]) >= f32::MIN_POSITIVE.into() => {
                         Value::Approx(Approx::Rsqrt, values[0].clone().into())
                     }
-                    (Func::Tanh | Func::Log1p | Func::Erf, _) if self.shared.approximate => {
+                    (Func::Tanh | Func::Log1p | Func::Erf, _) if self.approximates(*func) => {
                         let operand =
                             self.keep(if *func == Func::Log1p { "rise" } else { "angle" }, Kind::Real, &values[0]);
                         approximately(*func, &[Value::Array(operand)])
+                    }
+                    (Func::Add, _) if self.approximates(Func::Add) && is_one_plus_curve(&self.fusion().terms, term) => {
+                        Value::Apply(Func::Add, vec![without_series(&values[0]), values[1].clone()])
                     }
                     _ => self.apply(*func, values),
                 }
@@ -113,8 +117,13 @@ impl Emitter<'_, '_> {
         }
     }
 
+    fn approximates(&self, func: Func) -> bool {
+        let was_released = matches!(func, Func::Recip | Func::Rsqrt | Func::Exp | Func::Tanh);
+        self.shared.approximate && (was_released || self.shared.formulas == Formulas::Current)
+    }
+
     pub fn apply(&self, func: Func, args: Vec<Value>) -> Value {
-        if self.shared.approximate { approximately(func, &args) } else { Value::apply(func, args) }
+        if self.approximates(func) { approximately(func, &args) } else { Value::apply(func, args) }
     }
 
     pub fn hint(&self, term: TermId) -> String {

@@ -46,7 +46,7 @@ use superopt_ir::index::Axis;
 use superopt_ir::program::Tensor;
 use superopt_ir::recipe::{Instance, Witness};
 use superopt_ir::scalar::Func;
-use superopt_ir::target::Target;
+use superopt_ir::target::{Formulas, Target};
 use superopt_ir::term::{TensorId, Term};
 use superopt_ir::thread::{Expr, Kernel, Parameter, Stmt};
 use superopt_ir::tile::Program;
@@ -170,7 +170,7 @@ fn emit_kernel(
     let scheduled = || mapping.schedules.iter().flatten();
     let cluster = scheduled().map(Schedule::cluster).max().unwrap_or(1);
     let threads = mapping.threads + 32 * scheduled().map(Schedule::producer_warps).max().unwrap_or(0);
-    let settings = Settings { arch: target.arch, mapping, threads, cluster, approximate };
+    let settings = Settings { arch: target.arch, mapping, threads, cluster, approximate, formulas: target.formulas };
     let dependent = target.arch.abilities().dependent_launch;
     let persistent = (mapping.persistent == ON).then_some(target.multiprocessors * mapping.resident);
 
@@ -215,6 +215,7 @@ fn emit_kernel(
         shared_bytes: shared_bytes as u32,
         resident_blocks: mapping.resident as u32,
         dependent,
+        eager_choices: target.formulas == Formulas::Current,
         vars: builder.vars,
         body: [Vec::from_iter(dependent.then_some(Stmt::LaunchDependents)), builder.preamble, dispatch].concat(),
     };

@@ -106,7 +106,7 @@ class Contest:
         except Exception as cause:
             LOG.debug("superopt: the race of captured calls failed", exc_info=True)
             return f"they could not be timed: {cause}"
-        return f"they take {_against(ours_us, theirs_us)}" if ours_us > theirs_us else None
+        return f"they take {_against(ours_us, theirs_us)}" if ours_us * timing.MARGIN > theirs_us else None
 
     @contextmanager
     def _rehearsal(self, args: Sequence[Any]) -> Iterator[timing.Call]:

@@ -26,8 +26,8 @@ enum Step {
     Unit(Approx),
 }
 
-/// The formula for `Exp`, `Tanh`, `Log1p` or `Erf`, on values of any sort.
-fn formula<T: Copy>(func: Func, x: T, step: &mut impl FnMut(Step, &[T]) -> T) -> T {
+/// The formula for `Exp`, `Tanh`, `Log1p` or `Erf`, on values of any sort, with or without its series.
+fn formula<T: Copy>(func: Func, x: T, has_series: bool, step: &mut impl FnMut(Step, &[T]) -> T) -> T {
     use {Func::*, Step::*};
     let with = |step: &mut dyn FnMut(Step, &[T]) -> T, func, value, number| {
         let number = step(Number(number), &[]);
@@ -65,6 +65,9 @@ fn formula<T: Copy>(func: Func, x: T, step: &mut impl FnMut(Step, &[T]) -> T) ->
             return step(Unit(Approx::Exp2), &[exponent]);
         }
     };
+    if !has_series {
+        return far;
+    }
     let is_small = with(step, Lt, size, SMALL);
     step(Exact(Select), &[is_small, near, far])
 }
@@ -74,13 +77,29 @@ pub(super) fn recognise(values: &mut Values, choice: &[Id]) -> Option<Id> {
     let [size, _] = values.call(choice[0], Func::Lt).filter(|&[_, bound]| values.is_real(bound, SMALL))?;
     let [x] = values.call(size, Func::Abs)?;
     let found = values.add(Value::Map(Func::Select, choice.to_vec()));
-    let mut build = |step, args: &[Id]| match step {
+    let func = [Func::Tanh, Func::Log1p, Func::Erf].into_iter().find(|&func| built(values, func, x, true) == found)?;
+    Some(values.map(func, &[x]))
+}
+
+/// The function whose formula this is but for the series, which is as good once 1 is added.
+pub(super) fn recognise_far(values: &mut Values, far: Id) -> Option<Id> {
+    let first = |id: Id, func: Func| values.call::<2>(id, func).map(|[own, _]| own);
+    let of_erf = || first(values.call::<3>(first(far, Func::Mul)?, Func::Select)?[0], Func::Lt);
+    let of_tanh = || {
+        let [sum] = values.call(first(values.call::<2>(far, Func::Sub)?[1], Func::Mul)?, Func::Recip)?;
+        let Value::Approx(Approx::Exp2, exponent) = values[first(sum, Func::Add)?] else { return None };
+        first(exponent, Func::Mul)
+    };
+    let (func, x) = of_erf().map(|x| (Func::Erf, x)).or_else(|| of_tanh().map(|x| (Func::Tanh, x)))?;
+    (built(values, func, x, false) == far).then(|| values.map(func, &[x]))
+}
+
+fn built(values: &mut Values, func: Func, x: Id, has_series: bool) -> Id {
+    formula(func, x, has_series, &mut |step, args: &[Id]| match step {
         Step::Number(number) => values.real(number),
         Step::Exact(func) => values.add(Value::Map(func, args.to_vec())),
         Step::Unit(unit) => values.approx(unit, args[0]),
-    };
-    let func = [Func::Tanh, Func::Log1p, Func::Erf].into_iter().find(|&func| formula(func, x, &mut build) == found)?;
-    Some(values.map(func, &[x]))
+    })
 }
 
 #[cfg(test)]
@@ -89,9 +108,9 @@ mod tests {
     use superopt_ir::dtype::DType;
 
     /// The formula in f32, with each instruction as far off as it may be, in the directions that `signs` gives.
-    fn at_worst(func: Func, x: f32, mut signs: u32) -> f32 {
+    fn at_worst(func: Func, x: f32, has_series: bool, mut signs: u32) -> f32 {
         let flushed = |value: f32| if value.is_subnormal() { 0.0 } else { value };
-        formula(func, x, &mut |step, args: &[f32]| match step {
+        formula(func, x, has_series, &mut |step, args: &[f32]| match step {
             Step::Number(number) => number,
             Step::Exact(Func::Lt) => f32::from(args[0] < args[1]),
             Step::Exact(Func::Select) => args[if args[0] == 1.0 { 1 } else { 2 }],
@@ -111,16 +130,30 @@ mod tests {
         })
     }
 
+    fn inputs() -> Vec<f32> {
+        let narrow =
+            [DType::F16, DType::Bf16].into_iter().flat_map(|dtype| (0..1 << 16).map(move |bits| dtype.decode(bits)));
+        Vec::from_iter(narrow.chain((0..u32::MAX).step_by(40_009).map(f32::from_bits)))
+    }
+
+    #[test]
+    fn with_1_added_a_curve_needs_no_series() {
+        for x in inputs().into_iter().filter(|x| x.abs() < SMALL) {
+            for (func, signs) in [Func::Tanh, Func::Erf].into_iter().flat_map(|func| (0..4).map(move |own| (func, own))) {
+                let (found, exact) = (at_worst(func, x, false, signs) + 1.0, func.on_reals(x.into(), 0.0) + 1.0);
+                assert!((f64::from(found) - exact).abs() <= 6e-7, "1 + {func}({x}) = {found}, and not {exact}");
+            }
+        }
+    }
+
     /// The bounds are those of `docs/arithmetic.md`.
     #[test]
     fn each_formula_is_near_its_function_on_every_16_bit_value() {
-        let narrow =
-            [DType::F16, DType::Bf16].into_iter().flat_map(|dtype| (0..1 << 16).map(move |bits| dtype.decode(bits)));
-        let inputs = Vec::from_iter(narrow.chain((0..u32::MAX).step_by(40_009).map(f32::from_bits)));
+        let inputs = inputs();
         for (func, bound) in [(Func::Exp, 1e-5), (Func::Tanh, 6e-5), (Func::Log1p, 4e-5), (Func::Erf, 4e-5)] {
             let mut worst: f64 = 0.0;
             for (&x, signs) in inputs.iter().flat_map(|x| (0..4).map(move |signs| (x, signs))) {
-                let (found, exact) = (at_worst(func, x, signs), func.on_reals(x.into(), 0.0));
+                let (found, exact) = (at_worst(func, x, true, signs), func.on_reals(x.into(), 0.0));
                 let (is_special, error) = (!(exact as f32).is_finite(), (f64::from(found) - exact).abs());
                 assert!(
                     !is_special || found == exact as f32 || (found.is_nan() && exact.is_nan()),

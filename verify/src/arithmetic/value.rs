@@ -247,6 +247,12 @@ impl Values {
                 args[2 - usize::from(holds)]
             }
             (Func::Select, _) if let Some(exact) = approximate::recognise(self, args) => exact,
+            (Func::Add, &[far, one])
+                if self.is_real(one, 1.0)
+                    && let Some(exact) = approximate::recognise_far(self, far) =>
+            {
+                self.add(Value::Map(func, vec![exact, one]))
+            }
             (Func::And, _) if let Some(both) = args.iter().map(|&arg| self.as_guard(arg).cloned()).collect() => {
                 self.add(Value::Guard(Condition::All(both)))
             }
