@@ -167,9 +167,12 @@ def test_the_caller_may_overwrite_a_result_that_eager_does_not_save(compiled, sh
     assert_close(gradients(compiled(function, budget=0)), gradients(function))
 
 
-def test_the_caller_may_add_to_an_input_that_eager_does_not_save(compiled):
+@pytest.mark.parametrize("values", [1, 6])
+@pytest.mark.parametrize("part", [lambda x: x, torch.t, lambda x: x[1], lambda x: x[::4, 2:6].unsqueeze(0)])
+def test_the_caller_may_add_to_an_input_that_eager_does_not_save(compiled, part, values):
     def block(x, w):
-        return x.relu().sin() @ w
+        x = part(x)
+        return sum((x + shift).sin() for shift in range(1, values + 1)).reshape(-1, 8) @ w
 
     def gradients(block):
         x = leaves[0] * 2

@@ -25,8 +25,8 @@ _MULTIPLY_ADDS_PER_BYTE = 128
 _MUCH_LARGER = 4
 # What a saved byte is made to cost in addition, in turn, until a limit holds.
 _PENALTIES = (1, 4, 16, 256)
-# More than storing and loading a value of its size.
-_TRIPS_OF_UNSAVED_INPUT = 3
+# It is read, written, and read again.
+_TRIPS_OF_COPY = 3
 # Finite, since a checkpoint may leave no other cut.
 _LAST_RESORT = 1 << 60
 # For a size that depends on data.
@@ -53,7 +53,7 @@ def repeat_in_backward(joint: fx.GraphModule, limit: int | None) -> int:
     repeated, size = _best_cut(joint.graph, limit)
     if [node for node in sorted(repeated) if _gets_totals(node, repeated, limit)]:
         repeated, size = _best_cut(joint.graph, limit)
-    _copy(joint.graph, repeated)
+    _copy(joint.graph, repeated, _cloned_inputs(joint.graph, repeated))
     joint.recompile()
     return size
 
@@ -106,7 +106,8 @@ class _Costs:
         _, (_, later) = networkx.minimum_cut(network, "forward", "backward")
         repeated = {node for node in self._forward if (node, "operator") in later}
         saved = {_base(node) for node in self._forward if (node, "value") in later and node not in repeated}
-        return repeated, sum(_size_of(node) for node in saved if not _is_given(node) and not must_recompute(node))
+        extra = (node for node in saved if _is_unsaved_input(node) or not (_is_given(node) or must_recompute(node)))
+        return repeated, sum(map(_size_of, extra))
 
     def _is_stored_for(self, node: fx.Node, backward: bool) -> bool:
         """Whether one of the passes needs it in memory."""
@@ -125,9 +126,8 @@ class _Costs:
         if base.op == "call_function" and _is_given(base) and not any(map(_reads_in_backward, node.users)):
             return _LAST_RESORT
         trips = 1 if _is_given(base) else 2 - self._is_stored_for(base, backward=False) + penalty
-        # So it may over such an input, as in `x += f(x)`, which then raises. One value of its size is not worth that.
-        if base.op == "placeholder" and not any(map(_reads_in_backward, _readers(base))):
-            trips = _TRIPS_OF_UNSAVED_INPUT
+        if _is_unsaved_input(base):
+            trips = _TRIPS_OF_COPY + penalty
         # A part of a tensor has gaps, which a copy must close. And one tensor is quicker to hand over than its views.
         trips += 2 * (_size_of(node) < _size_of(base))
         return trips * _size_of(node) + 2 * _is_view(node)
@@ -148,9 +148,25 @@ class _Costs:
         return 1 + multiply_adds / _MULTIPLY_ADDS_PER_BYTE if self._is_huge(node) else math.inf
 
 
-def _copy(graph: fx.Graph, repeated: set[fx.Node]) -> None:
+def _is_unsaved_input(node: fx.Node) -> bool:
+    """Whether eager PyTorch lets the caller write over it before the backward pass, as in `x += f(x)`."""
+    return node.op == "placeholder" and not any(_reads_in_backward(one) or must_recompute(one) for one in _readers(node))
+
+
+def _cloned_inputs(graph: fx.Graph, repeated: set[fx.Node]) -> dict[fx.Node, fx.Node]:
+    """The forward pass clones each unsaved input, or view of one, that something is computed from again."""
+    read = {operand for node in repeated for operand in node.all_input_nodes} - repeated
+    clones = {}
+    for node in sorted(one for one in read if _is_tensor(one) and _is_unsaved_input(_base(one))):
+        with graph.inserting_before(min(node.users)):
+            clones[node] = graph.call_function(aten.clone.default, (node,))
+        clones[node].meta = {"val": aten.clone.default(node.meta["val"]), "partitioner_tag": "is_forward"}
+    return clones
+
+
+def _copy(graph: fx.Graph, repeated: set[fx.Node], clones: dict[fx.Node, fx.Node]) -> None:
     """Each copy goes just before its first reader."""
-    copies: dict[fx.Node, fx.Node] = {}
+    copies = dict(clones)
     for reader in list(filter(is_backward, graph.nodes)):
         waiting = [operand for operand in reader.all_input_nodes if operand in repeated]
         needed: set[fx.Node] = set()
@@ -172,6 +188,8 @@ def _can_repeat(node: fx.Node) -> bool:
     if (
         not isinstance(op, torch._ops.OpOverload)
         or op._schema.is_mutable
+        # It hangs on a layout, which a clone need not have.
+        or op is aten.as_strided.default
         or torch.Tag.nondeterministic_seeded in op.tags
     ):
         return False
