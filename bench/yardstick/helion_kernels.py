@@ -30,6 +30,8 @@ SHORT_SEARCH = {
     "autotune_effort": "quick",
     "autotune_budget_seconds": 40,
     "autotune_compile_timeout": 15,
+    # Such a process would first import the whole harness, within the time allowed for one configuration.
+    "autotune_benchmark_subprocess": False,
     "autotune_ignore_errors": True,
     "autotune_progress_bar": False,
 }

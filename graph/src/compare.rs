@@ -33,7 +33,7 @@ impl Errors {
 }
 
 /// Op-by-op evaluation that is this far off earns no allowance.
-const HOPELESS: f64 = 0.1;
+pub const HOPELESS: f64 = 0.1;
 
 /// Infinite when the shapes differ, or NaN and infinities are not where they belong.
 pub fn errors(got: &Array, exact: &Array) -> Errors {

@@ -1,8 +1,10 @@
-//! Functions by way of the special-function unit, for kernels whose results are rounded to 16 bits.
+//! Functions by way of the special-function unit, for kernels whose results do not show the difference.
 
 use super::value::Value;
 use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E};
+use superopt_ir::index::Axis;
 use superopt_ir::scalar::{Func, Monoid, Scalar};
+use superopt_ir::scan::Combine;
 use superopt_ir::term::{Term, TermId, Terms};
 use superopt_ir::thread::Approx;
 
@@ -23,19 +25,18 @@ const ERF_EXPONENT: [f64; 8] = [
 /// Whether approximations could cost a term its accuracy as an f32. In a sum of `exp(s - max s)` they cannot: the
 /// summands that count have small arguments.
 pub fn would_show(terms: &Terms, term: TermId) -> bool {
-    let is_weight = |part: TermId| match &terms[part] {
+    let is_weight = |part: TermId, along: Axis| match &terms[part] {
         Term::Map(Func::Exp, args) => matches!(&terms[args[0]], Term::Map(Func::Sub, pair)
-            if matches!(terms[pair[1]], Term::Reduce(Monoid::Max, _, score) if score == pair[0])),
+            if matches!(terms[pair[1]], Term::Reduce(Monoid::Max, axis, score) if (axis, score) == (along, pair[0]))),
         _ => false,
     };
-    let is_approximated = |part: TermId| {
-        matches!(
-            terms[part],
-            Term::Map(Func::Recip | Func::Rsqrt | Func::Exp | Func::Tanh | Func::Log1p | Func::Erf, _)
-        )
+    let is_approximated = |part: TermId| match &terms[part] {
+        Term::Map(Func::Recip | Func::Rsqrt | Func::Exp | Func::Tanh | Func::Log1p | Func::Erf, _) => true,
+        Term::Scan(scan) => scan.combine == Combine::LogSumExp,
+        _ => false,
     };
     let shows_in = |user: TermId| match terms[user] {
-        Term::Reduce(Monoid::Sum, _, body) if is_weight(body) => false,
+        Term::Reduce(Monoid::Sum, axis, body) if is_weight(body, axis) => false,
         _ => terms[user].operands().into_iter().any(is_approximated),
     };
     is_approximated(term) || terms.reachable([term]).into_iter().any(shows_in)

@@ -77,7 +77,9 @@ pub struct TooLarge {
 
 pub fn emit(instance: &Instance, target: &Target) -> Result<Emitted, TooLarge> {
     let (mut fusion, mapping) = (instance.fusion.clone(), &instance.mapping);
-    let approximate = tolerates_approximation(&fusion);
+    let is_narrow = |store: &Store| fusion.tensor(store.tensor).dtype.is_half();
+    let was_released = fusion.pieces.iter().flat_map(|piece| &piece.stores).all(is_narrow);
+    let approximate = tolerates_approximation(&fusion) && (was_released || target.formulas == Formulas::Current);
     let mut tiles = Vec::new();
     let (first, merges) = emit_kernel(&mut fusion, mapping, target, approximate, &mut tiles)?;
     let mut kernels = vec![first];
@@ -124,8 +126,8 @@ pub fn default_schedule(fusion: &Fusion, piece: &Piece, threads: u64) -> Schedul
     Schedule::scalar(spread::spread(fusion, &piece.stores, threads, &|axis| axis.extent, true))
 }
 
-/// Whether the results are 16-bit floats, and no step function can turn an error of a few ulps into a large one. Wider
-/// ones may stand beside them, if those are as accurate either way.
+/// Whether each result is a 16-bit float or is as accurate either way, and no step function can turn an error of a few
+/// ulps into a large one.
 pub fn tolerates_approximation(fusion: &Fusion) -> bool {
     let stores = || fusion.pieces.iter().flat_map(|piece| piece.prologue.iter().chain(&piece.stores));
     let terms = &fusion.terms;
@@ -136,11 +138,10 @@ pub fn tolerates_approximation(fusion: &Fusion) -> bool {
         _ => false,
     };
     let results = fusion.pieces.iter().flat_map(|piece| &piece.stores);
-    let (narrow, wide): (Vec<&Store>, Vec<&Store>) = results.partition(|own| fusion.tensor(own.tensor).dtype.is_half());
+    let mut wide = results.filter(|own| !fusion.tensor(own.tensor).dtype.is_half());
     let has_prologue = fusion.pieces.iter().any(|piece| !piece.prologue.is_empty());
-    let is_spared =
-        |store: &&Store| !narrow.is_empty() && !has_prologue && !approximate::would_show(terms, store.value);
-    wide.iter().all(is_spared) && !terms.reachable(stores().map(|store| store.value)).into_iter().any(is_step)
+    let is_spared = |store: &Store| !has_prologue && !approximate::would_show(terms, store.value);
+    wide.all(is_spared) && !terms.reachable(stores().map(|store| store.value)).into_iter().any(is_step)
 }
 
 type Launchable = (Kernel, Vec<TensorId>);

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use std::fmt;
-use superopt_graph::compare::Errors;
+use superopt_graph::compare::{Errors, HOPELESS};
 use superopt_graph::graph::{Order, Sample};
 use superopt_ir::dtype::{DType, Kind};
 
@@ -12,8 +12,6 @@ const SCALE: f64 = 256.0;
 const LARGE_MEAN: f64 = 100.0;
 /// Harsh inputs look for overflow and cancellation, and their errors scatter more: this many times the usual is allowed.
 const HARSH_MARGIN: f64 = 4.0;
-/// Where op-by-op evaluation is this far off, the inputs are too ill-conditioned to judge by.
-const ILL_CONDITIONED: f64 = 0.1;
 
 /// What is done to the float inputs that are not `constant`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,10 +72,10 @@ impl Inputs {
         if !self.is_harsh() {
             return Some(usual);
         }
-        let judged = dtype.kind() == Kind::Real && op_by_op.whole.max(op_by_op.worst_row) < ILL_CONDITIONED;
+        let judged = dtype.kind() == Kind::Real && op_by_op.whole.max(op_by_op.worst_row) < HOPELESS;
         // Harsh inputs make a few rows ill-conditioned, such as near ties among huge scores, where any two orders of
         // f32 sums disagree. So a single row counts only if it is grossly wrong.
-        judged.then_some(Errors { whole: HARSH_MARGIN * usual.whole, worst_row: ILL_CONDITIONED })
+        judged.then_some(Errors { whole: HARSH_MARGIN * usual.whole, worst_row: HOPELESS })
     }
 }
 
@@ -112,6 +110,12 @@ impl Accuracy {
 
     /// What is wrong, if the error is more than allowed.
     pub(super) fn excess(&self) -> Option<String> {
-        Some(format!("on {}, output {:?} has {}", self.inputs, self.output, self.error.beyond(self.allowed?)?))
+        let excess = format!("on {}, output {:?} has {}", self.inputs, self.output, self.error.beyond(self.allowed?)?);
+        Some(match self.op_by_op.whole.max(self.op_by_op.worst_row) {
+            off if off >= HOPELESS => {
+                format!("{excess}; the graph may be ill-conditioned, as op by op is {off:.1e} off")
+            }
+            _ => excess,
+        })
     }
 }

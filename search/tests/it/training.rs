@@ -89,7 +89,7 @@ fn only_a_log_sum_exp_in_f32_leaves_approximations_on() {
         outcome.recipe.instances.iter().all(|own| tolerates_approximation(&own.fusion))
     };
     assert!(tolerates("logsumexp f {'axes': [1]}"));
-    assert!(!tolerates("softmax f") && !tolerates("exp f"));
+    assert!(!tolerates("softmax f") && !tolerates("exp f") && !tolerates("logcumsumexp f {'axis': 1}"));
 }
 
 #[test]

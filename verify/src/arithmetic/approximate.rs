@@ -139,7 +139,8 @@ mod tests {
     #[test]
     fn with_1_added_a_curve_needs_no_series() {
         for x in inputs().into_iter().filter(|x| x.abs() < SMALL) {
-            for (func, signs) in [Func::Tanh, Func::Erf].into_iter().flat_map(|func| (0..4).map(move |own| (func, own))) {
+            for (func, signs) in [Func::Tanh, Func::Erf].into_iter().flat_map(|func| (0..4).map(move |own| (func, own)))
+            {
                 let (found, exact) = (at_worst(func, x, false, signs) + 1.0, func.on_reals(x.into(), 0.0) + 1.0);
                 assert!((f64::from(found) - exact).abs() <= 6e-7, "1 + {func}({x}) = {found}, and not {exact}");
             }
