@@ -3,7 +3,7 @@ PIP_INSTALL = $(PYTHON) -m pip install --quiet --disable-pip-version-check --upg
 
 Z3 = z3-solver==5.4.1.0
 CUDA = nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-crt==13.0.88 \
-	nvidia-cuda-cccl==13.0.85 nvidia-cuda-runtime==13.0.96
+	nvidia-cuda-cccl==13.0.85 nvidia-cuda-runtime==13.0.96 nvidia-cuda-nvdisasm==13.2.86
 # What the Python tests and the linters need: about 5 GB, so the other targets do without.
 TOOLS = torch==2.11.0 transformers==5.17.0 pytest==9.2.0 pytest-xdist==3.9.0 maturin==1.16.0 ruff==0.17.8 mypy==2.5.0 \
 	onnx==1.23.1 onnxruntime==1.30.0 expecttest==0.3.0
@@ -23,10 +23,10 @@ endef
 
 .PHONY: setup tools demo test test-long test-python test-extras test-distributed train race opinfo snapshots pruning fit lint
 
-# Z3, NVRTC and nvcc from their makers' wheels. None of them needs a GPU.
-setup: .deps/nvidia/cu13/bin/nvcc
+# Z3, NVRTC, nvcc and nvdisasm from their makers' wheels. None of them needs a GPU.
+setup: .deps/nvidia/cu13/bin/nvdisasm
 
-.deps/nvidia/cu13/bin/nvcc:
+.deps/nvidia/cu13/bin/nvdisasm:
 	rm -rf .deps.partial
 	$(PIP_INSTALL) --target .deps.partial $(Z3) $(CUDA)
 	rm -rf .deps && mv .deps.partial .deps

@@ -5,6 +5,7 @@ mod folders;
 mod frozen;
 mod gpu;
 mod kernels;
+mod machine_code;
 mod onnx;
 mod proofs;
 mod released;

@@ -287,6 +287,16 @@ void pin(Integer (&array)[N]) {
   for (int i = 0; i < N; ++i) asm volatile("" : "+r"(array[i])::"memory");
 }
 
+// A store that never runs, since no grid is empty. Without it, CUDA 12.8 to 13.0 may reuse these registers within the loop.
+template <int N>
+void keep_alive(const unsigned (&array)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; i += 4)
+    asm volatile("{ .reg .pred never; .reg .b32 z; mov.u32 z, %%nctaid.z; setp.eq.u32 never, z, 0;\n"
+        "@never st.shared.v4.b32 [z], {%0, %1, %2, %3}; }"
+        :: "r"(array[i]), "r"(array[i + 1]), "r"(array[i + 2]), "r"(array[i + 3]));
+}
+
 template <int Count>
 void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count)); }
 

@@ -7,6 +7,7 @@ mod expr;
 mod helpers;
 mod launcher;
 mod names;
+mod outliving;
 mod stmt;
 mod views;
 

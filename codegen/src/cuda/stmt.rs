@@ -2,6 +2,7 @@
 
 use super::expr::{Binding, type_name};
 use super::helpers::Memory;
+use super::outliving::outliving;
 use super::{Builtin, Printer, names};
 use superopt_ir::scalar::Func;
 use superopt_ir::target::Arch;
@@ -61,6 +62,10 @@ impl<'a> Printer<'a> {
         for stmt in body {
             self.starts.push((stmt, self.text.len()));
             self.stmt(stmt);
+            for array in outliving(stmt) {
+                let function = self.helpers.fixed("keep_alive");
+                self.line(&format!("{function}({});", self.names.get(array)));
+            }
         }
         self.depth -= 1;
         self.views.truncate(views);

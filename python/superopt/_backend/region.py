@@ -63,7 +63,8 @@ class Region:
         if faults := optimized.faults():
             self.verdict += f", after {faults} candidates failed their checks (by rounding, or a bug of superopt)"
         self.details = [] if was_solved else optimized.kernel_lines()
-        self.proof = [line for line in optimized.summary().splitlines() if line.startswith("proof:") and not was_solved]
+        summary = [] if was_solved else optimized.summary().splitlines()
+        self.proof = [line for line in summary if line.startswith(("proof:", "bug:"))]
         self.warnings += optimized.warnings()
         if (why := optimized.untimed()) and self._settings.tune and self.part.device.type == "cuda":
             self.verdict += f", not tuned ({why})"
