@@ -3,7 +3,8 @@
     python3 bench/kernelbench.py CHECKOUT {odd,even} [--levels 1 2 3] [-- RACE OPTIONS]
 
 CHECKOUT is a clone of ScalingIntelligence/KernelBench. Results are kept in --out as they come, and a second run goes
-on where the first one stopped. superopt is developed on the odd half alone.
+on where the first one stopped. superopt is developed on the odd half alone. For a card with less than 82 GB, add
+`-- --memory GB`.
 """
 
 import argparse

@@ -135,7 +135,7 @@ fn search(
     let gpu = match (outcome.time_us, finished) {
         (Some(_), _) => Ok(device.name.clone()),
         (None, Err(cause)) => Err(format!(
-            "timing needs a CUDA context of its own and two more copies of the tensors, and failed: {cause}"
+            "timing needs a CUDA context of its own and room for copies of the tensors, and failed: {cause}"
         )),
         (None, Ok(())) if outcome.search.faults.is_empty() => Err("the search ended before any timing".into()),
         (None, Ok(())) => Err("no candidate passed its check on the GPU".into()),

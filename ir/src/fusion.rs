@@ -1,7 +1,7 @@
 //! A fusion: the mathematics of one kernel, with every tensor that stays on chip inlined.
 
 use crate::dtype::DType;
-use crate::index::{Axis, Index};
+use crate::index::{Atom, Axis, Index};
 use crate::program::Tensor;
 use crate::scalar::{Func, Monoid};
 use crate::term::{TensorId, Term, TermId, Terms};
@@ -149,6 +149,14 @@ impl Product {
 }
 
 impl Access {
+    /// The divisor, if elements are consecutive along an axis until its remainder by that wraps around.
+    pub fn wraps_after(&self, axis: Axis) -> Option<i64> {
+        self.offset.parts().iter().find_map(|part| match part {
+            (Atom::Mod(inner, by), 1) if inner.as_axis() == Some(axis) => Some(*by),
+            _ => None,
+        })
+    }
+
     /// The axis along which consecutive elements lie.
     pub fn contiguous(&self) -> Option<Axis> {
         self.axes.iter().copied().find(|&axis| self.offset.stride(axis) == Some(1))

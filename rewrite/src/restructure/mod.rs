@@ -6,7 +6,7 @@
 mod directed;
 mod moves;
 mod order;
-mod outline;
+mod signature;
 
 pub use directed::directed;
 
@@ -14,8 +14,8 @@ use crate::build::can_cut;
 use crate::digits::Dependence;
 use crate::work::Price;
 use moves::{Form, Mover};
-use outline::Outline;
 use rustc_hash::{FxHashMap, FxHashSet};
+use signature::Signature;
 use superopt_ir::derivation::{Context, Reason, Step};
 use superopt_ir::dtype::Kind;
 use superopt_ir::law::{Law, is_link};
@@ -37,7 +37,7 @@ struct Restructurer<'a, 'p> {
     /// Each definition's own price, less what restructuring it saves there and before it.
     prices: FxHashMap<TensorId, Price>,
     /// The price of the cheapest form of each term so far, by whether it shares a value. A model's layers repeat them.
-    cheapest: FxHashMap<(Outline, bool), Price>,
+    cheapest: FxHashMap<(Signature, bool), Price>,
 }
 
 /// Nothing if `must_stop` says so first. `readers` counts the definitions that read each tensor.
@@ -125,7 +125,7 @@ impl Restructurer<'_, '_> {
             let saved = before.plus(after, -1.0);
             (after.arithmetic * WORTHWHILE <= before.arithmetic && saved.total() > least).then_some(saved)
         };
-        let key = (Outline::of(self.mover.context, form.term), self.mover.shares);
+        let key = (Signature::of(self.mover.context, form.term), self.mover.shares);
         if let Some(&known) = self.cheapest.get(&key) {
             saving(known)?;
         }

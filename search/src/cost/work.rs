@@ -394,10 +394,7 @@ impl Listing<'_> {
     }
 
     fn wraps(&self, access: &Access, axis: Axis) -> Option<(u64, Option<usize>)> {
-        let run = access.offset.parts().iter().find_map(|part| match part {
-            (Atom::Mod(inner, by), 1) if inner.as_axis() == Some(axis) && self.schedule.dots.is_empty() => Some(*by),
-            _ => None,
-        })?;
+        let run = access.wraps_after(axis).filter(|_| self.schedule.dots.is_empty())?;
         let next = access.axes.iter().find(|&&own| access.offset.stride(own) == Some(run));
         Some((run as u64, next.map(|&own| self.position(own))))
     }

@@ -7,7 +7,7 @@ use superopt_ir::family::{Digit, Schedule, Split, Tiling};
 use superopt_ir::formula::Formula;
 use superopt_ir::fusion::{Access, Axes, Fusion, Piece};
 use superopt_ir::halo::Halo;
-use superopt_ir::index::{Atom, Axis};
+use superopt_ir::index::Axis;
 use superopt_ir::scan::Course;
 use superopt_ir::term::{Term, TermId};
 
@@ -123,9 +123,7 @@ pub fn short_run(access: &Access) -> Option<[Axis; 2]> {
 
 /// Whether elements are consecutive along an axis until its remainder by some even number wraps around.
 pub fn runs_in_parts(access: &Access, axis: Axis) -> bool {
-    let is_run =
-        |part: &(Atom, i64)| matches!(part, (Atom::Mod(inner, by), 1) if inner.as_axis() == Some(axis) && by % 2 == 0);
-    access.offset.parts().iter().any(is_run)
+    access.wraps_after(axis).is_some_and(|run| run % 2 == 0)
 }
 
 /// A line is scanned within one warp, and the states are all in registers at once.

@@ -8,7 +8,7 @@ use superopt_ir::term::{TensorId, Term, TermId};
 
 /// Its parts, operands first, and the tensors that it reads. Both are numbered as they are met.
 #[derive(Default, PartialEq, Eq, Hash)]
-pub struct Outline {
+pub struct Signature {
     parts: Vec<(Term, Facts)>,
     tensors: Vec<(Vec<u64>, DType)>,
 }
@@ -19,11 +19,11 @@ struct Numbers {
     tensors: FxHashMap<TensorId, TensorId>,
 }
 
-impl Outline {
-    pub fn of(context: &mut Context, term: TermId) -> Outline {
-        let mut outline = Outline::default();
-        outline.add(context, term, &mut Numbers::default());
-        outline
+impl Signature {
+    pub fn of(context: &mut Context, term: TermId) -> Signature {
+        let mut signature = Signature::default();
+        signature.add(context, term, &mut Numbers::default());
+        signature
     }
 
     fn add(&mut self, context: &mut Context, term: TermId, numbers: &mut Numbers) {
