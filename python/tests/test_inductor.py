@@ -232,6 +232,25 @@ def test_a_cuda_graph_gets_the_winner_of_captured_calls(
         assert bool(launches) == is_ours
 
 
+@pytest.mark.parametrize(("other", "is_captured"), [(torch.lgamma, True), (torch.linalg.inv, False)])
+def test_an_operator_that_may_wait_for_the_gpu_is_not_captured(compiled, racing, monkeypatch, other, is_captured):
+    captures = []
+    racing["their host"] = 1.5e3
+    monkeypatch.setattr(timing, "replays", lambda calls, *_: captures.append(calls) or calls)
+    monkeypatch.setattr(replay, "obstacle", lambda _: None)
+    x = torch.eye(3)
+    assert_close(compiled(lambda x: other(x.exp()), fallback=True)(x), other(x.exp()))
+    assert bool(captures) == is_captured
+
+
+def test_training_that_loses_in_a_cuda_graph_is_left_to_pytorch(compiled, racing, caplog, monkeypatch):
+    racing["their host"] = 1.5e3
+    monkeypatch.setattr(timing, "replays", lambda calls, *_: racing.update({True: 3e3}) or calls)
+    monkeypatch.setattr(replay, "obstacle", lambda _: None)
+    compiled(torch.sin, fallback=True)(torch.zeros(2, requires_grad=True))
+    assert "left to PyTorch: in a CUDA graph, they take 3000.0 us" in caplog.text
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_the_graph_can_be_retained_after_a_race_where_it_can_without(compiled, caplog, racing, monkeypatch, dynamic):
     monkeypatch.setattr(

@@ -182,6 +182,26 @@ def test_the_caller_may_add_to_an_input_that_eager_does_not_save(compiled, part,
     assert_close(gradients(compiled(block, budget=0)), gradients(block))
 
 
+def test_what_follows_from_an_expanded_input_keeps_its_layout(compiled):
+    def function(x, w):
+        return sum((x + w.t() + shift).t().view(-1).sin() for shift in range(6))
+
+    # In f64, PyTorch runs the steps that are repeated.
+    x, w = torch.rand(1, 8).double().expand(8, 8), torch.rand(8, 8).double().requires_grad_()
+    results = compiled(function, budget=0, fallback=True)(x, w), function(x, w)
+    assert_close(*(torch.autograd.grad(result.sum(), w) for result in results))
+
+
+def test_the_workspace_counts_only_the_part_of_an_input_that_is_cloned(compiled, caplog):
+    def function(x, w):
+        row = x[0]
+        return sum((row + shift).sin() * w for shift in range(6))
+
+    inputs = torch.randn(512, 8), torch.randn(8, requires_grad=True)
+    assert saved_by(compiled(function, budget=0, max_workspace=1000)(*inputs), inputs) == [(8,)]
+    assert "beyond max_workspace" not in caplog.text
+
+
 def test_a_batch_norm_trains_in_bf16(compiled):
     leaves = [torch.randn(shape).bfloat16().requires_grad_() for shape in ((6, 3, 4), (3,), (3,))]
 

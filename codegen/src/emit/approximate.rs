@@ -42,11 +42,12 @@ pub fn would_show(terms: &Terms, term: TermId) -> bool {
     is_approximated(term) || terms.reachable([term]).into_iter().any(shows_in)
 }
 
-/// Whether it is `tanh(x) + 1` or `erf(x) + 1`, as in a GELU. Such a sum needs no series near 0.
-pub fn is_one_plus_curve(terms: &Terms, term: TermId) -> bool {
-    matches!(&terms[term], Term::Map(Func::Add, args)
-        if matches!(terms[args[0]], Term::Map(Func::Tanh | Func::Erf, _))
-            && terms.as_constant(args[1]) == Some(Scalar::real(1.0)))
+/// Which of two summands is a `tanh` or an `erf`, if the other is 1, as in a GELU. Such a sum needs no series near 0.
+pub fn curve_beside_one(terms: &Terms, summands: &[TermId]) -> Option<usize> {
+    (0..2).find(|&at| {
+        matches!(terms[summands[at]], Term::Map(Func::Tanh | Func::Erf, _))
+            && terms.as_constant(summands[1 - at]) == Some(Scalar::real(1.0))
+    })
 }
 
 /// What `approximately` gave, unless that is in registers already, with an error near 0 that is only absolute.

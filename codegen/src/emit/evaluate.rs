@@ -1,6 +1,6 @@
 //! Pointwise statements, and the registers that hold their results.
 
-use super::approximate::{approximately, is_one_plus_curve, without_series};
+use super::approximate::{approximately, curve_beside_one, without_series};
 use super::builder::{position, volume};
 use super::scope::Emitter;
 use super::value::{Array, Value, register_type};
@@ -107,8 +107,11 @@ impl Emitter<'_, '_> {
                             self.keep(if *func == Func::Log1p { "rise" } else { "angle" }, Kind::Real, &values[0]);
                         approximately(*func, &[Value::Array(operand)])
                     }
-                    (Func::Add, _) if self.approximates(Func::Add) && is_one_plus_curve(&self.fusion().terms, term) => {
-                        Value::Apply(Func::Add, vec![without_series(&values[0]), values[1].clone()])
+                    (Func::Add, _)
+                        if self.approximates(Func::Add)
+                            && let Some(at) = curve_beside_one(&self.fusion().terms, args) =>
+                    {
+                        Value::Apply(Func::Add, vec![without_series(&values[at]), Value::real(1.0)])
                     }
                     _ => self.apply(*func, values),
                 }

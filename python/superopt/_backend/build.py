@@ -40,6 +40,9 @@ class Build:
         unsupported = [why for node, why in partition.left.items() if node not in kept_out]
         if unsupported and not options.fallback:
             raise Error(f"not supported: {'; '.join(_counted(unsupported))}", "unsupported")
+        compilation.may_wait |= any(
+            torch.Tag.pointwise not in getattr(one.target, "tags", ()) for one in partition.left
+        )
         if options.races and (slow := slow_operators(partition, [value for _, value in arguments], options.settings)):
             partition = Partition(module, fixed, device_type, kept_out | slow)
         ranged = self._over_range(partition, open_sizes) if open_sizes.all_open else None

@@ -39,6 +39,8 @@ class Compilation:
     has_kernels: bool = False
     # Whether CUDA graphs can hold its graphs so far.
     can_replay: bool = True
+    # Whether it has an unknown operator, which might wait for the GPU. A capture that fails so spoils later calls.
+    may_wait: bool = False
 
     def note_saved(self, size: int) -> None:
         """While AOTAutograd parts the joint graph."""

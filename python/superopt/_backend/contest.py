@@ -77,21 +77,24 @@ class Contest:
 
     def _faster(self, steps: Sequence[timing.Call], undo: timing.Call) -> Function:
         """Plain and captured calls may have different winners."""
+        compilation, replays = self._compilation, self._compilation.options.replays
         ours_us, theirs_us = timing.race(steps, self._device, undo)
         if ours_us * timing.MARGIN > theirs_us:
             return self._give_up(_against(ours_us, theirs_us))
         ours_host_us, theirs_host_us = timing.host_us(steps, undo)
         # A CUDA graph closes the gaps between kernels. Those are shorter than it takes the host to launch them.
-        could_turn = self._compilation.can_replay and ours_us > theirs_us - theirs_host_us
-        captured_loss = self._captured_loss(steps, undo) if could_turn else None
+        could_turn = ours_us > theirs_us - theirs_host_us
+        can_capture = compilation.can_replay and (replays or not compilation.may_wait)
+        captured_loss = self._captured_loss(steps, undo) if could_turn and can_capture else None
         keeps_up = ours_host_us <= _HOST_MARGIN * max(theirs_us, theirs_host_us)
-        if captured_loss and (self._compilation.options.replays or not keeps_up):
+        # A backward pass must have run in autograd's own thread before it is captured, so the winners cannot differ.
+        if captured_loss and (replays or compilation.has_backward or not keeps_up):
             return self._give_up(f"in a CUDA graph, {captured_loss}")
         LOG.info("superopt: the whole graph takes %s", _against(ours_us, theirs_us))
         if captured_loss:
             LOG.warning("superopt: its kernels serve only outside CUDA graphs, since in one, %s", captured_loss)
             return lambda *args: (self._theirs if timing.is_capturing() else self._ours)(*args)
-        if keeps_up or self._compilation.options.replays:
+        if keeps_up or replays:
             return self._ours
         LOG.warning(
             "superopt: its kernels serve only in CUDA graphs, since a call takes the host %.0f us against %.0f us",

@@ -12,7 +12,7 @@ import networkx
 import torch
 from torch import Tensor, fx
 from torch._functorch.partitioners import _size_of, must_recompute
-from torch.fx.experimental.symbolic_shapes import size_hint
+from torch.fx.experimental.symbolic_shapes import size_hint, statically_known_true, sym_eq
 from torch.utils.checkpoint import CheckpointPolicy
 
 from . import parts, totals
@@ -105,9 +105,9 @@ class _Costs:
                     connect((node, "value"), "backward")
         _, (_, later) = networkx.minimum_cut(network, "forward", "backward")
         repeated = {node for node in self._forward if (node, "operator") in later}
-        saved = {_base(node) for node in self._forward if (node, "value") in later and node not in repeated}
-        extra = (node for node in saved if _is_unsaved_input(node) or not (_is_given(node) or must_recompute(node)))
-        return repeated, sum(map(_size_of, extra))
+        saved = {node for node in self._forward if (node, "value") in later and node not in repeated}
+        stored = {base for base in map(_base, saved) if not _is_given(base) and not must_recompute(base)}
+        return repeated, sum(map(_size_of, stored | set(filter(_is_cloned, saved))))
 
     def _is_stored_for(self, node: fx.Node, backward: bool) -> bool:
         """Whether one of the passes needs it in memory."""
@@ -127,6 +127,8 @@ class _Costs:
             return _LAST_RESORT
         trips = 1 if _is_given(base) else 2 - self._is_stored_for(base, backward=False) + penalty
         if _is_unsaved_input(base):
+            if not _is_cloned(node):
+                return _LAST_RESORT
             trips = _TRIPS_OF_COPY + penalty
         # A part of a tensor has gaps, which a copy must close. And one tensor is quicker to hand over than its views.
         trips += 2 * (_size_of(node) < _size_of(base))
@@ -150,17 +152,25 @@ class _Costs:
 
 def _is_unsaved_input(node: fx.Node) -> bool:
     """Whether eager PyTorch lets the caller write over it before the backward pass, as in `x += f(x)`."""
-    return node.op == "placeholder" and not any(_reads_in_backward(one) or must_recompute(one) for one in _readers(node))
+    return node.op == "placeholder" and not any(
+        _reads_in_backward(one) or must_recompute(one) for one in _readers(node)
+    )
+
+
+def _is_cloned(node: fx.Node) -> bool:
+    """Whether it is saved as a clone. That must have its strides, or what follows from it would be laid out otherwise."""
+    value = node.meta["val"]
+    return _is_unsaved_input(_base(node)) and statically_known_true(sym_eq(value.clone().stride(), value.stride()))
 
 
 def _cloned_inputs(graph: fx.Graph, repeated: set[fx.Node]) -> dict[fx.Node, fx.Node]:
     """The forward pass clones each unsaved input, or view of one, that something is computed from again."""
     read = {operand for node in repeated for operand in node.all_input_nodes} - repeated
     clones = {}
-    for node in sorted(one for one in read if _is_tensor(one) and _is_unsaved_input(_base(one))):
+    for node in sorted(one for one in read if _is_tensor(one) and _is_cloned(one)):
         with graph.inserting_before(min(node.users)):
             clones[node] = graph.call_function(aten.clone.default, (node,))
-        clones[node].meta = {"val": aten.clone.default(node.meta["val"]), "partitioner_tag": "is_forward"}
+        clones[node].meta = {"val": node.meta["val"].clone(), "partitioner_tag": "is_forward"}
     return clones
 
 
@@ -188,7 +198,7 @@ def _can_repeat(node: fx.Node) -> bool:
     if (
         not isinstance(op, torch._ops.OpOverload)
         or op._schema.is_mutable
-        # It hangs on a layout, which a clone need not have.
+        # It may reach beyond a view, and so beyond its clone.
         or op is aten.as_strided.default
         or torch.Tag.nondeterministic_seeded in op.tags
     ):

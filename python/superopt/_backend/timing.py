@@ -80,11 +80,12 @@ def replays(calls: Sequence[Call], device: torch.device, undo: Call) -> list[Cal
         for call, graph in zip(calls, graphs, strict=True):
             undo()
             torch.cuda.synchronize()
-            # What libraries allocate at their first call in a stream must outlive the graph.
+            # This also restores the caller's stream, which a capture that fails does not.
             with torch.cuda.stream(stream):
+                # What libraries allocate at their first call in a stream must outlive the graph.
                 call()
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                call()
+                with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                    call()
         return [graph.replay for graph in graphs]
 
 

@@ -74,7 +74,7 @@ fn no_approximation_is_the_arm_of_a_branch_but_in_released_folders() {
         let settings = Settings::new(Target { formulas, ..Target::typical(Arch::Sm90a) });
         let file = crate::algebra::graph(&[("x", &[4096], "bf16")], lines).to_string();
         let graph = superopt_graph::parse(file.as_bytes(), "curve").unwrap();
-        superopt_codegen::cuda::source(&Search::new(&graph, &settings, true).finish(None).plan, "curve")
+        superopt_codegen::cuda::source(&superopt_search::optimize(&graph, &settings, None).unwrap().plan, "curve")
     };
     let branches = |source: String| source.lines().any(|line| line.contains(" ? ") && line.contains("op::approx_"));
     for lines in ["y tanh x", "y log1p x", "e exp x\n less lt x e\n d tanh x\n y where less x d"] {
@@ -82,8 +82,10 @@ fn no_approximation_is_the_arm_of_a_branch_but_in_released_folders() {
     }
     assert!(branches(source("y tanh x", Formulas::Released)));
     assert!(source("y gelu x", Formulas::Released).contains("erff("));
-    let gelu = source("y gelu x", Formulas::Current);
-    assert!(gelu.contains("op::approx_exp2(") && !gelu.contains("op::choose("));
+    for lines in ["y gelu x", "t tanh x\n y add 1 t"] {
+        let sum = source(lines, Formulas::Current);
+        assert!(sum.contains("op::approx_exp2(") && !sum.contains("op::choose("), "{lines}");
+    }
 }
 
 #[test]
