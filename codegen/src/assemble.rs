@@ -131,7 +131,6 @@ mod tests {
             cluster: 1,
             shared_bytes: 0,
             resident_blocks: 1,
-            eager_choices: false,
             dependent: false,
             vars: Vec::new(),
             body: Vec::new(),

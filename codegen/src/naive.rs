@@ -157,7 +157,6 @@ impl<'a> Builder<'a> {
             cluster: 1,
             shared_bytes: 0,
             resident_blocks: 1,
-            eager_choices: false,
             dependent: false,
             body: vec![repeat(element, from, to, blocks * THREADS / lanes, scope.body)],
             vars: self.vars,

@@ -35,17 +35,6 @@ pub struct Target {
     /// The kernel just before a call may have written a constant, so the call's first kernel waits for it at once.
     #[serde(default)]
     pub wait_first: bool,
-    #[serde(default)]
-    pub formulas: Formulas,
-}
-
-/// How functions are spelled in kernels with 16-bit results.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Formulas {
-    /// As in folders of version 1, whose kernels are generated again: `erf` and `log1p` are exact, and choices branch.
-    #[default]
-    Released,
-    Current,
 }
 
 /// What an architecture has beyond sm_80. Its matrix instructions are rows of [`crate::instruction::MATRIX`].
@@ -96,7 +85,6 @@ impl Target {
                 launch_us: 2.0,
                 wait_first: false,
                 is_checked: false,
-                formulas: Formulas::Current,
             },
             Arch::Sm90a => Target {
                 arch,
@@ -110,7 +98,6 @@ impl Target {
                 launch_us: 1.6,
                 wait_first: false,
                 is_checked: false,
-                formulas: Formulas::Current,
             },
         }
     }

@@ -412,9 +412,6 @@ pub struct Kernel {
     pub resident_blocks: u32,
     /// Launched with programmatic stream serialization, so it may start before the previous kernel ends.
     pub dependent: bool,
-    /// Where an arm of a `Select` has an `Approx`, both arms are computed. The compiler would otherwise branch for each
-    /// element, and the elements' chains of instructions could not overlap.
-    pub eager_choices: bool,
     pub vars: Vec<Var>,
     pub body: Vec<Stmt>,
 }

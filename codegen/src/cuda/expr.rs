@@ -190,9 +190,8 @@ impl Printer<'_> {
     fn apply(&mut self, func: Func, operands: &[Expr]) -> Code {
         let (a, b) = (&operands[0], &operands[operands.len() - 1]);
         match (func, self.kernel.type_of(b)) {
-            (Func::Select, Ty::F32) if self.kernel.eager_choices && operands[1..].iter().any(has_approx) => {
-                self.helper("choose", operands)
-            }
+            // With `?:` the compiler would branch for each element, and no two elements could overlap.
+            (Func::Select, Ty::F32) if operands[1..].iter().any(has_approx) => self.helper("choose", operands),
             (Func::Select, _) => {
                 let condition = self.expr(a).within(Binding::Logical);
                 let then = self.expr(&operands[1]).within(Binding::Logical);

@@ -11,7 +11,6 @@ use superopt_ir::index::{Atom, Axis, Index};
 use superopt_ir::masks::Limit;
 use superopt_ir::narrow::Values;
 use superopt_ir::scalar::{Func, Monoid, Scalar};
-use superopt_ir::target::Formulas;
 use superopt_ir::term::{Term, TermId, Terms};
 use superopt_ir::thread::{Approx, Expr, Stmt, Ty};
 use superopt_ir::tile::{Tile, View};
@@ -102,13 +101,13 @@ impl Emitter<'_, '_> {
                     (Func::Rsqrt, _) if at_least(&self.fusion().terms, args[0]) >= f32::MIN_POSITIVE.into() => {
                         Value::Approx(Approx::Rsqrt, values[0].clone().into())
                     }
-                    (Func::Tanh | Func::Log1p | Func::Erf, _) if self.approximates(*func) => {
+                    (Func::Tanh | Func::Log1p | Func::Erf, _) if self.shared.approximate => {
                         let operand =
                             self.keep(if *func == Func::Log1p { "rise" } else { "angle" }, Kind::Real, &values[0]);
                         approximately(*func, &[Value::Array(operand)])
                     }
                     (Func::Add, _)
-                        if self.approximates(Func::Add)
+                        if self.shared.approximate
                             && let Some(at) = curve_beside_one(&self.fusion().terms, args) =>
                     {
                         Value::Apply(Func::Add, vec![without_series(&values[at]), Value::real(1.0)])
@@ -120,13 +119,8 @@ impl Emitter<'_, '_> {
         }
     }
 
-    fn approximates(&self, func: Func) -> bool {
-        let was_released = matches!(func, Func::Recip | Func::Rsqrt | Func::Exp | Func::Tanh);
-        self.shared.approximate && (was_released || self.shared.formulas == Formulas::Current)
-    }
-
     pub fn apply(&self, func: Func, args: Vec<Value>) -> Value {
-        if self.approximates(func) { approximately(func, &args) } else { Value::apply(func, args) }
+        if self.shared.approximate { approximately(func, &args) } else { Value::apply(func, args) }
     }
 
     pub fn hint(&self, term: TermId) -> String {

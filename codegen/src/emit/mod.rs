@@ -46,7 +46,7 @@ use superopt_ir::index::Axis;
 use superopt_ir::program::Tensor;
 use superopt_ir::recipe::{Instance, Witness};
 use superopt_ir::scalar::Func;
-use superopt_ir::target::{Formulas, Target};
+use superopt_ir::target::Target;
 use superopt_ir::term::{TensorId, Term};
 use superopt_ir::thread::{Expr, Kernel, Parameter, Stmt};
 use superopt_ir::tile::Program;
@@ -77,9 +77,7 @@ pub struct TooLarge {
 
 pub fn emit(instance: &Instance, target: &Target) -> Result<Emitted, TooLarge> {
     let (mut fusion, mapping) = (instance.fusion.clone(), &instance.mapping);
-    let is_narrow = |store: &Store| fusion.tensor(store.tensor).dtype.is_half();
-    let was_released = fusion.pieces.iter().flat_map(|piece| &piece.stores).all(is_narrow);
-    let approximate = tolerates_approximation(&fusion) && (was_released || target.formulas == Formulas::Current);
+    let approximate = tolerates_approximation(&fusion);
     let mut tiles = Vec::new();
     let (first, merges) = emit_kernel(&mut fusion, mapping, target, approximate, &mut tiles)?;
     let mut kernels = vec![first];
@@ -171,7 +169,7 @@ fn emit_kernel(
     let scheduled = || mapping.schedules.iter().flatten();
     let cluster = scheduled().map(Schedule::cluster).max().unwrap_or(1);
     let threads = mapping.threads + 32 * scheduled().map(Schedule::producer_warps).max().unwrap_or(0);
-    let settings = Settings { arch: target.arch, mapping, threads, cluster, approximate, formulas: target.formulas };
+    let settings = Settings { arch: target.arch, mapping, threads, cluster, approximate };
     let dependent = target.arch.abilities().dependent_launch;
     let persistent = (mapping.persistent == ON).then_some(target.multiprocessors * mapping.resident);
 
@@ -216,7 +214,6 @@ fn emit_kernel(
         shared_bytes: shared_bytes as u32,
         resident_blocks: mapping.resident as u32,
         dependent,
-        eager_choices: target.formulas == Formulas::Current,
         vars: builder.vars,
         body: [Vec::from_iter(dependent.then_some(Stmt::LaunchDependents)), builder.preamble, dispatch].concat(),
     };

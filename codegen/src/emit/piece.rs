@@ -16,7 +16,7 @@ use std::rc::Rc;
 use superopt_ir::family::{Digit, Mapping, Merge, ON, Schedule};
 use superopt_ir::fusion::{Fusion, Piece, Store};
 use superopt_ir::scalar::Func;
-use superopt_ir::target::{Arch, Formulas};
+use superopt_ir::target::Arch;
 use superopt_ir::term::{TensorId, Term};
 use superopt_ir::thread::{Expr, Stmt};
 use superopt_ir::tile::{Phase, Role, Source, Statement, Tile};
@@ -32,7 +32,6 @@ pub struct Settings<'a> {
     pub threads: u64,
     pub cluster: u64,
     pub approximate: bool,
-    pub formulas: Formulas,
 }
 
 /// The statements of a piece, its phases, and the stores that it leaves to a second kernel.
@@ -76,7 +75,6 @@ pub fn emit_piece(
         engine: schedule.engine,
         threads,
         approximate: settings.approximate,
-        formulas: settings.formulas,
         homes,
         rings,
         late_views,

@@ -18,7 +18,7 @@ use superopt_ir::dtype::DType;
 use superopt_ir::family::{Digit, Dot, Engine};
 use superopt_ir::fusion::Fusion;
 use superopt_ir::index::{Atom, Axis, Index};
-use superopt_ir::target::{Arch, Formulas};
+use superopt_ir::target::Arch;
 use superopt_ir::term::{TensorId, Term, TermId};
 use superopt_ir::thread::Stmt;
 use superopt_ir::tile::{Captions, Pass, Phase, Side, Tile, View};
@@ -31,7 +31,6 @@ pub struct Shared<'a> {
     pub threads: u64,
     /// Approximate instructions are accurate enough.
     pub approximate: bool,
-    pub formulas: Formulas,
     pub homes: FxHashMap<TensorId, Home>,
     pub rings: Vec<RingState>,
     /// Where staged stores have their buffers.

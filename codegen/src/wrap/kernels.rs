@@ -258,7 +258,6 @@ fn launch(description: &str, jobs: Vec<Job>, arch: Arch) -> Launch {
         cluster: 1,
         shared_bytes: 0,
         resident_blocks: 1,
-        eager_choices: false,
         dependent,
         vars: builder.vars,
         body,

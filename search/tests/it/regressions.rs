@@ -6,7 +6,7 @@ use superopt_ir::array::Array;
 use superopt_ir::dtype::DType;
 use superopt_ir::family::{Digit, Engine, Mapping, Ring, Schedule, Tiling};
 use superopt_ir::scalar::{Func, Scalar};
-use superopt_ir::target::{Arch, Formulas, Target};
+use superopt_ir::target::{Arch, Target};
 use superopt_search::{Search, Settings};
 
 /// Eight groups of four lanes look like a tensor core's, but with vectors along the rows they hold other elements.
@@ -69,21 +69,20 @@ fn the_approximate_tanh_and_erf_are_within_a_rounding_for_every_f16() {
 }
 
 #[test]
-fn no_approximation_is_the_arm_of_a_branch_but_in_released_folders() {
-    let source = |lines: &str, formulas| {
-        let settings = Settings::new(Target { formulas, ..Target::typical(Arch::Sm90a) });
+fn no_approximation_is_the_arm_of_a_branch() {
+    let source = |lines: &str| {
         let file = crate::algebra::graph(&[("x", &[4096], "bf16")], lines).to_string();
         let graph = superopt_graph::parse(file.as_bytes(), "curve").unwrap();
-        superopt_codegen::cuda::source(&superopt_search::optimize(&graph, &settings, None).unwrap().plan, "curve")
+        let outcome = superopt_search::optimize(&graph, &Settings::new(Target::typical(Arch::Sm90a)), None).unwrap();
+        assert!(outcome.proof.not_proved.is_empty(), "{lines}");
+        superopt_codegen::cuda::source(&outcome.plan, "curve")
     };
     let branches = |source: String| source.lines().any(|line| line.contains(" ? ") && line.contains("op::approx_"));
     for lines in ["y tanh x", "y log1p x", "e exp x\n less lt x e\n d tanh x\n y where less x d"] {
-        assert!(!branches(source(lines, Formulas::Current)), "{lines}");
+        assert!(!branches(source(lines)), "{lines}");
     }
-    assert!(branches(source("y tanh x", Formulas::Released)));
-    assert!(source("y gelu x", Formulas::Released).contains("erff("));
     for lines in ["y gelu x", "t tanh x\n y add 1 t"] {
-        let sum = source(lines, Formulas::Current);
+        let sum = source(lines);
         assert!(sum.contains("op::approx_exp2(") && !sum.contains("op::choose("), "{lines}");
     }
 }

@@ -123,7 +123,6 @@ impl Builder {
             cluster: 1,
             shared_bytes: shared_bytes as u32,
             resident_blocks: 1,
-            eager_choices: false,
             dependent: false,
             vars: Vec::new(),
             body: Vec::new(),
