@@ -158,7 +158,7 @@ def _is_unsaved_input(node: fx.Node) -> bool:
 
 
 def _is_cloned(node: fx.Node) -> bool:
-    """Whether it is saved as a clone. That must have its strides, or what follows from it would be laid out otherwise."""
+    """Whether it is saved as a clone. That needs its strides, or what follows from it would get another layout."""
     value = node.meta["val"]
     return _is_unsaved_input(_base(node)) and statically_known_true(sym_eq(value.clone().stride(), value.stride()))
 
