@@ -115,20 +115,23 @@ impl Settings {
 
     /// When to give up on the laws of index algebra. With no time to plan, a model gets a kernel for each definition.
     pub(crate) fn restructuring(&self) -> Deadline {
-        let now = Instant::now();
-        Deadline(self.deadline.map(|end| now + (end.saturating_duration_since(now) / 4).max(LEAST_RESTRUCTURING)))
+        self.share_of_rest(4, LEAST_RESTRUCTURING)
     }
 
     /// When to stop looking for further plans, so that most of what is left of the budget goes to timing them.
     pub(crate) fn exploring(&self) -> Deadline {
-        let now = Instant::now();
-        Deadline(self.deadline.map(|end| now + end.saturating_duration_since(now) / 4))
+        self.share_of_rest(4, Duration::ZERO)
     }
 
     /// When to stop planning further variants once one has a plan. A model's would leave no time for tuning.
     pub(crate) fn comparing(&self) -> Deadline {
+        self.share_of_rest(3, LEAST_COMPARING)
+    }
+
+    /// The end of one of so many equal parts of what is left of the budget, or of `least` if that is longer.
+    fn share_of_rest(&self, parts: u32, least: Duration) -> Deadline {
         let now = Instant::now();
-        Deadline(self.deadline.map(|end| now + (end.saturating_duration_since(now) / 3).max(LEAST_COMPARING)))
+        Deadline(self.deadline.map(|end| now + (end.saturating_duration_since(now) / parts).max(least)))
     }
 
     /// When to give up on needed work that begins now, in a search that began at `start`.

@@ -87,7 +87,7 @@ class Contest:
         can_capture = compilation.can_replay and (replays or not compilation.may_wait)
         captured_loss = self._captured_loss(steps, undo) if could_turn and can_capture else None
         keeps_up = ours_host_us <= _HOST_MARGIN * max(theirs_us, theirs_host_us)
-        # A backward pass must have run in autograd's own thread before it is captured, so the winners cannot differ.
+        # Inductor's backward pass cannot serve captures alone: its libraries must first run in autograd's own thread.
         if captured_loss and (replays or compilation.has_backward or not keeps_up):
             return self._give_up(f"in a CUDA graph, {captured_loss}")
         LOG.info("superopt: the whole graph takes %s", _against(ours_us, theirs_us))
