@@ -5,7 +5,7 @@ use crate::emit::{Emitted, TooLarge, emit};
 use crate::naive::naive;
 use crate::wait_first;
 use superopt_ir::launch::Plan;
-use superopt_ir::program::Program;
+use superopt_ir::program::{Program, Tensor};
 use superopt_ir::recipe::{Cut, Recipe, Witness};
 use superopt_ir::target::{Arch, Target};
 use superopt_ir::term::TensorId;
@@ -23,6 +23,16 @@ pub fn witnesses(recipe: &Recipe, target: &Target) -> Result<Vec<Witness>, TooLa
 
 /// The plan that runs each cut with the kernels of its instance.
 pub fn link(program: &Program, cuts: &[Cut], instances: &[&Emitted], arch: Arch) -> Plan {
+    let (tensors, steps) = placed(program, cuts, instances);
+    let mut plan = assemble(arch, &tensors, &program.inputs, &program.outputs, steps);
+    if instances.iter().any(|emitted| emitted.wait_first) {
+        wait_first::apply(&mut plan);
+    }
+    plan
+}
+
+/// The program's tensors with those that the kernels add, and the cuts' steps on them.
+pub(crate) fn placed(program: &Program, cuts: &[Cut], instances: &[&Emitted]) -> (Vec<Tensor>, Vec<Step>) {
     let mut tensors = program.tensors.clone();
     let mut steps = Vec::new();
     for cut in cuts {
@@ -34,9 +44,5 @@ pub fn link(program: &Program, cuts: &[Cut], instances: &[&Emitted], arch: Arch)
             steps.push(Step { kernel: kernel.clone(), tensors: own.iter().map(|id| placed[id.0 as usize]).collect() });
         }
     }
-    let mut plan = assemble(arch, &tensors, &program.inputs, &program.outputs, steps);
-    if instances.iter().any(|emitted| emitted.wait_first) {
-        wait_first::apply(&mut plan);
-    }
-    plan
+    (tensors, steps)
 }

@@ -6,6 +6,7 @@ pub mod emit;
 pub mod generate;
 pub mod naive;
 pub mod preparation;
+pub mod probe;
 pub mod tile;
 mod wait_first;
 pub mod wrap;

@@ -28,45 +28,62 @@ const FEW_ELEMENTS: u64 = 1 << 12;
 const TERMS_PER_CYCLE: f64 = 32.0;
 const STEP_CYCLES: f64 = 200.0;
 
-/// The program, definition by definition.
-///
-/// With `widen`, every float that the program defines (outputs too) is stored in f32 and no cast to 16 bits
-/// rounds. Reductions then run backwards, so that the two plans differ by f32's own rounding as well.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Rounding {
+    /// Every float that is defined is stored in f32, and no cast to 16 bits rounds. Reductions run backwards, so that
+    /// the result differs from the others by f32's own rounding as well.
+    None,
+    Declared,
+    /// Also of each product's operands, which tensor cores may round.
+    Most,
+}
+
+/// The program, definition by definition. With `widen` it rounds to nothing narrower than f32, even in its outputs.
 pub fn naive(program: &Program, arch: Arch, widen: bool) -> Plan {
+    let rounding = if widen { Rounding::None } else { Rounding::Declared };
+    let (tensors, steps) = steps(program, &Vec::from_iter(&program.definitions), rounding);
+    assemble(arch, &tensors, &program.inputs, &program.outputs, steps)
+}
+
+/// The program's tensors in the types that they have here, and the steps that compute these definitions.
+pub(crate) fn steps(program: &Program, definitions: &[&Definition], rounding: Rounding) -> (Vec<Tensor>, Vec<Step>) {
     let mut tensors = program.tensors.clone();
-    for definition in program.definitions.iter().filter(|_| widen) {
+    for definition in definitions.iter().filter(|_| rounding == Rounding::None) {
         let dtype = &mut tensors[definition.tensor.0 as usize].dtype;
         *dtype = widened(*dtype);
     }
     let mut distinct: FxHashSet<Arc<Kernel>> = FxHashSet::default();
     let mut steps = Vec::new();
-    for definition in program.definitions.iter().filter(|d| program.tensor(d.tensor).elements() > 0) {
-        let step = Builder::new(&program.terms, &tensors, definition, widen).step(definition);
+    for definition in definitions.iter().filter(|d| program.tensor(d.tensor).elements() > 0) {
+        let step = Builder::new(&program.terms, &tensors, definition, rounding).step(definition);
         let kernel = distinct.get(&step.kernel).cloned().unwrap_or(step.kernel);
         distinct.insert(kernel.clone());
         steps.push(Step { kernel, tensors: step.tensors });
     }
-    assemble(arch, &tensors, &program.inputs, &program.outputs, steps)
+    (tensors, steps)
 }
 
-/// The order of magnitude of the plan's time: each kernel is bound by its work, or by its longest loop.
+/// The order of magnitude of the plan's time.
 pub fn predicted_us(program: &Program, target: &Target) -> f64 {
+    program.definitions.iter().map(|definition| definition_us(program, definition, target)).sum()
+}
+
+/// A kernel is bound by its work, or by its longest loop.
+pub(crate) fn definition_us(program: &Program, definition: &Definition, target: &Target) -> f64 {
     let terms = &program.terms;
-    let cycles = |definition: &Definition| {
-        let steps = |term: TermId| -> f64 {
-            let reduced = terms.free(term).iter().filter(|axis| !definition.axes.contains(axis));
-            reduced.map(|axis| axis.extent as f64).product()
-        };
-        let steps = Vec::from_iter(terms.reachable([definition.body]).into_iter().map(steps));
-        let work = program.tensor(definition.tensor).elements() as f64 * steps.iter().sum::<f64>();
-        let longest = steps.into_iter().fold(0.0, f64::max);
-        let (work, longest) = match terms.as_scan(definition.body) {
-            Some(scan) => (work / scan.binder.extent as f64, longest),
-            None => (work, longest / WARP as f64),
-        };
-        (work / (TERMS_PER_CYCLE * target.multiprocessors as f64)).max(longest * STEP_CYCLES)
+    let steps = |term: TermId| -> f64 {
+        let reduced = terms.free(term).iter().filter(|axis| !definition.axes.contains(axis));
+        reduced.map(|axis| axis.extent as f64).product()
     };
-    program.definitions.iter().map(|definition| target.launch_us + cycles(definition) / target.cycles_per_us).sum()
+    let steps = Vec::from_iter(terms.reachable([definition.body]).into_iter().map(steps));
+    let work = program.tensor(definition.tensor).elements() as f64 * steps.iter().sum::<f64>();
+    let longest = steps.into_iter().fold(0.0, f64::max);
+    let (work, longest) = match terms.as_scan(definition.body) {
+        Some(scan) => (work / scan.binder.extent as f64, longest),
+        None => (work, longest / WARP as f64),
+    };
+    let cycles = (work / (TERMS_PER_CYCLE * target.multiprocessors as f64)).max(longest * STEP_CYCLES);
+    target.launch_us + cycles / target.cycles_per_us
 }
 
 fn widened(dtype: DType) -> DType {
@@ -76,7 +93,7 @@ fn widened(dtype: DType) -> DType {
 struct Builder<'a> {
     terms: &'a Terms,
     tensors: &'a [Tensor],
-    widen: bool,
+    rounding: Rounding,
     /// The kernel's buffers; the first is the tensor that it defines.
     buffers: Vec<TensorId>,
     vars: Vec<Var>,
@@ -93,8 +110,12 @@ struct Scope {
 }
 
 impl<'a> Builder<'a> {
-    fn new(terms: &'a Terms, tensors: &'a [Tensor], definition: &Definition, widen: bool) -> Self {
-        Builder { terms, tensors, widen, buffers: vec![definition.tensor], vars: Vec::new() }
+    fn new(terms: &'a Terms, tensors: &'a [Tensor], definition: &Definition, rounding: Rounding) -> Self {
+        Builder { terms, tensors, rounding, buffers: vec![definition.tensor], vars: Vec::new() }
+    }
+
+    fn widens(&self) -> bool {
+        self.rounding == Rounding::None
     }
 
     fn tensor(&self, tensor: TensorId) -> &'a Tensor {
@@ -220,10 +241,11 @@ impl<'a> Builder<'a> {
                 let word = self.load(scope, *tensor, indices, DType::I32);
                 apply(Func::And, word, Expr::I64((1 << dtype.bits()) - 1))
             }
-            Term::Map(Func::Fit(_), args) => return scope.values[&args[0]].clone(),
+            Term::Map(Func::Fit(_), args) if self.rounding != Rounding::Most => return scope.values[&args[0]].clone(),
             Term::Map(func, args) => {
                 let func = match *func {
-                    Func::Cast(dtype) if self.widen && dtype.is_half() => Func::Cast(DType::F32),
+                    Func::Cast(dtype) if self.widens() && dtype.is_half() => Func::Cast(DType::F32),
+                    Func::Fit(dtype) => Func::Cast(dtype),
                     func => func,
                 };
                 Expr::Apply(func, args.iter().map(|arg| scope.values[arg].clone()).collect())
@@ -267,7 +289,7 @@ impl<'a> Builder<'a> {
         };
         inner.values.retain(|&known, _| !self.terms.free(known).contains(&axis));
         let backwards = apply(Func::Sub, Expr::I64(extent - 1), Expr::Var(position));
-        inner.axes.insert(axis, if self.widen { backwards } else { Expr::Var(position) });
+        inner.axes.insert(axis, if self.widens() { backwards } else { Expr::Var(position) });
         let value = self.evaluate(&mut inner, body);
         inner.body.push(merge(partial, value));
 

@@ -233,32 +233,44 @@ impl Loaded {
         let _entered = self.context.enter()?;
         let stream = Stream::new()?;
         let inputs = inputs.iter().map(|array| stream.upload(&array.bytes)).collect::<Result<Vec<_>>>()?;
+        // SAFETY: the inputs have the plan's sizes.
+        let outputs = unsafe { self.call_afresh(dims, &addresses(&inputs), &stream) }?;
+        let mut outputs = Vec::from_iter(&outputs);
+        self.plan.calling.in_place.iter().for_each(|pair| outputs[pair.output] = &inputs[pair.input]);
+        let array = |(memory, tensor): (&Memory, &Tensor)| {
+            Ok(Array { shape: tensor.shape.clone(), dtype: tensor.dtype, bytes: stream.download(memory)? })
+        };
+        outputs.into_iter().zip(&*results).map(array).collect()
+    }
+
+    /// Prepares and calls over new, poisoned memory, and waits. An output that is updated in place is left in its input.
+    ///
+    /// # Safety
+    /// The inputs must have the plan's sizes, and the context must be current.
+    pub(crate) unsafe fn call_afresh(&self, dims: &[u64], inputs: &[u64], stream: &Stream) -> Result<Vec<Memory>> {
+        let (_, [_, results]) = self.plan.at(dims)?;
         let outputs = results.iter().map(|tensor| Memory::new(tensor.bytes())).collect::<Result<Vec<_>>>()?;
         let workspace = Memory::new(self.plan.workspace_bytes)?;
         let prepared = self.prepared_bytes().map(Memory::new).transpose()?;
         for memory in outputs.iter().chain([&workspace]).chain(&prepared) {
             stream.fill(memory, memory.bytes, POISON)?;
         }
-        let mut outputs = Vec::from_iter(&outputs);
-        self.plan.calling.in_place.iter().for_each(|pair| outputs[pair.output] = &inputs[pair.input]);
-        let addresses = |all: &[&Memory]| all.iter().map(|memory| memory.address).collect::<Vec<_>>();
+        let mut written = addresses(&outputs);
+        self.plan.calling.in_place.iter().for_each(|pair| written[pair.output] = inputs[pair.input]);
         if let Some(prepared) = &prepared {
             // SAFETY: the allocations have the plan's sizes, and are freed only after the kernels.
-            unsafe { self.prepare(&addresses(&Vec::from_iter(&inputs)), prepared.address, stream.0.cast()) }?;
+            unsafe { self.prepare(inputs, prepared.address, stream.0.cast()) }?;
         }
-        let pointers = Pointers {
-            inputs: &addresses(&Vec::from_iter(inputs.iter().chain(&prepared))),
-            outputs: &addresses(&outputs),
-            workspace: workspace.address,
-        };
+        let inputs = [inputs, &addresses(prepared.as_slice())].concat();
+        let pointers = Pointers { inputs: &inputs, outputs: &written, workspace: workspace.address };
         // SAFETY: the allocations have the plan's sizes, and are freed only after the kernels.
         unsafe { self.launch_at(dims, pointers, stream.0.cast()) }?;
-        stream.wait(Duration::MAX)?;
-        let array = |(memory, tensor): (&Memory, &Tensor)| {
-            Ok(Array { shape: tensor.shape.clone(), dtype: tensor.dtype, bytes: stream.download(memory)? })
-        };
-        outputs.into_iter().zip(&*results).map(array).collect()
+        stream.wait(Duration::MAX).map(|()| outputs)
     }
+}
+
+fn addresses(all: &[Memory]) -> Vec<u64> {
+    all.iter().map(|memory| memory.address).collect()
 }
 
 /// NaN in every float type.

@@ -45,7 +45,7 @@ impl Nvrtc {
         FOUND.get_or_init(find).as_ref().map_err(Clone::clone)
     }
 
-    fn open(path: &Path) -> std::result::Result<Nvrtc, libloading::Error> {
+    pub(crate) fn open(path: &Path) -> std::result::Result<Nvrtc, libloading::Error> {
         // NVRTC opens its built-ins by name alone, which succeeds outside the loader's path only once they are loaded.
         let builtins = entries(path.parent().unwrap_or(path), "libnvrtc-builtins.so.");
         // SAFETY: NVIDIA's libraries have harmless initialisers, and the signatures are those of nvrtc.h.

@@ -106,6 +106,9 @@ pub struct Statistics {
     #[serde(default)]
     pub refuted: BTreeMap<String, usize>,
     pub timed: usize,
+    /// The winner's distinct kernels that passed a check of their own results, which only deep plans get.
+    #[serde(default)]
+    pub checked_singly: usize,
     /// Candidates that gave wrong results or failed, which are bugs of the generator.
     pub faults: Vec<String>,
     /// In the order of timing.

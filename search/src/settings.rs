@@ -47,6 +47,10 @@ pub trait Timer {
     fn profile(&mut self, _plan: &Plan, _us: f64) -> Option<Vec<f64>> {
         None
     }
+    /// Judges each of `superopt_codegen::probe`'s plans, if the timer can.
+    fn probe(&mut self, _probes: &[Plan]) -> Vec<Trial> {
+        Vec::new()
+    }
     /// Whether a clock of its own leaves time for screening, though the search's deadline has passed.
     fn has_time(&self) -> bool {
         false
@@ -68,6 +72,10 @@ impl Timer for Rig {
 
     fn profile(&mut self, plan: &Plan, us: f64) -> Option<Vec<f64>> {
         self.kernel_us(plan, us).ok()
+    }
+
+    fn probe(&mut self, probes: &[Plan]) -> Vec<Trial> {
+        Rig::probe(self, probes)
     }
 }
 

@@ -103,6 +103,10 @@ impl Timer for Limited<'_> {
         self.timer.profile(plan, us)
     }
 
+    fn probe(&mut self, probes: &[Plan]) -> Vec<Trial> {
+        self.timer.probe(probes)
+    }
+
     fn has_time(&self) -> bool {
         self.timer.has_time()
     }

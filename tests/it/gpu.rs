@@ -9,7 +9,9 @@ use crate::samples::{
 };
 use std::io::Write;
 use superopt::{Graph, Options};
+use superopt_codegen::emit::emit;
 use superopt_codegen::naive::naive;
+use superopt_codegen::probe::probe;
 use superopt_graph::lower;
 use superopt_graph::testing::Case;
 use superopt_ir::array::Array;
@@ -176,6 +178,38 @@ fn a_finalist_that_is_right_only_on_gentle_inputs_is_refused() {
     assert!(kinds(&trials) == "tw" && format!("{trials:?}").contains("scaled up"), "{trials:?}");
     let accuracy = rig.accuracy(&plans[0]).unwrap();
     assert!(accuracy.len() == 5 && accuracy.iter().all(|one| one.error.whole < 1e-5), "{accuracy:?}");
+    rig.finish().unwrap();
+}
+
+#[test]
+fn a_kernel_whose_fault_the_outputs_hide_fails_its_own_check() {
+    let Some(device) = gpu() else { return };
+    let text = r#"{
+        "inputs": [{"name": "a", "shape": [256, 256], "dtype": "bf16"}, {"name": "b", "shape": [256, 256], "dtype": "bf16"}],
+        "nodes": [
+            {"name": "p", "op": "matmul", "inputs": ["a", "b"]},
+            {"name": "q", "op": "cumsum", "inputs": ["p"], "axis": 0},
+            {"name": "r", "op": "cumsum", "inputs": ["q"], "axis": 1},
+            {"name": "faint", "op": "mul", "inputs": ["r", 1e-7]},
+            {"name": "y", "op": "add", "inputs": ["a", "faint"]}
+        ],
+        "outputs": ["y"]
+    }"#;
+    let (graph, target) = (superopt_graph::parse(text.as_bytes(), "test").unwrap(), device.target(Arch::Sm80).unwrap());
+    let outcome = superopt_search::optimize(&graph, &superopt_search::Settings::new(target.clone()), None).unwrap();
+    let emitted = Vec::from_iter(outcome.recipe.instances.iter().map(|own| emit(own, &target).unwrap()));
+    let first = &outcome.recipe.cuts.unwrap()[..1];
+    let right = probe(&outcome.recipe.program, first, &Vec::from_iter(&emitted), &target).unwrap();
+    let squaring = |mut plan: Plan| {
+        let operands = plan.launches[0].buffers.iter_mut();
+        operands.filter(|own| **own == Buffer::Input(1)).for_each(|own| *own = Buffer::Input(0));
+        plan
+    };
+    let mut rig = rig(&device, text);
+    let whole = rig.screen(&[squaring(outcome.plan)]);
+    let singly = rig.probe(&[right.clone(), squaring(right)]);
+    assert!(matches!(whole[..], [Trial::Timed { .. }]), "{whole:?}");
+    assert!(matches!(singly[..], [Trial::Timed { .. }, Trial::Wrong(_)]), "{singly:?}");
     rig.finish().unwrap();
 }
 

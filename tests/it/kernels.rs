@@ -68,6 +68,17 @@ fn nvrtc_compiles_every_workload_for_sm_90a() {
 }
 
 #[test]
+fn helper_processes_compile_as_one_thread_does() {
+    let graph = superopt_graph::parse(include_bytes!("../../bench/workloads/decode/mlp_block.json"), "test").unwrap();
+    let plan = superopt_runtime::Reference::of(&graph, &superopt_ir::target::Target::typical(Arch::Sm80)).op_by_op;
+    let [alone, helped] = [1, 8].map(|threads| {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+        format!("{:?}", pool.install(|| Compiler::new("sm_80").unwrap().compile(&plan)).unwrap())
+    });
+    assert!(plan.launches.len() > 6 && alone == helped);
+}
+
+#[test]
 fn nvcc_builds_the_folder_of_the_demo() {
     let (home, toolkit) = (Home::new(), Path::new(ROOT).join(".deps/nvidia/cu13"));
     std::fs::copy(Path::new(ROOT).join("examples/rmsnorm_linear.json"), home.path("g.json")).unwrap();

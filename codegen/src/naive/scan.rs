@@ -12,11 +12,11 @@ fn values(state: &[VarId]) -> Vec<Expr> {
 }
 
 impl Builder<'_> {
-    /// A line of n values is taken in runs of about √n, as a reduction is. With `widen` the runs have another length.
+    /// A line of n values is taken in runs of about √n, as a reduction is. Without rounding the runs have another length.
     pub(super) fn scan_line(&mut self, scope: &Scope, definition: &Definition, scan: &Scan) -> Vec<Stmt> {
         let (result, kind, extent) =
             (self.tensor(definition.tensor), self.terms.kind(definition.body), scan.binder.extent);
-        let run = extent.isqrt().clamp(4, 1 << 20) + u64::from(self.widen);
+        let run = extent.isqrt().clamp(4, 1 << 20) + u64::from(self.widens());
         let identity = scan.combine.identity(kind);
         let [start, step] = ["start", "step"].map(|name| self.var(name, Ty::I64, None));
         let [total, partial] = ["total", "partial"]

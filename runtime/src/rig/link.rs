@@ -40,9 +40,12 @@ impl Link {
         {
             return Ok(link.told(&Request::Reset(ordinal)));
         }
-        let spawned = commands().iter().find_map(|words| Link::spawn(words).ok());
-        let link = spawned.map_or_else(Link::on_thread, Ok);
+        let link = Link::to_process().map_or_else(Link::on_thread, Ok);
         Ok(link.map_err(|cause| Error::Worker(format!("did not start: {cause}")))?.told(&Request::Reset(ordinal)))
+    }
+
+    pub fn to_process() -> Option<Link> {
+        commands().iter().find_map(|words| Link::spawn(words).ok())
     }
 
     fn still_running(mut self) -> Option<Link> {
@@ -63,7 +66,7 @@ impl Link {
         Link::greet(requests, replies, Some(child))
     }
 
-    fn on_thread() -> io::Result<Link> {
+    pub fn on_thread() -> io::Result<Link> {
         let ((mut input, requests), (replies, output)) = (io::pipe()?, io::pipe()?);
         std::thread::spawn(move || answer(std::iter::from_fn(|| receive(&mut input).ok()), output));
         Link::greet(requests, replies, None)

@@ -3,6 +3,7 @@
 //! Kernels are compiled here and run in a child process, so that one that faults or hangs costs only itself.
 
 mod clock;
+mod helper;
 mod inputs;
 mod link;
 mod protocol;
@@ -13,6 +14,7 @@ mod turn;
 mod worker;
 
 pub use clock::Clock;
+pub(crate) use helper::Helper;
 pub use inputs::{Accuracy, Inputs};
 pub use link::offer_command;
 pub use reference::Reference;
@@ -162,6 +164,15 @@ impl Rig {
             }
         }
         trials
+    }
+
+    /// Judges each of `superopt_codegen::probe`'s plans, while later ones compile. It times none.
+    pub fn probe(&mut self, probes: &[Plan]) -> Vec<Trial> {
+        let compiler = self.compiler.clone();
+        std::thread::scope(|scope| {
+            scope.spawn(|| compiler.prepare(probes));
+            probes.iter().map(|probe| self.trial(probe, Request::Probe)).collect()
+        })
     }
 
     /// The plan's errors beside those of op-by-op evaluation, for each kind of inputs and each output.

@@ -7,10 +7,11 @@ use crate::error::Error;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::io::{self, Read, Write};
+use std::path::PathBuf;
 use std::time::Duration;
 
 /// The last number changes whenever a message does.
-pub(super) const GREETING: &str = concat!("superopt ", env!("CARGO_PKG_VERSION"), " timing process 5\n");
+pub(super) const GREETING: &str = concat!("superopt ", env!("CARGO_PKG_VERSION"), " timing process 6\n");
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Setup {
@@ -27,6 +28,15 @@ pub(super) struct Setup {
 }
 
 #[derive(Serialize, Deserialize)]
+pub(super) struct Source {
+    /// The NVRTC to use.
+    pub library: PathBuf,
+    pub version: (i32, i32),
+    pub text: String,
+    pub chip: String,
+}
+
+#[derive(Serialize, Deserialize)]
 pub(super) enum Request {
     /// Frees what the last setup took, and makes a context on this device ahead of the next.
     Reset(u32),
@@ -37,6 +47,9 @@ pub(super) enum Request {
     Race(Duration),
     Measure(Compiled),
     Profile(Compiled),
+    Probe(Compiled),
+    /// It needs no GPU and no setup.
+    Compile(Source),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -54,6 +67,7 @@ pub(super) struct Findings {
     pub gaps_us: Vec<f64>,
     /// For other searches to give up the card.
     pub waited: Duration,
+    pub cubin: Vec<u8>,
 }
 
 pub(super) type Reply = Result<Findings, Failure>;

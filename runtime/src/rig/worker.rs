@@ -10,6 +10,7 @@ use crate::error::{Error, Result};
 use crate::launch::{Loaded, POISON, Pointers};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
+use superopt_codegen::probe;
 use superopt_graph::compare::Errors;
 use superopt_ir::program::Tensor;
 
@@ -43,6 +44,10 @@ const MOST_REDRAWS: u64 = 2;
 const REDRAWS_FOR_TIES: u64 = 4;
 /// Sustained work reaches the card's power limit, so a turn follows a rest of this many times its length, up to a cap.
 const REST: (f64, Duration) = (8.0, Duration::from_millis(30));
+
+fn are_alike(a: &[Tensor], b: &[Tensor]) -> bool {
+    a.iter().map(|tensor| (&tensor.shape, tensor.dtype)).eq(b.iter().map(|tensor| (&tensor.shape, tensor.dtype)))
+}
 
 /// Copies of a list of tensors in one allocation.
 struct Sets {
@@ -214,12 +219,7 @@ impl Worker {
     }
 
     fn load(&mut self, plan: Compiled) -> Result<Loaded> {
-        let same = |a: &[Tensor], b: &[Tensor]| {
-            a.iter()
-                .map(|tensor| (&tensor.shape, tensor.dtype))
-                .eq(b.iter().map(|tensor| (&tensor.shape, tensor.dtype)))
-        };
-        if !same(&plan.inputs, &self.signature.0) || !same(&plan.outputs, &self.signature.1) {
+        if !are_alike(&plan.inputs, &self.signature.0) || !are_alike(&plan.outputs, &self.signature.1) {
             return Err(Error::Argument("the plan's inputs and outputs are not the graph's".into()));
         }
         self.reserve(plan.workspace_bytes)?;
@@ -336,6 +336,26 @@ impl Worker {
     pub fn measure(&mut self, plan: Compiled) -> Result<Vec<Accuracy>> {
         let plan = self.load(plan)?;
         self.accuracy(&plan)
+    }
+
+    /// Judges a plan of `superopt_codegen::probe` on the sampled inputs.
+    pub fn probe(&mut self, plan: Compiled) -> Result<Trial> {
+        if !are_alike(&plan.inputs, &self.signature.0) {
+            return Err(Error::Argument("the probe's inputs are not the graph's".into()));
+        }
+        let plan = Loaded::new(plan, self.ordinal)?;
+        // SAFETY: the set holds these inputs.
+        let outputs = unsafe { plan.call_afresh(&[], &self.inputs.addresses(0), &self.stream) }?;
+        let mut outputs = plan.plan.outputs.iter().zip(outputs);
+        while let [Some((result, got)), Some((_, rounded)), Some((_, exact))] = [(); 3].map(|()| outputs.next()) {
+            let mut exact = Exact::new(exact, true);
+            // SAFETY: a probe gives all three in this shape, the first two in this type and the last in f32.
+            let mut errors = |own: Memory| unsafe { self.tools.errors(&self.stream, result, own.address, &mut exact) };
+            if let Some(excess) = probe::excess(result, errors(got)?, errors(rounded)?) {
+                return Ok(Trial::Wrong(excess));
+            }
+        }
+        Ok(Trial::Timed { us: 0.0 })
     }
 
     /// `us` is the time of a single call.

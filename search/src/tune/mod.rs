@@ -3,6 +3,7 @@
 
 mod belief;
 mod history;
+mod probe;
 mod round;
 
 use crate::group::Choice;
@@ -18,7 +19,7 @@ use superopt_ir::launch::Plan;
 use superopt_rewrite::Variant;
 
 /// How many standard deviations each round hopes for: early rounds explore, and late ones polish.
-const OPTIMISM: [f64; 5] = [2.0, 2.0, 1.5, 1.5, 1.0];
+const OPTIMISM: [f64; 3] = [2.0, 1.5, 1.0];
 /// Only plans of many kernels still gain after half of these.
 const MOST_ROUNDS: usize = 16;
 /// Of the bases, in one round.
@@ -80,7 +81,9 @@ impl Tuner<'_> {
         let mut progress = Progress::default();
         let mut idle_rounds = 0;
         for round in 0..MOST_ROUNDS {
-            let optimism = OPTIMISM[round.min(OPTIMISM.len() - 1)];
+            // A round gives each of many kernels few changes, so those are explored for more rounds.
+            let kernels = progress.timed.first().map_or(1, |(best, _)| best.choices.len());
+            let optimism = OPTIMISM[[2, 4 * kernels.isqrt().max(1)].partition_point(|&end| end <= round)];
             let stop = self.stop(timer);
             let is_near_floor = progress.best_us() < NEAR_FLOOR * (floor_us - self.settings.target.launch_us);
             let has_converged = idle_rounds >= if is_near_floor { 1 } else { 2 };
@@ -100,7 +103,8 @@ impl Tuner<'_> {
         }
         let ending = if progress.is_cut_short { StopReason::Budget } else { StopReason::Converged };
         self.statistics.stop_reason = self.stop(timer).unwrap_or(ending);
-        self.race(&progress, timer)
+        let winner = self.race(&progress, timer)?;
+        self.probed(winner, &progress, timer)
     }
 
     fn stop(&self, timer: &dyn Timer) -> Option<StopReason> {
@@ -121,6 +125,10 @@ impl Tuner<'_> {
         let outline = &self.outlines[candidate.outline];
         let program = &self.variants[outline.variant].program;
         emit(&outline.instance(program, self.groups, slot, &candidate.choices[slot]), &self.settings.target).ok()
+    }
+
+    fn emit_all(&self, candidate: &Candidate) -> Option<Vec<Emitted>> {
+        (0..candidate.choices.len()).into_par_iter().map(|slot| self.emit_slot(candidate, slot)).collect()
     }
 
     /// `None` for a candidate that turns out not to fit the GPU.
@@ -235,8 +243,7 @@ impl Tuner<'_> {
         let outline = &self.outlines[candidate.outline];
         let has_long_kernels = outline.cuts.len() > 1 && us > SHORTEST_PROFILED_US * outline.cuts.len() as f64;
         (has_long_kernels && self.settings.method.replay.is_none()).then_some(())?;
-        let emit = |slot| self.emit_slot(candidate, slot);
-        let emitted: Vec<Emitted> = (0..outline.slots.len()).into_par_iter().map(emit).collect::<Option<_>>()?;
+        let emitted = self.emit_all(candidate)?;
         let program = &self.variants[outline.variant].program;
         let plan = link(program, &outline.cuts, &Vec::from_iter(&emitted), self.settings.target.arch);
         let (mut launches, mut totals) = (timer.profile(&plan, us)?.into_iter(), vec![0.0; emitted.len()]);

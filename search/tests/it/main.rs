@@ -6,6 +6,7 @@ mod limits;
 mod order;
 mod packed;
 mod picked;
+mod probes;
 mod proofs;
 mod recompute;
 mod regressions;

@@ -1,0 +1,113 @@
+//! The check of each kernel of a deep plan by its own results.
+
+use crate::bounded::{case, input};
+use rayon::prelude::*;
+use serde_json::json;
+use std::sync::Arc;
+use superopt_codegen::emit::emit;
+use superopt_codegen::probe::{excess, probe};
+use superopt_graph::compare::errors;
+use superopt_graph::testing::Case;
+use superopt_ir::launch::Plan;
+use superopt_ir::target::{Arch, Target};
+use superopt_ir::thread::Kernel;
+use superopt_search::{Outcome, Search, Settings, Timer, Trial, optimize};
+
+fn settings() -> Settings {
+    Settings::new(Target { multiprocessors: 4, is_checked: true, ..Target::typical(Arch::Sm90a) })
+}
+
+fn fault(probe: &Plan, case: &Case) -> Option<String> {
+    let outputs = superopt_emulator::run(probe, &case.inputs).unwrap();
+    let mut results = outputs.as_chunks().0.iter().zip(probe.outputs.iter().step_by(3));
+    results.find_map(|([got, rounded, exact], result)| excess(result, errors(got, exact), errors(rounded, exact)))
+}
+
+#[test]
+fn right_kernels_pass() {
+    let count = std::env::var("SUPEROPT_TEST_GRAPHS").map_or(16, |count| count.parse().unwrap());
+    let mut cases = Vec::from_iter((0..count).map(Case::random));
+    cases.extend(crate::instances::tiled_cases().into_iter().filter(|_| count > 16).chain(Case::all()));
+    let settings = settings();
+    let faults = |case: &Case| {
+        let recipe = Search::new(&case.graph, &settings, false).sample(&mut fastrand::Rng::with_seed(0));
+        let emitted: Vec<_> =
+            recipe.instances.iter().map(|own| emit(own, &settings.target).ok()).collect::<Option<_>>()?;
+        let (cuts, instances) = (recipe.cuts?, Vec::from_iter(&emitted));
+        let probes =
+            (1..=cuts.len()).filter_map(|end| probe(&recipe.program, &cuts[..end], &instances, &settings.target));
+        Some(Vec::from_iter(probes.map(|probe| fault(&probe, case).map(|why| format!("{}: {why}", case.graph.name)))))
+    };
+    let judged: Vec<Option<String>> = cases.par_iter().filter_map(faults).flatten().collect();
+    assert!(judged.len() > 30, "{}", judged.len());
+    assert_eq!(Vec::from_iter(judged.into_iter().flatten()), [""; 0]);
+}
+
+/// A product, then running sums that no kernel can join.
+fn deep() -> Case {
+    let mut nodes = vec![json!({"name": "x0", "op": "matmul", "inputs": ["a", "b"]})];
+    let sum =
+        |at| json!({"name": format!("x{at}"), "op": "cumsum", "inputs": [format!("x{}", at - 1)], "axis": at % 2});
+    nodes.extend((1..=9).map(sum));
+    case(
+        json!({"inputs": [input("a", &[16, 16], "f32"), input("b", &[16, 16], "f32")], "nodes": nodes, "outputs": ["x9"]}),
+    )
+}
+
+/// A compiler that spoils first kernels, where the plan's outputs do not show it.
+struct Miscompiling<'a> {
+    case: &'a Case,
+    /// How many more of the kernels that it meets it spoils.
+    more: usize,
+    spoilt: Vec<Arc<Kernel>>,
+}
+
+impl Timer for Miscompiling<'_> {
+    fn screen(&mut self, plans: &[Plan]) -> Vec<Trial> {
+        plans.iter().map(|plan| Trial::Timed { us: 100.0 - plan.launches.len() as f64 }).collect()
+    }
+
+    fn race(&mut self, plans: &[Plan]) -> Vec<Trial> {
+        self.screen(plans)
+    }
+
+    fn probe(&mut self, probes: &[Plan]) -> Vec<Trial> {
+        let judge = |probe: &Plan| {
+            let mut probe = probe.clone();
+            let first = &mut probe.launches[0];
+            if self.more > 0 && !self.spoilt.contains(&first.kernel) {
+                self.more -= 1;
+                self.spoilt.push(first.kernel.clone());
+            }
+            if self.spoilt.contains(&first.kernel) {
+                // It reads one operand in place of the other.
+                let read = Vec::from_iter((0..first.buffers.len()).filter(|&at| !first.kernel.buffers[at].written));
+                first.buffers[read[0]] = first.buffers[read[1]];
+            }
+            fault(&probe, self.case).map_or(Trial::Timed { us: 0.0 }, Trial::Wrong)
+        };
+        probes.iter().map(judge).collect()
+    }
+}
+
+fn tuned(case: &Case, more: usize) -> (Outcome, Vec<Arc<Kernel>>) {
+    let mut timer = Miscompiling { case, more, spoilt: Vec::new() };
+    (optimize(&case.graph, &settings(), Some(&mut timer)).unwrap(), timer.spoilt)
+}
+
+#[test]
+fn a_wrong_kernel_is_replaced() {
+    let case = deep();
+    let (outcome, spoilt) = tuned(&case, 2);
+    assert_eq!((spoilt.len(), outcome.search.faults.len()), (2, 2), "{:?}", outcome.search.faults);
+    assert!(outcome.search.faults.iter().all(|fault| fault.contains("checked singly")));
+    assert!(outcome.plan.launches.iter().all(|launch| !spoilt.contains(&launch.kernel)));
+    assert_eq!(outcome.search.checked_singly, outcome.recipe.instances.len());
+    assert!(outcome.recipe.cuts.is_some() && outcome.time_us.is_some());
+}
+
+#[test]
+fn the_plain_lowering_serves_if_every_replacement_is_wrong() {
+    let (outcome, spoilt) = tuned(&deep(), usize::MAX);
+    assert!(outcome.recipe.cuts.is_none() && spoilt.len() > 2);
+}
