@@ -12,6 +12,7 @@ use crate::outline::{Outline, Slot};
 use crate::repeats::Repeats;
 use crate::workspace::Demand;
 use crate::{Builtin, Settings, ledger, recompute};
+use itertools::Itertools;
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
@@ -28,6 +29,8 @@ const LEAST_LAUNCH: f64 = 0.7;
 /// A plan is worth timing if it is predicted to take at most this many times the best, and this much more.
 const SLACK: (f64, f64) = (1.25, 1.5);
 const MOST_OUTLINES: usize = 8;
+/// Plans whose loops end where data says get at least one in so many of those places.
+const OF_BOUNDED: usize = 2;
 const MOST_ATTEMPTS: usize = 4;
 /// How many detours of one variant are traced, and how many with one profile are kept.
 const MOST_PATHS: usize = 200;
@@ -128,6 +131,12 @@ fn attempt(
             best * SLACK.0 + SLACK.1
         }
     };
+    // Only a timing shows what loops save that end where data says, so such plans are held against each other.
+    let is_bounded = |variant: usize| !only_best && variants[variant].derivation.laws().any(Law::bounds);
+    let bounded_limit = |found: &[Outline], groups: &Groups| {
+        let bounded = found.iter().filter(|own| is_bounded(own.variant)).map(|own| own.predicted_us(groups));
+        bounded.reduce(f64::min).map_or(0.0, |best| best * SLACK.0 + SLACK.1)
+    };
     let keeps_all = !settings.method.uses(Builtin::SLOW_PLANS);
     let add_best = |planners: &mut [Planner], ceiling: u64, found: &mut Vec<Outline>, groups: &mut Groups| {
         // Rewritten variants tend to be faster, and so to spare work on the rest.
@@ -167,8 +176,9 @@ fn attempt(
         add_best(&mut planners, ceiling, &mut found, groups);
     }
     if !only_best || keeps_all {
-        let limit = limit(&found, groups);
+        let [of_all, of_bounded] = [limit(&found, groups), bounded_limit(&found, groups)];
         for planner in &mut planners {
+            let limit = if is_bounded(planner.variant) { of_bounded.max(of_all) } else { of_all };
             found.extend(planner.detours(limit, groups, settings).iter().map(|path| planner.outline(path)));
         }
     }
@@ -187,11 +197,13 @@ fn attempt(
         let mut seen = FxHashSet::default();
         found.retain(|outline| seen.insert(outline.groups_in_order()));
         let mut kept = found.partition_point(|outline| outline.predicted_us(groups) < limit).min(most);
-        // Only a timing shows what loops save that end where data says.
-        let is_bounded = |own: &Outline| variants[own.variant].derivation.laws().any(Law::bounds);
-        if let Some(bounded) = found.iter().position(is_bounded).filter(|&at| at >= kept && !only_best) {
-            found[kept..=bounded].rotate_right(1);
-            kept += 1;
+        let limit = bounded_limit(found, groups);
+        let is_wanted = |own: &Outline| is_bounded(own.variant) && own.predicted_us(groups) < limit;
+        for at in Vec::from_iter(found.iter().positions(is_wanted).take(most / OF_BOUNDED)) {
+            if at >= kept {
+                found[kept..=at].rotate_right(1);
+                kept += 1;
+            }
         }
         found.drain(kept..).for_each(|outline| settings.trace(|| ledger::plan(&outline, groups, None)));
     };

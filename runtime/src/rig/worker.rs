@@ -36,6 +36,8 @@ const SLOW_CALL_US: f64 = 10e3;
 /// Kernels hang if they take this much longer than twice op-by-op evaluation.
 const PATIENCE: Duration = Duration::from_secs(1);
 const MOST_ROUNDS: usize = 7;
+/// A race ends after this many rounds if no finalist's times differ by more than this share.
+const STEADY: (usize, f64) = (3, 0.01);
 const PROFILES: usize = 3;
 /// Overflow and cancellation show on every draw of harsh inputs. A near tie among huge scores, which any rounding can
 /// tip, shows on few. So each kind may be drawn again, this many times for all finalists together.
@@ -435,7 +437,10 @@ impl Worker {
         let mut times = vec![Vec::new(); finalists.len()];
         let mut order: Vec<usize> = (0..finalists.len()).collect();
         let (mut rng, mut rest) = (fastrand::Rng::with_seed(self.seed), REST.1);
-        for _ in 0..rounds {
+        let is_steady = |own: &Vec<f64>| {
+            own.len() >= STEADY.0 && own.iter().all(|a| own.iter().all(|b| *a <= (1.0 + STEADY.1) * b))
+        };
+        while times.iter().any(|own| own.len() < rounds) && !times.iter().all(is_steady) {
             rng.shuffle(&mut order);
             for &turn in &order {
                 std::thread::sleep(rest);
@@ -445,7 +450,11 @@ impl Worker {
                 times[turn].push(us);
             }
         }
-        Ok(times.iter_mut().map(|times| *times.select_nth_unstable_by((rounds - 1) / 2, f64::total_cmp).1).collect())
+        let median = |mut own: Vec<f64>| {
+            own.sort_by(f64::total_cmp);
+            own[(own.len() - 1) / 2]
+        };
+        Ok(times.into_iter().map(median).collect())
     }
 
     /// The least time, over a few calls, between the events that surround each kernel.

@@ -126,10 +126,11 @@ fn a_mask_from_data_ends_loops_where_it_first_and_last_holds() {
 }
 
 #[test]
-fn a_plan_with_bounded_masks_is_always_among_those_to_time() {
+fn plans_with_bounded_masks_are_always_among_those_to_time() {
     let graph = case(within_documents(520, "sorted", ["", "same"])).graph;
     let settings = Settings::new(Target::typical(Arch::Sm90a));
     let search = Search::new(&graph, &settings, false);
-    let mut sampled = (0..200).map(|seed| search.sample(&mut fastrand::Rng::with_seed(seed)));
-    assert!(sampled.any(|recipe| recipe.derivation.uses_laws()));
+    let sampled = (0..200).map(|seed| search.sample(&mut fastrand::Rng::with_seed(seed)));
+    let bounded = Vec::from_iter(sampled.filter(|recipe| recipe.derivation.uses_laws()).map(|recipe| recipe.cuts));
+    assert!(bounded.iter().any(|cuts| *cuts != bounded[0]));
 }
