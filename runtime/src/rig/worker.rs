@@ -27,6 +27,8 @@ const LONG_SCREEN_CALL_US: f64 = 60.0;
 const LONG_RACE_CALL_US: f64 = 1e3;
 /// Calls so slow that a replay over all the sets would take longer are not bound by memory, and use fewer sets.
 const LONGEST_REPLAY_US: f64 = 20e3;
+/// Screening times a short plan again while its replays take no more microseconds than this, up to so many times.
+const SCREENING: (f64, f64) = (4e3, 7.0);
 /// A candidate is not replayed if one call takes this many times the best time, and this much more.
 const HOPELESS: (f64, f64) = (3.0, 100.0);
 /// A busy host can delay a launch by this much.
@@ -46,6 +48,12 @@ const MOST_REDRAWS: u64 = 2;
 const REDRAWS_FOR_TIES: u64 = 4;
 /// Sustained work reaches the card's power limit, so a turn follows a rest of this many times its length, up to a cap.
 const REST: (f64, Duration) = (8.0, Duration::from_millis(30));
+
+/// The lower of two in the middle.
+fn median(mut times: Vec<f64>) -> f64 {
+    times.sort_by(f64::total_cmp);
+    times[(times.len() - 1) / 2]
+}
 
 fn are_alike(a: &[Tensor], b: &[Tensor]) -> bool {
     a.iter().map(|tensor| (&tensor.shape, tensor.dtype)).eq(b.iter().map(|tensor| (&tensor.shape, tensor.dtype)))
@@ -395,7 +403,11 @@ impl Worker {
             us = us.min(self.call_once(&plan, 1 % self.sets)?);
         }
         if us <= limit.min(SLOW_CALL_US) {
-            us = self.time(&self.runner(&plan, us, us > LONG_SCREEN_CALL_US && self.sets <= 2)?, 2)?;
+            let runner = self.runner(&plan, us, us > LONG_SCREEN_CALL_US && self.sets <= 2)?;
+            us = self.time(&runner, 2)?;
+            // The GPU would only wait for the compiler meanwhile.
+            let samples = (SCREENING.0 / (3.0 * us * runner.calls as f64)).clamp(1.0, SCREENING.1) as usize;
+            us = median((1..samples).map(|_| self.time(&runner, 2)).chain([Ok(us)]).collect::<Result<_>>()?);
         }
         self.best_us = self.best_us.min(us);
         Ok(Trial::Timed { us })
@@ -450,10 +462,6 @@ impl Worker {
                 times[turn].push(us);
             }
         }
-        let median = |mut own: Vec<f64>| {
-            own.sort_by(f64::total_cmp);
-            own[(own.len() - 1) / 2]
-        };
         Ok(times.into_iter().map(median).collect())
     }
 

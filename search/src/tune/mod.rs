@@ -1,6 +1,7 @@
 //! Times whole plans in rounds. A candidate changes one kernel of an outline's best plan so far, so the difference in
 //! time is that kernel's, with all that its neighbours in the stream do to it.
 
+mod anchor;
 mod belief;
 mod history;
 mod probe;
@@ -10,6 +11,7 @@ use crate::group::Choice;
 use crate::outline::Outline;
 use crate::planner::Groups;
 use crate::{Attempt, Builtin, Event, Settings, Statistics, StopReason, Timer, Trial};
+use anchor::{Anchor, LEAST_OF_PREDICTION};
 use history::History;
 use rayon::prelude::*;
 use std::collections::BTreeMap;
@@ -59,6 +61,8 @@ pub struct Tuner<'a> {
 #[derive(Default)]
 struct Progress {
     histories: BTreeMap<usize, History>,
+    /// By outline.
+    anchors: BTreeMap<usize, Anchor>,
     /// Fastest first.
     timed: Vec<(Candidate, f64)>,
     /// The timer left plans out, so it will take no more.
@@ -217,7 +221,7 @@ impl Tuner<'_> {
                     });
                 match from_base {
                     _ if outline.cuts.len() == 1 => history.record(choice, us),
-                    Some(own) => history.record(choice, own.max(0.05 * choice.predicted_us)),
+                    Some(own) => history.record(choice, own.max(LEAST_OF_PREDICTION * choice.predicted_us)),
                     // With nothing to compare it with, a kernel gets its share of the plan's time.
                     None if history.us(choice).is_none() => {
                         let profiled = profile.as_ref().map(|all| all[at]).filter(|&own| own > 0.0);
@@ -228,6 +232,11 @@ impl Tuner<'_> {
             }
             if changed.is_none() {
                 bases.insert(candidate.outline, (candidate, us));
+                let anchor = Anchor { choices: candidate.choices.clone(), us };
+                if let Some(last) = progress.anchors.get(&candidate.outline).filter(|_| outline.cuts.len() > 1) {
+                    last.settle(outline, &anchor, &mut progress.histories);
+                }
+                progress.anchors.insert(candidate.outline, anchor);
             }
             if us < progress.best_us() {
                 (self.settings.observer)(&Event::Best { us });

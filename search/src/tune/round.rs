@@ -1,6 +1,7 @@
 //! Chooses a round's experiments: the bases of the outlines that can still win, then changes to them in proportion to
 //! what each may gain.
 
+use super::anchor::Anchor;
 use super::belief::Belief;
 use super::history::History;
 use super::{Candidate, Experiment, Progress, Tuner};
@@ -18,6 +19,7 @@ struct Round<'a> {
     outlines: &'a [Outline],
     groups: &'a Groups,
     histories: &'a mut BTreeMap<usize, History>,
+    anchors: &'a BTreeMap<usize, Anchor>,
     beliefs: BTreeMap<usize, Belief>,
     optimism: f64,
 }
@@ -37,7 +39,7 @@ impl Tuner<'_> {
     pub(super) fn propose(&mut self, progress: &mut Progress, optimism: f64, most_changes: usize) -> Vec<Experiment> {
         let bases = self.bases(progress);
         let is_untimed = progress.timed.is_empty();
-        let mut round = self.begin_round(&bases, &mut progress.histories, optimism);
+        let mut round = self.begin_round(&bases, progress, optimism);
 
         let mut contenders = round.chances(&bases);
         contenders.retain(|&(_, chance)| chance > 0.0 || is_untimed);
@@ -62,7 +64,7 @@ impl Tuner<'_> {
     fn begin_round<'a>(
         &'a mut self,
         bases: &[Candidate],
-        histories: &'a mut BTreeMap<usize, History>,
+        Progress { histories, anchors, .. }: &'a mut Progress,
         optimism: f64,
     ) -> Round<'a> {
         for base in bases {
@@ -72,7 +74,7 @@ impl Tuner<'_> {
         }
         let belief = |(at, group)| Some((at, histories.get(&at)?.belief(group, &self.settings.target)));
         let beliefs = self.groups.all.par_iter_mut().enumerate().filter_map(belief).collect();
-        Round { outlines: self.outlines, groups: self.groups, histories, beliefs, optimism }
+        Round { outlines: self.outlines, groups: self.groups, histories, anchors, beliefs, optimism }
     }
 }
 
@@ -88,7 +90,11 @@ impl Round<'_> {
     }
 
     fn total_us(&self, base: &Candidate) -> f64 {
-        self.slots(base).iter().enumerate().map(|(at, slot)| slot.uses as f64 * self.instance_us(base, at)).sum()
+        let own_us = |(at, slot): (usize, &Slot)| slot.uses as f64 * self.instance_us(base, at);
+        match self.anchors.get(&base.outline) {
+            Some(anchor) => anchor.promised_us(&self.outlines[base.outline], &base.choices, self.histories),
+            None => self.slots(base).iter().enumerate().map(own_us).sum(),
+        }
     }
 
     /// What the plan would save with its group's most promising instance in this slot.
