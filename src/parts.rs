@@ -98,7 +98,6 @@ fn join(graph: &Graph, parts: &Parts, Searched { outcomes, of_boxes, shown }: &S
         total.costed += search.costed;
         search.removed.iter().for_each(|(name, count)| *total.removed.entry(name.clone()).or_default() += count);
         total.timed += search.timed;
-        total.checked_singly += search.checked_singly;
         total.faults.extend_from_slice(&search.faults);
         search.pruned.iter().for_each(|(reason, count)| *total.pruned.entry(reason.clone()).or_default() += count);
         if matches!(search.stop_reason, StopReason::Budget | StopReason::Interrupted)

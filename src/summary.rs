@@ -52,7 +52,8 @@ pub(crate) fn write(optimized: &Optimized, f: &mut fmt::Formatter) -> fmt::Resul
     if let Some(worst) = sampled.max_by(|a, b| a.error.whole.total_cmp(&b.error.whole)) {
         writeln!(f, "error:  {:.1e} relative; op by op has {:.1e}", worst.error.whole, worst.op_by_op.whole)?;
         if search.checked_singly > 0 {
-            writeln!(f, "        {} of the distinct kernels passed a check of their own", search.checked_singly)?;
+            let (passed, distinct) = (search.checked_singly, outcome.recipe.instances.len());
+            writeln!(f, "        {passed} of {distinct} distinct kernels were checked singly")?;
         }
         let is_left_out = |kind: &&Inputs| optimized.found.accuracy.iter().all(|own| own.inputs != **kind);
         let left_out = Vec::from_iter(Inputs::ALL.iter().filter(is_left_out).map(Inputs::to_string));

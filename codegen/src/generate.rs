@@ -24,7 +24,10 @@ pub fn witnesses(recipe: &Recipe, target: &Target) -> Result<Vec<Witness>, TooLa
 /// The plan that runs each cut with the kernels of its instance.
 pub fn link(program: &Program, cuts: &[Cut], instances: &[&Emitted], arch: Arch) -> Plan {
     let (tensors, steps) = placed(program, cuts, instances);
-    let mut plan = assemble(arch, &tensors, &program.inputs, &program.outputs, steps);
+    waiting_as_asked(assemble(arch, &tensors, &program.inputs, &program.outputs, steps), instances)
+}
+
+pub(crate) fn waiting_as_asked(mut plan: Plan, instances: &[&Emitted]) -> Plan {
     if instances.iter().any(|emitted| emitted.wait_first) {
         wait_first::apply(&mut plan);
     }

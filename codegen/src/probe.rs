@@ -4,31 +4,45 @@
 
 use crate::assemble::{Step, assemble};
 use crate::emit::Emitted;
-use crate::generate::placed;
+use crate::generate::{placed, waiting_as_asked};
 use crate::naive::{self, Rounding};
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 use superopt_graph::compare::{Errors, HOPELESS};
 use superopt_ir::dtype::{DType, Kind};
 use superopt_ir::launch::Plan;
-use superopt_ir::program::{Definition, Program, Tensor};
+use superopt_ir::program::{Program, Tensor};
 use superopt_ir::recipe::Cut;
 use superopt_ir::scalar::Func;
 use superopt_ir::target::Target;
-use superopt_ir::term::{TensorId, Term};
+use superopt_ir::term::{TensorId, Term, TermId, Terms};
 
 /// The error of fewer values depends too much on chance.
 const FEWEST_ELEMENTS: u64 = 64;
 /// The plain kernels of one probe may be predicted to take this long.
 const LONGEST_US: f64 = 6e6;
 
+pub struct Probe {
+    /// Each result has three outputs in a row: the kernel's, that of rounding wherever a kernel may, and that in f32.
+    pub plan: Plan,
+    pub judge: Judge,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Judge {
+    /// Any rounding can tip a value over a step, as in `x > 0`, and so spoil a row.
+    has_steps: bool,
+}
+
 /// The probe of the last of `cuts`, or nothing if none of its results can be judged.
-///
-/// Each result has three outputs in a row: the kernel's, that of rounding wherever a kernel may, and that in f32.
-pub fn probe(program: &Program, cuts: &[Cut], instances: &[&Emitted], target: &Target) -> Option<Plan> {
+pub fn probe(program: &Program, cuts: &[Cut], instances: &[&Emitted], target: &Target) -> Option<Probe> {
     let cut = cuts.last()?;
     let definitions = Vec::from_iter(cut.computed().map(|at| &program.definitions[at]));
     let us: f64 = definitions.iter().map(|own| 2.0 * naive::definition_us(program, own, target)).sum();
-    if us > LONGEST_US || definitions.iter().any(|own| orders_floats(program, own)) {
+    let terms = program.terms.reachable(definitions.iter().map(|own| own.body));
+    let stepping = terms.into_iter().map(|term| floats_at_step(&program.terms, term)).max()?;
+    // Two floats are compared to order them, where near ties are many.
+    if us > LONGEST_US || stepping > 1 {
         return None;
     }
     let (mut tensors, mut steps) = placed(program, cuts, instances);
@@ -48,25 +62,29 @@ pub fn probe(program: &Program, cuts: &[Cut], instances: &[&Emitted], target: &T
         copies
     });
     let outputs = Vec::from_iter(results.iter().flat_map(|id| [*id, rounded[id], wide[id]]));
-    (!outputs.is_empty()).then(|| assemble(target.arch, &tensors, &program.inputs, &outputs, steps))
+    let plan = waiting_as_asked(assemble(target.arch, &tensors, &program.inputs, &outputs, steps), instances);
+    (!outputs.is_empty()).then_some(Probe { plan, judge: Judge { has_steps: stepping > 0 } })
 }
 
-/// What is wrong with a result, given its errors and those of the rounding plain kernels.
-pub fn excess(result: &Tensor, error: Errors, rounded: Errors) -> Option<String> {
-    if rounded.whole.max(rounded.worst_row) >= HOPELESS {
-        return None;
+impl Judge {
+    /// What a result is allowed where the rounding plain kernels have these errors, or nothing if it cannot be judged.
+    pub fn allowance(self, dtype: DType, rounded: Errors) -> Option<Errors> {
+        // A wider value may be computed approximately if it ends in 16 bits.
+        let usual = rounded.allowance(if dtype.is_f8() { dtype } else { DType::Bf16 });
+        let judges_rows = !self.has_steps && rounded.worst_row < HOPELESS;
+        let worst_row = if judges_rows { (2.0 * usual.worst_row).max(HOPELESS) } else { f64::INFINITY };
+        (rounded.whole < HOPELESS).then_some(Errors { whole: 2.0 * usual.whole, worst_row })
     }
-    // A wider value may be computed approximately if it ends in 16 bits.
-    let usual = rounded.allowance(if result.dtype.is_f8() { result.dtype } else { DType::Bf16 });
-    let allowed = Errors { whole: 2.0 * usual.whole, worst_row: (2.0 * usual.worst_row).max(HOPELESS) };
-    error.beyond(allowed).map(|excess| format!("checked singly, {:?} has {excess}", result.name))
 }
 
-/// Whether it compares two floats that vary, as a sort does. Any rounding can tip a near tie.
-fn orders_floats(program: &Program, definition: &Definition) -> bool {
-    let terms = &program.terms;
-    let is_varying_float = |&term: &_| terms.kind(term) == Kind::Real && !matches!(terms[term], Term::Const(_));
-    terms.reachable([definition.body]).into_iter().any(|term| {
-        matches!(&terms[term], Term::Map(Func::Eq | Func::Lt | Func::Le, operands) if operands.iter().all(is_varying_float))
-    })
+/// How many operands are floats that vary, if the term jumps at some finite value of theirs.
+fn floats_at_step(terms: &Terms, term: TermId) -> usize {
+    let Term::Map(func, operands) = &terms[term] else { return 0 };
+    let constant = |own: &TermId| if let Term::Const(value) = terms[*own] { Some(value.to_f64()) } else { None };
+    let jumps = match func {
+        Func::Eq | Func::Lt | Func::Le => !operands.iter().filter_map(constant).any(f64::is_infinite),
+        Func::Cast(dtype) => dtype.kind() != Kind::Real || dtype.is_f8(),
+        _ => matches!(func, Func::Floor | Func::Rint | Func::FloorDiv | Func::Mod | Func::Bits(_)),
+    };
+    operands.iter().filter(|own| jumps && terms.kind(**own) == Kind::Real && constant(own).is_none()).count()
 }

@@ -3,7 +3,7 @@
 use crate::error::{Error, Result};
 use crate::nvrtc::Nvrtc;
 use crate::resources::Resources;
-use crate::rig::Helper;
+use crate::rig::Helpers;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
@@ -14,10 +14,6 @@ use superopt_ir::launch::{Buffer, Calling, Plan};
 use superopt_ir::program::Tensor;
 use superopt_ir::target::Arch;
 use superopt_ir::thread::{Kernel, TensorMap};
-
-/// So many threads seldom wait for each other at NVRTC's parser. Further ones each get a helper, up to a limit.
-const OWN_THREADS: usize = 4;
-const MOST_HELPERS: usize = 12;
 
 pub(crate) type Cubin = Arc<[u8]>;
 
@@ -76,7 +72,7 @@ pub struct Compiler {
     nvrtc: &'static Nvrtc,
     chip: String,
     by_source: Mutex<FxHashMap<String, Arc<OnceLock<Result<Cubin>>>>>,
-    idle_helpers: Mutex<Vec<Helper>>,
+    helpers: Helpers,
 }
 
 impl Compiler {
@@ -86,13 +82,18 @@ impl Compiler {
             nvrtc: Nvrtc::get()?,
             chip: chip.into(),
             by_source: Mutex::default(),
-            idle_helpers: Mutex::default(),
+            helpers: Helpers::default(),
         })
     }
 
     pub fn compile(&self, plan: &Plan) -> Result<Compiled> {
         self.prepare([plan]);
         self.collect(plan)
+    }
+
+    /// The helper processes that have compiled for it, and wait for more.
+    pub fn helpers(&self) -> usize {
+        self.helpers.idle()
     }
 
     /// Compiles the plans' kernels on all cores, earlier plans first, for `collect` to find.
@@ -111,21 +112,12 @@ impl Compiler {
         let distinct: Vec<_> = kernels.filter(|&kernel| seen.insert(kernel)).collect();
         let threads = rayon::current_num_threads().min(distinct.len());
         let wanted = distinct.into_iter().take_while(|_| are_wanted());
-        // Not on rayon's threads: these mostly wait, and would keep a search from running.
+        // Not on rayon's threads: these often wait, and would keep a search from running.
         let queue = Mutex::new(wanted);
         let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
-        let idle = || self.idle_helpers.lock().unwrap_or_else(PoisonError::into_inner);
-        let work = |is_helped: bool| {
-            let waiting = is_helped.then(|| idle().pop());
-            let mut helper = waiting.and_then(|waiting| waiting.or_else(Helper::start));
-            while let Some((kernel, arch)) = next() {
-                drop(self.cubin_with(&kernel_source(kernel, arch), &mut helper));
-            }
-            idle().extend(helper);
-        };
         std::thread::scope(|scope| {
-            for thread in 0..threads {
-                scope.spawn(move || work((OWN_THREADS..OWN_THREADS + MOST_HELPERS).contains(&thread)));
+            for _ in 0..threads {
+                scope.spawn(|| std::iter::from_fn(next).for_each(|(kernel, arch)| drop(self.binary(kernel, arch))));
             }
         });
     }
@@ -169,19 +161,9 @@ impl Compiler {
     }
 
     pub(crate) fn cubin(&self, source: &str) -> Result<Cubin> {
-        self.cubin_with(source, &mut None)
-    }
-
-    /// A helper that fails is dismissed, and the work is done here.
-    fn cubin_with(&self, source: &str, helper: &mut Option<Helper>) -> Result<Cubin> {
         let mut by_source = self.by_source.lock().unwrap_or_else(PoisonError::into_inner);
         let slot = by_source.entry(source.into()).or_default().clone();
         drop(by_source);
-        let compile = || {
-            let helped = helper.as_mut().and_then(|helper| helper.compile(self.nvrtc, source, &self.chip));
-            helper.take_if(|_| helped.is_none());
-            helped.map_or_else(|| self.nvrtc.compile(source, &self.chip), Ok).map(Cubin::from)
-        };
-        slot.get_or_init(compile).clone()
+        slot.get_or_init(|| self.helpers.compile(self.nvrtc, source, &self.chip).map(Cubin::from)).clone()
     }
 }

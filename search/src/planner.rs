@@ -29,8 +29,6 @@ const LEAST_LAUNCH: f64 = 0.7;
 /// A plan is worth timing if it is predicted to take at most this many times the best, and this much more.
 const SLACK: (f64, f64) = (1.25, 1.5);
 const MOST_OUTLINES: usize = 8;
-/// Plans whose loops end where data says get at least one in so many of those places.
-const OF_BOUNDED: usize = 2;
 const MOST_ATTEMPTS: usize = 4;
 /// How many detours of one variant are traced, and how many with one profile are kept.
 const MOST_PATHS: usize = 200;
@@ -199,7 +197,8 @@ fn attempt(
         let mut kept = found.partition_point(|outline| outline.predicted_us(groups) < limit).min(most);
         let limit = bounded_limit(found, groups);
         let is_wanted = |own: &Outline| is_bounded(own.variant) && own.predicted_us(groups) < limit;
-        for at in Vec::from_iter(found.iter().positions(is_wanted).take(most / OF_BOUNDED)) {
+        // These may add half as many again.
+        for at in Vec::from_iter(found.iter().positions(is_wanted).take(most / 2)) {
             if at >= kept {
                 found[kept..=at].rotate_right(1);
                 kept += 1;

@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
+use superopt_codegen::probe::Probe;
 use superopt_ir::Numerics;
 use superopt_ir::launch::Plan;
 use superopt_ir::rule::Rule;
@@ -47,8 +48,8 @@ pub trait Timer {
     fn profile(&mut self, _plan: &Plan, _us: f64) -> Option<Vec<f64>> {
         None
     }
-    /// Judges each of `superopt_codegen::probe`'s plans, if the timer can.
-    fn probe(&mut self, _probes: &[Plan]) -> Vec<Trial> {
+    /// Judges each probe, if the timer can.
+    fn probe(&mut self, _probes: &[Probe]) -> Vec<Trial> {
         Vec::new()
     }
     /// Whether a clock of its own leaves time for screening, though the search's deadline has passed.
@@ -74,7 +75,7 @@ impl Timer for Rig {
         self.kernel_us(plan, us).ok()
     }
 
-    fn probe(&mut self, probes: &[Plan]) -> Vec<Trial> {
+    fn probe(&mut self, probes: &[Probe]) -> Vec<Trial> {
         Rig::probe(self, probes)
     }
 }

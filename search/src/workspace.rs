@@ -6,6 +6,7 @@
 use crate::fuse::Liveness;
 use crate::{Settings, Timer, Trial};
 use std::ops::Range;
+use superopt_codegen::probe::Probe;
 use superopt_ir::Error;
 use superopt_ir::error::ErrorKind;
 use superopt_ir::launch::Plan;
@@ -103,7 +104,7 @@ impl Timer for Limited<'_> {
         self.timer.profile(plan, us)
     }
 
-    fn probe(&mut self, probes: &[Plan]) -> Vec<Trial> {
+    fn probe(&mut self, probes: &[Probe]) -> Vec<Trial> {
         self.timer.probe(probes)
     }
 

@@ -11,7 +11,7 @@ use std::io::Write;
 use superopt::{Graph, Options};
 use superopt_codegen::emit::emit;
 use superopt_codegen::naive::naive;
-use superopt_codegen::probe::probe;
+use superopt_codegen::probe::{Probe, probe};
 use superopt_graph::lower;
 use superopt_graph::testing::Case;
 use superopt_ir::array::Array;
@@ -205,9 +205,10 @@ fn a_kernel_whose_fault_the_outputs_hide_fails_its_own_check() {
         operands.filter(|own| **own == Buffer::Input(1)).for_each(|own| *own = Buffer::Input(0));
         plan
     };
+    let wrong = Probe { plan: squaring(right.plan.clone()), judge: right.judge };
     let mut rig = rig(&device, text);
     let whole = rig.screen(&[squaring(outcome.plan)]);
-    let singly = rig.probe(&[right.clone(), squaring(right)]);
+    let singly = rig.probe(&[right, wrong]);
     assert!(matches!(whole[..], [Trial::Timed { .. }]), "{whole:?}");
     assert!(matches!(singly[..], [Trial::Timed { .. }, Trial::Wrong(_)]), "{singly:?}");
     rig.finish().unwrap();

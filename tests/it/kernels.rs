@@ -69,13 +69,15 @@ fn nvrtc_compiles_every_workload_for_sm_90a() {
 
 #[test]
 fn helper_processes_compile_as_one_thread_does() {
-    let graph = superopt_graph::parse(include_bytes!("../../bench/workloads/decode/mlp_block.json"), "test").unwrap();
+    let graph =
+        superopt_graph::parse(include_bytes!("../../bench/workloads/decode/decoder_layer.json"), "test").unwrap();
     let plan = superopt_runtime::Reference::of(&graph, &superopt_ir::target::Target::typical(Arch::Sm80)).op_by_op;
-    let [alone, helped] = [1, 8].map(|threads| {
+    let [alone, helped] = [1, 16].map(|threads| {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
-        format!("{:?}", pool.install(|| Compiler::new("sm_80").unwrap().compile(&plan)).unwrap())
+        let compiler = Compiler::new("sm_80").unwrap();
+        (format!("{:?}", pool.install(|| compiler.compile(&plan)).unwrap()), compiler.helpers())
     });
-    assert!(plan.launches.len() > 6 && alone == helped);
+    assert!(alone.0 == helped.0 && alone.1 == 0 && helped.1 > 0, "{} and {} helpers", alone.1, helped.1);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 //! Kernels are compiled here and run in a child process, so that one that faults or hangs costs only itself.
 
 mod clock;
-mod helper;
+mod helpers;
 mod inputs;
 mod link;
 mod protocol;
@@ -14,7 +14,7 @@ mod turn;
 mod worker;
 
 pub use clock::Clock;
-pub(crate) use helper::Helper;
+pub(crate) use helpers::Helpers;
 pub use inputs::{Accuracy, Inputs};
 pub use link::offer_command;
 pub use reference::Reference;
@@ -30,6 +30,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
+use superopt_codegen::probe::Probe;
 use superopt_graph::Graph;
 use superopt_ir::launch::Plan;
 
@@ -166,12 +167,19 @@ impl Rig {
         trials
     }
 
-    /// Judges each of `superopt_codegen::probe`'s plans, while later ones compile. It times none.
-    pub fn probe(&mut self, probes: &[Plan]) -> Vec<Trial> {
-        let compiler = self.compiler.clone();
+    /// Judges each probe while later ones compile, and times none. Its kernels must have run before, since nothing
+    /// here ends one that hangs. After an interrupt, the last get no trial.
+    pub fn probe(&mut self, probes: &[Probe]) -> Vec<Trial> {
+        let (compiler, has_ended) = (self.compiler.clone(), AtomicBool::new(false));
         std::thread::scope(|scope| {
-            scope.spawn(|| compiler.prepare(probes));
-            probes.iter().map(|probe| self.trial(probe, Request::Probe)).collect()
+            let plans = probes.iter().map(|probe| &probe.plan);
+            scope.spawn(|| compiler.prepare_while(plans, || !has_ended.load(Ordering::Relaxed)));
+            let judge = |Probe { plan, judge }: &Probe| {
+                (!self.clock.is_interrupted()).then(|| self.trial(plan, |own| Request::Probe(own, *judge)))
+            };
+            let trials = probes.iter().map_while(judge).collect();
+            has_ended.store(true, Ordering::Relaxed);
+            trials
         })
     }
 
@@ -217,7 +225,7 @@ impl Rig {
         resources.into_iter().flatten().any(|own| own.local_bytes > 0)
     }
 
-    fn trial(&mut self, plan: &Plan, request: fn(Compiled) -> Request) -> Trial {
+    fn trial(&mut self, plan: &Plan, request: impl Fn(Compiled) -> Request) -> Trial {
         nth(&self.compiler.collect(plan).and_then(|compiled| self.ask(&request(compiled))), 0)
     }
 

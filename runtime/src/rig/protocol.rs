@@ -6,9 +6,10 @@ use crate::compile::{Compiled, Cubin};
 use crate::error::Error;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use std::ffi::OsString;
 use std::io::{self, Read, Write};
-use std::path::PathBuf;
 use std::time::Duration;
+use superopt_codegen::probe::Judge;
 
 /// The last number changes whenever a message does.
 pub(super) const GREETING: &str = concat!("superopt ", env!("CARGO_PKG_VERSION"), " timing process 6\n");
@@ -30,7 +31,7 @@ pub(super) struct Setup {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Source {
     /// The NVRTC to use.
-    pub library: PathBuf,
+    pub library: OsString,
     pub version: (i32, i32),
     pub text: String,
     pub chip: String,
@@ -47,7 +48,7 @@ pub(super) enum Request {
     Race(Duration),
     Measure(Compiled),
     Profile(Compiled),
-    Probe(Compiled),
+    Probe(Compiled, Judge),
     /// It needs no GPU and no setup.
     Compile(Source),
 }

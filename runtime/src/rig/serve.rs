@@ -54,7 +54,7 @@ fn handle(worker: &mut Option<Worker>, request: Request, mut findings: Findings)
             *worker = None;
             Context::primary(ordinal)?;
         }
-        (Request::Compile(source), _) => findings.cubin = super::helper::compile(source)?,
+        (Request::Compile(source), _) => findings.cubin = super::helpers::serve(source)?,
         (Request::Setup(setup), _) => *worker = Some(Worker::new(*setup)?),
         (Request::Screen(plan), Some(worker)) => findings.trials.push(worker.screen(plan)?),
         (Request::Enter(plan), Some(worker)) => findings.trials.push(worker.enter(plan)?),
@@ -63,7 +63,7 @@ fn handle(worker: &mut Option<Worker>, request: Request, mut findings: Findings)
         }
         (Request::Measure(plan), Some(worker)) => findings.accuracy = worker.measure(plan)?,
         (Request::Profile(plan), Some(worker)) => findings.gaps_us = worker.profile(plan)?,
-        (Request::Probe(plan), Some(worker)) => findings.trials.push(worker.probe(plan)?),
+        (Request::Probe(plan, judge), Some(worker)) => findings.trials.push(worker.probe(plan, judge)?),
         (_, None) => return Err(Error::Worker("was not set up".into())),
     }
     Ok(findings)

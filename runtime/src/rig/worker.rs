@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::launch::{Loaded, POISON, Pointers};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
-use superopt_codegen::probe;
+use superopt_codegen::probe::Judge;
 use superopt_graph::compare::Errors;
 use superopt_ir::program::Tensor;
 
@@ -348,8 +348,8 @@ impl Worker {
         self.accuracy(&plan)
     }
 
-    /// Judges a plan of `superopt_codegen::probe` on the sampled inputs.
-    pub fn probe(&mut self, plan: Compiled) -> Result<Trial> {
+    /// Judges a probe on the sampled inputs.
+    pub fn probe(&mut self, plan: Compiled, judge: Judge) -> Result<Trial> {
         if !are_alike(&plan.inputs, &self.signature.0) {
             return Err(Error::Argument("the probe's inputs are not the graph's".into()));
         }
@@ -357,15 +357,18 @@ impl Worker {
         // SAFETY: the set holds these inputs.
         let outputs = unsafe { plan.call_afresh(&[], &self.inputs.addresses(0), &self.stream) }?;
         let mut outputs = plan.plan.outputs.iter().zip(outputs);
+        let mut trial = Trial::Failed("rounding alone spoils its results".into());
         while let [Some((result, got)), Some((_, rounded)), Some((_, exact))] = [(); 3].map(|()| outputs.next()) {
             let mut exact = Exact::new(exact, true);
             // SAFETY: a probe gives all three in this shape, the first two in this type and the last in f32.
             let mut errors = |own: Memory| unsafe { self.tools.errors(&self.stream, result, own.address, &mut exact) };
-            if let Some(excess) = probe::excess(result, errors(got)?, errors(rounded)?) {
-                return Ok(Trial::Wrong(excess));
+            let Some(allowed) = judge.allowance(result.dtype, errors(rounded)?) else { continue };
+            if let Some(excess) = errors(got)?.beyond(allowed) {
+                return Ok(Trial::Wrong(format!("checked singly, {:?} has {excess}", result.name)));
             }
+            trial = Trial::Timed { us: 0.0 };
         }
-        Ok(Trial::Timed { us: 0.0 })
+        Ok(trial)
     }
 
     /// `us` is the time of a single call.

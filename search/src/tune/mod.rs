@@ -20,8 +20,6 @@ use superopt_codegen::generate::link;
 use superopt_ir::launch::Plan;
 use superopt_rewrite::Variant;
 
-/// How many standard deviations each round hopes for: early rounds explore, and late ones polish.
-const OPTIMISM: [f64; 3] = [2.0, 1.5, 1.0];
 /// Only plans of many kernels still gain after half of these.
 const MOST_ROUNDS: usize = 16;
 /// Of the bases, in one round.
@@ -79,15 +77,23 @@ impl Progress {
     }
 }
 
+/// How many standard deviations a round hopes for: early rounds explore, and late ones polish. A round gives each of
+/// many kernels few changes, so those are explored for longer.
+fn optimism(round: usize, kernels: usize) -> f64 {
+    match round {
+        ..2 => 2.0,
+        _ if round < 4 * kernels.isqrt().max(1) => 1.5,
+        _ => 1.0,
+    }
+}
+
 impl Tuner<'_> {
     /// The fastest candidate that was right, and its time.
     pub fn run(&mut self, timer: &mut dyn Timer, floor_us: f64) -> Option<(Candidate, f64)> {
         let mut progress = Progress::default();
         let mut idle_rounds = 0;
         for round in 0..MOST_ROUNDS {
-            // A round gives each of many kernels few changes, so those are explored for more rounds.
-            let kernels = progress.timed.first().map_or(1, |(best, _)| best.choices.len());
-            let optimism = OPTIMISM[[2, 4 * kernels.isqrt().max(1)].partition_point(|&end| end <= round)];
+            let optimism = optimism(round, progress.timed.first().map_or(1, |(best, _)| best.choices.len()));
             let stop = self.stop(timer);
             let is_near_floor = progress.best_us() < NEAR_FLOOR * (floor_us - self.settings.target.launch_us);
             let has_converged = idle_rounds >= if is_near_floor { 1 } else { 2 };

@@ -9,7 +9,7 @@ use superopt_codegen::probe::probe;
 
 /// In a plan of so many kernels, the rounding of the others can hide the fault of one.
 const DEEP: usize = 8;
-const MOST_REPLACEMENTS: usize = 4;
+const MOST_ATTEMPTS: usize = 5;
 
 impl Tuner<'_> {
     /// The winner and its time, with other instances where its own fail. Nothing if those fail too.
@@ -23,26 +23,34 @@ impl Tuner<'_> {
             return Some((winner, us));
         }
         (self.settings.observer)(&Event::Activity("checking each kernel".to_owned()));
-        let mut wrong = self.wrong_slots(&winner, &Vec::from_iter(0..winner.choices.len()), timer)?;
-        if wrong.is_empty() {
-            return Some((winner, us));
-        }
-        let mut rejected = vec![Vec::new(); winner.choices.len()];
-        for _ in 0..MOST_REPLACEMENTS {
-            for &slot in &wrong {
+        let mut suspects = Vec::from_iter(0..winner.choices.len());
+        let (mut time, mut rejected, mut passed) = (Some(us), vec![Vec::new(); suspects.len()], 0);
+        for _ in 0..MOST_ATTEMPTS {
+            // If the plan failed as a whole, all that were just replaced stay suspect.
+            if let Some(us) = time {
+                suspects = self.wrong_slots(&winner, &suspects, &mut passed, timer)?;
+                if suspects.is_empty() {
+                    self.statistics.checked_singly = passed;
+                    return Some((winner, us));
+                }
+            }
+            for &slot in &suspects {
                 rejected[slot].push(winner.choices[slot].clone());
                 winner.choices[slot] = self.replacement(winner.outline, slot, &rejected[slot], progress)?;
             }
-            wrong = self.wrong_slots(&winner, &wrong, timer)?;
-            if wrong.is_empty() {
-                let mended = [Experiment { candidate: winner.clone(), changed: None }];
-                return self.try_out(&mended, |plans| timer.race(plans))[0].map(|us| (winner, us));
-            }
+            let mended = [Experiment { candidate: winner.clone(), changed: None }];
+            time = self.try_out(&mended, |plans| timer.race(plans))[0];
         }
         None
     }
 
-    fn wrong_slots(&mut self, candidate: &Candidate, slots: &[usize], timer: &mut dyn Timer) -> Option<Vec<usize>> {
+    fn wrong_slots(
+        &mut self,
+        candidate: &Candidate,
+        slots: &[usize],
+        passed: &mut usize,
+        timer: &mut dyn Timer,
+    ) -> Option<Vec<usize>> {
         let (outline, emitted) = (&self.outlines[candidate.outline], self.emit_all(candidate)?);
         let (program, instances) = (&self.variants[outline.variant].program, Vec::from_iter(&emitted));
         let of_slot = |&slot: &usize| {
@@ -53,7 +61,7 @@ impl Tuner<'_> {
         let mut wrong = Vec::new();
         for (slot, trial) in slots.into_iter().zip(timer.probe(&probes)) {
             match trial {
-                Trial::Timed { .. } => self.statistics.checked_singly += 1,
+                Trial::Timed { .. } => *passed += 1,
                 Trial::Wrong(cause) => {
                     self.statistics.faults.push(format!("{}: {cause}", self.describe(candidate, Some(slot))));
                     wrong.push(slot);

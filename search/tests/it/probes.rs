@@ -5,9 +5,11 @@ use rayon::prelude::*;
 use serde_json::json;
 use std::sync::Arc;
 use superopt_codegen::emit::emit;
-use superopt_codegen::probe::{excess, probe};
-use superopt_graph::compare::errors;
+use superopt_codegen::probe::{Probe, probe};
+use superopt_graph::compare::{Errors, errors};
 use superopt_graph::testing::Case;
+use superopt_ir::array::Array;
+use superopt_ir::dtype::DType;
 use superopt_ir::launch::Plan;
 use superopt_ir::target::{Arch, Target};
 use superopt_ir::thread::Kernel;
@@ -17,10 +19,12 @@ fn settings() -> Settings {
     Settings::new(Target { multiprocessors: 4, is_checked: true, ..Target::typical(Arch::Sm90a) })
 }
 
-fn fault(probe: &Plan, case: &Case) -> Option<String> {
-    let outputs = superopt_emulator::run(probe, &case.inputs).unwrap();
-    let mut results = outputs.as_chunks().0.iter().zip(probe.outputs.iter().step_by(3));
-    results.find_map(|([got, rounded, exact], result)| excess(result, errors(got, exact), errors(rounded, exact)))
+fn fault(Probe { plan, judge }: &Probe, case: &Case) -> Option<String> {
+    let outputs = superopt_emulator::run(plan, &case.inputs).unwrap();
+    let excess = |[got, rounded, exact]: &[Array; 3]| {
+        errors(got, exact).beyond(judge.allowance(got.dtype, errors(rounded, exact))?)
+    };
+    outputs.as_chunks().0.iter().find_map(excess)
 }
 
 #[test]
@@ -43,6 +47,23 @@ fn right_kernels_pass() {
     assert_eq!(Vec::from_iter(judged.into_iter().flatten()), [""; 0]);
 }
 
+#[test]
+fn a_row_that_a_step_may_have_tipped_is_not_judged_and_an_order_not_at_all() {
+    let rows = |other: serde_json::Value| {
+        let nodes = json!([
+            {"name": "h", "op": "matmul", "inputs": ["a", "a"]},
+            {"name": "above", "op": "gt", "inputs": ["h", other]},
+            {"name": "y", "op": "where", "inputs": ["above", "a", 0]},
+        ]);
+        let graph = case(json!({"inputs": [input("a", &[16, 16], "bf16")], "nodes": nodes, "outputs": ["y"]})).graph;
+        let (recipe, target) = (Search::new(&graph, &settings(), true).finish(None).recipe, settings().target);
+        let emitted = emit(&recipe.instances[0], &target).unwrap();
+        let Probe { judge, .. } = probe(&recipe.program, &recipe.cuts?, &[&emitted], &target)?;
+        Some(judge.allowance(DType::Bf16, Errors::both(0.0))?.worst_row)
+    };
+    assert_eq!([json!("-inf"), json!(0), json!("a")].map(rows), [Some(0.1), Some(f64::INFINITY), None]);
+}
+
 /// A product, then running sums that no kernel can join.
 fn deep() -> Case {
     let mut nodes = vec![json!({"name": "x0", "op": "matmul", "inputs": ["a", "b"]})];
@@ -60,6 +81,8 @@ struct Miscompiling<'a> {
     /// How many more of the kernels that it meets it spoils.
     more: usize,
     spoilt: Vec<Arc<Kernel>>,
+    /// How many more of the plans that race after that crash.
+    crashes: usize,
 }
 
 impl Timer for Miscompiling<'_> {
@@ -68,13 +91,17 @@ impl Timer for Miscompiling<'_> {
     }
 
     fn race(&mut self, plans: &[Plan]) -> Vec<Trial> {
-        self.screen(plans)
+        if self.spoilt.is_empty() || self.crashes == 0 {
+            return self.screen(plans);
+        }
+        self.crashes -= 1;
+        vec![Trial::Failed("it crashed".into())]
     }
 
-    fn probe(&mut self, probes: &[Plan]) -> Vec<Trial> {
-        let judge = |probe: &Plan| {
-            let mut probe = probe.clone();
-            let first = &mut probe.launches[0];
+    fn probe(&mut self, probes: &[Probe]) -> Vec<Trial> {
+        let judge = |probe: &Probe| {
+            let mut probe = Probe { plan: probe.plan.clone(), judge: probe.judge };
+            let first = &mut probe.plan.launches[0];
             if self.more > 0 && !self.spoilt.contains(&first.kernel) {
                 self.more -= 1;
                 self.spoilt.push(first.kernel.clone());
@@ -90,17 +117,16 @@ impl Timer for Miscompiling<'_> {
     }
 }
 
-fn tuned(case: &Case, more: usize) -> (Outcome, Vec<Arc<Kernel>>) {
-    let mut timer = Miscompiling { case, more, spoilt: Vec::new() };
+fn tuned(case: &Case, more: usize, crashes: usize) -> (Outcome, Vec<Arc<Kernel>>) {
+    let mut timer = Miscompiling { case, more, spoilt: Vec::new(), crashes };
     (optimize(&case.graph, &settings(), Some(&mut timer)).unwrap(), timer.spoilt)
 }
 
 #[test]
-fn a_wrong_kernel_is_replaced() {
+fn a_wrong_kernel_is_replaced_and_so_is_a_replacement_that_fails() {
     let case = deep();
-    let (outcome, spoilt) = tuned(&case, 2);
-    assert_eq!((spoilt.len(), outcome.search.faults.len()), (2, 2), "{:?}", outcome.search.faults);
-    assert!(outcome.search.faults.iter().all(|fault| fault.contains("checked singly")));
+    let (outcome, spoilt) = tuned(&case, 2, 1);
+    assert_eq!((spoilt.len(), outcome.search.faults.len()), (2, 3), "{:?}", outcome.search.faults);
     assert!(outcome.plan.launches.iter().all(|launch| !spoilt.contains(&launch.kernel)));
     assert_eq!(outcome.search.checked_singly, outcome.recipe.instances.len());
     assert!(outcome.recipe.cuts.is_some() && outcome.time_us.is_some());
@@ -108,6 +134,6 @@ fn a_wrong_kernel_is_replaced() {
 
 #[test]
 fn the_plain_lowering_serves_if_every_replacement_is_wrong() {
-    let (outcome, spoilt) = tuned(&deep(), usize::MAX);
-    assert!(outcome.recipe.cuts.is_none() && spoilt.len() > 2);
+    let (outcome, spoilt) = tuned(&deep(), usize::MAX, 0);
+    assert!(outcome.recipe.cuts.is_none() && spoilt.len() > 2 && outcome.search.checked_singly == 0);
 }
