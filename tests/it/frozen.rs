@@ -3,7 +3,6 @@
 use crate::command::Home;
 use crate::dims::check_at;
 use serde_json::Value;
-use std::path::Path;
 use std::process::Command;
 use superopt::{Graph, Optimized, Options};
 
@@ -105,7 +104,7 @@ int main(void) {
     assert!(home.succeeds("f.json --freeze -o o").contains("done once"));
     home.succeeds("check o");
     std::fs::write(home.path("o/caller.c"), CALLER).unwrap();
-    let toolkit = Path::new(env!("CARGO_MANIFEST_DIR")).join(".deps/nvidia/cu13");
+    let toolkit = crate::toolkit();
     let mut nvcc = Command::new(toolkit.join("bin/nvcc"));
     nvcc.args(["-gencode=arch=compute_90a,code=sm_90a", "kernel.cu", "caller.c", "-o", "caller"]);
     assert!(nvcc.current_dir(home.path("o")).env("LIBRARY_PATH", toolkit.join("lib")).status().unwrap().success());

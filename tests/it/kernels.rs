@@ -82,7 +82,7 @@ fn helper_processes_compile_as_one_thread_does() {
 
 #[test]
 fn nvcc_builds_the_folder_of_the_demo() {
-    let (home, toolkit) = (Home::new(), Path::new(ROOT).join(".deps/nvidia/cu13"));
+    let (home, toolkit) = (Home::new(), crate::toolkit());
     std::fs::copy(Path::new(ROOT).join("examples/rmsnorm_linear.json"), home.path("g.json")).unwrap();
     home.succeeds("g.json -o out");
     let mut nvcc = Command::new(toolkit.join("bin/nvcc"));

@@ -1,7 +1,6 @@
 //! What ptxas makes of the kernels, which neither the proof nor the emulator sees.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 use std::process::Command;
 use superopt::{Candidate, CostModel, Graph, Options, Target};
 
@@ -36,8 +35,7 @@ fn source(activation: &str) -> String {
 }
 
 fn disassembled(source: &str) -> String {
-    let (folder, tools) =
-        (tempfile::tempdir().unwrap(), Path::new(env!("CARGO_MANIFEST_DIR")).join(".deps/nvidia/cu13/bin"));
+    let (folder, tools) = (tempfile::tempdir().unwrap(), crate::toolkit().join("bin"));
     std::fs::write(folder.path().join("kernel.cu"), source.replace("#include \"kernel.h\"", "")).unwrap();
     let run = |tool: &str, arguments: &str| {
         let output = Command::new(tools.join(tool)).args(arguments.split(' ')).current_dir(&folder).output().unwrap();

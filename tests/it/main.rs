@@ -13,3 +13,8 @@ mod released;
 #[allow(dead_code, unused_imports)]
 mod samples;
 mod study;
+
+/// Where `make setup` puts CUDA.
+fn toolkit() -> std::path::PathBuf {
+    concat!(env!("CARGO_MANIFEST_DIR"), "/.deps/nvidia/cu13").into()
+}

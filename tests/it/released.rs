@@ -142,7 +142,7 @@ fn the_rust_caller_works() {
 
 #[test]
 fn the_c_caller_works_with_the_released_header_and_with_todays() {
-    let (home, toolkit) = (home(), Path::new(env!("CARGO_MANIFEST_DIR")).join(".deps/nvidia/cu13"));
+    let (home, toolkit) = (home(), crate::toolkit());
     home.succeeds("tally.json -o today --target sm_80");
     let tool = |program: &Path, words: &str| {
         let mut command = Command::new(program);

@@ -30,7 +30,7 @@ impl Machine {
         let others = std::env::var("LD_LIBRARY_PATH").unwrap_or_default();
         let mut command = self.0.command(words);
         command.env("LD_LIBRARY_PATH", format!("{}:{others}", self.0.path("").display()));
-        command.env("SUPEROPT_NVRTC", concat!(env!("CARGO_MANIFEST_DIR"), "/.deps/nvidia/cu13/lib"));
+        command.env("SUPEROPT_NVRTC", crate::toolkit().join("lib"));
         let output = command.output().unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8(output.stdout).unwrap()
