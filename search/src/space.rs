@@ -240,6 +240,15 @@ impl Space {
         values
     }
 
+    /// The values with as many resident blocks as then fit, if there are too many. Blocks could hardly grow otherwise.
+    pub fn with_room(&self, values: Vec<u64>) -> Option<Vec<u64>> {
+        let family = self.family();
+        let Formula::Symbol(at) = family.mapping.resident else { return Some(values) };
+        let fewer = family.symbols[at].values.iter().rev().filter(|&&resident| resident <= values[at]);
+        let with = |&resident: &u64| [&values[..at], &[resident], &values[at + 1..]].concat();
+        fewer.map(with).find(|values| family.admits(values))
+    }
+
     /// The values with one symbol changed. With `pairs`, also those with two symbols moved a step or doubled or halved.
     pub fn neighbours(&self, values: &[u64], pairs: bool) -> Vec<Vec<u64>> {
         let mut steps: Vec<(usize, u64)> = Vec::new();

@@ -51,6 +51,7 @@ impl History {
         for (parent, _) in self.measured.iter().take(PARENTS) {
             let (space, visited) = (&group.spaces[parent.family], &mut group.visited[parent.family]);
             pool.extend(space.neighbours(&parent.values, true).into_iter().filter_map(|values| {
+                let values = space.with_room(values)?;
                 let predicted_us =
                     space.visit(&values, visited, target).filter(|&us| us < within * parent.predicted_us)?;
                 Some(Choice { family: parent.family, values, predicted_us })

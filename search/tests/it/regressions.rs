@@ -5,9 +5,10 @@ use superopt_graph::testing::Case;
 use superopt_ir::array::Array;
 use superopt_ir::dtype::DType;
 use superopt_ir::family::{Digit, Engine, Mapping, Ring, Schedule, Tiling};
+use superopt_ir::launch::Plan;
 use superopt_ir::scalar::{Func, Scalar};
 use superopt_ir::target::{Arch, Target};
-use superopt_search::{Search, Settings};
+use superopt_search::{Search, Settings, Timer, Trial};
 
 /// Eight groups of four lanes look like a tensor core's, but with vectors along the rows they hold other elements.
 #[test]
@@ -96,4 +97,30 @@ fn a_position_from_data_may_lie_beyond_32_bits() {
     let plan = Search::new(&superopt_graph::parse(text, "far").unwrap(), &settings, true).finish(None).plan;
     let positions = Array::from_values(vec![2], DType::I64, [3, (1 << 32) + 5].map(Scalar::Int));
     assert_eq!(superopt_emulator::run(&plan, std::slice::from_ref(&positions)).unwrap(), [positions]);
+}
+
+/// As an H200 times a wide softmax: clusters of 16 are good, and those of 8, with twice the threads, better.
+struct WideRows;
+
+impl Timer for WideRows {
+    fn screen(&mut self, plans: &[Plan]) -> Vec<Trial> {
+        let us = |plan: &Plan| match &plan.launches[0].kernel {
+            own if (own.cluster, own.threads, own.resident_blocks) == (8, 128, 3) => 145.0,
+            own if (own.cluster, own.threads, own.resident_blocks) == (16, 64, 6) => 161.0,
+            _ => 200.0,
+        };
+        plans.iter().map(|plan| Trial::Timed { us: us(plan) }).collect()
+    }
+
+    fn race(&mut self, plans: &[Plan]) -> Vec<Trial> {
+        self.screen(plans)
+    }
+}
+
+#[test]
+fn tuning_reaches_larger_blocks_of_which_fewer_are_resident() {
+    let graph = superopt_graph::parse(include_bytes!("../../../bench/workloads/rows/softmax_wide.json"), "").unwrap();
+    let h200 = Target { l2_bytes: 60 << 20, memory_bytes_per_us: 4525445.76, ..Target::typical(Arch::Sm90a) };
+    let settings = Settings::new(h200);
+    assert_eq!(Search::new(&graph, &settings, false).finish(Some(&mut WideRows)).time_us, Some(145.0));
 }
