@@ -1,7 +1,7 @@
 //! Claims for Z3. Each is SMT-LIB text, so what another solver is handed is exactly what was proved.
 
 use crate::deadline::Deadline;
-use crate::solver::{isolated, limited};
+use crate::solver::{isolated, limited_with};
 use rustc_hash::FxHashMap;
 use std::fmt;
 use std::sync::{LazyLock, Mutex};
@@ -38,16 +38,16 @@ impl Obligation {
     }
 
     pub(crate) fn prove_before(&self, deadline: Deadline) -> Answer {
-        self.prove_with(&TACTICS, deadline)
+        self.prove_with(&TACTICS, &[], deadline)
     }
 
-    pub(crate) fn prove_with(&self, tactics: &[(&str, u32)], deadline: Deadline) -> Answer {
+    pub(crate) fn prove_with(&self, tactics: &[(&str, u32)], parameters: &[(&str, u32)], deadline: Deadline) -> Answer {
         let known = ANSWERS.lock().ok().and_then(|answers| answers.get(&self.script).cloned());
         known.unwrap_or_else(|| {
             if deadline.has_passed() {
                 return Answer::Unknown;
             }
-            let answer = isolated(|| solve(&self.script, tactics, deadline));
+            let answer = isolated(|| solve(&self.script, tactics, parameters, deadline));
             // A later proof may have more time.
             if !deadline.has_passed() {
                 ANSWERS.lock().map(|mut answers| answers.insert(self.script.clone(), answer.clone())).ok();
@@ -57,9 +57,9 @@ impl Obligation {
     }
 }
 
-fn solve(script: &str, tactics: &[(&str, u32)], deadline: Deadline) -> Answer {
+fn solve(script: &str, tactics: &[(&str, u32)], parameters: &[(&str, u32)], deadline: Deadline) -> Answer {
     for &(tactic, steps) in tactics {
-        let solver = limited(tactic, steps);
+        let solver = limited_with(tactic, steps, parameters);
         deadline.bound(&solver, MOST_MILLISECONDS);
         solver.from_string(script);
         // A script that does not parse asserts nothing, which is no counterexample.

@@ -34,8 +34,14 @@ pub(crate) fn isolated<R: Send + Sync>(queries: impl FnOnce() -> R + Send + Sync
 
 /// A solver that gives up after `steps` of Z3's own units of work.
 pub(crate) fn limited(tactic: &str, steps: u32) -> Solver {
+    limited_with(tactic, steps, &[])
+}
+
+/// As `limited`, with these of Z3's numeric parameters.
+pub(crate) fn limited_with(tactic: &str, steps: u32, parameters: &[(&str, u32)]) -> Solver {
     let solver = Tactic::new(tactic).solver();
     let mut params = Params::new();
+    parameters.iter().for_each(|&(name, value)| params.set_u32(name, value));
     params.set_u32("rlimit", steps);
     params.set_bool("unsat_core", true);
     // Z3 would take Ctrl-C for itself while it works, and only give up the one query.

@@ -12,6 +12,8 @@ use superopt_ir::scalar::{Func, Scalar};
 
 /// With its limit on work. The claims are linear, so Z3's other tactics have nothing to add.
 const TACTICS: [(&str, u32); 1] = [("smt", 30_000_000)];
+/// Propagating bounds along a chain of minima would take most of the time.
+const PARAMETERS: [(&str, u32); 1] = [("arith.propagation_mode", 0)];
 
 /// Those of a path, and then more.
 #[derive(Clone, Default)]
@@ -202,7 +204,7 @@ impl Checker<'_> {
             parts.push(format!("(>= (+ {} (* {} {})) 0)", query.index(index), integer(*sign), query.value(*data)));
         }
         let claim = query.script.claim("arithmetic: a case that never arises".into(), &format!("(not {})", all(parts)));
-        let is_proved = claim.prove_with(&TACTICS, self.deadline) == Answer::Proved;
+        let is_proved = claim.prove_with(&TACTICS, &PARAMETERS, self.deadline) == Answer::Proved;
         self.asked.extend(is_proved.then_some(claim));
         is_proved
     }

@@ -64,7 +64,7 @@ impl Forms {
             let Some(value) = encoder.form(form) else { return false };
             let claim = encoder.script.claim("the outputs are equal".into(), &format!("(= {value} 0.0)"));
             let tactics = if sees_integers { &[("smt", MOST_INTEGER_STEPS)][..] } else { &TACTICS };
-            self.afford(QUERY_WORK) && claim.prove_with(tactics, Deadline::NEVER) == Answer::Proved
+            self.afford(QUERY_WORK) && claim.prove_with(tactics, &[], Deadline::NEVER) == Answer::Proved
         })
     }
 }
