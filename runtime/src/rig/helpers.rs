@@ -21,7 +21,7 @@ struct State {
 }
 
 impl Helpers {
-    /// What `nvrtc` gives for this source. A helper that fails is not replaced, and its work is done here.
+    /// What `nvrtc` gives for this source. A helper that fails is dismissed, and its work is done here.
     pub fn compile(&self, nvrtc: &Nvrtc, text: &str, chip: &str) -> Result<Vec<u8>> {
         let mut state = self.state();
         if state.compiling_here >= OWN_THREADS && (state.starts < MOST_STARTS || !state.idle.is_empty()) {

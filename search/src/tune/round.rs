@@ -106,7 +106,9 @@ impl Round<'_> {
 
     /// Each base's chance to win: 1 for the best, and 0 for one that needs all its gains to draw level with it.
     fn chances<'b>(&self, bases: &'b [Candidate]) -> Vec<(&'b Candidate, f64)> {
-        let best_us = bases.iter().map(|base| self.total_us(base)).fold(f64::INFINITY, f64::min);
+        // One that has failed so far must not set the pace.
+        let timed = bases.iter().filter(|base| self.anchors.is_empty() || self.anchors.contains_key(&base.outline));
+        let best_us = timed.map(|base| self.total_us(base)).fold(f64::INFINITY, f64::min);
         let chance = |base: &Candidate| {
             let gains_us: f64 = (0..self.slots(base).len()).map(|slot| self.gain_us(base, slot)).sum();
             1.0 - (self.total_us(base) - best_us) / gains_us.max(1e-9)
