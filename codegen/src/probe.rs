@@ -3,7 +3,7 @@
 //! A probe is a plan that runs as far as the kernel, and then computes the same from the same operands with plain kernels.
 
 use crate::assemble::{Step, assemble};
-use crate::emit::Emitted;
+use crate::emit::{Emitted, is_step};
 use crate::generate::{placed, waiting_as_asked};
 use crate::naive::{self, Rounding};
 use rustc_hash::FxHashMap;
@@ -80,11 +80,11 @@ impl Judge {
 /// How many operands are floats that vary, if the term jumps at some finite value of theirs.
 fn floats_at_step(terms: &Terms, term: TermId) -> usize {
     let Term::Map(func, operands) = &terms[term] else { return 0 };
-    let constant = |own: &TermId| if let Term::Const(value) = terms[*own] { Some(value.to_f64()) } else { None };
+    let constant = |own: &TermId| terms.as_constant(*own).map(|value| value.to_f64());
     let jumps = match func {
         Func::Eq | Func::Lt | Func::Le => !operands.iter().filter_map(constant).any(f64::is_infinite),
-        Func::Cast(dtype) => dtype.kind() != Kind::Real || dtype.is_f8(),
-        _ => matches!(func, Func::Floor | Func::Rint | Func::FloorDiv | Func::Mod | Func::Bits(_)),
+        Func::Cast(DType::Bool) => true,
+        _ => is_step(terms, term),
     };
     operands.iter().filter(|own| jumps && terms.kind(**own) == Kind::Real && constant(own).is_none()).count()
 }

@@ -47,7 +47,7 @@ use superopt_ir::program::Tensor;
 use superopt_ir::recipe::{Instance, Witness};
 use superopt_ir::scalar::Func;
 use superopt_ir::target::Target;
-use superopt_ir::term::{TensorId, Term};
+use superopt_ir::term::{TensorId, Term, TermId, Terms};
 use superopt_ir::thread::{Expr, Kernel, Parameter, Stmt};
 use superopt_ir::tile::Program;
 
@@ -129,17 +129,22 @@ pub fn default_schedule(fusion: &Fusion, piece: &Piece, threads: u64) -> Schedul
 pub fn tolerates_approximation(fusion: &Fusion) -> bool {
     let stores = || fusion.pieces.iter().flat_map(|piece| piece.prologue.iter().chain(&piece.stores));
     let terms = &fusion.terms;
-    let is_step = |term| match &terms[term] {
-        Term::Map(Func::Floor | Func::Rint | Func::FloorDiv | Func::Mod, _) => terms.kind(term) == Kind::Real,
-        Term::Map(Func::Cast(to), args) => (to.kind() == Kind::Int || to.is_f8()) && terms.kind(args[0]) == Kind::Real,
-        Term::Map(Func::Bits(_), _) => true,
-        _ => false,
-    };
     let results = fusion.pieces.iter().flat_map(|piece| &piece.stores);
     let mut wide = results.filter(|own| !fusion.tensor(own.tensor).dtype.is_half());
     let has_prologue = fusion.pieces.iter().any(|piece| !piece.prologue.is_empty());
     let is_spared = |store: &Store| !has_prologue && !approximate::would_show(terms, store.value);
-    wide.all(is_spared) && !terms.reachable(stores().map(|store| store.value)).into_iter().any(is_step)
+    wide.all(is_spared)
+        && !terms.reachable(stores().map(|store| store.value)).into_iter().any(|term| is_step(terms, term))
+}
+
+/// Whether it rounds a float to far fewer values, so that a small error can move it by a whole step.
+pub(crate) fn is_step(terms: &Terms, term: TermId) -> bool {
+    match &terms[term] {
+        Term::Map(Func::Floor | Func::Rint | Func::FloorDiv | Func::Mod, _) => terms.kind(term) == Kind::Real,
+        Term::Map(Func::Cast(to), args) => (to.kind() == Kind::Int || to.is_f8()) && terms.kind(args[0]) == Kind::Real,
+        Term::Map(Func::Bits(_), _) => true,
+        _ => false,
+    }
 }
 
 type Launchable = (Kernel, Vec<TensorId>);

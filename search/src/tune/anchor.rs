@@ -25,14 +25,13 @@ impl Anchor {
     /// Charges what `next` fell short of its promise to the instances that are new in it, in proportion to their gains.
     pub fn settle(&self, outline: &Outline, next: &Anchor, histories: &mut BTreeMap<usize, History>) {
         let gains = self.gains_us(outline, &next.choices, histories);
-        let shortfall = next.us - self.promised_us(outline, &next.choices, histories);
+        let shortfall = next.us - (self.us - gains.iter().sum::<f64>());
         let all: f64 = gains.iter().map(|gain| gain.max(0.0)).sum();
         for ((slot, choice), gain) in outline.slots.iter().zip(&next.choices).zip(gains).filter(|own| own.1 > 0.0) {
             let history = histories.entry(slot.group).or_default();
-            let settled = history.us(choice).map(|us| us + shortfall * gain / all / slot.uses as f64);
-            settled
-                .into_iter()
-                .for_each(|us| history.record(choice, us.max(LEAST_OF_PREDICTION * choice.predicted_us)));
+            let Some(us) = history.us(choice) else { continue };
+            let settled = us + shortfall * gain / all / slot.uses as f64;
+            history.record(choice, settled.max(LEAST_OF_PREDICTION * choice.predicted_us));
         }
     }
 

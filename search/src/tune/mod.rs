@@ -132,9 +132,13 @@ impl Tuner<'_> {
     }
 
     fn emit_slot(&self, candidate: &Candidate, slot: usize) -> Option<Emitted> {
-        let outline = &self.outlines[candidate.outline];
+        self.emit_choice(candidate.outline, slot, &candidate.choices[slot])
+    }
+
+    fn emit_choice(&self, outline: usize, slot: usize, choice: &Choice) -> Option<Emitted> {
+        let outline = &self.outlines[outline];
         let program = &self.variants[outline.variant].program;
-        emit(&outline.instance(program, self.groups, slot, &candidate.choices[slot]), &self.settings.target).ok()
+        emit(&outline.instance(program, self.groups, slot, choice), &self.settings.target).ok()
     }
 
     fn emit_all(&self, candidate: &Candidate) -> Option<Vec<Emitted>> {

@@ -4,12 +4,11 @@ use super::{Candidate, Experiment, Progress, Tuner};
 use crate::group::Choice;
 use crate::{Event, Timer, Trial};
 use rayon::prelude::*;
-use superopt_codegen::emit::emit;
 use superopt_codegen::probe::probe;
 
 /// In a plan of so many kernels, the rounding of the others can hide the fault of one.
 const DEEP: usize = 8;
-const MOST_ATTEMPTS: usize = 5;
+const MOST_REPLACEMENTS: usize = 4;
 
 impl Tuner<'_> {
     /// The winner and its time, with other instances where its own fail. Nothing if those fail too.
@@ -25,7 +24,7 @@ impl Tuner<'_> {
         (self.settings.observer)(&Event::Activity("checking each kernel".to_owned()));
         let mut suspects = Vec::from_iter(0..winner.choices.len());
         let (mut time, mut rejected, mut passed) = (Some(us), vec![Vec::new(); suspects.len()], 0);
-        for _ in 0..MOST_ATTEMPTS {
+        loop {
             // If the plan failed as a whole, all that were just replaced stay suspect.
             if let Some(us) = time {
                 suspects = self.wrong_slots(&winner, &suspects, &mut passed, timer)?;
@@ -34,6 +33,9 @@ impl Tuner<'_> {
                     return Some((winner, us));
                 }
             }
+            if suspects.iter().any(|&slot| rejected[slot].len() == MOST_REPLACEMENTS) {
+                return None;
+            }
             for &slot in &suspects {
                 rejected[slot].push(winner.choices[slot].clone());
                 winner.choices[slot] = self.replacement(winner.outline, slot, &rejected[slot], progress)?;
@@ -41,7 +43,6 @@ impl Tuner<'_> {
             let mended = [Experiment { candidate: winner.clone(), changed: None }];
             time = self.try_out(&mended, |plans| timer.race(plans))[0];
         }
-        None
     }
 
     fn wrong_slots(
@@ -77,15 +78,12 @@ impl Tuner<'_> {
 
     /// The best instance that is left. One of another family comes first, since neighbours tend to share a fault.
     fn replacement(&self, outline: usize, slot: usize, rejected: &[Choice], progress: &Progress) -> Option<Choice> {
-        let outline = &self.outlines[outline];
-        let (program, group) = (&self.variants[outline.variant].program, outline.slots[slot].group);
+        let group = self.outlines[outline].slots[slot].group;
         let measured = progress.histories.get(&group).into_iter().flat_map(|history| &history.measured);
         let mut left =
             Vec::from_iter(measured.map(|(choice, _)| choice.clone()).chain(self.groups.all[group].ranked()));
         left.retain(|choice| !rejected.contains(choice));
         left.sort_by_key(|choice| rejected.iter().any(|other| other.family == choice.family));
-        let fits =
-            |own: &Choice| emit(&outline.instance(program, self.groups, slot, own), &self.settings.target).is_ok();
-        left.into_iter().find(fits)
+        left.into_iter().find(|choice| self.emit_choice(outline, slot, choice).is_some())
     }
 }

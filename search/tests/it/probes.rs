@@ -19,12 +19,13 @@ fn settings() -> Settings {
     Settings::new(Target { multiprocessors: 4, is_checked: true, ..Target::typical(Arch::Sm90a) })
 }
 
-fn fault(Probe { plan, judge }: &Probe, case: &Case) -> Option<String> {
+/// For each result that can be judged, what is wrong with it.
+fn verdicts(Probe { plan, judge }: &Probe, case: &Case) -> Vec<Option<String>> {
     let outputs = superopt_emulator::run(plan, &case.inputs).unwrap();
     let excess = |[got, rounded, exact]: &[Array; 3]| {
-        errors(got, exact).beyond(judge.allowance(got.dtype, errors(rounded, exact))?)
+        Some(errors(got, exact).beyond(judge.allowance(got.dtype, errors(rounded, exact))?))
     };
-    outputs.as_chunks().0.iter().find_map(excess)
+    outputs.as_chunks().0.iter().filter_map(excess).collect()
 }
 
 #[test]
@@ -40,7 +41,9 @@ fn right_kernels_pass() {
         let (cuts, instances) = (recipe.cuts?, Vec::from_iter(&emitted));
         let probes =
             (1..=cuts.len()).filter_map(|end| probe(&recipe.program, &cuts[..end], &instances, &settings.target));
-        Some(Vec::from_iter(probes.map(|probe| fault(&probe, case).map(|why| format!("{}: {why}", case.graph.name)))))
+        let judged = probes.map(|probe| verdicts(&probe, case)).filter(|all| !all.is_empty());
+        let faults = judged.map(|all| all.into_iter().flatten().next());
+        Some(Vec::from_iter(faults.map(|fault| fault.map(|why| format!("{}: {why}", case.graph.name)))))
     };
     let judged: Vec<Option<String>> = cases.par_iter().filter_map(faults).flatten().collect();
     assert!(judged.len() > 30, "{}", judged.len());
@@ -111,7 +114,7 @@ impl Timer for Miscompiling<'_> {
                 let read = Vec::from_iter((0..first.buffers.len()).filter(|&at| !first.kernel.buffers[at].written));
                 first.buffers[read[0]] = first.buffers[read[1]];
             }
-            fault(&probe, self.case).map_or(Trial::Timed { us: 0.0 }, Trial::Wrong)
+            verdicts(&probe, self.case).into_iter().flatten().next().map_or(Trial::Timed { us: 0.0 }, Trial::Wrong)
         };
         probes.iter().map(judge).collect()
     }
